@@ -1,0 +1,28 @@
+"""Run GGUF-quantized MLlama (Llama 3.2 Vision) in PyTorch, packed and compiled whole."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mllama_gguf.errors import GGUFError
+
+if TYPE_CHECKING:
+    from mllama_gguf import quant
+    from mllama_gguf.model import MllamaModel
+    from mllama_gguf.pipeline import MllamaPipeline
+
+__all__ = ["GGUFError", "MllamaModel", "MllamaPipeline", "quant"]
+
+# Imported on first use, so that the command line can answer --help without torch.
+_HOMES = {"MllamaModel": "model", "MllamaPipeline": "pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "quant":
+        return importlib.import_module(f"{__name__}.quant")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

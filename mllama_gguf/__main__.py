@@ -1,0 +1,3 @@
+from mllama_gguf.cli import main
+
+raise SystemExit(main())

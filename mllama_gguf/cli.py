@@ -1,0 +1,93 @@
+"""The `mllama-gguf` command. It imports torch only once the arguments are known to be good."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mllama_gguf.generation.results import Stats
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mllama-gguf", description="Run GGUF files of Llama 3.2 Vision.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('mllama-gguf')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    # No abbreviations: each would break once a later flag began the same way.
+    summary = "answer one prompt, about pictures or not"
+    generate = commands.add_parser("generate", help=summary, description=summary, allow_abbrev=False)
+    generate.set_defaults(run=_generate)
+    add = generate.add_argument
+    add("source", metavar="SOURCE", help="a GGUF file, or 'demo' for the toy model")
+    add("--prompt", required=True, metavar="TEXT", help="the question")
+    add("--image", action="append", default=[], metavar="FILE", help="a picture's path or URL; repeat for several")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--temperature", type=float, default=0.6, metavar="T", help="0 is greedy (default: %(default)s)")
+    add("--seed", type=int, metavar="N", help="make sampling repeatable")
+    add("--max-new-tokens", type=int, default=512, metavar="N", help="the longest answer (default: %(default)s)")
+    add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: %(default)s)")
+    add("--kernels", choices=["auto", "torch"], default="auto", help="'torch' is plain operators: exact but slow")
+    add("--compile", action="store_true", help="compile the repeated layers with torch.compile")
+    return parser
+
+
+def _generate(args: argparse.Namespace) -> None:
+    import torch
+
+    from mllama_gguf.pipeline import MllamaPipeline
+
+    pipe = MllamaPipeline.from_single_file(args.source, kernels=args.kernels, max_length=args.max_length)
+    if args.compile:
+        pipe.compile()
+    stream = pipe.stream(
+        args.prompt,
+        args.image,
+        system=args.system,
+        temperature=args.temperature,
+        max_new_tokens=args.max_new_tokens,
+        generator=None if args.seed is None else torch.Generator().manual_seed(args.seed),
+    )
+    for piece in stream:
+        print(piece, end="", flush=True)
+    print(flush=True)
+
+    assert stream.result is not None
+    if stream.result.finish_reasons == ["length"]:
+        print("The answer was cut off by --max-new-tokens or --max-length.", file=sys.stderr)
+    print(_figures(stream.result.stats) + (" (compiling included)" if args.compile else ""), file=sys.stderr)
+
+
+def _figures(stats: "Stats") -> str:
+    return (
+        f"{stats.prompt_tokens} prompt tokens, {stats.new_tokens} new; "
+        f"first token in {stats.seconds_to_first_token:.2f} s, "
+        f"{stats.tokens_per_second:.2f} tokens/s, {stats.bytes_per_second / 1e9:.2f} GB/s"
+    )
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"mllama-gguf: warning: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            args.run(args)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader has left. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, FloatingPointError) as error:
+        named = isinstance(error, OSError) and error.filename
+        message = f"{error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
+        print(f"mllama-gguf: error: {message}", file=sys.stderr)
+        return 1
+    return 0

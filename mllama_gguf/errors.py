@@ -1,0 +1,14 @@
+"""How the package reports trouble."""
+
+import functools
+import warnings
+
+
+class GGUFError(ValueError):
+    """A file is damaged, or is not a supported model."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Warn once a process. Python's own memory of warnings is wiped whenever a library touches the filters."""
+    warnings.warn(message, stacklevel=3)

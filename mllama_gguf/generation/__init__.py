@@ -1,0 +1,1 @@
+"""The steps between a tokenized prompt and its answer."""

@@ -1,0 +1,87 @@
+"""Answers a batch of prompts, one token at a time."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.generation.answer import Answer
+from mllama_gguf.generation.context import Context
+from mllama_gguf.generation.results import MllamaPipelineOutput, Stats
+from mllama_gguf.generation.sampling import Sampler
+from mllama_gguf.model import ImageMemory, MllamaModel
+from mllama_gguf.processing import Prompt
+
+
+@dataclass
+class Request:
+    prompt: Prompt
+    answer: Answer
+    generator: torch.Generator | None
+
+
+class Batch:
+    def __init__(self, model: MllamaModel, requests: list[Request], sampler: Sampler, preparation: float) -> None:
+        """`preparation` is the seconds that went into the prompts, which count towards the first token."""
+        self.model, self.requests, self._sampler = model, requests, sampler
+        self._active = list(requests)  # The unfinished ones, in the order of the context's first rows.
+        self._images: ImageMemory | None = None
+        self._step_bytes = 0  # 0 until the two are set for the active rows.
+        self._first_token_seconds, self._decode_seconds, self._bytes_read = preparation, 0.0, 0
+
+    @property
+    def done(self) -> bool:
+        return not self._active
+
+    @torch.no_grad()
+    def step(self, context: Context) -> str:
+        """Add a token to each unfinished answer, and return the new text of the first."""
+        start, first = time.perf_counter(), not self._active[0].answer.tokens
+        logits = self._prefill(context) if first else self._decode(context)
+        pieces = [
+            request.answer.add(self._sampler(row, request.prompt.ids + request.answer.tokens, request.generator))
+            for request, row in zip(self._active, logits, strict=True)
+        ]
+        for row in reversed(range(len(self._active))):
+            if self._active[row].answer.finish_reason:  # It leaves the batch, and the last active row takes its place.
+                context.swap(row, len(self._active) - 1)
+                self._active[row] = self._active[-1]
+                self._active.pop()
+                self._images, self._step_bytes = None, 0
+        if first:
+            self._first_token_seconds += time.perf_counter() - start
+        else:
+            self._decode_seconds += time.perf_counter() - start
+        return pieces[0]
+
+    def _prefill(self, context: Context) -> Tensor:
+        prompts = [request.prompt for request in self._active]
+        context.prepare(self.model, prompts, max(len(r.prompt.ids) + r.answer.limit for r in self._active))
+        return torch.stack([context.prefill(self.model, row, prompt) for row, prompt in enumerate(prompts)])
+
+    def _decode(self, context: Context) -> Tensor:
+        if not self._step_bytes:
+            # Every token of an answer sees what its first one sees.
+            rows = [(r.prompt, range(len(r.prompt.ids), len(r.prompt.ids) + 1)) for r in self._active]
+            self._images = context.images.memory(self.model, rows)
+            self._step_bytes = self.model._bytes_per_step(with_images=self._images is not None)
+        self._bytes_read += self._step_bytes
+        return context.decode(self.model, [request.answer.tokens[-1] for request in self._active], self._images)
+
+    def result(self) -> MllamaPipelineOutput:
+        answers = [request.answer for request in self.requests]
+        new_tokens = sum(len(answer.tokens) for answer in answers)
+        per_second = 1 / self._decode_seconds if self._decode_seconds else 0.0
+        return MllamaPipelineOutput(
+            texts=[answer.text for answer in answers],
+            sequences=[answer.tokens for answer in answers],
+            finish_reasons=[answer.finish_reason for answer in answers if answer.finish_reason],
+            stats=Stats(
+                prompt_tokens=sum(len(request.prompt.ids) for request in self.requests),
+                new_tokens=new_tokens,
+                seconds_to_first_token=self._first_token_seconds,
+                tokens_per_second=(new_tokens - len(answers)) * per_second,
+                bytes_per_second=self._bytes_read * per_second,
+            ),
+        )

@@ -1,0 +1,108 @@
+"""What the model has read so far, kept so that the next call need not read it again."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.generation.images import ImageStore
+from mllama_gguf.model import Cache, ImageMemory, MllamaModel
+from mllama_gguf.model.cache import allocate_cache
+from mllama_gguf.model.compiling import batched
+from mllama_gguf.processing import Prompt
+
+PREFILL_CHUNK = 512  # Tokens at a time, which bounds the memory for activations.
+_SLOT_STEP = 256
+
+Content = list[int | bytes]  # Token ids, with each image's digest in place of its token.
+
+
+class Context:
+    """A cache with a row for each prompt, a record of what each row holds, and the encoded images."""
+
+    def __init__(self, model: MllamaModel, device: torch.device) -> None:
+        self.images = ImageStore(device)
+        self._model, self._dtype, self._device = weakref.ref(model), model.dtype, device
+        self._cache: Cache = []
+        self._rows: list[Content] = []
+
+    def suits(self, model: MllamaModel, device: torch.device) -> bool:
+        return self._model() is model and self._dtype == model.dtype and self._device == device
+
+    def prepare(self, model: MllamaModel, prompts: list[Prompt], length: int) -> None:
+        """Give each prompt a row for `length` tokens, filled with the longest start of it that is known."""
+        if any(prompt.images for prompt in prompts):
+            self.images.keep_only(image for prompt in prompts for image in prompt.images)
+        # The last token is always read anew, for its logits.
+        contents = [_content(prompt)[:-1] for prompt in prompts]
+        matches = [
+            max(((_shared_start(content, old), row) for row, old in enumerate(self._rows)), default=(0, 0))
+            for content in contents
+        ]
+        old, self._rows = self._cache, []
+        # One slot stays spare: attending to all of them would be another compiled variant.
+        if len(prompts) > 1 or not old or len(old[0].keys) > 1 or old[0].keys.shape[2] <= length:
+            slots = (length // _SLOT_STEP + 1) * _SLOT_STEP
+            self._cache = allocate_cache(model.text_config, len(prompts), slots, self._dtype, self._device)
+            for source, target in zip(_tensors(old), _tensors(self._cache), strict=False):
+                for row, (count, old_row) in enumerate(matches):
+                    target[row, :, :count] = source[old_row, :, :count]
+        self._rows = [content[:count] for content, (count, _) in zip(contents, matches, strict=True)]
+
+    def prefill(self, model: MllamaModel, row: int, prompt: Prompt) -> Tensor:
+        """Read the rest of a row's prompt, and return the logits of the token after it.
+
+        Rows are read one by one, so uneven prompts cost no padding.
+        """
+        content = _content(prompt)
+        for start in range(len(self._rows[row]), len(content), PREFILL_CHUNK):
+            stop = min(start + PREFILL_CHUNK, len(content))
+            images = self.images.memory(model, [(prompt, range(start, stop))])
+            logits = self._forward(model, slice(row, row + 1), [prompt.ids[start:stop]], images)
+            self._rows[row] += content[start:stop]
+        return logits[0]
+
+    def decode(self, model: MllamaModel, tokens: list[int], images: ImageMemory | None) -> Tensor:
+        """Add one token to each of the first rows, and return their logits."""
+        logits = self._forward(model, slice(len(tokens)), [[token] for token in tokens], images)
+        for content, token in zip(self._rows, tokens, strict=False):
+            content.append(token)
+        return logits
+
+    def swap(self, a: int, b: int) -> None:
+        if a != b:
+            filled = max(len(self._rows[a]), len(self._rows[b]))
+            for tensor in _tensors(self._cache):
+                tensor[[a, b], :, :filled] = tensor[[b, a], :, :filled]
+            self._rows[a], self._rows[b] = self._rows[b], self._rows[a]
+
+    def _forward(self, model: MllamaModel, rows: slice, ids: list[list[int]], images: ImageMemory | None) -> Tensor:
+        count, starts = len(ids[0]), [len(content) for content in self._rows[rows]]
+        window = max(max(starts) + count, 2)  # A size of 1 would be another compiled variant.
+
+        def mark(tensor: Tensor, dim: int) -> Tensor:
+            return batched(tensor, dim, decoding=count == 1)
+
+        return model(
+            input_ids=mark(torch.tensor(ids, device=self._device), 1),
+            attention_mask=mark(torch.ones(len(ids), window, dtype=torch.bool, device=self._device), 1),
+            positions=mark(torch.tensor([range(start, start + count) for start in starts], device=self._device), 1),
+            # Detached, so that dynamo does not trace each slice back to the whole cache.
+            cache=[layer.map(lambda tensor: mark(tensor[rows].detach(), 2)) for layer in self._cache],
+            images=images,
+        ).logits[:, -1]
+
+
+def _tensors(cache: Cache) -> list[Tensor]:
+    return [tensor for layer in cache for tensor in layer]
+
+
+def _content(prompt: Prompt) -> Content:
+    content: Content = list(prompt.ids)
+    for image, span in zip(prompt.images, prompt.spans, strict=True):
+        content[span.start] = image.digest
+    return content
+
+
+def _shared_start(a: Content, b: Content) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

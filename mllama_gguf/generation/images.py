@@ -1,0 +1,75 @@
+"""Encodes each image once, and lays out the keys that a step attends to."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.model import ImageMemory, KeyValues, MllamaModel
+from mllama_gguf.model.compiling import batched, varying
+from mllama_gguf.processing import Prompt
+from mllama_gguf.processing.tiling import TiledImage, image_inputs
+
+
+class ImageStore:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._encoded: dict[bytes, list[KeyValues]] = {}
+
+    def keep_only(self, images: Iterable[TiledImage]) -> None:
+        digests = {image.digest for image in images}
+        self._encoded = {digest: layers for digest, layers in self._encoded.items() if digest in digests}
+
+    def memory(self, model: MllamaModel, rows: list[tuple[Prompt, range]]) -> ImageMemory | None:
+        """What each row's prompt sees at a range of positions, or None if no row sees an image.
+
+        Images out of sight are left out, so a long chat pays only for its latest.
+        """
+        encoded: list[list[list[KeyValues]]] = []  # By row, image and layer.
+        masks: list[list[Tensor]] = []  # By row and image, each [slots, S].
+        for prompt, positions in rows:
+            encoded.append([])
+            masks.append([])
+            for image, span in zip(prompt.images, prompt.spans, strict=True):
+                if span.start < positions.stop and positions.start < span.stop:
+                    encoded[-1].append(layers := self._encode(model, image))
+                    sees = torch.tensor([position in span for position in positions], device=self._device)
+                    masks[-1].append(sees.expand(1, layers[0].keys.shape[2], -1))
+        if not any(encoded):
+            return None
+
+        decoding = len(rows[0][1]) == 1
+
+        def gather(layer: int, part: int) -> Tensor:
+            pieces = [[image[layer][part][0] for image in images] for images in encoded]
+            return batched(_side_by_side(pieces), 2, decoding=decoding)
+
+        layers = [KeyValues(gather(i, 0), gather(i, 1)) for i in range(len(model.text_config.cross_layers))]
+        visible = _side_by_side(masks)[:, 0].mT.clone(memory_format=torch.contiguous_format)
+        return ImageMemory(layers, batched(visible, 1, 2, decoding=decoding))
+
+    def _encode(self, model: MllamaModel, image: TiledImage) -> list[KeyValues]:
+        if image.digest not in self._encoded:
+            config = model.v.config
+            inputs = {name: tensor.to(self._device) for name, tensor in image_inputs([[image]], config).items()}
+            varying(inputs["pixel_values"], 2)
+            varying(inputs["aspect_ratio_mask"], 2)
+            real = len(image.tiles) * config.tile_tokens
+            layers = model(**inputs).image_layers
+            self._encoded[image.digest] = [layer.map(lambda x: x[:, :, :real].contiguous()) for layer in layers]
+        return self._encoded[image.digest]
+
+
+def _side_by_side(rows: list[list[Tensor]]) -> Tensor:
+    """Pieces `[a, slots, b]` joined along their slots and padded with zeros, as `[rows, a, most slots, b]`."""
+    first = next(piece for pieces in rows for piece in pieces)
+    if len(rows) == len(rows[0]) == 1:
+        return first[None].detach()
+    slots = max(sum(piece.shape[1] for piece in pieces) for pieces in rows)
+    joined = first.new_zeros(len(rows), first.shape[0], slots, first.shape[2])
+    for row, pieces in zip(joined, rows, strict=True):
+        start = 0
+        for piece in pieces:
+            row[:, start : start + piece.shape[1]] = piece
+            start += piece.shape[1]
+    return joined

@@ -1,0 +1,47 @@
+"""Lets batches take turns at the model, and hands each the context that the last one left."""
+
+import threading
+from collections.abc import Generator
+from typing import Self
+
+import torch
+
+from mllama_gguf.generation.batch import Batch
+from mllama_gguf.generation.context import Context
+from mllama_gguf.generation.results import MllamaPipelineOutput
+
+
+class Runner:
+    def __init__(self) -> None:
+        self.turn = threading.RLock()
+        self._context: Context | None = None
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        """A copy starts afresh."""
+        return type(self), ()
+
+    def reset(self) -> None:
+        with self.turn:
+            self._context = None
+
+    def run(self, batch: Batch, device: torch.device) -> Generator[str, None, MllamaPipelineOutput]:
+        """Yield the first answer's text as it comes.
+
+        The lock is never held across a yield, and the context is this batch's alone until it ends. So a stream
+        that is left half read blocks no other call, and none disturbs it.
+        """
+        with self.turn:
+            context, self._context = self._context, None
+        if context is None or not context.suits(batch.model, device):
+            context = Context(batch.model, device)
+        try:
+            while not batch.done:
+                with self.turn:
+                    piece = batch.step(context)
+                if piece:
+                    yield piece
+        except GeneratorExit:
+            self._context = context  # Closed between steps, so it is sound. After an error it may not be.
+            raise
+        self._context = context
+        return batch.result()

@@ -1,0 +1,144 @@
+"""The whole model, behind one `forward`."""
+
+import os
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from diffusers import ConfigMixin, ModelMixin
+from diffusers.configuration_utils import register_to_config
+from diffusers.utils import BaseOutput
+from torch import Tensor, nn
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.loaders import Checkpoint, load_checkpoint
+from mllama_gguf.model.cache import Cache, ImageMemory, KeyValues
+from mllama_gguf.model.compiling import batched, room_for_variants
+from mllama_gguf.model.config import TextConfig, VisionConfig
+from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
+from mllama_gguf.model.vision import VisionTower
+from mllama_gguf.model.weights import assign_weights
+
+
+@dataclass
+class MllamaModelOutput(BaseOutput):
+    logits: Tensor | None = None
+    image_layers: list[KeyValues] | None = None
+
+
+class MllamaModel(ModelMixin, ConfigMixin):
+    """Llama 3.2 Vision. Load one with `from_single_file`."""
+
+    _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
+
+    @register_to_config
+    def __init__(self, text: dict[str, Any], vision: dict[str, Any]) -> None:
+        super().__init__()
+        self.text_config = config = TextConfig(**text)
+        self.v = VisionTower(VisionConfig(**vision))
+        self.mm = nn.Linear(self.v.config.width * (1 + len(self.v.config.taps)), config.width)
+        self.token_embd = nn.Embedding(config.embedding_rows, config.width)
+        self.blk = nn.ModuleList(
+            CrossAttentionLayer(config) if index in config.cross_layers else SelfAttentionLayer(config)
+            for index in range(config.layers)
+        )
+        self.output_norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.output = nn.Linear(config.width, config.vocab_size, bias=False)
+
+    @classmethod
+    def from_single_file(cls, source: str | os.PathLike[str], **options: Any) -> Self:
+        """Load a GGUF file. The keywords are those of `MllamaPipeline.from_single_file`, less `max_length`."""
+        chosen = LoadOptions.parse(**options)
+        return cls._from_checkpoint(load_checkpoint(source, disable_mmap=chosen.disable_mmap), chosen)
+
+    @classmethod
+    def _from_checkpoint(cls, checkpoint: Checkpoint, options: LoadOptions) -> Self:
+        text, vision = TextConfig.read(checkpoint), VisionConfig.read(checkpoint)
+        with torch.device("meta"):
+            model = cls(asdict(text), asdict(vision))
+        assign_weights(model, checkpoint, options.kernels)
+        if not model.v.empty_tiles_are_alike():
+            warn_once(f"{checkpoint.metadata.path} embeds each empty tile differently, so small images are slower.")
+            model.v.config = replace(vision, alike_empty_tiles=False)
+            model.register_to_config(vision=asdict(model.v.config))
+        nn.Module.to(model, options.device, options.dtype)  # ModelMixin's own warns about any dtype.
+        return model.eval()
+
+    def _bytes_per_step(self, *, with_images: bool) -> int:
+        """The size of the weights that one decoding step reads."""
+        modules: list[nn.Module] = [self.output_norm, self.output]
+        for layer in self.blk:
+            if isinstance(layer, SelfAttentionLayer):
+                modules.append(layer)
+            elif with_images:
+                modules += (m for name, m in layer.named_children() if not name.endswith(("k_proj", "v_proj")))
+        return sum(parameter.nbytes for module in modules for parameter in module.parameters())
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        aspect_ratio_ids: Tensor | None = None,
+        aspect_ratio_mask: Tensor | None = None,
+        cross_attention_mask: Tensor | None = None,
+        *,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+        images: ImageMemory | None = None,
+    ) -> MllamaModelOutput:
+        """Given a processor's output, return float32 `logits` `[B, S, vocabulary]`.
+
+        The pipeline does all its work through this method too, in two further forms that are not public:
+
+        - Images and no `input_ids` give `image_layers`, the keys and values that go into `images`.
+        - With a `cache`, the tokens are written at `positions` `[B, S]` and only the last one's logits come
+          back. `attention_mask` is then `[B, W]`: its shape says how much of the cache is in use.
+        """
+        with room_for_variants():
+            if pixel_values is not None:
+                if aspect_ratio_ids is None or aspect_ratio_mask is None:
+                    raise ValueError("pixel_values needs aspect_ratio_ids and aspect_ratio_mask.")
+                layers = self._encode(pixel_values, aspect_ratio_ids, aspect_ratio_mask)
+                if input_ids is None:
+                    return MllamaModelOutput(image_layers=layers)
+                if cross_attention_mask is None:
+                    raise ValueError("Text with pixel_values needs a cross_attention_mask.")
+                tiles = cross_attention_mask.bool().flatten(2)
+                images = ImageMemory(layers, tiles.repeat_interleave(self.v.config.tile_tokens, dim=2))
+            if input_ids is None:
+                raise ValueError("The model needs input_ids.")
+
+            present = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+            if positions is None:
+                positions = (present.cumsum(-1) - 1).clamp(min=0)
+            return MllamaModelOutput(logits=self._decode(input_ids, present, positions, cache, images))
+
+    def _encode(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> list[KeyValues]:
+        # A slot without an image counts as one real tile, so that its attention has keys. No text sees it.
+        real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
+        features = self.mm(self.v(pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1)))
+        features = features.reshape(pixels.shape[0], -1, features.shape[-1])
+        return [layer.remember(features) for layer in self.blk if isinstance(layer, CrossAttentionLayer)]
+
+    def _decode(
+        self, ids: Tensor, present: Tensor, positions: Tensor, cache: Cache | None, images: ImageMemory | None
+    ) -> Tensor:
+        slots = torch.arange(present.shape[1], device=ids.device)
+        own_slot = (slots if cache is None else positions)[..., None]
+        visible = ((slots < own_slot) & present[:, None]) | (slots == own_slot)  # Padding sees itself: no NaN.
+        rotation = rotations(positions, self.text_config)
+        caches, image_layers = iter(cache or []), iter(images.layers if images else [])
+
+        x = self.token_embd(ids)
+        # The marks serve layers that are compiled one by one.
+        mark = partial(batched, decoding=cache is not None and ids.shape[1] == 1)
+        context = mark(positions, 1), mark(rotation, 1), mark(visible, 1, 2)
+        for layer in self.blk:
+            if isinstance(layer, SelfAttentionLayer):
+                x = layer(mark(x, 1), *context, next(caches, None))
+            elif images is not None:
+                x = layer(mark(x, 1), next(image_layers), images.visible)
+        return self.output(self.output_norm(x if cache is None else x[:, -1:])).float()

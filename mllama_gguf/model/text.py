@@ -1,0 +1,104 @@
+"""The decoder's two kinds of layer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mllama_gguf.model.cache import KeyValues
+from mllama_gguf.model.config import TextConfig
+
+
+def rotations(positions: Tensor, config: TextConfig) -> Tensor:
+    """The cosine and sine of each pair's angle, float32 `[B, S, E / 2, 2]`."""
+    frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=positions.device)
+    angles = positions[..., None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Rotary embedding of `[B, S, heads, E]`, on adjacent pairs as the file's rows are ordered."""
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = rotation.unsqueeze(2).unbind(-1)
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).to(x.dtype)
+
+
+def attend(q: Tensor, memory: KeyValues, visible: Tensor) -> Tensor:
+    """Attention `[B, S, D]` of `q` `[B, S, H, E]` over the slots that bool `visible` `[B, S, slots]` allows."""
+    if q.shape[1] == 1:
+        # The queries that share a key head are the rows of one product, so its keys are read once.
+        rows = q[:, 0].unflatten(1, (memory.keys.shape[1], -1))
+        return F.scaled_dot_product_attention(rows, *memory, visible[:, None]).flatten(1).unsqueeze(1)
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), *memory, visible[:, None], enable_gqa=True)
+    return out.transpose(1, 2).flatten(2)
+
+
+class DecoderLayer(nn.Module):
+    """What both kinds have: a norm before attention, and a feed-forward network after it."""
+
+    def __init__(self, config: TextConfig) -> None:
+        super().__init__()
+        self.head_size = config.head_size
+        self.attn_norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.ffn_norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.ffn_gate = nn.Linear(config.width, config.ffn_width, bias=False)
+        self.ffn_up = nn.Linear(config.width, config.ffn_width, bias=False)
+        self.ffn_down = nn.Linear(config.ffn_width, config.width, bias=False)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_size))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        x = self.ffn_norm(x)
+        return self.ffn_down(F.silu(self.ffn_gate(x)) * self.ffn_up(x))
+
+
+class SelfAttentionLayer(DecoderLayer):
+    def __init__(self, config: TextConfig) -> None:
+        super().__init__(config)
+        self.attn_q = nn.Linear(config.width, config.width, bias=False)
+        self.attn_k = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
+        self.attn_v = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
+        self.attn_output = nn.Linear(config.width, config.width, bias=False)
+
+    def forward(
+        self, x: Tensor, positions: Tensor, rotation: Tensor, visible: Tensor, cache: KeyValues | None
+    ) -> Tensor:
+        h = self.attn_norm(x)
+        q = rotate(self.split_heads(self.attn_q(h)), rotation)
+        k = rotate(self.split_heads(self.attn_k(h)), rotation)
+        v = self.split_heads(self.attn_v(h))
+        if cache is None:
+            memory = KeyValues(k.transpose(1, 2), v.transpose(1, 2))
+        else:
+            rows = torch.arange(x.shape[0], device=x.device)[:, None]
+            cache.keys[rows, :, positions] = k
+            cache.values[rows, :, positions] = v
+            memory = cache.map(lambda slots: slots.narrow(2, 0, visible.shape[-1]))
+        x = x + self.attn_output(attend(q, memory, visible))
+        return x + self.feed_forward(x)
+
+
+class CrossAttentionLayer(DecoderLayer):
+    def __init__(self, config: TextConfig) -> None:
+        super().__init__(config)
+        self.cross_attn_q_proj = nn.Linear(config.width, config.width, bias=False)
+        self.cross_attn_k_proj = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
+        self.cross_attn_v_proj = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
+        self.cross_attn_o_proj = nn.Linear(config.width, config.width, bias=False)
+        self.cross_attn_q_norm = nn.RMSNorm(config.head_size, config.norm_eps)
+        self.cross_attn_k_norm = nn.RMSNorm(config.head_size, config.norm_eps)
+        self.cross_attn_attn_gate = nn.Parameter(torch.zeros(1))
+        self.cross_attn_mlp_gate = nn.Parameter(torch.zeros(1))
+
+    def remember(self, features: Tensor) -> KeyValues:
+        """This layer's keys and values for the image features `[B, M, D]`."""
+        keys = self.cross_attn_k_norm(self.split_heads(self.cross_attn_k_proj(features)))
+        values = self.split_heads(self.cross_attn_v_proj(features))
+        return KeyValues(keys, values).map(lambda y: y.transpose(1, 2).contiguous())
+
+    def forward(self, x: Tensor, images: KeyValues, visible: Tensor) -> Tensor:
+        # A token that sees no image passes unchanged. It attends to everything, as nothing would give NaN.
+        blind = ~visible.any(-1, keepdim=True)
+        q = self.cross_attn_q_norm(self.split_heads(self.cross_attn_q_proj(self.attn_norm(x))))
+        h = x + self.cross_attn_attn_gate * self.cross_attn_o_proj(attend(q, images, visible | blind))
+        return torch.where(blind, x, h + self.cross_attn_mlp_gate * self.feed_forward(h))

@@ -1,0 +1,180 @@
+"""The public face of generation."""
+
+import os
+import time
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+from diffusers import DiffusionPipeline
+
+from mllama_gguf.generation.answer import Answer
+from mllama_gguf.generation.batch import Batch, Request
+from mllama_gguf.generation.results import MllamaPipelineOutput, Stream
+from mllama_gguf.generation.runner import Runner
+from mllama_gguf.generation.sampling import Sampler
+from mllama_gguf.loaders import load_checkpoint
+from mllama_gguf.model import MllamaModel
+from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.processing import MllamaProcessor, Prompt
+from mllama_gguf.processing.messages import Message
+from mllama_gguf.processing.processor import Images, image_list, images_per_prompt
+
+MAX_BATCH = 256
+
+
+class MllamaPipeline(DiffusionPipeline):
+    """Answers questions about pictures with Llama 3.2 Vision.
+
+    A call reuses the last one's cache where the tokens and images begin the same, and its images' keys. Calls
+    from several threads take turns.
+    """
+
+    model_cpu_offload_seq = "model"
+
+    def __init__(self, model: MllamaModel, processor: MllamaProcessor, max_length: int = 8192) -> None:
+        super().__init__()
+        _check_count("max_length", max_length)
+        self.register_modules(model=model, processor=processor)
+        self.register_to_config(max_length=max_length)
+        self._runner = Runner()
+
+    @classmethod
+    def from_single_file(cls, source: str | os.PathLike[str], *, max_length: int = 8192, **options: Any) -> Self:
+        """Load a GGUF file, keeping its weights packed on a map of it.
+
+        Args:
+            source: The path of a file, or "demo" for the toy model in the package.
+            max_length: The most tokens that a prompt and its answer may have together.
+            device: By default the GPU if there is one.
+            dtype: The compute type, also spelled `torch_dtype`. By default bfloat16 on a GPU that has it,
+                and otherwise float32.
+            kernels: "auto" for the fastest that work here, which may round activations to 8 bits.
+                "torch" for plain PyTorch operators only.
+            disable_mmap: Read the file into memory instead of mapping it.
+
+        Raises:
+            GGUFError: The file is damaged, or is not a supported model.
+        """
+        chosen = LoadOptions.parse(**options)
+        checkpoint = load_checkpoint(source, disable_mmap=chosen.disable_mmap)
+        model = MllamaModel._from_checkpoint(checkpoint, chosen)
+        processor = MllamaProcessor(checkpoint.metadata, model.v.config)
+        tokens, rows = len(processor._tokenizer.tokens), model.text_config.embedding_rows
+        if max(tokens, model.text_config.vocab_size) > rows:
+            raise checkpoint.metadata.error(f"token_embd.weight has {rows} rows, too few for the vocabulary")
+        return cls(model, processor, max_length)
+
+    def compile(self, **options: Any) -> Self:
+        """Compile each kind of repeated layer, which is far quicker than compiling the whole model.
+
+        The work happens on first use. `options` go to `torch.compile`.
+        """
+        self.model.compile_repeated_blocks(**{"fullgraph": True} | options)
+        return self
+
+    def reset(self) -> None:
+        """Free the cache and the image keys that the last call left."""
+        self._runner.reset()
+
+    def __call__(
+        self, prompt: str | Sequence[str] | None = None, image: Images | Sequence[Images] = None, **options: Any
+    ) -> MllamaPipelineOutput:
+        """Answer a prompt, a conversation, or a batch of either.
+
+        Args:
+            prompt: A string, or a list of them for a batch.
+            image: A path, bytes, PIL image, array or http(s) URL, or a list of them. For a batch, a list with
+                such an entry, or None, for each prompt.
+            messages: In place of `prompt`, a conversation in the transformers or OpenAI format, or a list of them.
+            system: A system message to put first.
+            raw: Skip the chat template and honour special tokens in `prompt`. Otherwise text is only text.
+            max_new_tokens: The longest answer. Default 512.
+            temperature: 0 is greedy. Default 0.6.
+            top_p: Default 0.9.
+            top_k: Default None, for no limit.
+            min_p: Default 0.
+            repetition_penalty: Default 1, for none.
+            stop: A string, or a list of them, that ends the answer and is left out of it.
+            generator: A `torch.Generator`, or a list with one for each prompt.
+        """
+        batch = self._batch(prompt, image, **options)
+        with self._runner.turn:
+            for _ in self._runner.run(batch, self._execution_device):
+                pass
+        return batch.result()
+
+    def stream(self, prompt: str | None = None, image: Images = None, **options: Any) -> Stream:
+        """Answer one prompt piece by piece. The arguments are those of calling the pipeline."""
+        batch = self._batch(prompt, image, **options)
+        if len(batch.requests) != 1:
+            raise ValueError(f"stream() takes one prompt, got {len(batch.requests)}. Call the pipeline for a batch.")
+        return Stream(self._runner.run(batch, self._execution_device))
+
+    def _batch(
+        self,
+        prompt: str | Sequence[str] | None,
+        image: Images | Sequence[Images],
+        *,
+        messages: Sequence[Message] | Sequence[Sequence[Message]] | None = None,
+        system: str | None = None,
+        raw: bool = False,
+        max_new_tokens: int = 512,
+        temperature: float = 0.6,
+        top_p: float = 0.9,
+        top_k: int | None = None,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        stop: str | Sequence[str] | None = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+    ) -> Batch:
+        start = time.perf_counter()
+        _check_count("max_new_tokens", max_new_tokens)
+        sampler = Sampler(temperature, top_p, top_k, min_p, repetition_penalty)
+        stops = [stop] if isinstance(stop, str) else list(stop or [])
+        if not all(isinstance(text, str) and text for text in stops):
+            raise ValueError(f"stop must be a string or a list of strings, none of them empty, got {stop!r}.")
+
+        prompts = self._prompts(prompt, image, messages, system, raw)
+        generators = list(generator) if isinstance(generator, Sequence) else [generator] * len(prompts)
+        if len(generators) != len(prompts):
+            raise ValueError(f"There are {len(prompts)} prompts but {len(generators)} generators.")
+        requests = []
+        for tokenized, own_generator in zip(prompts, generators, strict=True):
+            room = self.config.max_length - len(tokenized.ids)
+            if room < 1:
+                raise ValueError(
+                    f"The prompt has {len(tokenized.ids)} tokens, which leaves no room for an answer within "
+                    f"max_length={self.config.max_length}. Shorten it, or load with a larger max_length."
+                )
+            answer = Answer(self.processor._tokenizer, min(max_new_tokens, room), stops)
+            requests.append(Request(tokenized, answer, own_generator))
+        return Batch(self.model, requests, sampler, time.perf_counter() - start)
+
+    def _prompts(self, prompt: Any, image: Any, messages: Any, system: str | None, raw: bool) -> list[Prompt]:
+        if (prompt is None) == (messages is None):
+            raise ValueError("Give either a prompt or messages.")
+        if raw and (messages is not None or system is not None):
+            raise ValueError("raw=True takes only a prompt, without messages or system.")
+
+        given = prompt if messages is None else messages
+        if isinstance(given, list | tuple) and (messages is None or (given and isinstance(given[0], list | tuple))):
+            if not 0 < len(given) <= MAX_BATCH:
+                raise ValueError(f"A batch has 1 to {MAX_BATCH} prompts, got {len(given)}.")
+            entries = list(zip(given, images_per_prompt(image, len(given)), strict=True))
+        else:
+            entries = [(given, image_list(image))]
+
+        if messages is None:
+            if wrong := [type(text).__name__ for text, _ in entries if not isinstance(text, str)]:
+                raise TypeError(f"A prompt is a string, got {wrong[0]}. A conversation goes in messages=.")
+            if raw:
+                return [self.processor._from_raw(text, images) for text, images in entries]
+            entries = [([{"role": "user", "content": text}], images) for text, images in entries]
+        return [self.processor._from_messages(chat, images, system) for chat, images in entries]
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number, 1 or more, got {value!r}.")

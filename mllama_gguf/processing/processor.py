@@ -1,0 +1,91 @@
+"""The pipeline's `processor`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.loaders import Metadata
+from mllama_gguf.model import VisionConfig
+from mllama_gguf.processing.chat import encode_chat
+from mllama_gguf.processing.messages import Message, read_messages
+from mllama_gguf.processing.pictures import ImageLike, open_picture
+from mllama_gguf.processing.prompt import Prompt, image_spans
+from mllama_gguf.processing.tiling import image_inputs, tile_picture
+from mllama_gguf.processing.tokenizer import IMAGE, Tokenizer
+
+Images = ImageLike | Sequence[ImageLike] | None  # Those of one prompt.
+
+MAX_IMAGES = 64  # In one prompt.
+
+
+def image_list(images: Images) -> list[ImageLike]:
+    if images is None:
+        return []
+    return list(images) if isinstance(images, list | tuple) else [images]  # type: ignore[list-item]
+
+
+def images_per_prompt(images: Images | Sequence[Images], prompts: int) -> list[list[ImageLike]]:
+    if images is None:
+        return [[] for _ in range(prompts)]
+    if not isinstance(images, list | tuple) or len(images) != prompts:
+        raise ValueError(f"A batch of {prompts} prompts needs a list of {prompts} entries: an image, a list or None.")
+    return [image_list(entry) for entry in images]
+
+
+class MllamaProcessor:
+    """Makes the model's inputs from text and pictures."""
+
+    def __init__(self, keys: Metadata, config: VisionConfig) -> None:
+        self._tokenizer = Tokenizer(keys)
+        self._template = keys.get("tokenizer.chat_template", str, "")
+        self._config = config
+
+    def __call__(self, text: str | Sequence[str], images: Images | Sequence[Images] = None) -> dict[str, Tensor]:
+        """Tensors under transformers' names, for `model(**inputs)`.
+
+        Args:
+            text: Raw text in which special tokens count, with one `<|image|>` for each image. A BOS is added
+                if there is none. A list is a batch, padded on the left.
+            images: An image or a list of them. For a batch, a list with such an entry, or None, for each text.
+        """
+        if isinstance(text, str):
+            prompts = [self._from_raw(text, image_list(images))]  # type: ignore[arg-type]
+        elif isinstance(text, list | tuple) and text:
+            prompts = list(map(self._from_raw, text, images_per_prompt(images, len(text))))
+        else:
+            raise ValueError(f"text must be a string or a list of at least one, got {text!r:.200}.")
+
+        length = max(len(prompt.ids) for prompt in prompts)
+        padding = [length - len(prompt.ids) for prompt in prompts]
+        ids = [[self._tokenizer.pad_id] * pad + prompt.ids for pad, prompt in zip(padding, prompts, strict=True)]
+        present = torch.arange(length) >= torch.tensor(padding)[:, None]
+        inputs = {"input_ids": torch.tensor(ids), "attention_mask": present.long()}
+        if any(prompt.images for prompt in prompts):
+            inputs |= image_inputs([prompt.images for prompt in prompts], self._config)
+            real_tiles = inputs["aspect_ratio_mask"]
+            visible = real_tiles.new_zeros(len(prompts), length, *real_tiles.shape[1:])
+            for row, (pad, prompt) in enumerate(zip(padding, prompts, strict=True)):
+                for index, span in enumerate(prompt.spans):
+                    visible[row, pad:][span.start : span.stop, index] = real_tiles[row, index]
+            inputs["cross_attention_mask"] = visible
+        return inputs
+
+    def _from_raw(self, text: str, images: list[ImageLike]) -> Prompt:
+        if not isinstance(text, str):
+            raise TypeError(f"A prompt is a string, got {type(text).__name__}.")
+        return self._prompt(self._tokenizer.encode_raw(text), images)
+
+    def _from_messages(self, messages: Sequence[Message], images: list[ImageLike], system: str | None) -> Prompt:
+        turns, images = read_messages(messages, images, system)
+        return self._prompt(encode_chat(turns, self._tokenizer, self._template), images)
+
+    def _prompt(self, ids: list[int], images: list[ImageLike]) -> Prompt:
+        if self._tokenizer.bos_id not in ids:
+            ids = [self._tokenizer.bos_id, *ids]
+        spans = image_spans(ids, self._tokenizer.image_id)
+        if len(spans) != len(images):
+            raise ValueError(f"The text has {len(spans)} {IMAGE} tokens, but {len(images)} images were given.")
+        if len(images) > MAX_IMAGES:
+            raise ValueError(f"The prompt has {len(images)} images, and the limit is {MAX_IMAGES}.")
+        return Prompt(ids, [tile_picture(open_picture(image), self._config) for image in images], spans)

@@ -1,0 +1,73 @@
+"""Fits a picture to a grid of tiles, as Meta's reference does."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mllama_gguf.model import VisionConfig
+
+# CLIP's statistics.
+_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
+
+
+@dataclass(frozen=True, eq=False)
+class TiledImage:
+    tiles: Tensor  # uint8 [real tiles, 3, size, size], row by row
+    aspect_id: int
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for pictures that the model cannot tell apart, whatever form they came in."""
+        return hashlib.sha256(bytes([self.aspect_id]) + self.tiles.numpy().tobytes()).digest()
+
+
+def choose_grid(width: int, height: int, config: VisionConfig) -> tuple[int, int]:
+    """The smallest (rows, columns) that holds the picture, or else the one that shrinks it least."""
+
+    def cost(grid: tuple[int, int]) -> tuple[bool, Fraction, int, int]:
+        rows, columns = grid
+        scale = min(Fraction(columns, width), Fraction(rows, height)) * config.tile_size
+        return scale < 1, abs(scale - 1), rows * columns, columns
+
+    return min(config.grids, key=cost)
+
+
+def tile_picture(picture: Image.Image, config: VisionConfig) -> TiledImage:
+    size, (width, height) = config.tile_size, picture.size
+    rows, columns = choose_grid(width, height, config)
+
+    # A picture is enlarged only as far as one tile. The float arithmetic decides the last pixel, as in Meta's.
+    box_width, box_height = min(max(width, size), columns * size), min(max(height, size), rows * size)
+    if box_width / width < box_height / height:
+        fitted = box_width, min(max(math.floor(height * (box_width / width)), 1), box_height)
+    else:
+        fitted = min(max(math.floor(width * (box_height / height)), 1), box_width), box_height
+    canvas = Image.new("RGB", (columns * size, rows * size), "black")
+    canvas.paste(picture.resize(fitted, Image.Resampling.BILINEAR))
+
+    pixels = torch.from_numpy(np.array(canvas)).view(rows, size, columns, size, 3)
+    tiles = pixels.permute(0, 2, 4, 1, 3).flatten(0, 1).contiguous()
+    return TiledImage(tiles, config.grids.index((rows, columns)) + 1)
+
+
+def image_inputs(batch: list[list[TiledImage]], config: VisionConfig) -> dict[str, Tensor]:
+    """The vision tower's inputs, with one empty tile more than the largest image has, up to the most there are."""
+    tiles = min(max(len(image.tiles) for images in batch for image in images) + 1, config.max_tiles)
+    shape = len(batch), max(map(len, batch)), tiles
+    pixels = torch.zeros(*shape, 3, config.tile_size, config.tile_size, dtype=torch.float32)
+    aspect_ids, real_tiles = torch.zeros(shape[:2], dtype=torch.long), torch.zeros(shape, dtype=torch.long)
+    mean, deviation = torch.tensor([_MEAN, _DEVIATION], dtype=torch.float32)[:, :, None, None]
+    for row, images in enumerate(batch):
+        for index, image in enumerate(images):
+            pixels[row, index, : len(image.tiles)] = (image.tiles.float() / 255 - mean) / deviation
+            real_tiles[row, index, : len(image.tiles)] = 1
+            aspect_ids[row, index] = image.aspect_id
+    return {"pixel_values": pixels, "aspect_ratio_ids": aspect_ids, "aspect_ratio_mask": real_tiles}

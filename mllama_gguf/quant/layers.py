@@ -1,0 +1,94 @@
+"""Layers whose weight stays packed: a frozen uint8 parameter, with its type as a Python value."""
+
+from typing import Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from gguf import GGMLQuantizationType
+from torch import Tensor, nn
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.quant import native, plain
+from mllama_gguf.quant.formats import dequantize, row_length
+
+Kernels = Literal["auto", "torch"]
+
+
+def check_kernels(kernels: str) -> None:
+    if kernels not in get_args(Kernels):
+        raise ValueError(f"kernels must be 'auto' or 'torch', got {kernels!r}.")
+
+
+def _matrix_shape(packed: Tensor, qtype: GGMLQuantizationType) -> tuple[int, int]:
+    if packed.ndim != 2 or 0 in packed.shape:
+        raise ValueError(f"Packed weights have the shape [rows, bytes per row], got {tuple(packed.shape)}.")
+    return len(packed), row_length(packed, qtype)
+
+
+class QuantLinear(nn.Linear):
+    """A linear layer over packed weights. Its result has the type of its input.
+
+    Args:
+        packed: uint8 `[out_features, bytes per row]`, in the file's layout. It is not copied.
+        qtype: The format of `packed`.
+        bias: `[out_features]`, or None.
+        kernels: "auto" uses the native kernels on a CPU, which may round activations to 8 bits.
+            "torch" uses only plain operators.
+    """
+
+    def __init__(
+        self, packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None = None, kernels: Kernels = "auto"
+    ) -> None:
+        nn.Module.__init__(self)  # nn.Linear's own would allocate a dense weight.
+        check_kernels(kernels)
+        self.qtype = GGMLQuantizationType(qtype)
+        self.out_features, self.in_features = _matrix_shape(packed, self.qtype)
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ValueError(f"The bias must have the shape ({self.out_features},), got {tuple(bias.shape)}.")
+        self.weight = nn.Parameter(packed, requires_grad=False)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+
+        self.native = kernels == "auto"
+        if self.native and (reason := native.why_unavailable(self.qtype)):
+            warn_once(f"mllama_gguf is using plain PyTorch operators, far slower than its CPU kernels: {reason}.")
+            self.native = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.in_features:
+            raise ValueError(f"Expected {self.in_features} input features, got the shape {tuple(x.shape)}.")
+        if self.native and x.device.type == "cpu":
+            out = native.linear(x, self.weight, self.qtype.value)
+        else:
+            out = plain.linear(x, self.weight, self.qtype)
+        return out if self.bias is None else out + self.bias.to(out.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, qtype={self.qtype.name}, native={self.native}"
+
+
+class QuantEmbedding(nn.Embedding):
+    """An embedding that expands only the rows asked for, to float32 or the type last given to `.to()`.
+
+    Args:
+        packed: uint8 `[num_embeddings, bytes per row]`, in the file's layout. It is not copied.
+        qtype: The format of `packed`.
+    """
+
+    dtype_marker: Tensor
+
+    def __init__(self, packed: Tensor, qtype: GGMLQuantizationType) -> None:
+        self.qtype = GGMLQuantizationType(qtype)
+        super().__init__(*_matrix_shape(packed, self.qtype), device="meta")
+        self.weight = nn.Parameter(packed, requires_grad=False)
+        # `.to(dtype)` leaves uint8 alone, so an empty tensor carries the compute type.
+        marker = torch.empty(0, dtype=torch.float32, device=packed.device)
+        self.register_buffer("dtype_marker", marker, persistent=False)
+
+    def reset_parameters(self) -> None:
+        """Packed weights are never initialised."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return dequantize(F.embedding(ids, self.weight), self.qtype, self.dtype_marker.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, qtype={self.qtype.name}"

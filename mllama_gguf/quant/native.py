@@ -1,0 +1,106 @@
+"""The CPU kernels of `csrc/`, as one operator that compiles with no graph break."""
+
+import ctypes
+import functools
+import importlib.util
+from typing import Any
+
+import torch
+from gguf import GGMLQuantizationType
+from torch import Tensor
+
+from mllama_gguf.quant.formats import dequantize, row_length
+from mllama_gguf.quant.plain import linear_by_slices
+
+# Past this many tokens it is quicker to expand the weights and use torch's matmul.
+FEW_TOKENS = 32
+_SLICE = 1 << 22
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    spec = importlib.util.find_spec("mllama_gguf.quant._kernels")
+    if spec is None or spec.origin is None:
+        raise OSError("they were not built: reinstall mllama-gguf with GCC or Clang on the PATH")
+    # The search for a symbol goes on into the libraries that torch._C links, and libtorch_cpu is one.
+    parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
+    if parallel_for is None:
+        raise OSError("this build of torch does not export torch_parallel_for")
+
+    library = ctypes.CDLL(spec.origin)
+    pointer, integer = ctypes.c_void_p, ctypes.c_int64
+    if not library.mllama_init(ctypes.cast(parallel_for, pointer)):
+        raise OSError("they need an x86-64 processor with AVX2")
+    library.mllama_supports.argtypes = [integer]
+    library.mllama_expand.argtypes = [integer, pointer, pointer, integer, integer, integer]
+    library.mllama_linear.argtypes = [integer, pointer, pointer, pointer, integer, integer, integer, integer]
+    return library
+
+
+@functools.cache
+def why_unavailable(qtype: GGMLQuantizationType) -> str | None:
+    """What keeps the kernels from running this type here, if anything."""
+    try:
+        return None if _library().mllama_supports(qtype) else f"they do not cover {qtype.name}"
+    except OSError as error:
+        return str(error)
+
+
+def _check(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> None:
+    """Native code trusts its arguments, so every one is checked here."""
+    length = row_length(packed, qtype)
+    if packed.ndim != 2 or x.ndim == 0 or x.shape[-1] != length or not x.is_floating_point():
+        raise ValueError(
+            f"Cannot multiply {x.dtype} of shape {tuple(x.shape)} by packed weights of shape "
+            f"{tuple(packed.shape)}, whose rows hold {length} weights."
+        )
+    if x.device != packed.device:
+        raise ValueError(f"The input is on {x.device} but the weights are on {packed.device}.")
+
+
+def _raise_on(status: int) -> None:
+    if status:
+        raise RuntimeError("The native kernel could not get its memory or its threads.")
+
+
+def _expand(packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+    out = torch.empty(len(packed), row_length(packed, qtype), dtype=torch.float32, device="cpu")
+    _raise_on(_library().mllama_expand(qtype, packed.data_ptr(), out.data_ptr(), *out.shape, torch.get_num_threads()))
+    return out
+
+
+@torch.library.custom_op("mllama_gguf::linear", mutates_args=(), device_types="cpu")
+def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+    """`x @ dequantize(packed).T`. For a few tokens and a block format, `x` is first rounded to 8 bits."""
+    qtype = GGMLQuantizationType(qtype)
+    _check(x, packed, qtype)
+    if reason := why_unavailable(qtype):
+        raise RuntimeError(f"The native kernels cannot run: {reason}.")
+
+    wide, packed = x.float().contiguous(), packed.contiguous()
+    tokens = x.shape[:-1].numel()
+    if tokens > FEW_TOKENS:
+        with torch.autocast("cpu", enabled=False):
+            return linear_by_slices(wide, packed, lambda rows: _expand(rows, qtype), _SLICE).to(x.dtype)
+    out = wide.new_empty(*x.shape[:-1], len(packed))
+    pointers = packed.data_ptr(), wide.data_ptr(), out.data_ptr()
+    _raise_on(_library().mllama_linear(qtype, *pointers, len(packed), x.shape[-1], tokens, torch.get_num_threads()))
+    return out.to(x.dtype)
+
+
+@linear.register_fake
+def _(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+    _check(x, packed, GGMLQuantizationType(qtype))
+    return x.new_empty(*x.shape[:-1], packed.shape[0])
+
+
+def _save_weights(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.qtype = GGMLQuantizationType(inputs[2])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    return grad @ dequantize(ctx.saved_tensors[0], ctx.qtype, grad.dtype), None, None
+
+
+linear.register_autograd(_backward, setup_context=_save_weights)

@@ -1,0 +1,38 @@
+"""Products with a packed matrix, in plain operators."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from gguf import GGMLQuantizationType
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from mllama_gguf.quant.formats import dequantize
+
+# Weights expanded at a time. On a CPU the intermediate results should stay in its cache.
+_CPU_SLICE = 1 << 20
+_ACCELERATOR_SLICE = 1 << 24
+
+
+def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+    """`x @ dequantize(packed).T`."""
+    if not torch.compiler.is_compiling():
+        size = _CPU_SLICE if x.is_cpu else _ACCELERATOR_SLICE
+        return linear_by_slices(x, packed, lambda rows: dequantize(rows, qtype, x.dtype), size)
+    # Traced, the loop over slices would unroll.
+    if x.ndim == 1 or statically_known_true(x.shape[-2] == 1):
+        # The compiler fuses dequantization into a sum, though not into a matmul, so no weight is written out.
+        return (x.unsqueeze(-2).float() * dequantize(packed, qtype)).sum(-1).to(x.dtype)
+    return F.linear(x, dequantize(packed, qtype, x.dtype))
+
+
+def linear_by_slices(x: Tensor, packed: Tensor, expand: Callable[[Tensor], Tensor], size: int) -> Tensor:
+    """`x @ expand(packed).T`, with about `size` weights expanded at any time."""
+    step = max(size // x.shape[-1], 1)
+    if step >= len(packed):
+        return F.linear(x, expand(packed))
+    out = x.new_empty(*x.shape[:-1], len(packed))
+    for start in range(0, len(packed), step):
+        out[..., start : start + step] = F.linear(x, expand(packed[start : start + step]))
+    return out
