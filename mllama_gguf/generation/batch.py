@@ -11,6 +11,7 @@ from mllama_gguf.generation.context import Context
 from mllama_gguf.generation.results import MllamaPipelineOutput, Stats
 from mllama_gguf.generation.sampling import Sampler
 from mllama_gguf.model import ImageMemory, MllamaModel
+from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.processing import Prompt
 
 
@@ -38,7 +39,8 @@ class Batch:
     def step(self, context: Context) -> str:
         """Add a token to each unfinished answer, and return the new text of the first."""
         start, first = time.perf_counter(), not self._active[0].answer.tokens
-        logits = self._prefill(context) if first else self._decode(context)
+        with room_for_variants():
+            logits = self._prefill(context) if first else self._decode(context)
         pieces = [
             request.answer.add(self._sampler(row, request.prompt.ids + request.answer.tokens, request.generator))
             for request, row in zip(self._active, logits, strict=True)

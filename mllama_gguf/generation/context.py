@@ -18,7 +18,10 @@ Content = list[int | bytes]  # Token ids, with each image's digest in place of i
 
 
 class Context:
-    """A cache with a row for each prompt, a record of what each row holds, and the encoded images."""
+    """A cache with a row for each prompt, a record of what each row holds, and the encoded images.
+
+    The record never claims more than the cache holds, so a context stays sound if a call is interrupted.
+    """
 
     def __init__(self, model: MllamaModel, device: torch.device) -> None:
         self.images = ImageStore(device)
@@ -71,10 +74,12 @@ class Context:
 
     def swap(self, a: int, b: int) -> None:
         if a != b:
-            filled = max(len(self._rows[a]), len(self._rows[b]))
+            first, second = self._rows[a], self._rows[b]
+            self._rows[a], self._rows[b] = [], []
+            filled = max(len(first), len(second))
             for tensor in _tensors(self._cache):
                 tensor[[a, b], :, :filled] = tensor[[b, a], :, :filled]
-            self._rows[a], self._rows[b] = self._rows[b], self._rows[a]
+            self._rows[a], self._rows[b] = second, first
 
     def _forward(self, model: MllamaModel, rows: slice, ids: list[list[int]], images: ImageMemory | None) -> Tensor:
         count, starts = len(ids[0]), [len(content) for content in self._rows[rows]]

@@ -40,8 +40,6 @@ class Runner:
                     piece = batch.step(context)
                 if piece:
                     yield piece
-        except GeneratorExit:
-            self._context = context  # Closed between steps, so it is sound. After an error it may not be.
-            raise
-        self._context = context
+        finally:
+            self._context = context
         return batch.result()

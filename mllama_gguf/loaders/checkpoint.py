@@ -96,7 +96,9 @@ def _canonical(metadata: Metadata, stored: dict[str, StoredTensor]) -> dict[str,
 
     tensors = {}
     for name, tensor in stored.items():
-        if name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate")) or (raw_global_gates and name in global_gates):
+        if name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate")) or (
+            raw_global_gates and name in global_gates
+        ):
             tensor = StoredTensor.of(tensor.floats().tanh())
         elif interleaved and name.endswith(("q_norm.weight", "k_norm.weight")) and tensor.shape[-1] % 2 == 0:
             # The converter reorders the rows of the projections, but not the norms that follow them.

@@ -52,8 +52,11 @@ class _Cursor:
         self.at += layout.size
         return values
 
+    def number(self, code: str) -> int:
+        return self.numbers(code, 1)[0]
+
     def count(self, code: str, limit: int, what: str) -> int:
-        (count,) = self.numbers(code, 1)
+        count = self.number(code)
         if count > limit:
             raise GGUFError(f"the header claims {count} {what}, and the limit is {limit}")
         return count
@@ -78,10 +81,10 @@ class _Cursor:
         return list(self.numbers(_SCALARS[GGUFValueType(kind)], count))
 
     def value(self) -> Any:
-        (kind,) = self.numbers("I", 1)
+        kind = self.number("I")
         if kind != GGUFValueType.ARRAY:
             return self.values(kind, 1)[0]
-        (kind,) = self.numbers("I", 1)
+        kind = self.number("I")
         return self.values(kind, self.count("Q", MAX_ARRAY_LENGTH, "items in an array"))
 
 
@@ -98,7 +101,7 @@ def read_header(data: Buffer) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
 
 
 def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
-    (version,) = cursor.numbers("I", 1)
+    version = cursor.number("I")
     if version not in (2, 3):
         raise GGUFError(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")
     tensor_count, key_count = cursor.count("Q", MAX_ENTRIES, "tensors"), cursor.count("Q", MAX_ENTRIES, "keys")
@@ -108,7 +111,7 @@ def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
     for _ in range(tensor_count):
         (name,) = cursor.strings(1)
         shape = cursor.numbers("Q", cursor.count("I", 4, f"dimensions for {name}"))[::-1]
-        entries.append((name, shape, *cursor.numbers("I", 1), *cursor.numbers("Q", 1)))
+        entries.append((name, shape, cursor.number("I"), cursor.number("Q")))
 
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment <= 0:

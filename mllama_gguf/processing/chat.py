@@ -86,6 +86,8 @@ def _to_json(value: Any, indent: int | None = None) -> str:
 @functools.lru_cache(maxsize=8)
 def _compile(template: str) -> jinja2.Template:
     """In a sandbox, with the settings and helpers that templates from transformers count on."""
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
     sandbox.filters["tojson"] = _to_json
     return sandbox.from_string(template, globals={"raise_exception": _refuse, "strftime_now": time.strftime})

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | torch.Tensor
 
@@ -50,7 +50,7 @@ def _download(url: str) -> bytes:
 def _decode(file: io.BufferedIOBase, name: str) -> Image.Image:
     try:
         return _as_shown(Image.open(file))  # type: ignore[arg-type]
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"{name} is not a picture in a format that Pillow reads.") from None
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"{name} cannot be read as a picture: {error}") from error

@@ -60,7 +60,7 @@ class Tokenizer:
         self._silent = frozenset(index for index in self.special.values() if types[index] != TokenType.USER_DEFINED)
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len)[::-1]))})")
 
-        merges = [tuple(merge.split(" ")) for merge in keys.get_list("tokenizer.ggml.merges", str)]
+        merges = [merge.partition(" ")[::2] for merge in keys.get_list("tokenizer.ggml.merges", str)]
         try:
             self._bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ordinary, merges, ignore_merges=True))
         except Exception as error:  # The library raises nothing narrower.

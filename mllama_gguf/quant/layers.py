@@ -60,7 +60,7 @@ class QuantLinear(nn.Linear):
             out = native.linear(x, self.weight, self.qtype.value)
         else:
             out = plain.linear(x, self.weight, self.qtype)
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+        return out if self.bias is None else out.add_(self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, qtype={self.qtype.name}, native={self.native}"

@@ -1,0 +1,47 @@
+import hypothesis
+import pytest
+import torch
+
+from mllama_gguf import MllamaPipeline
+from mllama_gguf.errors import warn_once
+from support import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    warn_once.cache_clear()
+
+
+@pytest.fixture
+def dynamo():
+    """Dynamo with nothing compiled. `dynamo()` is the number of graphs compiled since."""
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    yield lambda: counters["stats"]["unique_graphs"]
+    assert not counters["graph_break"]
+
+
+@pytest.fixture(scope="session")
+def oracles():
+    return {file: tiny.oracle(file) for file in tiny.CONFIGS}
+
+
+@pytest.fixture(scope="session")
+def load():
+    return lambda file=tiny.F16, **options: MllamaPipeline.from_single_file(file, **{"device": "cpu"} | options)
+
+
+@pytest.fixture
+def pipe(load):
+    """A random model on exact arithmetic, so that any mix-up changes its tokens and rounding does not."""
+    return load(kernels="torch")
+
+
+@pytest.fixture
+def demo(load):
+    return load("demo")

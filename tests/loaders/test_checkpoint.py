@@ -1,0 +1,122 @@
+import gc
+import shutil
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Q
+
+from mllama_gguf import GGUFError, MllamaModel
+from support import picture, relative_error, tiny
+from support.files import arrays, rewrite
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def logits(pipe):
+    return pipe.model(**pipe.processor(text="<|image|>Hello", images=picture(1, 2))).logits
+
+
+def mapped_ranges(path):
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(str(path))]
+    return [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+
+
+@linux_only
+def test_weights_stay_packed_on_the_map_until_the_pipeline_goes(load, tmp_path):
+    path = Path(shutil.copy(tiny.Q4_K_M, tmp_path / "no-extension"))
+    pipe = load(path)
+    pipe("Hello", picture(1, 1), max_new_tokens=2)
+    matrices = [(p.data_ptr(), p.nbytes) for p in pipe.model.parameters() if p.ndim == 2]
+    assert all(any(address in mapped for mapped in mapped_ranges(path)) for address, _ in matrices)
+    assert 0.95 < sum(size for _, size in matrices) / path.stat().st_size < 1
+    del pipe
+    gc.collect()
+    assert not mapped_ranges(path)
+
+
+@linux_only
+def test_disable_mmap(load, tmp_path):
+    path = shutil.copy(tiny.F16, tmp_path)
+    pipe = load(path, disable_mmap=True)
+    assert not mapped_ranges(path)
+    assert torch.equal(logits(pipe), logits(load()))
+
+
+def test_writing_to_a_weight_leaves_the_file_alone(tmp_path):
+    path = Path(shutil.copy(tiny.F16, tmp_path))
+    MllamaModel.from_single_file(path, device="cpu").output.weight.zero_()
+    assert path.read_bytes() == tiny.F16.read_bytes()
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_raw_global_gates(load, tmp_path, interleaved):
+    """Ollama 0.7.0 wrote raw gates and cross rows as trained. The builds just after it interleaved the rows."""
+    changed = {}
+    for name, array in arrays(tiny.F16).items():
+        if name.startswith("v.global") and name.endswith("_gate"):
+            changed[name] = np.arctanh(array).astype(np.float16).astype(np.float32)
+        elif not interleaved and name.endswith(("q_proj.weight", "k_proj.weight")):
+            changed[name] = array.reshape(-1, 8, 2, 64).swapaxes(1, 2).reshape(array.shape)
+    keys = {} if interleaved else {"tokenizer.ggml.eos_token_ids": None}
+    assert relative_error(logits(load(rewrite(tiny.F16, tmp_path / "m", keys, changed))), logits(load())) < 1e-5
+
+
+@pytest.mark.parametrize("qtype", [Q.F32, Q.BF16, Q.Q8_0], ids=lambda qtype: qtype.name)
+def test_any_tensor_can_have_any_type(load, tmp_path, qtype):
+    fitting = {name: array for name, array in arrays(tiny.F16).items() if array.shape[-1] % 32 == 0}
+    packed = {name: (gguf.quantize(array.astype(np.float32), qtype), qtype) for name, array in fitting.items()}
+    dense = {name: gguf.dequantize(*entry) for name, entry in packed.items()}
+    want = logits(load(rewrite(tiny.F16, tmp_path / "dense", tensors=dense)))
+    path = rewrite(tiny.F16, tmp_path / "packed", tensors=packed)
+    assert relative_error(logits(load(path, kernels="torch")), want) < 1e-5
+    assert relative_error(logits(load(path)), want) < 5e-2
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "message"),
+    [
+        ({"general.architecture": "gemma3"}, {}, "'gemma3'"),
+        ({"mllama.block_count": None}, {}, "block_count is missing"),
+        ({"mllama.block_count": 10**9}, {}, "block_count is 1000000000"),
+        ({"mllama.embedding_length": "wide"}, {}, "not of type int"),
+        ({"mllama.attention.head_count": 5}, {}, "5 heads"),
+        ({"mllama.attention.cross_attention_layers": [9]}, {}, r"\[9\]"),
+        ({"mllama.feed_forward_length": 128}, {}, "ffn_gate.weight has the shape"),
+        ({"mllama.vision.intermediate_layers_indices": [1, 7]}, {}, "intermediate layers"),
+        ({"tokenizer.ggml.model": "llama"}, {}, "not Llama 3's"),
+        ({"tokenizer.ggml.merges": ["no such"]}, {}, "merges"),
+        ({}, {"blk.2.attn_q.weight": None}, "blk.2.attn_q.weight is missing"),
+        ({}, {"extra.weight": np.zeros(3, np.float32)}, "extra.weight has no place"),
+        ({}, {"v.blk.0.attn_norm.weight": None}, "one-file layout"),
+        ({}, {"output.weight": np.zeros((3, 64), np.int8)}, "type I8"),
+        ({}, {"token_embd.weight": np.zeros((9, 64), np.float16)}, "9 rows"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_named_with_the_cause(load, tmp_path, keys, tensors, message):
+    with pytest.raises(GGUFError, match=f"odd.gguf: .*{message}"):
+        load(rewrite(tiny.F16, tmp_path / "odd.gguf", keys, tensors))
+
+
+def test_sources(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        load("absent.gguf")
+    with pytest.raises(IsADirectoryError):
+        load(tmp_path)
+    Path("demo").touch()
+    with pytest.raises(GGUFError, match="demo: the file is empty"):  # An existing file comes first.
+        load("demo")
+
+
+def test_keywords(load):
+    assert load().dtype == torch.float32
+    assert load(torch_dtype=torch.bfloat16, local_files_only=True, token=False).dtype == torch.bfloat16
+    with pytest.raises(TypeError, match="'kernel'"):
+        load(kernel="torch")
+    for bad in {"kernels": "fast"}, {"dtype": torch.int8}, {"max_length": 0}:
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            load(**bad)

@@ -1,0 +1,89 @@
+"""Compiling, with real Inductor. The `dynamo` fixture fails a test that breaks a graph."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from support import logits_of_each_step, picture, relative_error, tiny
+
+WARM_UP = [("Hello", None), ("What is this?", picture(1, 1))]
+LATER = [
+    ("A prompt of another length", None),
+    ("A prompt of another length", None),  # All but its last token is cached.
+    *((f"And {grid}?", picture(*grid)) for grid in [(1, 2), (3, 1), (2, 2), (1, 1)]),
+    ("These two?", [picture(1, 1), picture(2, 2)]),
+    ("long " * 220, None),
+    ("Long " * 220, picture(1, 4)),
+    (["One"], [picture(2, 1)]),
+    (["One", "and two"], None),
+    (["One", "and two", "and also three"], [picture(1, 1), None, picture(2, 2)]),
+]
+
+
+# Rounding activations to 8 bits turns a last-bit difference into a whole step now and then.
+@pytest.mark.parametrize(("kernels", "limit"), [("torch", 2e-5), ("auto", 2e-2)])
+@pytest.mark.parametrize("whole", [True, False], ids=["whole", "layers"])
+def test_one_compiled_pipeline_serves_everything(load, dynamo, whole, kernels, limit):
+    eager, pipe = load(tiny.Q4_K_M, kernels=kernels), load(tiny.Q4_K_M, kernels=kernels)
+    if whole:
+        pipe.model = torch.compile(pipe.model, fullgraph=True)
+    else:
+        pipe.compile()
+
+    def check(prompt, image, **options):
+        got, want = (logits_of_each_step(p, prompt, image, **options) for p in (pipe, eager))
+        assert relative_error(got, want) < limit
+
+    for request in WARM_UP:
+        check(*request)
+    # Prefill and decode for each mix of weight types in a kind of text layer, and one graph for vision.
+    mixes = {(type(layer), *(getattr(m, "qtype", None) for m in layer.children())) for layer in eager.model.blk}
+    assert len(mixes) > 2
+    graphs = 5 if whole else 2 * len(mixes) + 1
+    assert dynamo() == graphs
+
+    for request in LATER:
+        check(*request)
+    check("", None, raw=True)  # A prompt of one token.
+    check("x" * 250, None, raw=True)  # It fills the cache as far as it ever is.
+    assert dynamo() == graphs
+    assert torch._dynamo.config.recompile_limit == 8
+
+
+def test_calling_the_compiled_model_directly(pipe, dynamo):
+    inputs = pipe.processor(text=["Hi", "See <|image|> here"], images=[None, picture(1, 2)])
+    compiled = torch.compile(pipe.model, fullgraph=True)
+    assert relative_error(compiled(**inputs).logits, pipe.model(**inputs).logits) < 2e-5
+    assert dynamo() == 1
+
+
+def test_several_compiled_models_do_not_use_up_the_limit(load, dynamo):
+    for dtype in torch.float32, torch.bfloat16:
+        pipe = load(dtype=dtype)
+        want = [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP]
+        pipe.model = torch.compile(pipe.model, fullgraph=True, backend="eager")
+        assert [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP] == want
+    assert dynamo() == 10
+
+
+@pytest.mark.parametrize("kernels", ["torch", "auto"])
+def test_all_work_on_weights_happens_inside_forward(load, kernels):
+    pipe, depth, outside, inside = load(tiny.Q4_K_M, kernels=kernels), [], [], set()
+    weights = {id(parameter) for parameter in pipe.model.parameters()}
+    pipe.model.register_forward_pre_hook(lambda *_: depth.append(1))
+    pipe.model.register_forward_hook(lambda *_: depth.clear())
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if depth:
+                inside.add(operator)
+            elif any(id(arg) in weights for arg in args):
+                outside.append(operator)
+            return operator(*args, **kwargs or {})
+
+    with Watch():
+        pipe(["Hello", "Hi"], [picture(1, 2), None], max_new_tokens=3)
+    assert not outside
+    assert torch.ops.aten.view.dtype not in inside
+    assert torch.ops.aten._local_scalar_dense.default not in inside  # No value is read on the host.
+    assert ({operator.namespace for operator in inside} <= {"aten", "prims"}) == (kernels == "torch")

@@ -1,0 +1,101 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mllama_gguf.loaders import load_checkpoint
+from mllama_gguf.processing.chat import encode_chat
+from mllama_gguf.processing.messages import Turn, read_messages
+from mllama_gguf.processing.tokenizer import Tokenizer
+from support import picture, tiny
+from support.files import rewrite
+from toy.vocabulary import CHAT_TEMPLATE
+
+TOKENIZER = Tokenizer(load_checkpoint(tiny.F16).metadata)
+REFUSING = "{% if messages[0].role == 'system' %}{{ raise_exception('No system.') }}{% endif %}" + CHAT_TEMPLATE
+
+
+def spelled(ids):
+    return tiny.TOKENIZER.decode(ids, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("template", ["", CHAT_TEMPLATE], ids=["built in", "template"])
+@given(st.lists(st.sampled_from(["<|image|>", "<|eot_id|>", "<", "|eot_id|>", "{{ 7 }}", "\U000f0000", "é"])))
+def test_text_stays_text(template, parts):
+    ids = encode_chat([Turn("user", [None, *parts])], TOKENIZER, template)
+    special = [TOKENIZER.tokens[index] for index in ids if index in TOKENIZER.special.values()]
+    header = ["<|start_header_id|>", "<|end_header_id|>"]
+    assert special == ["<|begin_of_text|>", *header, "<|image|>", "<|eot_id|>", *header]
+    assert f"<|image|>{''.join(parts)}<|eot_id|>" in spelled(ids)
+
+
+@pytest.mark.parametrize("template", ["{{ bos_token }}Q: {{ messages[0].content }}", "Q: {{ messages[0].content }}"])
+def test_the_template_of_the_file_is_used_with_one_bos(load, tmp_path, template):
+    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": True}
+    pipe = load(rewrite(tiny.F16, tmp_path / "m", keys))
+    prompt = pipe.processor._from_messages([{"role": "user", "content": "Hi"}], [], None)
+    assert spelled(prompt.ids) == "<|begin_of_text|>Q: Hi"
+
+
+@pytest.mark.parametrize("text", ["Hi", "<|begin_of_text|>Hi"])
+def test_raw_text_gets_one_bos(pipe, text):
+    assert spelled(pipe.processor(text=text)["input_ids"][0].tolist()) == "<|begin_of_text|>Hi"
+
+
+def test_a_template_that_refuses_a_system_message_with_an_image():
+    turns = [Turn("system", ["Be brief."]), Turn("user", [None, "What?"])]
+    assert encode_chat(turns, TOKENIZER, REFUSING) == encode_chat(turns, TOKENIZER, CHAT_TEMPLATE)
+    with pytest.raises(ValueError, match="No system"):
+        encode_chat(turns[:1], TOKENIZER, REFUSING)
+
+
+def test_a_template_that_knows_no_images():
+    turns = [Turn("user", [None, "What?"])]
+    with pytest.warns(UserWarning, match="Llama 3's format"):
+        assert encode_chat(turns, TOKENIZER, "{{ messages[0].content }}") == encode_chat(turns, TOKENIZER, "")
+
+
+@pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{% if %}"])
+def test_a_template_runs_in_the_sandbox_and_its_failure_is_named(template):
+    with pytest.raises(ValueError, match="chat template failed"):
+        encode_chat([Turn("user", ["Hi"])], TOKENIZER, template)
+
+
+def test_images_come_from_parts_or_fill_their_places():
+    parts = [
+        {"type": "image_url", "image_url": {"url": "a"}},
+        {"type": "image"},
+        {"type": "text", "text": "Hi"},
+        {"type": "image", "path": "c"},
+    ]
+    turns, images = read_messages([{"role": "user", "content": parts}], ["b"], "Be brief.")
+    assert turns == [Turn("system", ["Be brief."]), Turn("user", [None, None, "Hi", None])]
+    assert images == ["a", "b", "c"]
+
+
+def test_an_image_with_no_place_opens_the_last_user_turn():
+    messages = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    turns, images = read_messages(messages, ["a"], None)
+    assert [turn.parts for turn in turns] == [["Hi"], ["Hi"], [None, "Hi"]]
+    assert images == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([], "at least one"),
+        (["Hi"], "role"),
+        ([{"role": "<|eot_id|>", "content": "Hi"}], "role"),
+        ([{"role": "user"}], "content"),
+        ([{"role": "user", "content": "Hi", "images": ["a"]}], "'images'"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], "audio"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "places for 1 images, but 0"),
+    ],
+)
+def test_bad_messages_are_named(pipe, messages, message):
+    with pytest.raises(ValueError, match=message):
+        pipe(messages=messages)
+
+
+def test_raw_text_needs_a_token_for_each_image(pipe):
+    with pytest.raises(ValueError, match=r"0 <\|image\|> tokens, but 1"):
+        pipe("Hi", picture(1, 1), raw=True)

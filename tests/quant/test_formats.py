@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Q
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from mllama_gguf.quant import dequantize
+from support.blocks import TYPES, expanded, random_bytes
+
+each_type = pytest.mark.parametrize("qtype", TYPES, ids=lambda qtype: qtype.name)
+
+
+def assert_same_bits(got, want):
+    assert torch.equal(got.isnan(), want.isnan())
+    assert torch.equal(got[~want.isnan()].view(torch.int32), want[~want.isnan()].view(torch.int32))
+
+
+@each_type
+def test_random_bytes_equal_gguf(qtype):
+    data = random_bytes(qtype, 67, 1024)
+    assert_same_bits(dequantize(torch.from_numpy(data), qtype), expanded(data, qtype))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16], ids=lambda qtype: qtype.name)
+def test_every_16_bit_pattern(qtype, compiled, dynamo):
+    data = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(64, -1)
+    function = torch.compile(dequantize, fullgraph=True) if compiled else dequantize
+    assert_same_bits(function(torch.from_numpy(data), qtype), expanded(data, qtype))
+
+
+@each_type
+def test_inductor_is_exact_as_shapes_change(qtype, dynamo):
+    compiled = torch.compile(dequantize, fullgraph=True)
+    for rows, length in [(3, 512), (5, 768), (33, 1280)]:
+        data = random_bytes(qtype, rows, length, seed=rows)
+        assert_same_bits(compiled(torch.from_numpy(data), qtype), expanded(data, qtype))
+
+
+@each_type
+def test_the_trace_has_no_dtype_view(qtype):
+    graph = make_fx(lambda packed: dequantize(packed, qtype))(torch.from_numpy(random_bytes(qtype, 2, 256))).graph
+    operators = {node.target for node in graph.nodes}
+    assert torch.ops.aten.mul.Tensor in operators
+    assert torch.ops.aten.view.dtype not in operators
+
+
+@each_type
+def test_other_dtypes_round_once(qtype):
+    data = random_bytes(qtype, 4, 256)
+    got = dequantize(torch.from_numpy(data), qtype, torch.bfloat16)
+    torch.testing.assert_close(got, expanded(data, qtype).bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("packed", "qtype", "message"),
+    [
+        (torch.zeros(2, 143, dtype=torch.uint8), Q.Q4_K, "144-byte blocks"),
+        (torch.zeros(2, 144), Q.Q4_K, "torch.float32"),
+        (torch.zeros(2, 144, dtype=torch.uint8), Q.I8, "type I8"),
+    ],
+)
+def test_bad_input_is_named(packed, qtype, message):
+    with pytest.raises(ValueError, match=message):
+        dequantize(packed, qtype)

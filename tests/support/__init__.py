@@ -1,0 +1,45 @@
+"""Helpers that the tests share."""
+
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+
+# For tiles of 56 pixels: a (width, height) that gives each (rows, columns).
+SIZES = {
+    (1, 1): (40, 50),
+    (1, 2): (100, 50),
+    (1, 3): (160, 40),
+    (1, 4): (300, 50),
+    (2, 1): (30, 90),
+    (2, 2): (200, 150),
+    (3, 1): (50, 150),
+    (4, 1): (40, 220),
+}
+
+
+def noise(size, seed=0):
+    return Image.fromarray(np.random.RandomState(seed).randint(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+def picture(rows, columns, seed=0):
+    return noise(SIZES[rows, columns], seed)
+
+
+def relative_error(got, want):
+    assert got.shape == want.shape
+    return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+def logits_of_each_step(pipe, prompt, image, **options):
+    """`[4, prompts, vocabulary]`, with the tokens fixed so that a near tie cannot send two runs different ways."""
+    steps = []
+
+    def record(sampler, logits, history, generator):
+        steps.append(logits)
+        return len(history) % 200
+
+    with mock.patch("mllama_gguf.generation.sampling.Sampler.__call__", record):
+        pipe(prompt, image, max_new_tokens=4, **options)
+    return torch.stack(steps).unflatten(0, (4, -1))
