@@ -8,7 +8,7 @@ from torch import Tensor
 from mllama_gguf.generation.images import ImageStore
 from mllama_gguf.model import Cache, ImageMemory, MllamaModel
 from mllama_gguf.model.cache import allocate_cache
-from mllama_gguf.model.compiling import batched
+from mllama_gguf.model.compiling import varying
 from mllama_gguf.processing import Prompt
 
 PREFILL_CHUNK = 512  # Tokens at a time, which bounds the memory for activations.
@@ -84,16 +84,13 @@ class Context:
     def _forward(self, model: MllamaModel, rows: slice, ids: list[list[int]], images: ImageMemory | None) -> Tensor:
         count, starts = len(ids[0]), [len(content) for content in self._rows[rows]]
         window = max(max(starts) + count, 2)  # A size of 1 would be another compiled variant.
-
-        def mark(tensor: Tensor, dim: int) -> Tensor:
-            return batched(tensor, dim, decoding=count == 1)
-
+        positions = [range(start, start + count) for start in starts]
         return model(
-            input_ids=mark(torch.tensor(ids, device=self._device), 1),
-            attention_mask=mark(torch.ones(len(ids), window, dtype=torch.bool, device=self._device), 1),
-            positions=mark(torch.tensor([range(start, start + count) for start in starts], device=self._device), 1),
+            input_ids=varying(torch.tensor(ids, device=self._device), 0, 1),
+            attention_mask=varying(torch.ones(len(ids), window, dtype=torch.bool, device=self._device), 0, 1),
+            positions=varying(torch.tensor(positions, device=self._device), 0, 1),
             # Detached, so that dynamo does not trace each slice back to the whole cache.
-            cache=[layer.map(lambda tensor: mark(tensor[rows].detach(), 2)) for layer in self._cache],
+            cache=[layer.map(lambda tensor: varying(tensor[rows].detach(), 0, 2)) for layer in self._cache],
             images=images,
         ).logits[:, -1]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mllama_gguf.model import ImageMemory, KeyValues, MllamaModel
-from mllama_gguf.model.compiling import batched, varying
+from mllama_gguf.model.compiling import varying
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.tiling import TiledImage, image_inputs
 
@@ -38,15 +38,13 @@ class ImageStore:
         if not any(encoded):
             return None
 
-        decoding = len(rows[0][1]) == 1
-
         def gather(layer: int, part: int) -> Tensor:
             pieces = [[image[layer][part][0] for image in images] for images in encoded]
-            return batched(_side_by_side(pieces), 2, decoding=decoding)
+            return varying(_side_by_side(pieces), 0, 2)
 
         layers = [KeyValues(gather(i, 0), gather(i, 1)) for i in range(len(model.text_config.cross_layers))]
         visible = _side_by_side(masks)[:, 0].mT.clone(memory_format=torch.contiguous_format)
-        return ImageMemory(layers, batched(visible, 1, 2, decoding=decoding))
+        return ImageMemory(layers, varying(visible, 0, 1, 2))
 
     def _encode(self, model: MllamaModel, image: TiledImage) -> list[KeyValues]:
         if image.digest not in self._encoded:

@@ -1,8 +1,10 @@
 """Keeps the number of compiled variants small.
 
-Left alone, dynamo compiles once for the first size it sees, again when that changes, and again for a size of
-1. Marking sizes before a compiled call leaves five variants of the whole model: one to encode an image, and
-prefill and decode, each with and without images.
+Left alone, dynamo compiles for the first size that it sees and again when that changes. Marking sizes before a
+compiled call leaves seven variants of the whole model. One encodes an image. The rest are prefill, decode and
+batched decode, each with and without images.
+
+An unbacked batch size would merge the two decodes, but attention's choice of kernel fails on one in torch 2.11.
 """
 
 from collections.abc import Iterator
@@ -31,10 +33,3 @@ def varying(tensor: Tensor, *dims: int) -> Tensor:
     if not torch.compiler.is_compiling():
         torch._dynamo.maybe_mark_dynamic(tensor, dims)
     return tensor
-
-
-def batched(tensor: Tensor, *dims: int, decoding: bool) -> Tensor:
-    """Mark `dims` as varying and, when decoding, the batch as free to be any size, 1 included."""
-    if decoding and not torch.compiler.is_compiling():
-        torch._dynamo.decorators.mark_unbacked(tensor, 0, hint_override=1, shape_id="batch")
-    return varying(tensor, *dims)

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import Checkpoint, load_checkpoint
 from mllama_gguf.model.cache import Cache, ImageMemory, KeyValues
-from mllama_gguf.model.compiling import batched, room_for_variants
+from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
 from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
@@ -134,11 +133,10 @@ class MllamaModel(ModelMixin, ConfigMixin):
 
         x = self.token_embd(ids)
         # The marks serve layers that are compiled one by one.
-        mark = partial(batched, decoding=cache is not None and ids.shape[1] == 1)
-        context = mark(positions, 1), mark(rotation, 1), mark(visible, 1, 2)
+        context = varying(positions, 0, 1), varying(rotation, 0, 1), varying(visible, 0, 1, 2)
         for layer in self.blk:
             if isinstance(layer, SelfAttentionLayer):
-                x = layer(mark(x, 1), *context, next(caches, None))
+                x = layer(varying(x, 0, 1), *context, next(caches, None))
             elif images is not None:
-                x = layer(mark(x, 1), next(image_layers), images.visible)
+                x = layer(varying(x, 0, 1), next(image_layers), images.visible)
         return self.output(self.output_norm(x if cache is None else x[:, -1:])).float()

@@ -6,7 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import logits_of_each_step, picture, relative_error, tiny
 
-WARM_UP = [("Hello", None), ("What is this?", picture(1, 1))]
+WARM_UP = [
+    ("Hello", None),
+    ("What is this?", picture(1, 1)),
+    (["Hello", "Hi"], None),
+    (["What is this?", "Hi"], [picture(1, 1), None]),
+]
 LATER = [
     ("A prompt of another length", None),
     ("A prompt of another length", None),  # All but its last token is cached.
@@ -15,7 +20,7 @@ LATER = [
     ("long " * 220, None),
     ("Long " * 220, picture(1, 4)),
     (["One"], [picture(2, 1)]),
-    (["One", "and two"], None),
+    (["One", "and two", "and also three"], None),
     (["One", "and two", "and also three"], [picture(1, 1), None, picture(2, 2)]),
 ]
 
@@ -36,10 +41,10 @@ def test_one_compiled_pipeline_serves_everything(load, dynamo, whole, kernels, l
 
     for request in WARM_UP:
         check(*request)
-    # Prefill and decode for each mix of weight types in a kind of text layer, and one graph for vision.
+    # Prefill, decode and batched decode for each mix of weight types in a text layer, and one graph for vision.
     mixes = {(type(layer), *(getattr(m, "qtype", None) for m in layer.children())) for layer in eager.model.blk}
     assert len(mixes) > 2
-    graphs = 5 if whole else 2 * len(mixes) + 1
+    graphs = 7 if whole else 3 * len(mixes) + 1
     assert dynamo() == graphs
 
     for request in LATER:
@@ -60,9 +65,9 @@ def test_calling_the_compiled_model_directly(pipe, dynamo):
 def test_several_compiled_models_do_not_use_up_the_limit(load, dynamo):
     for dtype in torch.float32, torch.bfloat16:
         pipe = load(dtype=dtype)
-        want = [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP]
+        want = [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP[:2]]
         pipe.model = torch.compile(pipe.model, fullgraph=True, backend="eager")
-        assert [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP] == want
+        assert [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP[:2]] == want
     assert dynamo() == 10
 
 

@@ -1,0 +1,88 @@
+"""Time one token through a 14336 x 4096 layer, against the rate at which this machine reads memory.
+
+    python benchmarks/kernel.py
+
+Each pass goes through 1 GB of different layers, so no processor cache helps. Kernel and reading take turns,
+and the figures are medians. It exits with 1 if Q4_K or Q6_K is under 70% of the read rate.
+"""
+
+import ctypes
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType
+
+from mllama_gguf.quant import QuantLinear
+from random_weights import random_packed
+
+ROWS, LENGTH, PASSES, TARGET = 14336, 4096, 15, 0.7
+
+# Touching one word of each cache line, with a prefetch, is faster than any of torch's reductions.
+READER = """
+long read_all(const long* words, long count) {
+  long sum = 0;
+  for (long i = 0; i < count; i += 8) { __builtin_prefetch(words + i + 512, 0, 2); sum += words[i]; }
+  return sum;
+}
+"""
+
+
+def build_reader() -> Callable[[torch.Tensor], None]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "reader.so")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", path], input=READER.encode(), check=True)
+        read_all = ctypes.CDLL(str(path)).read_all
+    read_all.argtypes = [ctypes.c_void_p, ctypes.c_long]
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(threads)
+
+    def read(data: torch.Tensor) -> None:
+        list(pool.map(lambda part: read_all(part.data_ptr(), len(part) // 8), data.flatten().chunk(threads)))
+
+    return read
+
+
+def seconds(work: Callable[[], object]) -> float:
+    time.sleep(0.05)  # Lets the other side's threads stop spinning.
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def run_all(layers: list[QuantLinear], x: torch.Tensor) -> None:
+    for layer in layers:
+        layer(x)
+
+
+@torch.no_grad()
+def main() -> int:
+    read, x, missed = build_reader(), torch.randn(1, 1, LENGTH), False
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    print("type  ms/layer  GB/s  read GB/s  share  plain operators, ms")
+    for name in ("Q4_K", "Q6_K", "Q8_0", "F16"):
+        qtype = GGMLQuantizationType[name]
+        packed = torch.from_numpy(random_packed(np.random.default_rng(0), ROWS, LENGTH, qtype))
+        data = packed.repeat(10**9 // packed.nbytes + 1, 1, 1)
+        multiply = partial(run_all, [QuantLinear(matrix, qtype) for matrix in data], x)
+        passes = [(seconds(multiply), seconds(partial(read, data))) for _ in range(PASSES)]
+        ours, limit = map(statistics.median, zip(*passes, strict=True))
+        plain = min(seconds(partial(QuantLinear(packed, qtype, kernels="torch"), x)) for _ in range(3))
+        gigabytes = data.nbytes / 1e9
+        print(
+            f"{name:4}  {ours / len(data) * 1e3:8.2f}  {gigabytes / ours:4.1f}  {gigabytes / limit:9.1f}"
+            f"  {limit / ours:5.0%}  {plain * 1e3:19.0f}"
+        )
+        missed |= name in ("Q4_K", "Q6_K") and limit / ours < TARGET
+    return int(missed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

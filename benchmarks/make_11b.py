@@ -1,0 +1,182 @@
+"""Write a GGUF with the tensors, shapes and types of Llama 3.2 Vision 11B in Q4_K_M, and random weights.
+
+    python benchmarks/make_11b.py OUT.gguf
+
+It measures speed and memory. Its answers are noise, and its vocabulary has the real size but made-up words.
+"""
+
+import argparse
+import itertools
+import math
+import string
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFWriter, TokenType, quant_shape_to_byte_shape
+from tokenizers.pre_tokenizers import ByteLevel
+
+from random_weights import random_packed
+
+F32, F16, Q4_K, Q6_K = (GGMLQuantizationType[name] for name in ("F32", "F16", "Q4_K", "Q6_K"))
+WIDTH, FFN, KV, VOCABULARY, LAYERS, CROSS = 4096, 14336, 1024, 128256, 40, list(range(3, 40, 5))
+V_WIDTH, V_FFN, V_LAYERS, V_GLOBAL, V_TOKENS, TAPS = 1280, 5120, 32, 8, 1601, [3, 7, 15, 23, 30]
+TILES_BY_ASPECT_ID = [0, 1, 2, 3, 4, 2, 4, 3, 4]
+SPECIAL = {
+    128000: "<|begin_of_text|>",
+    128001: "<|end_of_text|>",
+    128004: "<|finetune_right_pad_id|>",
+    128006: "<|start_header_id|>",
+    128007: "<|end_header_id|>",
+    128008: "<|eom_id|>",
+    128009: "<|eot_id|>",
+    128256: "<|image|>",
+}
+
+Entry = tuple[str, tuple[int, ...], GGMLQuantizationType]
+
+
+def mixed(index: int) -> GGMLQuantizationType:
+    """Q4_K_M gives 6 bits to the first and last eighth of the layers, and to every third between."""
+    eighth = LAYERS // 8
+    return Q6_K if index < eighth or index >= 7 * eighth or (index - eighth) % 3 == 2 else Q4_K
+
+
+def text_tensors() -> Iterator[Entry]:
+    yield "token_embd.weight", (VOCABULARY + 8, WIDTH), Q4_K
+    yield "output.weight", (VOCABULARY, WIDTH), Q6_K
+    yield "output_norm.weight", (WIDTH,), F32
+    yield "rope_freqs.weight", (64,), F32
+    for index in range(LAYERS):
+        vectors = {"attn_norm.weight": WIDTH, "ffn_norm.weight": WIDTH}
+        matrices = {"ffn_gate": (FFN, WIDTH), "ffn_up": (FFN, WIDTH), "ffn_down": (WIDTH, FFN)}
+        if index in CROSS:
+            vectors |= {"cross_attn_attn_gate": 1, "cross_attn_mlp_gate": 1}
+            vectors |= {"cross_attn_q_norm.weight": 128, "cross_attn_k_norm.weight": 128}
+            names = [f"cross_attn_{letter}_proj" for letter in "qkvo"]
+        else:
+            names = ["attn_q", "attn_k", "attn_v", "attn_output"]
+        matrices |= {name: (rows, WIDTH) for name, rows in zip(names, (WIDTH, KV, KV, WIDTH), strict=True)}
+        for name, size in vectors.items():
+            yield f"blk.{index}.{name}", (size,), F32
+        for name, shape in matrices.items():
+            yield f"blk.{index}.{name}.weight", shape, mixed(index) if name in ("attn_v", "ffn_down") else Q4_K
+
+
+def vision_tensors() -> Iterator[Entry]:
+    yield "mm.0.weight", (WIDTH, V_WIDTH * (1 + len(TAPS))), F16
+    yield "mm.0.bias", (WIDTH,), F32
+    yield "v.patch_embd.weight", (V_WIDTH, 3, 14, 14), F16
+    for name in ("class_embd", "pre_ln.weight", "pre_ln.bias", "post_ln.weight", "post_ln.bias"):
+        yield f"v.{name}", (V_WIDTH,), F32
+    for name, shape in {
+        "position_embd": (V_TOKENS, V_WIDTH),
+        "tile_position_embd": (9, 4 * V_TOKENS * V_WIDTH),
+        "pre_tile_position_embd": (9, 4 * V_WIDTH),
+        "post_tile_position_embd": (9, 4 * V_WIDTH),
+    }.items():
+        yield f"v.{name}.weight", shape, F32
+        yield f"v.{name}.gate", (1,), F32
+    layers = [f"v.blk.{i}" for i in range(V_LAYERS)] + [f"v.global.blk.{i}" for i in range(V_GLOBAL)]
+    for index, layer in enumerate(layers):
+        for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
+            yield f"{layer}.{name}.weight", (V_WIDTH, V_WIDTH), mixed(index) if name == "attn_v" else F16
+        yield f"{layer}.ffn_up.weight", (V_FFN, V_WIDTH), F16
+        yield f"{layer}.ffn_down.weight", (V_WIDTH, V_FFN), F16
+        yield f"{layer}.ffn_up.bias", (V_FFN,), F32
+        for name in ("ffn_down.bias", "attn_norm.weight", "attn_norm.bias", "ffn_norm.weight", "ffn_norm.bias"):
+            yield f"{layer}.{name}", (V_WIDTH,), F32
+        if index >= V_LAYERS:
+            yield f"{layer}.attn_gate", (1,), F32
+            yield f"{layer}.ffn_gate", (1,), F32
+
+
+def tensor_data(rng: np.random.Generator, name: str, shape: tuple[int, ...], qtype: GGMLQuantizationType) -> np.ndarray:
+    if len(shape) == 1:
+        centre = 1 if name.endswith(".weight") else 0.5 if name.endswith("gate") else 0
+        return rng.normal(centre, 0.02, shape).astype(np.float32)
+    data = random_packed(rng, shape[0], math.prod(shape[1:]), qtype)
+    if "tile_position" in name:  # As in Meta's checkpoints, empty tiles have no embedding.
+        for row, tiles in zip(data.reshape(9, 4, -1), TILES_BY_ASPECT_ID, strict=True):
+            row[tiles:] = 0
+    return data
+
+
+def add_vocabulary(writer: GGUFWriter) -> None:
+    spellings = itertools.chain.from_iterable(
+        itertools.product(string.ascii_lowercase + "Ġ", repeat=n) for n in (2, 3, 4)
+    )
+    words = ["".join(letters) for letters in itertools.islice(spellings, 128000 - 256)]
+    merges = [f"{word[:cut]} {word[cut:]}" for word in words for cut in range(1, len(word))][:280147]
+    special = [SPECIAL.get(index, f"<|reserved_{index}|>") for index in range(128000, VOCABULARY + 1)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("llama-bpe")
+    writer.add_token_list([*sorted(ByteLevel.alphabet()), *words, *special])
+    writer.add_token_types([TokenType.NORMAL] * 128000 + [TokenType.CONTROL] * len(special))
+    writer.add_token_scores([float(index) for index in range(VOCABULARY + 1)])
+    writer.add_token_merges(merges)
+    writer.add_bos_token_id(128000)
+    writer.add_eos_token_id(128009)
+    writer.add_array("tokenizer.ggml.eos_token_ids", [128001, 128008, 128009])
+
+
+def add_config(writer: GGUFWriter) -> None:
+    writer.add_file_type(15)
+    for key, value in {
+        "attention.cross_attention_layers": CROSS,
+        "attention.head_count": 32,
+        "attention.head_count_kv": 8,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "block_count": LAYERS,
+        "context_length": 131072,
+        "embedding_length": WIDTH,
+        "feed_forward_length": FFN,
+        "rope.dimension_count": 128,
+        "rope.freq_base": 500000.0,
+        "vocab_size": VOCABULARY,
+        "vision.attention.head_count": 16,
+        "vision.attention.layer_norm_epsilon": 1e-5,
+        "vision.block_count": V_LAYERS,
+        "vision.embedding_length": V_WIDTH,
+        "vision.feed_forward_length": V_FFN,
+        "vision.global.block_count": V_GLOBAL,
+        "vision.image_size": 560,
+        "vision.intermediate_layers_indices": TAPS,
+        "vision.max_num_tiles": 4,
+        "vision.num_channels": 3,
+        "vision.patch_size": 14,
+    }.items():
+        add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
+        add(f"mllama.{key}", value)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    out = parser.parse_args().out
+    if out.exists():
+        parser.error(f"{out} already exists")
+
+    entries, rng = [*text_tensors(), *vision_tensors()], np.random.default_rng(0)
+    partial = out.with_name(out.name + ".partial")
+    writer = GGUFWriter(partial, "mllama")
+    add_config(writer)
+    add_vocabulary(writer)
+    for name, shape, qtype in entries:
+        byte_shape = quant_shape_to_byte_shape(shape, qtype)
+        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), qtype)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for entry in entries:
+            writer.write_tensor_data(tensor_data(rng, *entry))
+        writer.close()
+        partial.replace(out)
+    finally:
+        partial.unlink(missing_ok=True)
+    print(f"{out}: {len(entries)} tensors, {out.stat().st_size / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()

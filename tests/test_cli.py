@@ -1,0 +1,62 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mllama_gguf.cli import main
+from support import tiny
+
+PICTURE = str(Path(__file__).parent.parent / "examples" / "red-circle.png")
+ASK = ["generate", "demo", "--prompt", "What is in this image?", "--image", PICTURE]
+FIGURES = r"first token in [\d.]+ s, [\d.]+ tokens/s, [\d.]+ GB/s"
+
+
+def test_the_installed_command(tmp_path):
+    command = Path(sys.executable).with_name("mllama-gguf")
+    run = subprocess.run([command, *ASK], capture_output=True, text=True, check=True, cwd=tmp_path)
+    assert run.stdout == "A red circle.\n"
+    assert re.search(f"{FIGURES}\n$", run.stderr)
+
+
+@pytest.mark.parametrize("flags", [["--kernels", "torch"], ["--compile"]])
+def test_flags(capsys, dynamo, flags):
+    assert main([*ASK, "--temperature", "0", "--max-new-tokens", "2", *flags]) == 0
+    out, err = capsys.readouterr()
+    assert out == "A red\n"
+    assert "cut off" in err
+    assert (dynamo() > 0) == ("--compile" in flags)
+
+
+def test_a_seed_repeats_the_answer(capsys):
+    def answer(seed):
+        main(["generate", str(tiny.F16), "--prompt", "Hi", "--max-new-tokens", "20", "--seed", seed])
+        return capsys.readouterr().out
+
+    assert answer("1") == answer("1") != answer("2")
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "mllama_gguf", "generate", "--help"]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--prompt" in run.stdout
+    assert not re.search(r"\|\s+torch$", run.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.gguf"], "absent.gguf: No such file"),
+        ([PICTURE], "not a GGUF file"),
+        (["demo", "--image", "absent.png"], "absent.png: No such file"),
+        (["demo", "--image", __file__], "not a picture"),
+        (["demo", "--temperature", "-1"], "temperature"),
+        (["demo", "--max-length", "5"], "max_length=5"),
+    ],
+)
+def test_a_mistake_gives_one_line(capsys, arguments, message):
+    assert main(["generate", *arguments, "--prompt", "Hi"]) == 1
+    out, err = capsys.readouterr()
+    assert not out
+    assert re.fullmatch(f"mllama-gguf: error: .*{message}.*\n", err)
