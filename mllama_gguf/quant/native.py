@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import math
 from typing import Any
 
 import torch
@@ -10,11 +11,10 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.quant.formats import dequantize, row_length
-from mllama_gguf.quant.plain import linear_by_slices
 
 # Past this many tokens it is quicker to expand the weights and use torch's matmul.
 FEW_TOKENS = 32
-_SLICE = 1 << 22
+_SLICE = 1 << 22  # Weights expanded at a time.
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def why_unavailable(qtype: GGMLQuantizationType) -> str | None:
 def _check(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> None:
     """Native code trusts its arguments, so every one is checked here."""
     length = row_length(packed, qtype)
-    if packed.ndim != 2 or x.ndim == 0 or x.shape[-1] != length or not x.is_floating_point():
+    if packed.ndim != 2 or x.ndim == 0 or x.shape[-1] != length or not length or not x.is_floating_point():
         raise ValueError(
             f"Cannot multiply {x.dtype} of shape {tuple(x.shape)} by packed weights of shape "
             f"{tuple(packed.shape)}, whose rows hold {length} weights."
@@ -63,9 +63,16 @@ def _raise_on(status: int) -> None:
         raise RuntimeError("The native kernel could not get its memory or its threads.")
 
 
-def _expand(packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
-    out = torch.empty(len(packed), row_length(packed, qtype), dtype=torch.float32, device="cpu")
-    _raise_on(_library().mllama_expand(qtype, packed.data_ptr(), out.data_ptr(), *out.shape, torch.get_num_threads()))
+def _linear_by_slices(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+    """torch's matmul over a slice of exactly expanded rows at a time, for float32 `x` `[tokens, length]`."""
+    rows, length = packed.shape[0], x.shape[1]
+    step = max(_SLICE // length, 1)
+    out, scratch = x.new_empty(x.shape[0], rows), x.new_empty(min(step, rows), length)
+    for start in range(0, rows, step):
+        weights = scratch[: rows - start]
+        pointers = packed[start].data_ptr(), weights.data_ptr()
+        _raise_on(_library().mllama_expand(qtype, *pointers, *weights.shape, torch.get_num_threads()))
+        torch.mm(x, weights.T, out=out[:, start : start + step])
     return out
 
 
@@ -78,14 +85,15 @@ def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
         raise RuntimeError(f"The native kernels cannot run: {reason}.")
 
     wide, packed = x.float().contiguous(), packed.contiguous()
-    tokens = x.shape[:-1].numel()
+    *batch, length = x.shape
+    tokens, rows = math.prod(batch), packed.shape[0]
     if tokens > FEW_TOKENS:
-        with torch.autocast("cpu", enabled=False):
-            return linear_by_slices(wide, packed, lambda rows: _expand(rows, qtype), _SLICE).to(x.dtype)
-    out = wide.new_empty(*x.shape[:-1], len(packed))
-    pointers = packed.data_ptr(), wide.data_ptr(), out.data_ptr()
-    _raise_on(_library().mllama_linear(qtype, *pointers, len(packed), x.shape[-1], tokens, torch.get_num_threads()))
-    return out.to(x.dtype)
+        out = _linear_by_slices(wide.view(tokens, length), packed, qtype).view(*batch, rows)
+    else:
+        out = wide.new_empty(*batch, rows)
+        pointers = packed.data_ptr(), wide.data_ptr(), out.data_ptr()
+        _raise_on(_library().mllama_linear(qtype, *pointers, rows, length, tokens, torch.get_num_threads()))
+    return out if wide is x else out.to(x.dtype)
 
 
 @linear.register_fake

@@ -1,7 +1,5 @@
 """Products with a packed matrix, in plain operators."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from gguf import GGMLQuantizationType
@@ -18,8 +16,7 @@ _ACCELERATOR_SLICE = 1 << 24
 def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     """`x @ dequantize(packed).T`."""
     if not torch.compiler.is_compiling():
-        size = _CPU_SLICE if x.is_cpu else _ACCELERATOR_SLICE
-        return linear_by_slices(x, packed, lambda rows: dequantize(rows, qtype, x.dtype), size)
+        return _linear_by_slices(x, packed, qtype)
     # Traced, the loop over slices would unroll.
     if x.ndim == 1 or statically_known_true(x.shape[-2] == 1):
         # The compiler fuses dequantization into a sum, though not into a matmul, so no weight is written out.
@@ -27,12 +24,7 @@ def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     return F.linear(x, dequantize(packed, qtype, x.dtype))
 
 
-def linear_by_slices(x: Tensor, packed: Tensor, expand: Callable[[Tensor], Tensor], size: int) -> Tensor:
-    """`x @ expand(packed).T`, with about `size` weights expanded at any time."""
-    step = max(size // x.shape[-1], 1)
-    if step >= len(packed):
-        return F.linear(x, expand(packed))
-    out = x.new_empty(*x.shape[:-1], len(packed))
-    for start in range(0, len(packed), step):
-        out[..., start : start + step] = F.linear(x, expand(packed[start : start + step]))
-    return out
+def _linear_by_slices(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+    step = max((_CPU_SLICE if x.is_cpu else _ACCELERATOR_SLICE) // x.shape[-1], 1)
+    parts = [F.linear(x, dequantize(rows, qtype, x.dtype)) for rows in packed.split(step)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)

@@ -32,20 +32,21 @@ inline T read(const void* at) {
   return value;
 }
 
+inline __m128i load8(const void* at) { return _mm_loadl_epi64(static_cast<const __m128i*>(at)); }
 inline __m128i load16(const void* at) { return _mm_loadu_si128(static_cast<const __m128i*>(at)); }
 inline __m256i load32(const void* at) { return _mm256_loadu_si256(static_cast<const __m256i*>(at)); }
 inline __m256 splat_half(const void* at) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(at))); }
-inline __m256 to_floats(int64_t bytes) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes))); }
+inline __m256 to_floats(__m128i low8) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(low8)); }
 inline __m256i sum_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
 inline __m256i masked(__m256i bytes, int mask) { return _mm256_and_si256(bytes, _mm256_set1_epi8(mask)); }
 
 // out = q * scale - offset, with one scale for each half of the 32 signed bytes.
 inline void store_scaled(__m256i q, float first, float second, float offset, float* out) {
-  alignas(32) int64_t eights[4];
-  _mm256_store_si256(reinterpret_cast<__m256i*>(eights), q);
+  alignas(32) int8_t bytes[32];
+  _mm256_store_si256(reinterpret_cast<__m256i*>(bytes), q);
   for (int i = 0; i < 4; ++i) {
     const __m256 scale = _mm256_set1_ps(i < 2 ? first : second);
-    _mm256_storeu_ps(out + 8 * i, _mm256_fmsub_ps(to_floats(eights[i]), scale, _mm256_set1_ps(offset)));
+    _mm256_storeu_ps(out + 8 * i, _mm256_fmsub_ps(to_floats(load8(bytes + 8 * i)), scale, _mm256_set1_ps(offset)));
   }
 }
 
@@ -83,12 +84,13 @@ struct Q4_K {
   __m256 scales, mins;
 
   explicit Q4_K(const uint8_t* block) : block(block) {
-    // In both words the low half belongs to the scales and the high half to the mins.
-    const uint64_t first = read<uint64_t>(block + 4), rest = read<uint32_t>(block + 12);
-    const uint64_t early = first & 0x3f3f3f3f3f3f3f3f;
-    const uint64_t late = ((rest | rest << 28) & 0x0f0f0f0f0f0f0f0f) | (first >> 2 & 0x3030303030303030);
-    scales = splat_half(block) * to_floats((early & 0xffffffff) | late << 32);
-    mins = splat_half(block + 2) * to_floats(early >> 32 | (late & 0xffffffff00000000));
+    // Words of 4 groups each. From (d and dmin, scales, mins, nibbles) to (scales, scales, mins, mins).
+    const __m128i head = load16(block);
+    const __m128i low = _mm_srlv_epi32(_mm_shuffle_epi32(head, _MM_SHUFFLE(3, 2, 3, 1)), _mm_setr_epi32(0, 0, 0, 4));
+    const __m128i high = _mm_srli_epi32(_mm_shuffle_epi32(head, _MM_SHUFFLE(2, 2, 1, 1)), 2);
+    const __m128i six = (low & _mm_set1_epi64x(0x0f0f0f0f3f3f3f3f)) | (high & _mm_set1_epi64x(0x3030303000000000));
+    scales = splat_half(block) * to_floats(six);
+    mins = splat_half(block + 2) * to_floats(_mm_unpackhi_epi64(six, six));
   }
   __m256i quants(int g) const {
     const __m256i both = load32(block + 16 + g / 2 * 32);
@@ -122,8 +124,8 @@ struct Q6_K {
   }
   void factors(Rounded x, float* out) const { _mm256_storeu_ps(out, d * _mm256_loadu_ps(x.scales)); }
   __m256 offsets(Rounded x, __m256 total) const {
-    const __m256 first = to_floats(read<int64_t>(block + 192)) * _mm256_loadu_ps(x.sums16);
-    const __m256 both = _mm256_fmadd_ps(to_floats(read<int64_t>(block + 200)), _mm256_loadu_ps(x.sums16 + 8), first);
+    const __m256 first = to_floats(load8(block + 192)) * _mm256_loadu_ps(x.sums16);
+    const __m256 both = _mm256_fmadd_ps(to_floats(load8(block + 200)), _mm256_loadu_ps(x.sums16 + 8), first);
     return _mm256_fnmadd_ps(d * 32, both, total);
   }
   void expand(int g, float* out) const {

@@ -36,7 +36,7 @@ ParallelFor parallel_for;
 // no other. A task is long enough for the prefetcher, and short enough to stay in the second-level cache.
 template <class Work>
 int for_rows(int64_t rows, int64_t row_bytes, int64_t threads, Work work) {
-  const int64_t step = std::max<int64_t>((128 << 10) / std::max<int64_t>(row_bytes, 1), 1);
+  const int64_t step = std::max<int64_t>((256 << 10) / std::max<int64_t>(row_bytes, 1), 1);
   std::atomic<int64_t> next{0};
   auto drain = [&] {
     for (int64_t first; (first = next.fetch_add(step)) < rows;) work(first, std::min(first + step, rows));

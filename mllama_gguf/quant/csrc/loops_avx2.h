@@ -6,7 +6,7 @@
 namespace avx2 {
 
 // The processor's own prefetcher stops at the end of each page.
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 4096;
 
 inline void prefetch(const uint8_t* at, int bytes) {
   for (int line = 0; line < bytes; line += 64) {
