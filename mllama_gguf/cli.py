@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _generate(args: argparse.Namespace) -> None:
     import torch
+    from torch._dynamo.exc import ShortenTraceback
 
     from mllama_gguf.pipeline import MllamaPipeline
 
@@ -49,10 +50,15 @@ def _generate(args: argparse.Namespace) -> None:
         system=args.system,
         temperature=args.temperature,
         max_new_tokens=args.max_new_tokens,
-        generator=None if args.seed is None else torch.Generator().manual_seed(args.seed),
+        generator=None if args.seed is None else torch.Generator().manual_seed(args.seed % 2**64),
     )
-    for piece in stream:
-        print(piece, end="", flush=True)
+    try:
+        for piece in stream:
+            print(piece, end="", flush=True)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(error) from error
+    except ShortenTraceback as error:  # Any failure of the compiler, such as the lack of one for C++.
+        raise OSError(f"--compile failed. {str(error).splitlines()[0]}") from error
     print(flush=True)
 
     assert stream.result is not None
@@ -85,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
         named = isinstance(error, OSError) and error.filename
         message = f"{error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
         print(f"mllama-gguf: error: {message}", file=sys.stderr)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from diffusers import DiffusionPipeline
+from diffusers.utils.torch_utils import is_compiled_module
 
 from mllama_gguf.generation.answer import Answer
 from mllama_gguf.generation.batch import Batch, Request
@@ -16,6 +17,7 @@ from mllama_gguf.generation.runner import Runner
 from mllama_gguf.generation.sampling import Sampler
 from mllama_gguf.loaders import load_checkpoint
 from mllama_gguf.model import MllamaModel
+from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.processing import MllamaProcessor, Prompt
 from mllama_gguf.processing.messages import Message
@@ -65,6 +67,19 @@ class MllamaPipeline(DiffusionPipeline):
         if max(tokens, model.text_config.vocab_size) > rows:
             raise checkpoint.metadata.error(f"token_embd.weight has {rows} rows, too few for the vocabulary")
         return cls(model, processor, max_length)
+
+    @classmethod
+    def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:
+        """As in diffusers, except that the shared model keeps its dtype unless another is given."""
+        if "torch_dtype" not in kwargs:
+            kwargs.setdefault("dtype", pipeline.dtype)
+        return super().from_pipe(pipeline, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "model" and is_compiled_module(value):
+            # Generating uses most of dynamo's default limit, which would leave none for `pipe.model(**inputs)`.
+            value.forward = room_for_variants()(value.forward)
+        super().__setattr__(name, value)
 
     def compile(self, **options: Any) -> Self:
         """Compile each kind of repeated layer, which is far quicker than compiling the whole model.
@@ -128,7 +143,10 @@ class MllamaPipeline(DiffusionPipeline):
         repetition_penalty: float = 1.0,
         stop: str | Sequence[str] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        **unknown: object,
     ) -> Batch:
+        if unknown:
+            raise TypeError(f"MllamaPipeline got an unexpected keyword argument {next(iter(unknown))!r}")
         start = time.perf_counter()
         _check_count("max_new_tokens", max_new_tokens)
         sampler = Sampler(temperature, top_p, top_k, min_p, repetition_penalty)
@@ -140,6 +158,8 @@ class MllamaPipeline(DiffusionPipeline):
         generators = list(generator) if isinstance(generator, Sequence) else [generator] * len(prompts)
         if len(generators) != len(prompts):
             raise ValueError(f"There are {len(prompts)} prompts but {len(generators)} generators.")
+        if not all(isinstance(each, torch.Generator | None) for each in generators):
+            raise TypeError(f"generator must be a torch.Generator or a list of them, got {generator!r}.")
         requests = []
         for tokenized, own_generator in zip(prompts, generators, strict=True):
             room = self.config.max_length - len(tokenized.ids)

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -29,6 +30,16 @@ def test_flags(capsys, dynamo, flags):
     assert (dynamo() > 0) == ("--compile" in flags)
 
 
+def test_compiling_without_a_compiler_gives_one_message(tmp_path):
+    env = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    run = subprocess.run(
+        [sys.executable, "-m", "mllama_gguf", *ASK, "--compile"], capture_output=True, text=True, env=env
+    )
+    assert run.returncode == 1
+    assert "Traceback" not in run.stderr
+    assert re.search(r"error: --compile failed.*C\+\+ compiler", run.stderr)
+
+
 def test_a_seed_repeats_the_answer(capsys):
     def answer(seed):
         main(["generate", str(tiny.F16), "--prompt", "Hi", "--max-new-tokens", "20", "--seed", seed])
@@ -53,6 +64,7 @@ def test_help_does_not_import_torch():
         (["demo", "--image", __file__], "not a picture"),
         (["demo", "--temperature", "-1"], "temperature"),
         (["demo", "--max-length", "5"], "max_length=5"),
+        (["demo", "--max-length", str(10**15), "--max-new-tokens", str(10**15)], "No memory for a cache"),
     ],
 )
 def test_a_mistake_gives_one_line(capsys, arguments, message):

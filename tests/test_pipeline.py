@@ -94,6 +94,13 @@ def test_closing_a_stream_stops_the_model(pipe):
         assert len(calls) == len(want[0])  # The closed stream left its image and prompt to reuse.
 
 
+def test_autocast_around_a_call_changes_nothing(pipe):
+    with torch.autocast("cpu", torch.bfloat16):
+        got = answer(pipe)
+    pipe.reset()
+    assert got == answer(pipe)
+
+
 def test_threads_take_turns(pipe):
     def ask(index):
         return pipe(f"Question {index}", picture(1, 1, index) if index % 2 else None, **GREEDY).sequences
@@ -104,11 +111,11 @@ def test_threads_take_turns(pipe):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, MllamaPipeline.from_pipe, lambda p: pickle.loads(pickle.dumps(p))])
 def test_copies(load, clone):
-    pipe = load(tiny.Q4_K_M, max_length=99)
+    pipe = load(tiny.Q4_K_M, max_length=99, dtype=torch.bfloat16)
     want = answer(pipe)
     other = clone(pipe)
     assert answer(other) == want
-    assert other.config.max_length == 99
+    assert (other.config.max_length, other.dtype, pipe.dtype) == (99, torch.bfloat16, torch.bfloat16)
     assert other.model.output.weight.dtype == torch.uint8
 
 
@@ -147,6 +154,7 @@ def test_sequential_offload(load, kernels):
         ({"max_new_tokens": 0}, ValueError, "max_new_tokens"),
         ({"stop": [""]}, ValueError, "stop"),
         ({"generator": [seeded(0)] * 2}, ValueError, "2 generators"),
+        ({"generator": 1}, TypeError, "torch.Generator"),
         ({"temprature": 0}, TypeError, "temprature"),
     ],
 )

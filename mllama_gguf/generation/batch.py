@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from mllama_gguf.generation.answer import Answer
 from mllama_gguf.generation.context import Context
@@ -28,7 +27,7 @@ class Batch:
         self.model, self.requests, self._sampler = model, requests, sampler
         self._active = list(requests)  # The unfinished ones, in the order of the context's first rows.
         self._images: ImageMemory | None = None
-        self._step_bytes = 0  # 0 until the two are set for the active rows.
+        self._step_bytes = 0
         self._first_token_seconds, self._decode_seconds, self._bytes_read = preparation, 0.0, 0
 
     @property
@@ -39,37 +38,37 @@ class Batch:
     def step(self, context: Context) -> str:
         """Add a token to each unfinished answer, and return the new text of the first."""
         start, first = time.perf_counter(), not self._active[0].answer.tokens
-        with room_for_variants():
-            logits = self._prefill(context) if first else self._decode(context)
-        pieces = [
-            request.answer.add(self._sampler(row, request.prompt.ids + request.answer.tokens, request.generator))
-            for request, row in zip(self._active, logits, strict=True)
-        ]
-        for row in reversed(range(len(self._active))):
-            if self._active[row].answer.finish_reason:  # It leaves the batch, and the last active row takes its place.
-                context.swap(row, len(self._active) - 1)
-                self._active[row] = self._active[-1]
-                self._active.pop()
-                self._images, self._step_bytes = None, 0
+        with room_for_variants(), torch.autocast(context.device.type, enabled=False):
+            if first:
+                length = max(len(request.prompt.ids) + request.answer.limit for request in self._active)
+                logits = context.prefill(self.model, [request.prompt for request in self._active], length)
+            else:
+                logits = context.decode(self.model, [r.answer.tokens[-1] for r in self._active], self._images)
+                self._bytes_read += self._step_bytes
+            pieces = [
+                request.answer.add(self._sampler(row, request.prompt.ids + request.answer.tokens, request.generator))
+                for request, row in zip(self._active, logits, strict=True)
+            ]
+            if first or any(request.answer.finish_reason for request in self._active):
+                self._regroup(context)
         if first:
             self._first_token_seconds += time.perf_counter() - start
         else:
             self._decode_seconds += time.perf_counter() - start
         return pieces[0]
 
-    def _prefill(self, context: Context) -> Tensor:
-        prompts = [request.prompt for request in self._active]
-        context.prepare(self.model, prompts, max(len(r.prompt.ids) + r.answer.limit for r in self._active))
-        return torch.stack([context.prefill(self.model, row, prompt) for row, prompt in enumerate(prompts)])
-
-    def _decode(self, context: Context) -> Tensor:
-        if not self._step_bytes:
-            # Every token of an answer sees what its first one sees.
-            rows = [(r.prompt, range(len(r.prompt.ids), len(r.prompt.ids) + 1)) for r in self._active]
-            self._images = context.images.memory(self.model, rows)
-            self._step_bytes = self.model._bytes_per_step(with_images=self._images is not None)
-        self._bytes_read += self._step_bytes
-        return context.decode(self.model, [request.answer.tokens[-1] for request in self._active], self._images)
+    def _regroup(self, context: Context) -> None:
+        """Take finished rows out of the batch, and lay out the images of the rest."""
+        for row in reversed(range(len(self._active))):
+            if self._active[row].answer.finish_reason:
+                context.swap(row, len(self._active) - 1)
+                self._active[row] = self._active[-1]
+                self._active.pop()
+        self._images = None  # Freed before its successor is built.
+        # Every token of an answer sees what its first one sees.
+        rows = [(r.prompt, range(len(r.prompt.ids), len(r.prompt.ids) + 1)) for r in self._active]
+        self._images = context.images.memory(self.model, rows)
+        self._step_bytes = self.model._bytes_per_step(with_images=self._images is not None)
 
     def result(self) -> MllamaPipelineOutput:
         answers = [request.answer for request in self.requests]

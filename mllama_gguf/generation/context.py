@@ -1,6 +1,9 @@
 """What the model has read so far, kept so that the next call need not read it again."""
 
+import copy
 import weakref
+from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -25,49 +28,44 @@ class Context:
 
     def __init__(self, model: MllamaModel, device: torch.device) -> None:
         self.images = ImageStore(device)
-        self._model, self._dtype, self._device = weakref.ref(model), model.dtype, device
+        self._model, self._dtype, self.device = weakref.ref(model), model.dtype, device
         self._cache: Cache = []
         self._rows: list[Content] = []
 
     def suits(self, model: MllamaModel, device: torch.device) -> bool:
-        return self._model() is model and self._dtype == model.dtype and self._device == device
+        return self._model() is model and self._dtype == model.dtype and self.device == device
 
-    def prepare(self, model: MllamaModel, prompts: list[Prompt], length: int) -> None:
-        """Give each prompt a row for `length` tokens, filled with the longest start of it that is known."""
-        if any(prompt.images for prompt in prompts):
-            self.images.keep_only(image for prompt in prompts for image in prompt.images)
-        # The last token is always read anew, for its logits.
-        contents = [_content(prompt)[:-1] for prompt in prompts]
-        matches = [
-            max(((_shared_start(content, old), row) for row, old in enumerate(self._rows)), default=(0, 0))
-            for content in contents
-        ]
-        old, self._rows = self._cache, []
-        # One slot stays spare: attending to all of them would be another compiled variant.
-        if len(prompts) > 1 or not old or len(old[0].keys) > 1 or old[0].keys.shape[2] <= length:
-            slots = (length // _SLOT_STEP + 1) * _SLOT_STEP
-            self._cache = allocate_cache(model.text_config, len(prompts), slots, self._dtype, self._device)
-            for source, target in zip(_tensors(old), _tensors(self._cache), strict=False):
-                for row, (count, old_row) in enumerate(matches):
-                    target[row, :, :count] = source[old_row, :, :count]
-        self._rows = [content[:count] for content, (count, _) in zip(contents, matches, strict=True)]
+    def without_cache(self) -> Self:
+        """A context that shares this one's images."""
+        other = copy.copy(self)
+        other._cache, other._rows = [], []
+        return other
 
-    def prefill(self, model: MllamaModel, row: int, prompt: Prompt) -> Tensor:
-        """Read the rest of a row's prompt, and return the logits of the token after it.
+    def prefill(self, model: MllamaModel, prompts: list[Prompt], length: int) -> Tensor:
+        """Read each prompt into a row with room for `length` tokens, and return the logits of what comes next.
 
         Rows are read one by one, so uneven prompts cost no padding.
         """
-        content = _content(prompt)
-        for start in range(len(self._rows[row]), len(content), PREFILL_CHUNK):
-            stop = min(start + PREFILL_CHUNK, len(content))
-            images = self.images.memory(model, [(prompt, range(start, stop))])
-            logits = self._forward(model, slice(row, row + 1), [prompt.ids[start:stop]], images)
-            self._rows[row] += content[start:stop]
-        return logits[0]
+        contents = [_content(prompt) for prompt in prompts]
+        # The last token is always read anew, for its logits.
+        self._reuse(model, [content[:-1] for content in contents], length)
+        unread = [len(row) for row in self._rows]  # Where the rest of each prompt starts.
+        logits = []
+        for row, (prompt, content) in enumerate(zip(prompts, contents, strict=True)):
+            self.swap(0, row)  # Read in the first row, since dynamo compiles anew for a slice at another offset.
+            for chunk in _chunks(prompt, unread[row]):
+                self.images.keep_for(prompts, unread)
+                images = self.images.memory(model, [(prompt, chunk)])
+                last = self._forward(model, [prompt.ids[chunk.start : chunk.stop]], images)
+                self._rows[0] += content[chunk.start : chunk.stop]
+                unread[row] = chunk.stop
+            self.swap(0, row)
+            logits.append(last)
+        return torch.cat(logits)
 
     def decode(self, model: MllamaModel, tokens: list[int], images: ImageMemory | None) -> Tensor:
         """Add one token to each of the first rows, and return their logits."""
-        logits = self._forward(model, slice(len(tokens)), [[token] for token in tokens], images)
+        logits = self._forward(model, [[token] for token in tokens], images)
         for content, token in zip(self._rows, tokens, strict=False):
             content.append(token)
         return logits
@@ -81,18 +79,42 @@ class Context:
                 tensor[[a, b], :, :filled] = tensor[[b, a], :, :filled]
             self._rows[a], self._rows[b] = second, first
 
-    def _forward(self, model: MllamaModel, rows: slice, ids: list[list[int]], images: ImageMemory | None) -> Tensor:
-        count, starts = len(ids[0]), [len(content) for content in self._rows[rows]]
+    def _reuse(self, model: MllamaModel, contents: list[Content], length: int) -> None:
+        """Make a row for each content, filled with the longest start of it that the cache holds."""
+        matches = [
+            max(((_shared_start(content, old), row) for row, old in enumerate(self._rows)), default=(0, 0))
+            for content in contents
+        ]
+        old, self._rows = self._cache, []
+        # One slot stays spare: attending to all of them would be another compiled variant.
+        if len(contents) > 1 or not old or len(old[0].keys) > 1 or old[0].keys.shape[2] <= length:
+            slots = (length // _SLOT_STEP + 1) * _SLOT_STEP
+            self._cache = allocate_cache(model.text_config, len(contents), slots, self._dtype, self.device)
+            for source, target in zip(_tensors(old), _tensors(self._cache), strict=False):
+                for row, (count, old_row) in enumerate(matches):
+                    target[row, :, :count] = source[old_row, :, :count]
+        self._rows = [content[:count] for content, (count, _) in zip(contents, matches, strict=True)]
+
+    def _forward(self, model: MllamaModel, ids: list[list[int]], images: ImageMemory | None) -> Tensor:
+        count, starts = len(ids[0]), [len(content) for content in self._rows[: len(ids)]]
         window = max(max(starts) + count, 2)  # A size of 1 would be another compiled variant.
         positions = [range(start, start + count) for start in starts]
         return model(
-            input_ids=varying(torch.tensor(ids, device=self._device), 0, 1),
-            attention_mask=varying(torch.ones(len(ids), window, dtype=torch.bool, device=self._device), 0, 1),
-            positions=varying(torch.tensor(positions, device=self._device), 0, 1),
+            input_ids=varying(torch.tensor(ids, device=self.device), 0, 1),
+            attention_mask=varying(torch.ones(len(ids), window, dtype=torch.bool, device=self.device), 0, 1),
+            positions=varying(torch.tensor(positions, device=self.device), 0, 1),
             # Detached, so that dynamo does not trace each slice back to the whole cache.
-            cache=[layer.map(lambda tensor: varying(tensor[rows].detach(), 0, 2)) for layer in self._cache],
+            cache=[layer.map(lambda tensor: varying(tensor[: len(ids)].detach(), 0, 2)) for layer in self._cache],
             images=images,
         ).logits[:, -1]
+
+
+def _chunks(prompt: Prompt, start: int) -> Iterator[range]:
+    """A chunk ends where an image goes out of sight, so that few images' keys are in memory at once."""
+    while start < len(prompt.ids):
+        stop = min(start + PREFILL_CHUNK, len(prompt.ids), *(span.stop for span in prompt.spans if span.stop > start))
+        yield range(start, stop)
+        start = stop
 
 
 def _tensors(cache: Cache) -> list[Tensor]:

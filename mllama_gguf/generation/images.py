@@ -1,7 +1,5 @@
 """Encodes each image once, and lays out the keys that a step attends to."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -16,9 +14,16 @@ class ImageStore:
         self._device = device
         self._encoded: dict[bytes, list[KeyValues]] = {}
 
-    def keep_only(self, images: Iterable[TiledImage]) -> None:
-        digests = {image.digest for image in images}
-        self._encoded = {digest: layers for digest, layers in self._encoded.items() if digest in digests}
+    def keep_for(self, prompts: list[Prompt], starts: list[int]) -> None:
+        """Free the images that no prompt sees from its start on. Prompts without any leave the last ones be."""
+        wanted = {
+            image.digest
+            for prompt, start in zip(prompts, starts, strict=True)
+            for image, span in zip(prompt.images, prompt.spans, strict=True)
+            if span.stop > start
+        }
+        if wanted:
+            self._encoded = {digest: layers for digest, layers in self._encoded.items() if digest in wanted}
 
     def memory(self, model: MllamaModel, rows: list[tuple[Prompt, range]]) -> ImageMemory | None:
         """What each row's prompt sees at a range of positions, or None if no row sees an image.

@@ -15,6 +15,7 @@ class Runner:
     def __init__(self) -> None:
         self.turn = threading.RLock()
         self._context: Context | None = None
+        self._latest: object = None  # Only the latest batch since a reset may leave its cache behind.
 
     def __reduce__(self) -> tuple[type[Self], tuple[()]]:
         """A copy starts afresh."""
@@ -22,18 +23,20 @@ class Runner:
 
     def reset(self) -> None:
         with self.turn:
-            self._context = None
+            self._context = self._latest = None
 
     def run(self, batch: Batch, device: torch.device) -> Generator[str, None, MllamaPipelineOutput]:
         """Yield the first answer's text as it comes.
 
-        The lock is never held across a yield, and the context is this batch's alone until it ends. So a stream
+        The lock is never held across a yield, and the cache is this batch's alone until it ends. So a stream
         that is left half read blocks no other call, and none disturbs it.
         """
         with self.turn:
-            context, self._context = self._context, None
-        if context is None or not context.suits(batch.model, device):
-            context = Context(batch.model, device)
+            context = self._context
+            if context is None or not context.suits(batch.model, device):
+                context = Context(batch.model, device)
+            self._context = context.without_cache()
+            self._latest = ticket = object()
         try:
             while not batch.done:
                 with self.turn:
@@ -41,5 +44,7 @@ class Runner:
                 if piece:
                     yield piece
         finally:
-            self._context = context
+            # Without the lock, since the garbage collector may close a stream in any thread.
+            if self._latest is ticket:
+                self._context = context
         return batch.result()

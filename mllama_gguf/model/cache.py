@@ -28,7 +28,12 @@ def allocate_cache(config: TextConfig, rows: int, slots: int, dtype: torch.dtype
     def zeros() -> Tensor:
         return torch.zeros(rows, config.kv_heads, slots, config.head_size, dtype=dtype, device=device)
 
-    return [KeyValues(zeros(), zeros()) for _ in range(config.layers - len(config.cross_layers))]
+    try:
+        return [KeyValues(zeros(), zeros()) for _ in range(config.layers - len(config.cross_layers))]
+    except RuntimeError as error:
+        raise torch.OutOfMemoryError(
+            f"No memory for a cache of {rows} x {slots} tokens. Ask for fewer new tokens, or fewer prompts at once."
+        ) from error
 
 
 class ImageMemory(NamedTuple):

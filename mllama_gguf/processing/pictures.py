@@ -3,9 +3,12 @@
 import base64
 import io
 import os
+import string
 import urllib.request
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -36,11 +39,12 @@ def open_picture(image: ImageLike) -> Image.Image:
 
 
 def _download(url: str) -> bytes:
-    request = urllib.request.Request(url, headers={"User-Agent": "mllama-gguf"})
+    # Spaces and accents are escaped as a browser would, and what is escaped already stays so.
+    request = urllib.request.Request(quote(url, safe=string.punctuation), headers={"User-Agent": "mllama-gguf"})
     try:
         with urllib.request.urlopen(request, timeout=DOWNLOAD_TIMEOUT) as response:
             data = response.read(MAX_DOWNLOAD_BYTES + 1)
-    except OSError as error:
+    except (OSError, HTTPException) as error:
         raise OSError(f"Cannot download {url}: {error}") from error
     if len(data) > MAX_DOWNLOAD_BYTES:
         raise ValueError(f"{url} is larger than the limit of {MAX_DOWNLOAD_BYTES >> 20} MiB.")
@@ -75,8 +79,8 @@ def _as_shown(picture: Image.Image) -> Image.Image:
     if 0 in picture.size:
         raise ValueError(f"The picture is empty: its size is {picture.size}.")
     picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
-        picture = _from_array(np.asarray(picture, dtype=np.uint16))
+    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion clips at 255.
+        picture = _from_array(np.asarray(picture).clip(0, 65535).astype(np.uint16))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture if picture.mode == "RGB" else picture.convert("RGB")

@@ -33,6 +33,11 @@ def images_per_prompt(images: Images | Sequence[Images], prompts: int) -> list[l
     return [image_list(entry) for entry in images]
 
 
+class ModelInputs(dict[str, Tensor]):
+    def to(self, device: str | int | torch.device) -> "ModelInputs":
+        return ModelInputs({name: tensor.to(device) for name, tensor in self.items()})
+
+
 class MllamaProcessor:
     """Makes the model's inputs from text and pictures."""
 
@@ -41,14 +46,19 @@ class MllamaProcessor:
         self._template = keys.get("tokenizer.chat_template", str, "")
         self._config = config
 
-    def __call__(self, text: str | Sequence[str], images: Images | Sequence[Images] = None) -> dict[str, Tensor]:
-        """Tensors under transformers' names, for `model(**inputs)`.
+    def __call__(
+        self, text: str | Sequence[str], images: Images | Sequence[Images] = None, *, return_tensors: str = "pt"
+    ) -> ModelInputs:
+        """CPU tensors under transformers' names, for `model(**inputs)`.
 
         Args:
             text: Raw text in which special tokens count, with one `<|image|>` for each image. A BOS is added
                 if there is none. A list is a batch, padded on the left.
             images: An image or a list of them. For a batch, a list with such an entry, or None, for each text.
+            return_tensors: Only "pt", for code written against transformers.
         """
+        if return_tensors != "pt":
+            raise ValueError(f"return_tensors must be 'pt', got {return_tensors!r}.")
         if isinstance(text, str):
             prompts = [self._from_raw(text, image_list(images))]  # type: ignore[arg-type]
         elif isinstance(text, list | tuple) and text:
@@ -60,7 +70,7 @@ class MllamaProcessor:
         padding = [length - len(prompt.ids) for prompt in prompts]
         ids = [[self._tokenizer.pad_id] * pad + prompt.ids for pad, prompt in zip(padding, prompts, strict=True)]
         present = torch.arange(length) >= torch.tensor(padding)[:, None]
-        inputs = {"input_ids": torch.tensor(ids), "attention_mask": present.long()}
+        inputs = ModelInputs(input_ids=torch.tensor(ids), attention_mask=present.long())
         if any(prompt.images for prompt in prompts):
             inputs |= image_inputs([prompt.images for prompt in prompts], self._config)
             real_tiles = inputs["aspect_ratio_mask"]

@@ -63,17 +63,16 @@ def _raise_on(status: int) -> None:
         raise RuntimeError("The native kernel could not get its memory or its threads.")
 
 
-def _linear_by_slices(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+def _multiply_by_slices(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> None:
     """torch's matmul over a slice of exactly expanded rows at a time, for float32 `x` `[tokens, length]`."""
     rows, length = packed.shape[0], x.shape[1]
     step = max(_SLICE // length, 1)
-    out, scratch = x.new_empty(x.shape[0], rows), x.new_empty(min(step, rows), length)
+    scratch = x.new_empty(min(step, rows), length)
     for start in range(0, rows, step):
         weights = scratch[: rows - start]
         pointers = packed[start].data_ptr(), weights.data_ptr()
         _raise_on(_library().mllama_expand(qtype, *pointers, *weights.shape, torch.get_num_threads()))
         torch.mm(x, weights.T, out=out[:, start : start + step])
-    return out
 
 
 @torch.library.custom_op("mllama_gguf::linear", mutates_args=(), device_types="cpu")
@@ -87,10 +86,10 @@ def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
     wide, packed = x.float().contiguous(), packed.contiguous()
     *batch, length = x.shape
     tokens, rows = math.prod(batch), packed.shape[0]
+    out = wide.new_empty(*batch, rows)
     if tokens > FEW_TOKENS:
-        out = _linear_by_slices(wide.view(tokens, length), packed, qtype).view(*batch, rows)
+        _multiply_by_slices(wide.view(tokens, length), packed, qtype, out.view(tokens, rows))
     else:
-        out = wide.new_empty(*batch, rows)
         pointers = packed.data_ptr(), wide.data_ptr(), out.data_ptr()
         _raise_on(_library().mllama_linear(qtype, *pointers, rows, length, tokens, torch.get_num_threads()))
     return out if wide is x else out.to(x.dtype)

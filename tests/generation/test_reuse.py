@@ -70,6 +70,34 @@ def test_several_questions_encode_the_image_once(pipe, work):
     assert work.count("image") == 2
 
 
+def test_overlapping_streams_encode_the_image_once(pipe, work):
+    streams = [pipe.stream(f"Question {index}", A, **GREEDY) for index in range(3)]
+    for stream in streams:
+        next(stream)
+    assert work.count("image") == 1
+
+
+def test_closing_an_old_stream_undoes_neither_a_reset_nor_a_later_call(pipe, work):
+    first, second = pipe.stream("One", A, **GREEDY), pipe.stream("Two", A, **GREEDY)
+    next(first)
+    pipe.reset()
+    first.close()
+    next(second)
+    assert work.count("image") == 2
+    pipe("Three", B, **GREEDY)
+    second.close()
+    work.clear()
+    pipe("Three", B, **GREEDY)
+    assert set(work) == {1}
+
+
+def test_images_that_are_out_of_sight_are_freed(pipe, work):
+    held = []
+    pipe.model.register_forward_hook(lambda *_: held.append(len(pipe._runner._context.images._encoded)))
+    pipe("<|image|>text" * 5, [picture(1, 1, seed) for seed in range(5)], raw=True, **GREEDY)
+    assert (work.count("image"), max(held)) == (5, 1)
+
+
 def test_the_same_text_with_another_picture(pipe):
     first, second = (pipe("What?", image, **GREEDY).sequences for image in (A, B))
     assert first != second == afresh(pipe, "What?", B)
@@ -83,7 +111,9 @@ def test_a_later_turn_costs_only_its_new_tokens(pipe, work, new_image):
     messages += [{"role": "assistant", "content": "A."}, {"role": "user", "content": content}]
     work.clear()
     result = pipe(messages=messages, **GREEDY)
-    assert work[: 1 + new_image] == ["image"] * new_image + [result.stats.prompt_tokens - first]
+    assert work.count("image") == new_image
+    read = sum(count for count in work if count != "image")
+    assert read == result.stats.prompt_tokens - first + result.stats.new_tokens - 1
     assert result.sequences == afresh(pipe, messages=messages)
 
 
@@ -93,7 +123,7 @@ PROMPT = st.lists(st.sampled_from(["a", "bc", A, B]), max_size=4)
 @settings(max_examples=15)
 @given(st.lists(st.lists(PROMPT, min_size=1, max_size=3), min_size=2, max_size=4))
 def test_no_history_changes_an_answer(load, calls):
-    kept, fresh = load(kernels="torch"), load(kernels="torch")
+    kept, fresh = load(), load()  # For F16 weights the native kernels round nothing.
     for batch in calls:
         texts = ["".join(part if isinstance(part, str) else "<|image|>" for part in parts) for parts in batch]
         images = [[part for part in parts if not isinstance(part, str)] for parts in batch]

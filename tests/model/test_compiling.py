@@ -7,10 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from support import logits_of_each_step, picture, relative_error, tiny
 
 WARM_UP = [
+    (["What is this?", "Hi"], [picture(1, 1), None]),  # Text is first read in a row other than the first.
+    (["Hello", "Hi"], None),
     ("Hello", None),
     ("What is this?", picture(1, 1)),
-    (["Hello", "Hi"], None),
-    (["What is this?", "Hi"], [picture(1, 1), None]),
 ]
 LATER = [
     ("A prompt of another length", None),
@@ -65,10 +65,12 @@ def test_calling_the_compiled_model_directly(pipe, dynamo):
 def test_several_compiled_models_do_not_use_up_the_limit(load, dynamo):
     for dtype in torch.float32, torch.bfloat16:
         pipe = load(dtype=dtype)
-        want = [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP[:2]]
+        want = [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP[2:]]
         pipe.model = torch.compile(pipe.model, fullgraph=True, backend="eager")
-        assert [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP[:2]] == want
+        assert [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP[2:]] == want
     assert dynamo() == 10
+    assert pipe.model(**pipe.processor(text="Hi")).logits.shape[:2] == (1, 3)
+    assert torch._dynamo.config.recompile_limit == 8
 
 
 @pytest.mark.parametrize("kernels", ["torch", "auto"])

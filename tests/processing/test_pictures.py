@@ -33,9 +33,9 @@ def site(tmp_path, monkeypatch):
 
 
 def test_every_form_gives_the_same_pixels(tmp_path, site):
-    data, path = encoded(Image.fromarray(PIXELS)), tmp_path / "a.png"
+    data, path = encoded(Image.fromarray(PIXELS)), tmp_path / "a café.png"
     path.write_bytes(data)
-    urls = f"{site}/a.png", f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    urls = f"{site}/a café.png", f"{site}/a%20caf%C3%A9.png", f"data:image/png;base64,{base64.b64encode(data).decode()}"
     arrays = PIXELS, PIXELS / 255, torch.from_numpy(PIXELS).permute(2, 0, 1)
     for form in path, str(path), data, Image.fromarray(PIXELS), *urls, *arrays:
         assert np.array_equal(open_picture(form), PIXELS)
@@ -55,6 +55,7 @@ def test_a_rotation_tag_is_applied():
         (Image.new("RGBA", (2, 2), (9, 9, 9, 0)), (255, 255, 255)),
         (Image.new("L", (2, 2), 70), (70, 70, 70)),
         (Image.new("I;16", (2, 2), 70 * 257), (70, 70, 70)),
+        (Image.new("I", (2, 2), 70 * 257), (70, 70, 70)),
         (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), (255, 0, 0)),
     ],
 )

@@ -37,6 +37,7 @@ def test_very_thin_pictures_keep_a_line_of_pixels(size, aspect_id):
 
 def test_a_batch_has_the_tiles_that_its_largest_image_needs(pipe):
     inputs = pipe.processor(text=["<|image|><|image|>", "a"], images=[[picture(1, 1), picture(2, 1)], None])
+    assert all(tensor.is_meta for tensor in inputs.to("meta").values())
     assert inputs["pixel_values"].shape == (2, 2, 3, 3, 56, 56)
     assert inputs["aspect_ratio_ids"].tolist() == [[1, 5], [0, 0]]
     assert inputs["attention_mask"].tolist() == [[1, 1, 1], [0, 1, 1]]

@@ -23,12 +23,13 @@ def test_linear_eager_and_compiled(qtype, kernels, limit, dynamo):
         assert relative_error(compiled(x), layer(x)) < 1e-6
 
 
-@each_kernels
-def test_gradients_reach_the_input(kernels, limit):
+@pytest.mark.parametrize("kernels", ["torch", "auto"])
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_gradients_reach_the_input(kernels, tokens):
     packed, weight = random_matrix(Q.Q4_K, 8, 256)
-    x = torch.randn(3, 256, requires_grad=True)
-    QuantLinear(packed, Q.Q4_K, kernels=kernels)(x).sum().backward()
-    assert relative_error(x.grad, weight.sum(0).expand(3, -1)) < 1e-6
+    x = torch.randn(tokens, 256, requires_grad=True)
+    QuantLinear(packed, Q.Q4_K, torch.ones(8), kernels)(x).sum().backward()
+    assert relative_error(x.grad, weight.sum(0).expand(tokens, -1)) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

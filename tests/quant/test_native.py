@@ -82,7 +82,7 @@ def test_zeros_stay_zero_and_what_is_not_finite_shows(qtype):
 
 
 @each_type
-def test_a_token_gives_the_same_result_in_any_company(qtype):
+def test_among_few_tokens_each_gives_its_solo_result(qtype):
     packed, x = random_matrix(qtype, 40, 512)[0], torch.randn(7, 512)
     assert torch.equal(native.linear(x, packed, qtype), torch.stack([native.linear(row, packed, qtype) for row in x]))
 
