@@ -8,8 +8,9 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard mllama_gguf/quant/csrc/*)
 demo: $(VENV)/.package
 	$(BIN)/mllama-gguf generate demo --image examples/red-circle.png --prompt "What is in this image?" --temperature 0
 
+# Compiling is most of the time, and runs on one core. Idle threads must sleep, or the two workers starve each other.
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
