@@ -19,10 +19,10 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.optim import AdamW, Muon, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import MllamaForConditionalGeneration, MllamaImageProcessorPil
+from transformers import MllamaForConditionalGeneration
 
 from toy import ollama
-from toy.reference import clear_empty_tiles, corrected_model, save_checkpoint, small_config
+from toy.reference import clear_empty_tiles, corrected_model, image_processor, save_checkpoint, small_config
 from toy.shapes import COLORS, SHAPES, draw, random_size
 from toy.vocabulary import train_tokenizer
 
@@ -38,11 +38,7 @@ SYSTEM = ["Be brief.", "You are a helpful assistant.", "Answer in one short sent
 NO_IMAGE = "I see no image."
 
 rng = random.Random(0)
-tile = MllamaImageProcessorPil(
-    size={"height": 56, "width": 56},
-    image_mean=[0.48145466, 0.4578275, 0.40821073],
-    image_std=[0.26862954, 0.26130258, 0.27577711],
-)
+tile = image_processor()
 
 
 def pictures() -> tuple[dict[str, Tensor], list[int]]:

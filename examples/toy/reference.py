@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
-from transformers import MllamaConfig, MllamaForConditionalGeneration
+from transformers import MllamaConfig, MllamaForConditionalGeneration, MllamaImageProcessorPil
 
 from toy.vocabulary import CHAT_TEMPLATE
 
@@ -62,6 +62,14 @@ def small_config(tokenizer: Tokenizer, *, width: int, layers: int, patch_size: i
             "supported_aspect_ratios": GRIDS,
         },
     }
+
+
+def image_processor(tile_size: int = 56) -> MllamaImageProcessorPil:
+    return MllamaImageProcessorPil(
+        size={"height": tile_size, "width": tile_size},
+        image_mean=[0.48145466, 0.4578275, 0.40821073],
+        image_std=[0.26862954, 0.26130258, 0.27577711],
+    )
 
 
 def corrected_model(config: dict[str, Any]) -> MllamaForConditionalGeneration:

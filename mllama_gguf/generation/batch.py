@@ -38,6 +38,7 @@ class Batch:
     def step(self, context: Context) -> str:
         """Add a token to each unfinished answer, and return the new text of the first."""
         start, first = time.perf_counter(), not self._active[0].answer.tokens
+        # The pipeline makes room around a compiled model when it is assigned, but a copy of that model loses it.
         with room_for_variants(), torch.autocast(context.device.type, enabled=False):
             if first:
                 length = max(len(request.prompt.ids) + request.answer.limit for request in self._active)

@@ -94,11 +94,13 @@ def _canonical(metadata: Metadata, stored: dict[str, StoredTensor]) -> dict[str,
     # Ollama 0.7.0 wrote raw gates and left these rows as trained. Only later builds write the key.
     interleaved = not raw_global_gates or "tokenizer.ggml.eos_token_ids" in metadata.values
 
+    raw_gates = [name for name in stored if name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate"))]
+    if raw_global_gates:
+        raw_gates += global_gates
+
     tensors = {}
     for name, tensor in stored.items():
-        if name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate")) or (
-            raw_global_gates and name in global_gates
-        ):
+        if name in raw_gates:
             tensor = StoredTensor.of(tensor.floats().tanh())
         elif interleaved and name.endswith(("q_norm.weight", "k_norm.weight")) and tensor.shape[-1] % 2 == 0:
             # The converter reorders the rows of the projections, but not the norms that follow them.

@@ -9,6 +9,7 @@ from mllama_gguf.loaders import load_checkpoint
 from mllama_gguf.model import VisionConfig
 from mllama_gguf.processing.tiling import image_inputs, tile_picture
 from support import noise, picture, tiny
+from toy.reference import image_processor
 
 CONFIG = VisionConfig.read(load_checkpoint(tiny.F16))
 
@@ -21,7 +22,7 @@ CONFIG = VisionConfig.read(load_checkpoint(tiny.F16))
 def test_equals_transformers(width, height, tile_size):
     config, image = dataclasses.replace(CONFIG, tile_size=tile_size), noise((width, height))
     got = image_inputs([[tile_picture(image, config)]], config)
-    want = tiny.image_processor(tile_size)([[image]], return_tensors="pt")
+    want = image_processor(tile_size)([[image]], return_tensors="pt")
     tiles = min(int(want["aspect_ratio_mask"].sum()) + 1, 4)
     assert torch.equal(got["aspect_ratio_ids"], want["aspect_ratio_ids"])
     assert torch.equal(got["aspect_ratio_mask"], want["aspect_ratio_mask"][:, :, :tiles])

@@ -13,14 +13,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-from transformers import MllamaImageProcessorPil
 from transformers.models.mllama.processing_mllama import (
     convert_sparse_cross_attention_mask_to_dense,
     get_cross_attention_token_mask,
 )
 
 from toy import ollama
-from toy.reference import clear_empty_tiles, corrected_model, save_checkpoint, small_config
+from toy.reference import clear_empty_tiles, corrected_model, image_processor, save_checkpoint, small_config
 from toy.vocabulary import train_tokenizer
 
 DATA = Path(__file__).parent.parent / "data"
@@ -38,14 +37,6 @@ LAYER_NAMES = {
     **{f"cross_attn_{x}_proj": f"cross_attn.{x}_proj" for x in "qkvo"},
     **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
 }
-
-
-def image_processor(tile_size=56):
-    return MllamaImageProcessorPil(
-        size={"height": tile_size, "width": tile_size},
-        image_mean=[0.48145466, 0.4578275, 0.40821073],
-        image_std=[0.26862954, 0.26130258, 0.27577711],
-    )
 
 
 @torch.no_grad()
