@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.quant.formats import dequantize, row_length
+from mllama_gguf.quant.formats.codebooks import TABLES
 
 # Past this many tokens it is quicker to expand the weights and use torch's matmul.
 FEW_TOKENS = 32
@@ -31,6 +32,7 @@ def _library() -> ctypes.CDLL:
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
     if not library.mllama_init(ctypes.cast(parallel_for, pointer)):
         raise OSError("they need an x86-64 processor with AVX2")
+    library.mllama_set_tables((pointer * len(TABLES))(*(table.data_ptr() for table in TABLES.values())))
     library.mllama_supports.argtypes = [integer]
     library.mllama_expand.argtypes = [integer, pointer, pointer, integer, integer, integer]
     library.mllama_linear.argtypes = [integer, pointer, pointer, pointer, integer, integer, integer, integer]

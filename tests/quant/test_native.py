@@ -8,12 +8,12 @@ from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf.quant import native
 from support import relative_error
-from support.blocks import SCALE_OFFSETS, expanded, random_bytes, random_matrix, with_scales
+from support.blocks import BLOCK_TYPES, expanded, random_bytes, random_matrix, with_scales
 
 # On x86-64 a missing library is a failure, not a reason to skip.
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86-64")
-each_type = pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, *SCALE_OFFSETS], ids=lambda qtype: qtype.name)
-each_block_type = pytest.mark.parametrize("qtype", SCALE_OFFSETS, ids=lambda qtype: qtype.name)
+each_type = pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, *BLOCK_TYPES], ids=lambda qtype: qtype.name)
+each_block_type = pytest.mark.parametrize("qtype", BLOCK_TYPES, ids=lambda qtype: qtype.name)
 
 
 def on_the_grid(tokens, length):

@@ -5,8 +5,22 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Q
 
-TYPES = [Q.F32, Q.F16, Q.BF16, Q.Q8_0, Q.Q4_K, Q.Q6_K]
-SCALE_OFFSETS = {Q.Q8_0: [0], Q.Q4_K: [0, 2], Q.Q6_K: [208]}
+# Where each block format has its half-precision scales.
+_HALVES = {
+    **{Q[name]: [0] for name in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS")},
+    **{Q[name]: [0] for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")},
+    **{Q[name]: [0, 2] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")},
+    Q.Q2_K: [80, 82],
+    Q.Q3_K: [108],
+    Q.Q6_K: [208],
+    Q.TQ1_0: [52],
+    Q.TQ2_0: [64],
+    Q.IQ1_M: [],
+    Q.MXFP4: [],
+    Q.NVFP4: [],
+}
+BLOCK_TYPES = sorted(_HALVES)
+TYPES = [Q.F32, Q.F16, Q.BF16, *BLOCK_TYPES]
 
 
 def random_bytes(qtype, rows, length, seed=0):
@@ -15,9 +29,13 @@ def random_bytes(qtype, rows, length, seed=0):
 
 
 def with_scales(data, qtype, seed=0):
-    """Block bytes with their half-precision scales made finite and small."""
+    """Block bytes with their scales made finite and small."""
     blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[qtype][1])
-    for offset in SCALE_OFFSETS[qtype]:
+    if qtype == Q.IQ1_M:  # The top nibble of its scale.
+        blocks[:, 55] = blocks[:, 55] & 0x8F | 0x10
+    if qtype == Q.MXFP4:
+        blocks[:, 0] = blocks[:, 0] % 8 + 118
+    for offset in _HALVES[qtype]:
         scales = np.random.RandomState(seed + offset).uniform(-0.01, 0.01, (len(blocks), 1))
         blocks[:, offset : offset + 2] = scales.astype(np.float16).view(np.uint8)
     return data
@@ -30,7 +48,7 @@ def expanded(data, qtype):
 
 def random_matrix(qtype, rows, length, seed=0):
     """Packed bytes with finite values, and those values."""
-    if qtype in SCALE_OFFSETS:
+    if qtype in BLOCK_TYPES:
         data = with_scales(random_bytes(qtype, rows, length, seed), qtype, seed)
     else:
         values = np.random.RandomState(seed).randn(rows, length).astype(np.float32)

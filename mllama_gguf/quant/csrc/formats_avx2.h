@@ -1,54 +1,9 @@
-// How each GGUF format unpacks into AVX2 registers. formats.py describes the layouts.
-//
-// A block format is built over one block of `weights` weights in `bytes` bytes, at any alignment, and yields
-// it in groups of 32 weights:
-//   quants(g)          group g's integers, one to a byte
-//   products(g, q, x)  their products with 32 int8 activations, summed by fours into int32
-//   factors(x, out)    for each group, what turns those sums into real values
-//   offsets(x, total)  `total` plus what the block adds that does not depend on the integers
-//   expand(g, out)     group g's weights as floats
-// A float format only widens 8 weights at a time.
+// Unpackers for the float, uniform and K formats.
 #pragma once
 
-#include <immintrin.h>
-
-#include <cstdint>
-#include <cstring>
+#include "blocks_avx2.h"
 
 namespace avx2 {
-
-// Activations rounded to int8 in groups of 32. The sums are of the rounded values, by 16 and by 32.
-struct Rounded {
-  int8_t* quants;
-  float *scales, *sums16, *sums32;
-
-  Rounded operator+(uint64_t n) const { return {quants + n, scales + n / 32, sums16 + n / 16, sums32 + n / 32}; }
-};
-
-template <class T>
-inline T read(const void* at) {
-  T value;
-  std::memcpy(&value, at, sizeof value);
-  return value;
-}
-
-inline __m128i load8(const void* at) { return _mm_loadl_epi64(static_cast<const __m128i*>(at)); }
-inline __m128i load16(const void* at) { return _mm_loadu_si128(static_cast<const __m128i*>(at)); }
-inline __m256i load32(const void* at) { return _mm256_loadu_si256(static_cast<const __m256i*>(at)); }
-inline __m256 splat_half(const void* at) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(at))); }
-inline __m256 to_floats(__m128i low8) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(low8)); }
-inline __m256i sum_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
-inline __m256i masked(__m256i bytes, int mask) { return _mm256_and_si256(bytes, _mm256_set1_epi8(mask)); }
-
-// out = q * scale - offset, with one scale for each half of the 32 signed bytes.
-inline void store_scaled(__m256i q, float first, float second, float offset, float* out) {
-  alignas(32) int8_t bytes[32];
-  _mm256_store_si256(reinterpret_cast<__m256i*>(bytes), q);
-  for (int i = 0; i < 4; ++i) {
-    const __m256 scale = _mm256_set1_ps(i < 2 ? first : second);
-    _mm256_storeu_ps(out + 8 * i, _mm256_fmsub_ps(to_floats(load8(bytes + 8 * i)), scale, _mm256_set1_ps(offset)));
-  }
-}
 
 struct F16 {
   static constexpr int weights = 1, bytes = 2;
@@ -62,46 +17,101 @@ struct BF16 {
   }
 };
 
-struct Q8_0 {
-  static constexpr int weights = 32, bytes = 34;
-  const uint8_t* block;
-  float d;
-
-  explicit Q8_0(const uint8_t* block) : block(block), d(splat_half(block)[0]) {}
-  __m256i quants(int) const { return load32(block + 2); }
-  // maddubs wants one unsigned side. Activations stop at 127, so a pair of products fits in 16 bits.
-  __m256i products(int, __m256i q, __m256i x) const {
-    return sum_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(q), _mm256_sign_epi8(x, q)));
-  }
-  void factors(Rounded x, float* out) const { *out = d * *x.scales; }
-  __m256 offsets(Rounded, __m256 total) const { return total; }
-  void expand(int g, float* out) const { store_scaled(quants(g), d, d, 0, out); }
+struct Q4_0 : Scaled<32, 18, 32> {
+  explicit Q4_0(const uint8_t* block) : Scaled(block) { *scales = read_half(block); }
+  __m256i quants(int) const { return minus(nibbles(block + 2), 8); }
 };
 
-struct Q4_K {
-  static constexpr int weights = 256, bytes = 144;
-  const uint8_t* block;
-  __m256 scales, mins;
+struct Q4_1 : Scaled<32, 20, 32, true> {
+  explicit Q4_1(const uint8_t* block) : Scaled(block) { *scales = read_half(block), *mins = -read_half(block + 2); }
+  __m256i quants(int) const { return nibbles(block + 4); }
+};
 
-  explicit Q4_K(const uint8_t* block) : block(block) {
+struct Q5_0 : Scaled<32, 22, 32> {
+  explicit Q5_0(const uint8_t* block) : Scaled(block) { *scales = read_half(block); }
+  __m256i quants(int) const { return nibbles(block + 6) | masked(~spread(read<uint32_t>(block + 2)), -16); }
+};
+
+struct Q5_1 : Scaled<32, 24, 32, true> {
+  explicit Q5_1(const uint8_t* block) : Scaled(block) { *scales = read_half(block), *mins = -read_half(block + 2); }
+  __m256i quants(int) const { return nibbles(block + 8) | masked(spread(read<uint32_t>(block + 4)), 16); }
+};
+
+struct Q8_0 : Scaled<32, 34, 32> {
+  explicit Q8_0(const uint8_t* block) : Scaled(block) { *scales = read_half(block); }
+  __m256i quants(int) const { return load32(block + 2); }
+};
+
+struct TQ1_0 : Scaled<256, 54, 32> {
+  explicit TQ1_0(const uint8_t* block) : Scaled(block) { fill(scales, read_half(block + 52), _mm_set1_epi8(1)); }
+  __m256i quants(int g) const {
+    // Each weight's byte, and the power of 3 that brings its digit to the front, one to a pair of bytes.
+    constexpr int16_t power[] = {1, 3, 9, 27, 81};
+    __m256i bytes = g < 5 ? load32(block) : _mm256_broadcastsi128_si256(load16(block + 32)), powers;
+    if (g < 5) {
+      powers = _mm256_set1_epi16(power[g]);
+    } else if (g < 7) {
+      powers = _mm256_setr_m128i(_mm_set1_epi16(power[2 * g - 10]), _mm_set1_epi16(power[2 * g - 9]));
+    } else {
+      bytes = _mm256_blend_epi32(bytes, _mm256_set1_epi32(read<int32_t>(block + 48)), 0xf0);
+      powers = _mm256_setr_epi16(81, 81, 81, 81, 81, 81, 81, 81, 1, 1, 3, 3, 9, 9, 27, 27);
+    }
+    // With a byte at the top of a word, the product wraps as the byte would, and the digit is what 3 carries out.
+    const __m256i three = _mm256_set1_epi16(3), top = _mm256_set1_epi16(-256);
+    const __m256i even = _mm256_mulhi_epu16(_mm256_mullo_epi16(_mm256_slli_epi16(bytes, 8), powers), three);
+    const __m256i odd = _mm256_mulhi_epu16(_mm256_mullo_epi16(bytes & top, powers), three);
+    return minus(even | _mm256_slli_epi16(odd, 8), 1);
+  }
+};
+
+struct TQ2_0 : Scaled<256, 66, 32> {
+  explicit TQ2_0(const uint8_t* block) : Scaled(block) { fill(scales, read_half(block + 64), _mm_set1_epi8(1)); }
+  __m256i quants(int g) const { return minus(field(load32(block + g / 4 * 32), 2, g % 4 * 2), 1); }
+};
+
+struct Q2_K : Scaled<256, 84, 16, true> {
+  explicit Q2_K(const uint8_t* block) : Scaled(block) {
+    const __m256i both = nibbles(block);
+    fill(scales, read_half(block + 80), _mm256_castsi256_si128(both));
+    fill(mins, read_half(block + 82), _mm256_extracti128_si256(both, 1));
+  }
+  __m256i quants(int g) const { return field(load32(block + 16 + g / 4 * 32), 2, g % 4 * 2); }
+};
+
+struct Q3_K : Scaled<256, 110, 16> {
+  explicit Q3_K(const uint8_t* block) : Scaled(block) {
+    const __m128i low = _mm_srlv_epi64(_mm_set1_epi64x(read<int64_t>(block + 96)), _mm_set_epi64x(4, 0));
+    const __m128i high = _mm_srlv_epi32(_mm_set1_epi32(read<int32_t>(block + 104)), _mm_setr_epi32(0, 2, 4, 6));
+    const __m128i six = (low & _mm_set1_epi8(15)) | _mm_slli_epi16(high & _mm_set1_epi8(3), 4);
+    fill(scales, read_half(block + 108), _mm_sub_epi8(six, _mm_set1_epi8(32)));
+  }
+  __m256i quants(int g) const {
+    return minus(field(load32(block + 32 + g / 4 * 32), 2, g % 4 * 2) | field(load32(block), 1, g, 2), 4);
+  }
+};
+
+struct Q4_K : Scaled<256, 144, 32, true> {
+  explicit Q4_K(const uint8_t* block) : Scaled(block) {
     // Words of 4 groups each. From (d and dmin, scales, mins, nibbles) to (scales, scales, mins, mins).
     const __m128i head = load16(block);
     const __m128i low = _mm_srlv_epi32(_mm_shuffle_epi32(head, _MM_SHUFFLE(3, 2, 3, 1)), _mm_setr_epi32(0, 0, 0, 4));
     const __m128i high = _mm_srli_epi32(_mm_shuffle_epi32(head, _MM_SHUFFLE(2, 2, 1, 1)), 2);
     const __m128i six = (low & _mm_set1_epi64x(0x0f0f0f0f3f3f3f3f)) | (high & _mm_set1_epi64x(0x3030303000000000));
-    scales = splat_half(block) * to_floats(six);
-    mins = splat_half(block + 2) * to_floats(_mm_unpackhi_epi64(six, six));
+    _mm256_storeu_ps(scales, splat_half(block) * to_floats(six));
+    _mm256_storeu_ps(mins, splat_half(block + 2) * to_floats(_mm_unpackhi_epi64(six, six)));
   }
-  __m256i quants(int g) const {
-    const __m256i both = load32(block + 16 + g / 2 * 32);
-    return masked(g % 2 ? _mm256_srli_epi16(both, 4) : both, 15);
-  }
-  __m256i products(int, __m256i q, __m256i x) const { return sum_pairs(_mm256_maddubs_epi16(q, x)); }
-  void factors(Rounded x, float* out) const { _mm256_storeu_ps(out, scales * _mm256_loadu_ps(x.scales)); }
-  __m256 offsets(Rounded x, __m256 total) const { return _mm256_fnmadd_ps(mins, _mm256_loadu_ps(x.sums32), total); }
-  void expand(int g, float* out) const { store_scaled(quants(g), scales[g], scales[g], mins[g], out); }
+  __m256i quants(int g) const { return field(load32(block + 16 + g / 2 * 32), 4, g % 2 * 4); }
 };
 
+struct Q5_K : Q4_K {
+  static constexpr int bytes = 176;
+  using Q4_K::Q4_K;
+  __m256i quants(int g) const {
+    return field(load32(block + 48 + g / 2 * 32), 4, g % 2 * 4) | field(load32(block + 16), 1, g, 4);
+  }
+};
+
+// The commonest format after Q4_K. Applying its scales as integers, and its 32 as an offset, saves instructions.
 struct Q6_K {
   static constexpr int weights = 256, bytes = 210;
   const uint8_t* block;
@@ -113,14 +123,12 @@ struct Q6_K {
     scales = _mm256_cvtepi8_epi16(_mm_shuffle_epi8(load16(block + 192), order));
   }
   __m256i quants(int g) const {
-    const int half = g / 4, up = 4 - g % 4 * 2;
-    const __m256i low = load32(block + half * 64 + g % 2 * 32), high = load32(block + 128 + half * 32);
-    return masked(g % 4 < 2 ? low : _mm256_srli_epi16(low, 4), 15) |
-           masked(up < 0 ? _mm256_srli_epi16(high, -up) : _mm256_slli_epi16(high, up), 48);
+    const __m256i low = load32(block + g / 4 * 64 + g % 2 * 32), high = load32(block + 128 + g / 4 * 32);
+    return field(low, 4, g % 4 / 2 * 4) | field(high, 2, g % 4 * 2, 4);
   }
-  __m256i products(int g, __m256i q, __m256i x) const {
+  __m256 products(int g, __m256i q, __m256i x) const {
     const __m256i pair = _mm256_shuffle_epi8(scales, _mm256_set1_epi16(0x0100 + 0x0202 * g));
-    return _mm256_madd_epi16(_mm256_maddubs_epi16(q, x), pair);
+    return sum_pairs(_mm256_maddubs_epi16(q, x), pair);
   }
   void factors(Rounded x, float* out) const { _mm256_storeu_ps(out, d * _mm256_loadu_ps(x.scales)); }
   __m256 offsets(Rounded x, __m256 total) const {
@@ -128,9 +136,9 @@ struct Q6_K {
     const __m256 both = _mm256_fmadd_ps(to_floats(load8(block + 200)), _mm256_loadu_ps(x.sums16 + 8), first);
     return _mm256_fnmadd_ps(d * 32, both, total);
   }
-  void expand(int g, float* out) const {
+  void expand(int g, __m256i q, float* out) const {
     const int8_t* scale = reinterpret_cast<const int8_t*>(block + 192 + 2 * g);
-    store_scaled(_mm256_sub_epi8(quants(g), _mm256_set1_epi8(32)), d[0] * scale[0], d[0] * scale[1], 0, out);
+    for (int half = 0; half < 2; ++half) store_scaled(minus(q, 32), half, d[0] * scale[half], 0, out);
   }
 };
 

@@ -96,10 +96,30 @@ template <class Call>
 int with_kernels(int64_t type, Call call) {
   switch (type) {
     case 1: return call(Kernels<avx2::F16>());
+    case 2: return call(Kernels<avx2::Q4_0>());
+    case 3: return call(Kernels<avx2::Q4_1>());
+    case 6: return call(Kernels<avx2::Q5_0>());
+    case 7: return call(Kernels<avx2::Q5_1>());
     case 8: return call(Kernels<avx2::Q8_0>());
+    case 10: return call(Kernels<avx2::Q2_K>());
+    case 11: return call(Kernels<avx2::Q3_K>());
     case 12: return call(Kernels<avx2::Q4_K>());
+    case 13: return call(Kernels<avx2::Q5_K>());
     case 14: return call(Kernels<avx2::Q6_K>());
+    case 16: return call(Kernels<avx2::IQ2_XXS>());
+    case 17: return call(Kernels<avx2::IQ2_XS>());
+    case 18: return call(Kernels<avx2::IQ3_XXS>());
+    case 19: return call(Kernels<avx2::IQ1_S>());
+    case 20: return call(Kernels<avx2::IQ4_NL>());
+    case 21: return call(Kernels<avx2::IQ3_S>());
+    case 22: return call(Kernels<avx2::IQ2_S>());
+    case 23: return call(Kernels<avx2::IQ4_XS>());
+    case 29: return call(Kernels<avx2::IQ1_M>());
     case 30: return call(Kernels<avx2::BF16>());
+    case 34: return call(Kernels<avx2::TQ1_0>());
+    case 35: return call(Kernels<avx2::TQ2_0>());
+    case 39: return call(Kernels<avx2::MXFP4>());
+    case 40: return call(Kernels<avx2::NVFP4>());
     default: return kFailed;
   }
 }
@@ -113,6 +133,9 @@ EXPORT int mllama_init(ParallelFor torch_parallel_for) {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
          (c & bit_F16C);
 }
+
+// The tables of the codebook formats, in the order of avx2::Tables. They must outlive every later call.
+EXPORT void mllama_set_tables(const avx2::Tables* tables) { avx2::tables = *tables; }
 
 EXPORT int mllama_supports(int64_t type) {
   return with_kernels(type, [](auto) { return 0; }) == 0;

@@ -1,6 +1,7 @@
 // The inner loops that all formats share.
 #pragma once
 
+#include "codebooks_avx2.h"
 #include "formats_avx2.h"
 
 namespace avx2 {
@@ -77,7 +78,7 @@ void dot(const uint8_t* row, Rounded x, int64_t length, float* out, int64_t stri
       const __m256i q = block.quants(g);
 #pragma GCC unroll 4
       for (int n = 0; n < N; ++n) {
-        const __m256 sums = _mm256_cvtepi32_ps(block.products(g, q, load32(tokens[n].quants + at + 32 * g)));
+        const __m256 sums = block.products(g, q, load32(tokens[n].quants + at + 32 * g));
         totals[n][g % 2] = _mm256_fmadd_ps(sums, _mm256_set1_ps(factors[n][g]), totals[n][g % 2]);
       }
     }
@@ -125,7 +126,7 @@ void expand(const uint8_t* packed, int64_t count, float* out) {
       prefetch(packed, Format::bytes);
       const Format block(packed);
 #pragma GCC unroll 8
-      for (int g = 0; g < Format::weights / 32; ++g) block.expand(g, out + at + 32 * g);
+      for (int g = 0; g < Format::weights / 32; ++g) block.expand(g, block.quants(g), out + at + 32 * g);
     }
   }
 }

@@ -1,0 +1,66 @@
+"""Dequantization in plain operators: the reference, and the path for any device.
+
+Each format's function maps uint8 blocks `[..., bytes]` to float32 weights `[..., weights]`.
+"""
+
+from collections.abc import Callable
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from torch import Tensor
+
+from mllama_gguf.quant.formats import bits, codebooks, k_quants, uniform
+
+FORMATS: dict[GGMLQuantizationType, Callable[[Tensor], Tensor]] = {
+    GGMLQuantizationType.F32: bits.f32,
+    GGMLQuantizationType.F16: bits.f16,
+    GGMLQuantizationType.BF16: bits.bf16,
+    GGMLQuantizationType.Q4_0: uniform.q4_0,
+    GGMLQuantizationType.Q4_1: uniform.q4_1,
+    GGMLQuantizationType.Q5_0: uniform.q5_0,
+    GGMLQuantizationType.Q5_1: uniform.q5_1,
+    GGMLQuantizationType.Q8_0: uniform.q8_0,
+    GGMLQuantizationType.TQ1_0: uniform.tq1_0,
+    GGMLQuantizationType.TQ2_0: uniform.tq2_0,
+    GGMLQuantizationType.Q2_K: k_quants.q2_k,
+    GGMLQuantizationType.Q3_K: k_quants.q3_k,
+    GGMLQuantizationType.Q4_K: k_quants.q4_k,
+    GGMLQuantizationType.Q5_K: k_quants.q5_k,
+    GGMLQuantizationType.Q6_K: k_quants.q6_k,
+    GGMLQuantizationType.IQ1_S: codebooks.iq1_s,
+    GGMLQuantizationType.IQ1_M: codebooks.iq1_m,
+    GGMLQuantizationType.IQ2_XXS: codebooks.iq2_xxs,
+    GGMLQuantizationType.IQ2_XS: codebooks.iq2_xs,
+    GGMLQuantizationType.IQ2_S: codebooks.iq2_s,
+    GGMLQuantizationType.IQ3_XXS: codebooks.iq3_xxs,
+    GGMLQuantizationType.IQ3_S: codebooks.iq3_s,
+    GGMLQuantizationType.IQ4_NL: codebooks.iq4_nl,
+    GGMLQuantizationType.IQ4_XS: codebooks.iq4_xs,
+    GGMLQuantizationType.MXFP4: codebooks.mxfp4,
+    GGMLQuantizationType.NVFP4: codebooks.nvfp4,
+}
+
+
+def row_length(packed: Tensor, qtype: GGMLQuantizationType) -> int:
+    """How many weights a row of `packed` holds. Raises if it is not whole blocks of a supported type."""
+    if qtype not in FORMATS:
+        supported = ", ".join(known.name for known in FORMATS)
+        raise ValueError(f"Cannot dequantize the type {getattr(qtype, 'name', qtype)}. Supported: {supported}.")
+    weights, size = GGML_QUANT_SIZES[qtype]
+    if packed.dtype != torch.uint8 or packed.ndim == 0 or packed.shape[-1] % size:
+        raise ValueError(
+            f"Packed {GGMLQuantizationType(qtype).name} weights are uint8 rows of {size}-byte blocks, "
+            f"got {packed.dtype} of shape {tuple(packed.shape)}."
+        )
+    return packed.shape[-1] // size * weights
+
+
+def dequantize(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Expand uint8 `[..., bytes per row]`, in the file's layout, to `[..., weights per row]`.
+
+    In float32 the result equals `gguf.dequantize` bit for bit. Other types are that result, rounded once.
+    """
+    length = row_length(packed, qtype)
+    weights, size = GGML_QUANT_SIZES[qtype]
+    blocks = packed.unflatten(-1, (length // weights, size))
+    return FORMATS[qtype](blocks).flatten(-2).to(dtype)
