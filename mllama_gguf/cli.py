@@ -1,12 +1,15 @@
 """The `mllama-gguf` command. It imports torch only once the arguments are known to be good."""
 
 import argparse
+import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from mllama_gguf.errors import GGUFError
 
 if TYPE_CHECKING:
     from mllama_gguf.generation.results import Stats
@@ -17,22 +20,50 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('mllama-gguf')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    # No abbreviations: each would break once a later flag began the same way.
-    summary = "answer one prompt, about pictures or not"
-    generate = commands.add_parser("generate", help=summary, description=summary, allow_abbrev=False)
-    generate.set_defaults(run=_generate)
-    add = generate.add_argument
-    add("source", metavar="SOURCE", help="a GGUF file, or 'demo' for the toy model")
+    def command(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
+        """Add a command with the arguments that load a model, and return its `add_argument`."""
+        # No abbreviations: each would break once a later flag began the same way.
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(run=run)
+        add = own.add_argument_group("loading").add_argument
+        add("source", metavar="SOURCE", help="a GGUF file, 'demo', ollama:NAME, a Hub URL, or org/repo[:Q4_K_M]")
+        add("--projector", metavar="SOURCE", help="a two-file model's mmproj file, if it is not beside the model")
+        add("--layout", metavar="NAME", help="override what is detected: two-files, ollama-0.7.0, ollama-0.7.1, ...")
+        add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: %(default)s)")
+        add("--kernels", choices=["auto", "torch"], default="auto", help="'torch' is plain operators: exact but slow")
+        return own.add_argument
+
+    add = command("generate", _generate, "answer one prompt, about pictures or not")
     add("--prompt", required=True, metavar="TEXT", help="the question")
     add("--image", action="append", default=[], metavar="FILE", help="a picture's path or URL; repeat for several")
     add("--system", metavar="TEXT", help="a system message")
-    add("--temperature", type=float, default=0.6, metavar="T", help="0 is greedy (default: %(default)s)")
+    add("--raw", action="store_true", help="skip the chat template, and honour special tokens in the prompt")
+    add("--temperature", type=float, metavar="T", help="0 is greedy (default: the one that Ollama stored, or 0.6)")
     add("--seed", type=int, metavar="N", help="make sampling repeatable")
-    add("--max-new-tokens", type=int, default=512, metavar="N", help="the longest answer (default: %(default)s)")
-    add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: %(default)s)")
-    add("--kernels", choices=["auto", "torch"], default="auto", help="'torch' is plain operators: exact but slow")
+    add("--max-new-tokens", type=int, metavar="N", help="the longest answer (default: Ollama's, or 512)")
     add("--compile", action="store_true", help="compile the repeated layers with torch.compile")
+
+    add = command("inspect", _inspect, "show a model's layout, shapes, types, kernels, memory, and what it lacks")
+    add("--json", action="store_true", help="print JSON, which also lists every tensor")
     return parser
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from mllama_gguf.generation.settings import check_count
+    from mllama_gguf.inspection import describe, render
+    from mllama_gguf.loaders import load_checkpoint
+    from mllama_gguf.model.options import LoadOptions
+
+    check_count("--max-length", args.max_length)
+    options = LoadOptions.parse(**_given(args, "projector", "layout", "kernels"))
+    report = describe(load_checkpoint(args.source, options.files), options, args.max_length)
+    print(json.dumps(report, indent=2) if args.json else render(report), flush=True)
+    if report["errors"]:
+        raise GGUFError(report["errors"][0])
 
 
 def _generate(args: argparse.Namespace) -> None:
@@ -41,15 +72,13 @@ def _generate(args: argparse.Namespace) -> None:
 
     from mllama_gguf.pipeline import MllamaPipeline
 
-    pipe = MllamaPipeline.from_single_file(args.source, kernels=args.kernels, max_length=args.max_length)
+    pipe = MllamaPipeline.from_single_file(args.source, **_given(args, "projector", "layout", "kernels", "max_length"))
     if args.compile:
         pipe.compile()
     stream = pipe.stream(
         args.prompt,
         args.image,
-        system=args.system,
-        temperature=args.temperature,
-        max_new_tokens=args.max_new_tokens,
+        **_given(args, "system", "raw", "temperature", "max_new_tokens"),
         generator=None if args.seed is None else torch.Generator().manual_seed(args.seed % 2**64),
     )
     try:

@@ -1,21 +1,20 @@
 """The public face of generation."""
 
-import os
 import time
-from collections.abc import Sequence
-from numbers import Integral
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from diffusers import DiffusionPipeline
 from diffusers.utils.torch_utils import is_compiled_module
 
+from mllama_gguf.errors import GGUFError
 from mllama_gguf.generation.answer import Answer
 from mllama_gguf.generation.batch import Batch, Request
 from mllama_gguf.generation.results import MllamaPipelineOutput, Stream
 from mllama_gguf.generation.runner import Runner
-from mllama_gguf.generation.sampling import Sampler
-from mllama_gguf.loaders import load_checkpoint
+from mllama_gguf.generation.settings import Settings, check_count
+from mllama_gguf.loaders import SourceLike, in_repository, load_checkpoint
 from mllama_gguf.model import MllamaModel
 from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.model.options import LoadOptions
@@ -35,19 +34,30 @@ class MllamaPipeline(DiffusionPipeline):
 
     model_cpu_offload_seq = "model"
 
-    def __init__(self, model: MllamaModel, processor: MllamaProcessor, max_length: int = 8192) -> None:
+    def __init__(
+        self,
+        model: MllamaModel,
+        processor: MllamaProcessor,
+        max_length: int = 8192,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`defaults` are the sampling keywords and system message that Ollama stored with the model."""
         super().__init__()
-        _check_count("max_length", max_length)
+        check_count("max_length", max_length)
         self.register_modules(model=model, processor=processor)
-        self.register_to_config(max_length=max_length)
+        self.register_to_config(max_length=max_length, defaults=dict(defaults or {}))
         self._runner = Runner()
 
     @classmethod
-    def from_single_file(cls, source: str | os.PathLike[str], *, max_length: int = 8192, **options: Any) -> Self:
+    def from_single_file(cls, source: SourceLike, *, max_length: int = 8192, **options: Any) -> Self:
         """Load a GGUF file, keeping its weights packed on a map of it.
 
         Args:
-            source: The path of a file, or "demo" for the toy model in the package.
+            source: In this order: the path of a file; "demo", the toy model in the package; "ollama:NAME[:TAG]";
+                a URL on the Hub; "org/repo", "org/repo:Q4_K_M" or "org/repo/file.gguf".
+            projector: The source of a two-file model's vision half, if it is not found beside the model.
+            layout: Overrides what is detected: "two-files", "ollama-0.7.0" or "ollama-0.7.1". Or, for one
+                question each, "raw-gates" or "tanh-gates" and "plain-rows" or "interleaved-rows", with a comma.
             max_length: The most tokens that a prompt and its answer may have together.
             device: By default the GPU if there is one.
             dtype: The compute type, also spelled `torch_dtype`. By default bfloat16 on a GPU that has it,
@@ -55,18 +65,37 @@ class MllamaPipeline(DiffusionPipeline):
             kernels: "auto" for the fastest that work here, which may round activations to 8 bits.
                 "torch" for plain PyTorch operators only.
             disable_mmap: Read the file into memory instead of mapping it.
+            revision, token, cache_dir, local_files_only, force_download: For the Hub, as in diffusers.
 
         Raises:
             GGUFError: The file is damaged, or is not a supported model.
+            FileNotFoundError: The source names nothing. Other failures to get a file are `OSError`s too.
         """
+        check_count("max_length", max_length)
         chosen = LoadOptions.parse(**options)
-        checkpoint = load_checkpoint(source, disable_mmap=chosen.disable_mmap)
-        model = MllamaModel._from_checkpoint(checkpoint, chosen)
-        processor = MllamaProcessor(checkpoint.metadata, model.v.config)
-        tokens, rows = len(processor._tokenizer.tokens), model.text_config.embedding_rows
-        if max(tokens, model.text_config.vocab_size) > rows:
-            raise checkpoint.metadata.error(f"token_embd.weight has {rows} rows, too few for the vocabulary")
-        return cls(model, processor, max_length)
+        checkpoint = load_checkpoint(source, chosen.files)
+        try:
+            Settings.parse(checkpoint.defaults, {})
+        except ValueError as error:
+            raise GGUFError(f"{source} has an unfit setting stored with it: {error}") from None
+        # Every check comes before the weights are read.
+        model, processor = MllamaModel._fitting(checkpoint), MllamaProcessor(checkpoint)
+        return cls(model._fill(checkpoint, chosen), processor, max_length, checkpoint.defaults)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: SourceLike,
+        *,
+        gguf_file: str | None = None,
+        subfolder: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load `gguf_file`, or else the usual quantization, from a Hub repository or a folder.
+
+        The other keywords are those of `from_single_file`.
+        """
+        return cls.from_single_file(in_repository(pretrained_model_name_or_path, gguf_file, subfolder), **options)
 
     @classmethod
     def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:
@@ -98,12 +127,14 @@ class MllamaPipeline(DiffusionPipeline):
     ) -> MllamaPipelineOutput:
         """Answer a prompt, a conversation, or a batch of either.
 
+        A model from Ollama's store brings its own defaults in place of those below, and its system message.
+
         Args:
             prompt: A string, or a list of them for a batch.
             image: A path, bytes, PIL image, array or http(s) URL, or a list of them. For a batch, a list with
                 such an entry, or None, for each prompt.
             messages: In place of `prompt`, a conversation in the transformers or OpenAI format, or a list of them.
-            system: A system message to put first.
+            system: A system message to put first. "" is none.
             raw: Skip the chat template and honour special tokens in `prompt`. Otherwise text is only text.
             max_new_tokens: The longest answer. Default 512.
             temperature: 0 is greedy. Default 0.6.
@@ -135,25 +166,11 @@ class MllamaPipeline(DiffusionPipeline):
         messages: Sequence[Message] | Sequence[Sequence[Message]] | None = None,
         system: str | None = None,
         raw: bool = False,
-        max_new_tokens: int = 512,
-        temperature: float = 0.6,
-        top_p: float = 0.9,
-        top_k: int | None = None,
-        min_p: float = 0.0,
-        repetition_penalty: float = 1.0,
-        stop: str | Sequence[str] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
-        **unknown: object,
+        **options: Any,
     ) -> Batch:
-        if unknown:
-            raise TypeError(f"MllamaPipeline got an unexpected keyword argument {next(iter(unknown))!r}")
         start = time.perf_counter()
-        _check_count("max_new_tokens", max_new_tokens)
-        sampler = Sampler(temperature, top_p, top_k, min_p, repetition_penalty)
-        stops = [stop] if isinstance(stop, str) else list(stop or [])
-        if not all(isinstance(text, str) and text for text in stops):
-            raise ValueError(f"stop must be a string or a list of strings, none of them empty, got {stop!r}.")
-
+        settings = Settings.parse(self.config.defaults, options)
         prompts = self._prompts(prompt, image, messages, system, raw)
         generators = list(generator) if isinstance(generator, Sequence) else [generator] * len(prompts)
         if len(generators) != len(prompts):
@@ -168,9 +185,9 @@ class MllamaPipeline(DiffusionPipeline):
                     f"The prompt has {len(tokenized.ids)} tokens, which leaves no room for an answer within "
                     f"max_length={self.config.max_length}. Shorten it, or load with a larger max_length."
                 )
-            answer = Answer(self.processor._tokenizer, min(max_new_tokens, room), stops)
+            answer = Answer(self.processor._tokenizer, min(settings.max_new_tokens, room), settings.stops)
             requests.append(Request(tokenized, answer, own_generator))
-        return Batch(self.model, requests, sampler, time.perf_counter() - start)
+        return Batch(self.model, requests, settings.sampler, time.perf_counter() - start)
 
     def _prompts(self, prompt: Any, image: Any, messages: Any, system: str | None, raw: bool) -> list[Prompt]:
         if (prompt is None) == (messages is None):
@@ -192,9 +209,5 @@ class MllamaPipeline(DiffusionPipeline):
             if raw:
                 return [self.processor._from_raw(text, images) for text, images in entries]
             entries = [([{"role": "user", "content": text}], images) for text, images in entries]
-        return [self.processor._from_messages(chat, images, system) for chat, images in entries]
-
-
-def _check_count(name: str, value: object) -> None:
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number, 1 or more, got {value!r}.")
+        stored = self.config.defaults.get("system")
+        return [self.processor._from_messages(chat, images, system, stored) for chat, images in entries]

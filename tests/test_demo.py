@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from PIL import Image, ImageDraw
 
-from mllama_gguf.loaders.source import DEMO
+from mllama_gguf.loaders.sources import DEMO
 
 QUESTION = "What is in this image?"
 EXAMPLES = Path(__file__).parent.parent / "examples"

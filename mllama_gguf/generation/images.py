@@ -53,7 +53,7 @@ class ImageStore:
 
     def _encode(self, model: MllamaModel, image: TiledImage) -> list[KeyValues]:
         if image.digest not in self._encoded:
-            config = model.v.config
+            config = model._tower.config
             inputs = {name: tensor.to(self._device) for name, tensor in image_inputs([[image]], config).items()}
             varying(inputs["pixel_values"], 2)
             varying(inputs["aspect_ratio_mask"], 2)

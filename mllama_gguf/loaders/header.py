@@ -1,22 +1,25 @@
-"""Reads the header of a GGUF file.
+"""Reads the header of a GGUF file, trusting none of it.
 
 `gguf.GGUFReader` makes a NumPy array of every string, which takes 20 s and 660 MB for Llama 3's vocabulary.
 """
 
+import io
+import itertools
 import math
-import mmap
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from mllama_gguf.errors import GGUFError
 
-Buffer = bytes | bytearray | mmap.mmap
-
 MAX_ENTRIES = 1 << 16  # Of keys, and of tensors. The 90B has 1,500 tensors.
-MAX_ARRAY_LENGTH = 1 << 22  # Llama 3 has 280,147 merges.
+MAX_ITEMS = 1 << 21  # In all arrays together. Llama 3 has 665,000.
+MAX_TEXT_BYTES = 1 << 26  # In all strings together. Llama 3 has 4 million.
+MAX_NAME_LENGTH = 1024
 
 _SCALARS = {
     GGUFValueType.UINT8: "B",
@@ -42,15 +45,22 @@ class TensorInfo:
     nbytes: int
 
 
-class _Cursor:
-    def __init__(self, data: Buffer, at: int) -> None:
-        self.data, self.at = data, at
+class _Reader:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self._items_left, self._text_left = file, MAX_ITEMS, MAX_TEXT_BYTES
+        start = file.read(64)
+        if not start.startswith(b"GGUF"):
+            raise GGUFError(_describe_foreign(start))
+        file.seek(4)
+        if (version := self.number("I")) not in (2, 3):
+            what = "a big-endian file" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
+            raise GGUFError(f"{what} is not supported, only little-endian versions 2 and 3")
+        self._tensor_count = self.count("Q", MAX_ENTRIES, "tensors")
+        self._key_count = self.count("Q", MAX_ENTRIES, "keys")
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        layout = struct.Struct(f"<{count}{code}")
-        values = layout.unpack_from(self.data, self.at)
-        self.at += layout.size
-        return values
+        layout = f"<{count}{code}"
+        return struct.unpack(layout, self.file.read(struct.calcsize(layout)))
 
     def number(self, code: str) -> int:
         return self.numbers(code, 1)[0]
@@ -62,16 +72,24 @@ class _Cursor:
         return count
 
     def strings(self, count: int) -> list[str]:
-        data, at, end, read_length = self.data, self.at, len(self.data), struct.Struct("<Q").unpack_from
+        read, unpack, left = self.file.read, struct.Struct("<Q").unpack, self._text_left
         strings = []
         for _ in range(count):
-            start = at + 8
-            at = start + read_length(data, at)[0]
-            if at > end or at - start > 1 << 26:
-                raise GGUFError(f"a string in the header has an impossible length, or {_CUT_SHORT}")
-            strings.append(data[start:at].decode())
-        self.at = at
+            (length,) = unpack(read(8))
+            if (left := left - length) < 0:
+                raise GGUFError(f"the header claims more text than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+            if len(data := read(length)) < length:
+                raise GGUFError(_CUT_SHORT)
+            strings.append(data.decode())
+        self._text_left = left
         return strings
+
+    def name(self) -> str:
+        """A key's or a tensor's name, which is fit to show in a message."""
+        (name,) = self.strings(1)
+        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+            raise GGUFError(f"the header is damaged: {name[:40]!r} is no name for a key or a tensor")
+        return name
 
     def values(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
@@ -84,47 +102,69 @@ class _Cursor:
         kind = self.number("I")
         if kind != GGUFValueType.ARRAY:
             return self.values(kind, 1)[0]
-        kind = self.number("I")
-        return self.values(kind, self.count("Q", MAX_ARRAY_LENGTH, "items in an array"))
+        kind, count = self.number("I"), self.count("Q", self._items_left, "more items in arrays")
+        self._items_left -= count
+        return self.values(kind, count)
+
+    def keys_and_values(self) -> Iterator[tuple[str, Any]]:
+        return ((self.name(), self.value()) for _ in range(self._key_count))
+
+    def tensors(self) -> Iterator[tuple[str, tuple[tuple[int, ...], int, int]]]:
+        """Each name, with its shape, type number and offset."""
+        for _ in range(self._tensor_count):
+            name = self.name()
+            shape = self.numbers("Q", self.count("I", 4, f"dimensions for {name}"))[::-1]
+            yield name, (shape, self.number("I"), self.number("Q"))
 
 
-def read_header(data: Buffer) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
-    """The metadata, and where each tensor lies. Every tensor is checked to lie inside `data`."""
-    if data[:4] != b"GGUF":
-        raise GGUFError(_describe_foreign(bytes(data[:64])))
+@contextmanager
+def _reading(file: BinaryIO) -> Iterator[_Reader]:
     try:
-        return _parse(_Cursor(data, 4))
+        yield _Reader(file)
     except struct.error:
         raise GGUFError(_CUT_SHORT) from None
     except UnicodeDecodeError:
         raise GGUFError("the header is damaged: it holds text that is not UTF-8") from None
 
 
-def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
-    version = cursor.number("I")
-    if version not in (2, 3):
-        raise GGUFError(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")
-    tensor_count, key_count = cursor.count("Q", MAX_ENTRIES, "tensors"), cursor.count("Q", MAX_ENTRIES, "keys")
-    metadata = {cursor.strings(1)[0]: cursor.value() for _ in range(key_count)}
+def read_key(file: BinaryIO, key: str) -> Any:
+    """One key's value or None, without reading what follows it."""
+    with _reading(file) as reader:
+        return next((value for name, value in reader.keys_and_values() if name == key), None)
 
-    entries = []
-    for _ in range(tensor_count):
-        (name,) = cursor.strings(1)
-        shape = cursor.numbers("Q", cursor.count("I", 4, f"dimensions for {name}"))[::-1]
-        entries.append((name, shape, cursor.number("I"), cursor.number("Q")))
 
+def read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
+    """The metadata, and where each tensor lies: inside the file, and apart from the others."""
+    with _reading(file) as reader:
+        metadata, entries = _unique(reader.keys_and_values(), "key"), _unique(reader.tensors(), "tensor")
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int) or alignment <= 0:
-        raise GGUFError(f"general.alignment is {alignment!r}, not a positive integer")
-    start = cursor.at + -cursor.at % alignment
+    if type(alignment) is not int or alignment <= 0:
+        raise GGUFError(f"general.alignment is {alignment!r:.40}, not a positive integer")
+    start = file.tell() + -file.tell() % alignment
+    size = file.seek(0, io.SEEK_END)
+
     tensors = {}
-    for name, shape, type_number, offset in entries:
-        if name in tensors:
-            raise GGUFError(f"the tensor {name} is listed twice")
-        tensors[name] = info = _locate(name, shape, type_number, start + offset)
-        if info.offset + info.nbytes > len(cursor.data):
-            raise GGUFError(f"{name} ends at byte {info.offset + info.nbytes} of {len(cursor.data)}: {_CUT_SHORT}")
+    for name, (shape, type_number, offset) in entries.items():
+        if offset % alignment:
+            raise GGUFError(f"{name} has the offset {offset}, which the alignment of {alignment} does not divide")
+        tensors[name] = _locate(name, shape, type_number, start + offset)
+    in_order = sorted(tensors.items(), key=lambda item: item[1].offset)
+    for (name, info), (next_name, next_info) in itertools.pairwise(in_order):
+        if info.offset + info.nbytes > next_info.offset:
+            raise GGUFError(f"the header is damaged: {name}, of shape {info.shape}, overlaps {next_name}")
+    for name, info in in_order[-1:]:
+        if (end := info.offset + info.nbytes) > size:
+            raise GGUFError(f"{name} ends at byte {end} of {size}: its offset or shape is damaged, or {_CUT_SHORT}")
     return metadata, tensors
+
+
+def _unique(pairs: Iterator[tuple[str, Any]], what: str) -> dict[str, Any]:
+    found = {}
+    for name, value in pairs:
+        if name in found:
+            raise GGUFError(f"the {what} {name} is listed twice")
+        found[name] = value
+    return found
 
 
 def _locate(name: str, shape: tuple[int, ...], type_number: int, offset: int) -> TensorInfo:
@@ -140,10 +180,19 @@ def _locate(name: str, shape: tuple[int, ...], type_number: int, offset: int) ->
 def _describe_foreign(start: bytes) -> str:
     if not start:
         return "the file is empty"
+    if b"GGUF".startswith(start):
+        return _CUT_SHORT
+    if not any(start):
+        return "the file begins with zeros, as an unfinished download does"
     if start.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the model. Run `git lfs pull`"
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<body")):
         return "this is an HTML page, not the model. Download the file itself"
-    if start[8:10] == b'{"':
+    if start[8:9] == b"{" and not any(start[4:8]):
         return "this is a safetensors file, not a GGUF file"
-    return "this is not a GGUF file"
+    if start.startswith(b"PK\x03\x04"):
+        return "this is a zip archive or a PyTorch checkpoint, not a GGUF file"
+    if start.startswith((b"lmgg", b"fmgg", b"tjgg")):
+        return "this is a GGML file, the format before GGUF"
+    return f"this is not a GGUF file: it begins {start[:32]!r}"

@@ -21,47 +21,71 @@ class TextConfig:
     cross_layers: Sequence[int]
     heads: int
     kv_heads: int
+    head_size: int
     norm_eps: float
     rope_frequencies: Sequence[float]  # Not a buffer, which `.to(dtype)` would round.
-
-    @property
-    def head_size(self) -> int:
-        return self.width // self.heads
+    tied_output: bool = False
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        keys, tensors = checkpoint.metadata, checkpoint.tensors
-        width, heads = keys.size("mllama.embedding_length"), keys.size("mllama.attention.head_count")
-        kv_heads = keys.size("mllama.attention.head_count_kv", heads)
-        if width % (2 * heads) or heads % kv_heads:
+        keys, tensors, prefix = checkpoint.metadata, checkpoint.tensors, checkpoint.architecture
+        if keys.get(f"{prefix}.expert_count", int, 0):
+            raise keys.error("this is a mixture of experts, which is not supported")
+        width, heads = keys.size(f"{prefix}.embedding_length"), keys.size(f"{prefix}.attention.head_count")
+        kv_heads = keys.size(f"{prefix}.attention.head_count_kv", heads)
+        head_size = keys.size(f"{prefix}.attention.key_length", 1 if width % heads else width // heads, limit=4096)
+        if head_size % 2 or heads % kv_heads:
             raise keys.error(f"{heads} heads and {kv_heads} key heads do not fit a width of {width}")
-        layers = keys.size("mllama.block_count", limit=MAX_LAYERS)
-        cross_layers = sorted(set(keys.get_list("mllama.attention.cross_attention_layers", int)))
-        if not 0 < len(cross_layers) < layers or cross_layers[0] < 0 or cross_layers[-1] >= layers:
-            raise keys.error(f"the cross-attention layers {cross_layers[:32]} do not fit {layers} layers")
-        if "output.weight" not in tensors:
-            raise keys.error("the tensor output.weight is missing")
 
-        head_size = width // heads
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-        frequencies = 1 / keys.positive("mllama.rope.freq_base", 500000.0) ** exponents
-        if divisors := tensors.get("rope_freqs.weight"):  # The file's only record of rope scaling.
-            if divisors.shape != frequencies.shape:
-                raise keys.error(f"rope_freqs.weight has the shape {divisors.shape}, expected ({head_size // 2},)")
-            frequencies /= divisors.floats()
+        layers, cross_layers = keys.size(f"{prefix}.block_count", limit=MAX_LAYERS), []
+        if prefix == "mllama":
+            cross_layers = sorted(set(keys.get_list("mllama.attention.cross_attention_layers", int)))
+            if not 0 < len(cross_layers) < layers or cross_layers[0] < 0 or cross_layers[-1] >= layers:
+                raise keys.error(f"the cross-attention layers {cross_layers[:32]} do not fit {layers} layers")
+
+        if "token_embd.weight" not in tensors:
+            raise checkpoint.tensor_error("token_embd.weight", "is missing")
+        rows = tensors["token_embd.weight"].shape[0]
+        vocab_size = tensors.get("output.weight", tensors["token_embd.weight"]).shape[0]
+        if max(vocab_size, len(keys.get_list("tokenizer.ggml.tokens", str, []))) > rows:
+            raise checkpoint.tensor_error("token_embd.weight", f"has {rows} rows, too few for the vocabulary")
 
         return cls(
-            vocab_size=tensors["output.weight"].shape[0],
-            embedding_rows=tensors["token_embd.weight"].shape[0],
+            vocab_size=vocab_size,
+            embedding_rows=rows,
             width=width,
-            ffn_width=keys.size("mllama.feed_forward_length"),
+            ffn_width=keys.size(f"{prefix}.feed_forward_length"),
             layers=layers,
             cross_layers=cross_layers,
             heads=heads,
             kv_heads=kv_heads,
-            norm_eps=keys.positive("mllama.attention.layer_norm_rms_epsilon", 1e-5),
-            rope_frequencies=frequencies.tolist(),
+            head_size=head_size,
+            norm_eps=keys.positive(f"{prefix}.attention.layer_norm_rms_epsilon", 1e-5),
+            rope_frequencies=_rope_frequencies(checkpoint, head_size),
+            tied_output=prefix == "llama" and "output.weight" not in tensors,
         )
+
+
+def _rope_frequencies(checkpoint: Checkpoint, head_size: int) -> list[float]:
+    keys, rope = checkpoint.metadata, f"{checkpoint.architecture}.rope"
+    if (turned := keys.size(f"{rope}.dimension_count", head_size)) != head_size:
+        raise keys.error(f"{rope}.dimension_count is {turned}, but a head has {head_size} dimensions")
+    base = keys.positive(f"{rope}.freq_base", 500000.0 if checkpoint.architecture == "mllama" else 10000.0)
+    frequencies = 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+
+    scaling = keys.get(f"{rope}.scaling.type", str, "linear")
+    if scaling == "linear":
+        older = keys.get(f"{rope}.scale_linear", float, 1.0)
+        frequencies /= keys.get(f"{rope}.scaling.factor", float, older) or 1  # 0 means none.
+    elif scaling != "none":
+        raise keys.error(f"rope scaling of type {scaling!r:.80} is not supported")
+    if divisors := checkpoint.tensors.get("rope_freqs.weight"):  # The only record of Llama 3's scaling.
+        if divisors.shape != frequencies.shape:
+            raise keys.error(f"rope_freqs.weight has the shape {divisors.shape}, expected ({head_size // 2},)")
+        frequencies /= divisors.floats()
+    if not (frequencies.isfinite() & (frequencies >= 0)).all():
+        raise keys.error("the rope scaling, in the keys or in rope_freqs.weight, is not positive")
+    return frequencies.tolist()
 
 
 @dataclass(frozen=True)
@@ -88,8 +112,10 @@ class VisionConfig:
         return [(r, c) for r in range(1, self.max_tiles + 1) for c in range(1, self.max_tiles // r + 1)]
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> Self:
-        keys = checkpoint.metadata
+    def read(cls, checkpoint: Checkpoint) -> Self | None:
+        if checkpoint.vision is None:
+            return None
+        keys = checkpoint.vision.metadata
         config = cls(
             width=keys.size("mllama.vision.embedding_length"),
             ffn_width=keys.size("mllama.vision.feed_forward_length"),

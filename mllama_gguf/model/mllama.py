@@ -1,6 +1,5 @@
 """The whole model, behind one `forward`."""
 
-import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -11,14 +10,14 @@ from diffusers.utils import BaseOutput
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.loaders import Checkpoint, load_checkpoint
+from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_checkpoint
 from mllama_gguf.model.cache import Cache, ImageMemory, KeyValues
 from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
 from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.model.vision import VisionTower
-from mllama_gguf.model.weights import assign_weights
+from mllama_gguf.model.weights import assign_weights, misfits
 
 
 @dataclass
@@ -28,16 +27,17 @@ class MllamaModelOutput(BaseOutput):
 
 
 class MllamaModel(ModelMixin, ConfigMixin):
-    """Llama 3.2 Vision. Load one with `from_single_file`."""
+    """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
 
     _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
 
     @register_to_config
-    def __init__(self, text: dict[str, Any], vision: dict[str, Any]) -> None:
+    def __init__(self, text: dict[str, Any], vision: dict[str, Any] | None) -> None:
         super().__init__()
         self.text_config = config = TextConfig(**text)
-        self.v = VisionTower(VisionConfig(**vision))
-        self.mm = nn.Linear(self.v.config.width * (1 + len(self.v.config.taps)), config.width)
+        self.v = VisionTower(VisionConfig(**vision)) if vision else None
+        if self.v is not None:
+            self.mm = nn.Linear(self.v.config.width * (1 + len(self.v.config.taps)), config.width)
         self.token_embd = nn.Embedding(config.embedding_rows, config.width)
         self.blk = nn.ModuleList(
             CrossAttentionLayer(config) if index in config.cross_layers else SelfAttentionLayer(config)
@@ -45,25 +45,57 @@ class MllamaModel(ModelMixin, ConfigMixin):
         )
         self.output_norm = nn.RMSNorm(config.width, config.norm_eps)
         self.output = nn.Linear(config.width, config.vocab_size, bias=False)
+        if config.tied_output:
+            self.output.weight = self.token_embd.weight
 
     @classmethod
-    def from_single_file(cls, source: str | os.PathLike[str], **options: Any) -> Self:
+    def from_single_file(cls, source: SourceLike, **options: Any) -> Self:
         """Load a GGUF file. The keywords are those of `MllamaPipeline.from_single_file`, less `max_length`."""
         chosen = LoadOptions.parse(**options)
-        return cls._from_checkpoint(load_checkpoint(source, disable_mmap=chosen.disable_mmap), chosen)
+        checkpoint = load_checkpoint(source, chosen.files)
+        return cls._fitting(checkpoint)._fill(checkpoint, chosen)
 
     @classmethod
-    def _from_checkpoint(cls, checkpoint: Checkpoint, options: LoadOptions) -> Self:
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: SourceLike,
+        *,
+        gguf_file: str | None = None,
+        subfolder: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load a GGUF file from a Hub repository or a folder, as `MllamaPipeline.from_pretrained` does."""
+        return cls.from_single_file(in_repository(pretrained_model_name_or_path, gguf_file, subfolder), **options)
+
+    @classmethod
+    def _empty(cls, checkpoint: Checkpoint) -> Self:
+        """The model that the checkpoint's keys describe, on the meta device."""
         text, vision = TextConfig.read(checkpoint), VisionConfig.read(checkpoint)
         with torch.device("meta"):
-            model = cls(asdict(text), asdict(vision))
-        assign_weights(model, checkpoint, options.kernels)
-        if not model.v.empty_tiles_are_alike():
+            return cls(asdict(text), vision and asdict(vision))
+
+    @classmethod
+    def _fitting(cls, checkpoint: Checkpoint) -> Self:
+        """An empty model, or an error if the checkpoint's tensors do not fit it."""
+        model = cls._empty(checkpoint)
+        if error := next(misfits(model, checkpoint), None):
+            raise error
+        return model
+
+    def _fill(self, checkpoint: Checkpoint, options: LoadOptions) -> Self:
+        assign_weights(self, checkpoint, options.kernels)
+        if self.v is not None and not self.v.empty_tiles_are_alike():
             warn_once(f"{checkpoint.metadata.path} embeds each empty tile differently, so small images are slower.")
-            model.v.config = replace(vision, alike_empty_tiles=False)
-            model.register_to_config(vision=asdict(model.v.config))
-        nn.Module.to(model, options.device, options.dtype)  # ModelMixin's own warns about any dtype.
-        return model.eval()
+            self.v.config = replace(self.v.config, alike_empty_tiles=False)
+            self.register_to_config(vision=asdict(self.v.config))
+        nn.Module.to(self, options.device, options.dtype)  # ModelMixin's own warns about any dtype.
+        return self.eval()
+
+    @property
+    def _tower(self) -> VisionTower:
+        if self.v is None:
+            raise ValueError("This model was loaded without a vision tower, so it takes no pixel_values.")
+        return self.v
 
     def _bytes_per_step(self, *, with_images: bool) -> int:
         """The size of the weights that one decoding step reads."""
@@ -106,7 +138,7 @@ class MllamaModel(ModelMixin, ConfigMixin):
                 if cross_attention_mask is None:
                     raise ValueError("Text with pixel_values needs a cross_attention_mask.")
                 tiles = cross_attention_mask.bool().flatten(2)
-                images = ImageMemory(layers, tiles.repeat_interleave(self.v.config.tile_tokens, dim=2))
+                images = ImageMemory(layers, tiles.repeat_interleave(self._tower.config.tile_tokens, dim=2))
             if input_ids is None:
                 raise ValueError("The model needs input_ids.")
 
@@ -118,7 +150,8 @@ class MllamaModel(ModelMixin, ConfigMixin):
     def _encode(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> list[KeyValues]:
         # A slot without an image counts as one real tile, so that its attention has keys. No text sees it.
         real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
-        features = self.mm(self.v(pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1)))
+        features = self._tower(pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1))
+        features = self.mm(features)
         features = features.reshape(pixels.shape[0], -1, features.shape[-1])
         return [layer.remember(features) for layer in self.blk if isinstance(layer, CrossAttentionLayer)]
 

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from mllama_gguf.errors import warn_once
+from mllama_gguf.loaders import FileOptions, HubOptions, SourceLike
 from mllama_gguf.quant.layers import Kernels, check_kernels
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -17,7 +18,7 @@ class LoadOptions:
     device: torch.device
     dtype: torch.dtype
     kernels: Kernels
-    disable_mmap: bool
+    files: FileOptions
 
     @classmethod
     def parse(
@@ -26,6 +27,8 @@ class LoadOptions:
         dtype: torch.dtype | None = None,
         device: str | int | torch.device | None = None,
         kernels: Kernels = "auto",
+        projector: SourceLike | None = None,
+        layout: str | None = None,
         disable_mmap: bool = False,
         torch_dtype: torch.dtype | None = None,
         # As in diffusers, the rest concern downloads and have no effect on a local file.
@@ -49,7 +52,8 @@ class LoadOptions:
             raise ValueError(f"dtype must be one of {_DTYPES}, got {dtype!r}.")
         if kernels == "auto" and device.type != "cpu":
             warn_once(f"mllama_gguf has no fast kernels for {device.type}, and is using plain PyTorch operators.")
-        return cls(device, dtype, kernels, disable_mmap)
+        hub = HubOptions(revision, token, cache_dir, local_files_only, force_download)
+        return cls(device, dtype, kernels, FileOptions(projector, layout, disable_mmap, hub))
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:

@@ -23,7 +23,7 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 def attend(q: Tensor, memory: KeyValues, visible: Tensor) -> Tensor:
-    """Attention `[B, S, D]` of `q` `[B, S, H, E]` over the slots that bool `visible` `[B, S, slots]` allows."""
+    """Attention `[B, S, H * E]` of `q` `[B, S, H, E]` over the slots that bool `visible` `[B, S, slots]` allows."""
     if q.shape[1] == 1:
         # The queries that share a key head are the rows of one product, so its keys are read once.
         rows = q[:, 0].unflatten(1, (memory.keys.shape[1], -1))
@@ -55,10 +55,10 @@ class DecoderLayer(nn.Module):
 class SelfAttentionLayer(DecoderLayer):
     def __init__(self, config: TextConfig) -> None:
         super().__init__(config)
-        self.attn_q = nn.Linear(config.width, config.width, bias=False)
+        self.attn_q = nn.Linear(config.width, config.heads * config.head_size, bias=False)
         self.attn_k = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
         self.attn_v = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
-        self.attn_output = nn.Linear(config.width, config.width, bias=False)
+        self.attn_output = nn.Linear(config.heads * config.head_size, config.width, bias=False)
 
     def forward(
         self, x: Tensor, positions: Tensor, rotation: Tensor, visible: Tensor, cache: KeyValues | None
@@ -81,10 +81,10 @@ class SelfAttentionLayer(DecoderLayer):
 class CrossAttentionLayer(DecoderLayer):
     def __init__(self, config: TextConfig) -> None:
         super().__init__(config)
-        self.cross_attn_q_proj = nn.Linear(config.width, config.width, bias=False)
+        self.cross_attn_q_proj = nn.Linear(config.width, config.heads * config.head_size, bias=False)
         self.cross_attn_k_proj = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
         self.cross_attn_v_proj = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
-        self.cross_attn_o_proj = nn.Linear(config.width, config.width, bias=False)
+        self.cross_attn_o_proj = nn.Linear(config.heads * config.head_size, config.width, bias=False)
         self.cross_attn_q_norm = nn.RMSNorm(config.head_size, config.norm_eps)
         self.cross_attn_k_norm = nn.RMSNorm(config.head_size, config.norm_eps)
         self.cross_attn_attn_gate = nn.Parameter(torch.zeros(1))

@@ -1,9 +1,12 @@
 """Gives a model built on the meta device the tensors of a checkpoint."""
 
+from collections.abc import Iterator
+
 import torch
 from gguf import GGMLQuantizationType
 from torch import nn
 
+from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import Checkpoint, StoredTensor
 from mllama_gguf.model.vision import VisionLayer
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear
@@ -13,35 +16,52 @@ def _file_name(parameter: str) -> str:
     return parameter.replace("global_blk", "global.blk").replace(".table.", ".").replace("mm.", "mm.0.")
 
 
-def assign_weights(model: nn.Module, checkpoint: Checkpoint, kernels: Kernels) -> None:
-    """Matrices stay as the file has them, on its map. Vectors become float32."""
+def _tensors_for(model: nn.Module, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name != "rope_freqs.weight"}
+    one = StoredTensor.computed(lambda: torch.ones(1, dtype=torch.float32), (1,))
     for path, module in model.named_modules():
         if isinstance(module, VisionLayer) and not module.gated:
-            tensors |= {f"{path}.{gate}": StoredTensor.of(torch.ones(1)) for gate in ("attn_gate", "ffn_gate")}
-    _check_fit(model, tensors, checkpoint)
-
-    for path, module in list(model.named_modules()):
-        own = {name: tensors[_file_name(f"{path}.{name}")] for name, _ in module.named_parameters(recurse=False)}
-        if isinstance(module, nn.Linear | nn.Embedding) and own["weight"].qtype != GGMLQuantizationType.F32:
-            packed, qtype = own["weight"].packed(), own["weight"].qtype
-            if isinstance(module, nn.Embedding):
-                model.set_submodule(path, QuantEmbedding(packed, qtype))
-            else:
-                bias = own["bias"].floats() if "bias" in own else None
-                model.set_submodule(path, QuantLinear(packed, qtype, bias, kernels))
-        else:
-            for name, tensor in own.items():
-                setattr(module, name, nn.Parameter(tensor.floats(), requires_grad=False))
+            tensors |= {f"{path}.{gate}": one for gate in ("attn_gate", "ffn_gate")}
+    return tensors
 
 
-def _check_fit(model: nn.Module, tensors: dict[str, StoredTensor], checkpoint: Checkpoint) -> None:
-    error = checkpoint.metadata.error
+def misfits(model: nn.Module, checkpoint: Checkpoint) -> Iterator[GGUFError]:
+    """An error for each tensor that is missing, surplus or of the wrong shape."""
+    tensors = _tensors_for(model, checkpoint)
     shapes = {_file_name(name): tuple(parameter.shape) for name, parameter in model.named_parameters()}
     for name, shape in shapes.items():
         if name not in tensors:
-            raise error(f"the tensor {name} is missing")
-        if tensors[name].shape != shape:
-            raise error(f"{name} has the shape {tensors[name].shape}, but the file's keys imply {shape}")
-    if surplus := sorted(tensors.keys() - shapes.keys()):
-        raise error(f"the tensor {surplus[0]} has no place in the model")
+            yield checkpoint.tensor_error(name, "is missing")
+        elif tensors[name].shape != shape:
+            yield checkpoint.tensor_error(name, f"has the shape {tensors[name].shape}, but the keys imply {shape}")
+    for name in sorted(tensors.keys() - shapes.keys()):
+        yield checkpoint.tensor_error(name, "has no place in the model")
+
+
+def assign_weights(model: nn.Module, checkpoint: Checkpoint, kernels: Kernels) -> None:
+    """Matrices stay as the file has them, on its map. Vectors become float32. Tied weights stay one parameter."""
+    tensors = _tensors_for(model, checkpoint)
+    # A tied parameter is listed once, under its first name.
+    stored = {parameter: tensors[_file_name(name)] for name, parameter in model.named_parameters()}
+    loaded: dict[nn.Parameter, nn.Parameter] = {}
+
+    def load(parameter: nn.Parameter, *, packed: bool = False) -> nn.Parameter:
+        if parameter not in loaded:
+            tensor = stored[parameter]
+            loaded[parameter] = nn.Parameter(tensor.packed() if packed else tensor.floats(), requires_grad=False)
+        return loaded[parameter]
+
+    for path, module in list(model.named_modules()):
+        own = dict(module.named_parameters(recurse=False))
+        if isinstance(module, nn.Linear | nn.Embedding) and stored[own["weight"]].qtype != GGMLQuantizationType.F32:
+            weight, qtype = load(own["weight"], packed=True), stored[own["weight"]].qtype
+            layer: nn.Module
+            if isinstance(module, nn.Embedding):
+                layer = QuantEmbedding(weight, qtype)
+            else:
+                layer = QuantLinear(weight, qtype, load(own["bias"]) if "bias" in own else None, kernels)
+            layer.weight = weight
+            model.set_submodule(path, layer)
+        else:
+            for name, parameter in own.items():
+                setattr(module, name, load(parameter))

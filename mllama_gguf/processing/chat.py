@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 import time
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.processing.messages import Turn
-from mllama_gguf.processing.tokenizer import BOS, END_HEADER, END_OF_TURN, START_HEADER, Tokenizer
+from mllama_gguf.processing.tokenizer import BOS, END_HEADER, END_OF_TURN, IMAGE, START_HEADER, Tokenizer
 
 
 class _Refusal(ValueError):
@@ -21,6 +22,8 @@ class _Refusal(ValueError):
 def encode_chat(turns: list[Turn], tokenizer: Tokenizer, template: str) -> list[int]:
     """Ids up to where the assistant's answer starts, by `template` or else by Llama 3's format."""
     if not template:
+        if not tokenizer.is_llama_3:
+            raise ValueError("The file has no chat template. Give the whole prompt, with raw=True or --raw.")
         return _encode_built_in(turns, tokenizer)
     images = sum(turn.parts.count(None) for turn in turns)
     try:
@@ -30,7 +33,7 @@ def encode_chat(turns: list[Turn], tokenizer: Tokenizer, template: str) -> list[
         if images and any(turn.role == "system" for turn in turns):
             return _encode_built_in(turns, tokenizer)
         raise
-    if ids.count(tokenizer.image_id) != images:
+    if sum(token == tokenizer.image_id for token in ids) != images:
         warn_once("The file's chat template does not place each image once. Using Llama 3's format instead.")
         return _encode_built_in(turns, tokenizer)
     return ids
@@ -40,11 +43,11 @@ def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer) -> list[int]:
     def header(role: str) -> list[int]:
         return tokenizer.encode_raw(f"{START_HEADER}{role}{END_HEADER}\n\n")
 
-    ids = [tokenizer.bos_id]
+    ids = [tokenizer.special[BOS]]
     for turn in turns:
         ids += header(turn.role)
         for part in turn.parts:
-            ids += [tokenizer.image_id] if part is None else tokenizer.encode(part)
+            ids += [tokenizer.special[IMAGE]] if part is None else tokenizer.encode(part)
         ids.append(tokenizer.special[END_OF_TURN])
     return ids + header("assistant")
 
@@ -60,12 +63,18 @@ def _encode_by_template(turns: list[Turn], tokenizer: Tokenizer, template: str) 
             return "".join(filter(None, turn.parts)).translate(hide)
         return [{"type": "image"} if p is None else {"type": "text", "text": p.translate(hide)} for p in turn.parts]
 
+    def role(turn: Turn) -> str:
+        return "tool" if turn.role == "ipython" and not tokenizer.is_llama_3 else turn.role
+
+    def spelling(token: int | None) -> str:
+        return "" if token is None else tokenizer.tokens[token]
+
     try:
         text = _compile(template).render(
-            messages=[{"role": turn.role, "content": content(turn)} for turn in turns],
+            messages=[{"role": role(turn), "content": content(turn)} for turn in turns],
             add_generation_prompt=True,
-            bos_token=BOS,
-            eos_token=END_OF_TURN,
+            bos_token=spelling(tokenizer.bos_id),
+            eos_token=END_OF_TURN if tokenizer.image_id else spelling(tokenizer.eos_id),
         )
     except _Refusal:
         raise
@@ -90,4 +99,6 @@ def _compile(template: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = _to_json
+    # transformers' `generation` block only marks the answers for training.
+    template = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", template)
     return sandbox.from_string(template, globals={"raise_exception": _refuse, "strftime_now": time.strftime})

@@ -4,20 +4,35 @@ import base64
 import io
 import os
 import string
+import struct
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.processing.decoding import check_size, decode
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | torch.Tensor
 
 MAX_DOWNLOAD_BYTES = 128 << 20
 DOWNLOAD_TIMEOUT = 30
+
+# What sets a picture upright, by its EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def open_picture(image: ImageLike) -> Image.Image:
@@ -51,12 +66,11 @@ def _download(url: str) -> bytes:
     return data
 
 
-def _decode(file: io.BufferedIOBase, name: str) -> Image.Image:
+def _decode(file: BinaryIO, name: str) -> Image.Image:
+    picture = decode(file, name)
     try:
-        return _as_shown(Image.open(file))  # type: ignore[arg-type]
-    except UnidentifiedImageError:
-        raise ValueError(f"{name} is not a picture in a format that Pillow reads.") from None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        return _as_shown(picture)
+    except ValueError as error:
         raise ValueError(f"{name} cannot be read as a picture: {error}") from error
 
 
@@ -69,6 +83,7 @@ def _from_array(array: np.ndarray[Any, Any] | torch.Tensor) -> Image.Image:
         array = array[..., 0]
     if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in (3, 4))):
         raise ValueError(f"An image array has a height, a width and 1, 3 or 4 channels, got the shape {array.shape}.")
+    check_size((array.shape[1], array.shape[0]), "The image array")
     top = 1 if array.dtype.kind in "fb" else 65535 if array.dtype == np.uint16 else 255
     if not 0 <= array.min() <= array.max() <= top:
         raise ValueError(f"An image array of {array.dtype} holds 0 to {top}, got {array.min()} to {array.max()}.")
@@ -76,11 +91,47 @@ def _from_array(array: np.ndarray[Any, Any] | torch.Tensor) -> Image.Image:
 
 
 def _as_shown(picture: Image.Image) -> Image.Image:
-    if 0 in picture.size:
-        raise ValueError(f"The picture is empty: its size is {picture.size}.")
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion clips at 255.
-        picture = _from_array(np.asarray(picture).clip(0, 65535).astype(np.uint16))
+    check_size(picture.size, "The picture")
+    picture.load()  # A TIFF turns itself as it loads, and drops its tag.
+    if (turn := _TURNS.get(_orientation(picture))) is not None:
+        picture = picture.transpose(turn)
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        picture = _deep_grey(picture)
+    elif picture.mode == "CMYK" and picture.info.get("icc_profile"):
+        picture = _from_inks(picture)
+    elif picture.mode == "La":
+        picture = picture.convert("LA")
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _orientation(picture: Image.Image) -> Any:
+    """Not `ImageOps.exif_transpose`, which copies every picture, and fails on damage to any other tag."""
+    try:
+        return picture.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):
+        warn_once("A picture's EXIF data is damaged, so it is not turned upright.")
+        return None
+
+
+def _deep_grey(picture: Image.Image) -> Image.Image:
+    """More than 8 bits, which Pillow's own conversion clips at 255. Only 16-bit modes say where white is."""
+    values = np.nan_to_num(np.asarray(picture), posinf=0)
+    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(picture.mode, (65535,))
+    peak = float(values.max())
+    white = next((white for white in whites if peak < 1.1 * white), peak)  # Floats overshoot a little.
+    grey = np.rint(values.clip(0, white) * np.float32(255 / white)).astype(np.uint8)
+    if isinstance(clear := picture.info.get("transparency"), int):
+        grey[values == clear] = 255
+    return Image.fromarray(grey)
+
+
+def _from_inks(picture: Image.Image) -> Image.Image:
+    """Without its profile, a picture made for print comes out garish."""
+    try:
+        profile = io.BytesIO(picture.info["icc_profile"])
+        return ImageCms.profileToProfile(picture, profile, ImageCms.createProfile("sRGB"), outputMode="RGB") or picture
+    except ImageCms.PyCMSError:
+        warn_once("A CMYK picture's colour profile cannot be read, so its colours are approximate.")
+        return picture

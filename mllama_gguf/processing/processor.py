@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mllama_gguf.loaders import Metadata
+from mllama_gguf.errors import GGUFError
+from mllama_gguf.loaders import Checkpoint
 from mllama_gguf.model import VisionConfig
 from mllama_gguf.processing.chat import encode_chat
-from mllama_gguf.processing.messages import Message, read_messages
+from mllama_gguf.processing.messages import Message, Turn, read_messages
 from mllama_gguf.processing.pictures import ImageLike, open_picture
 from mllama_gguf.processing.prompt import Prompt, image_spans
 from mllama_gguf.processing.tiling import image_inputs, tile_picture
@@ -41,10 +42,10 @@ class ModelInputs(dict[str, Tensor]):
 class MllamaProcessor:
     """Makes the model's inputs from text and pictures."""
 
-    def __init__(self, keys: Metadata, config: VisionConfig) -> None:
-        self._tokenizer = Tokenizer(keys)
-        self._template = keys.get("tokenizer.chat_template", str, "")
-        self._config = config
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer = Tokenizer(checkpoint.metadata)
+        self._template = checkpoint.metadata.get("tokenizer.chat_template", str, "")
+        self._config, self._why_blind = VisionConfig.read(checkpoint), checkpoint.why_blind
 
     def __call__(
         self, text: str | Sequence[str], images: Images | Sequence[Images] = None, *, return_tensors: str = "pt"
@@ -53,7 +54,7 @@ class MllamaProcessor:
 
         Args:
             text: Raw text in which special tokens count, with one `<|image|>` for each image. A BOS is added
-                if there is none. A list is a batch, padded on the left.
+                if there is none and the model expects one. A list is a batch, padded on the left.
             images: An image or a list of them. For a batch, a list with such an entry, or None, for each text.
             return_tensors: Only "pt", for code written against transformers.
         """
@@ -72,7 +73,7 @@ class MllamaProcessor:
         present = torch.arange(length) >= torch.tensor(padding)[:, None]
         inputs = ModelInputs(input_ids=torch.tensor(ids), attention_mask=present.long())
         if any(prompt.images for prompt in prompts):
-            inputs |= image_inputs([prompt.images for prompt in prompts], self._config)
+            inputs |= image_inputs([prompt.images for prompt in prompts], self._vision())
             real_tiles = inputs["aspect_ratio_mask"]
             visible = real_tiles.new_zeros(len(prompts), length, *real_tiles.shape[1:])
             for row, (pad, prompt) in enumerate(zip(padding, prompts, strict=True)):
@@ -86,16 +87,36 @@ class MllamaProcessor:
             raise TypeError(f"A prompt is a string, got {type(text).__name__}.")
         return self._prompt(self._tokenizer.encode_raw(text), images)
 
-    def _from_messages(self, messages: Sequence[Message], images: list[ImageLike], system: str | None) -> Prompt:
+    def _from_messages(
+        self,
+        messages: Sequence[Message],
+        images: list[ImageLike],
+        system: str | None,
+        default_system: str | None = None,
+    ) -> Prompt:
         turns, images = read_messages(messages, images, system)
+        if default_system and system is None and turns[0].role != "system":
+            turns.insert(0, Turn("system", [default_system]))
+        if images:
+            self._vision()  # Its error is clearer than a template's.
         return self._prompt(encode_chat(turns, self._tokenizer, self._template), images)
 
     def _prompt(self, ids: list[int], images: list[ImageLike]) -> Prompt:
-        if self._tokenizer.bos_id not in ids:
-            ids = [self._tokenizer.bos_id, *ids]
+        bos = self._tokenizer.bos_id
+        if bos is not None and bos not in ids and (self._tokenizer.adds_bos or not ids):
+            ids = [bos, *ids]
+        if not ids:
+            raise ValueError("The prompt is empty, and this model has no BOS to begin from.")
+        if images:
+            self._vision()
         spans = image_spans(ids, self._tokenizer.image_id)
         if len(spans) != len(images):
             raise ValueError(f"The text has {len(spans)} {IMAGE} tokens, but {len(images)} images were given.")
         if len(images) > MAX_IMAGES:
             raise ValueError(f"The prompt has {len(images)} images, and the limit is {MAX_IMAGES}.")
-        return Prompt(ids, [tile_picture(open_picture(image), self._config) for image in images], spans)
+        return Prompt(ids, [tile_picture(open_picture(image), self._vision()) for image in images], spans)
+
+    def _vision(self) -> VisionConfig:
+        if self._config is None:
+            raise GGUFError(self._why_blind)
+        return self._config

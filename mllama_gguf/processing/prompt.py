@@ -13,7 +13,7 @@ class Prompt:
     spans: list[range]  # For each image, the positions that see it.
 
 
-def image_spans(ids: list[int], image_id: int) -> list[range]:
+def image_spans(ids: list[int], image_id: int | None) -> list[range]:
     """An image is visible from its token to the next image's. Adjacent ones end together, the last ones never."""
     spans: list[range] = []
     for position in reversed([index for index, token in enumerate(ids) if token == image_id]):

@@ -1,22 +1,21 @@
-"""Llama 3's byte-level BPE, built from the vocabulary in a file."""
+"""Byte-level BPE, built from the vocabulary in a file."""
 
 import re
+from collections.abc import Callable, Iterable
 
 import tokenizers
 from gguf import TokenType
 from tokenizers import pre_tokenizers
 
+from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import Metadata
+from mllama_gguf.processing.splitting import LLAMA_3, SPLITTINGS, Splitting
 
 BOS, IMAGE = "<|begin_of_text|>", "<|image|>"
 END_OF_TURN, START_HEADER, END_HEADER = "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"
-_STOPS = ("<|end_of_text|>", "<|eom_id|>", END_OF_TURN)  # Old files list only the last.
-
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_NAMES_OF_WORDS = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe")
+_LLAMA_3_TOKENS = (BOS, END_OF_TURN, START_HEADER, END_HEADER)
+# Files often list only one of the tokens that end an answer.
+_STOPS = ("<|end_of_text|>", "<|eom_id|>", END_OF_TURN, "<|endoftext|>", "<|im_end|>")
 
 # The vocabulary spells a printable byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -27,68 +26,108 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, keys: Metadata) -> None:
-        kind, words = keys.get("tokenizer.ggml.model", str), keys.get("tokenizer.ggml.pre", str, "llama-bpe")
-        if kind != "gpt2" or words not in _NAMES_OF_WORDS:
-            raise keys.error(f"the tokenizer is {kind!r} with {words!r} splitting, which is not Llama 3's")
+        if (kind := keys.get("tokenizer.ggml.model", str)) != "gpt2":
+            what = "SentencePiece" if kind == "llama" else f"{kind!r:.80}"
+            raise keys.error(f"the tokenizer is {what}, and only byte-level BPE is supported")
         self.tokens = keys.get_list("tokenizer.ggml.tokens", str)
         types = keys.get_list("tokenizer.ggml.token_type", int)
         if len(types) != len(self.tokens):
             raise keys.error(f"the vocabulary has {len(self.tokens)} tokens but {len(types)} token types")
 
         ordinary: dict[str, int] = {}
+        self._added: dict[str, int] = {}  # Plain text that is matched before words are cut, such as runs of spaces.
         self.special: dict[str, int] = {}
         for index, (token, token_type) in enumerate(zip(self.tokens, types, strict=True)):
             if token_type == TokenType.NORMAL:
                 ordinary[token] = index
             elif token and token_type != TokenType.UNUSED:
-                self.special[token] = index
-        for token in (BOS, IMAGE, END_OF_TURN, START_HEADER, END_HEADER):
-            if token not in self.special:
-                raise keys.error(f"the vocabulary lacks the special token {token}")
-        if not _BYTES.keys() <= ordinary.keys():
-            raise keys.error("the vocabulary lacks a token for some bytes")
-
-        self.bos_id, self.image_id = self.special[BOS], self.special[IMAGE]
-        self.pad_id = self.special.get("<|finetune_right_pad_id|>", self.special[END_OF_TURN])
-        self.stop_ids = frozenset(
-            [
-                *(self.special[token] for token in _STOPS if token in self.special),
-                *keys.get_list("tokenizer.ggml.eos_token_ids", int, []),
-                keys.get("tokenizer.ggml.eos_token_id", int, self.special[END_OF_TURN]),
-            ]
-        )
+                plain = token_type == TokenType.USER_DEFINED and not token.startswith(("<", "["))
+                (self._added if plain else self.special)[token] = index
         self._silent = frozenset(index for index in self.special.values() if types[index] != TokenType.USER_DEFINED)
-        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len)[::-1]))})")
+        self._special_pattern, self._added_pattern = _any_of(self.special), _any_of(self._added)
+        self._lost_bytes = frozenset(byte for spelling, byte in _BYTES.items() if spelling not in ordinary)
 
-        merges = [merge.partition(" ")[::2] for merge in keys.get_list("tokenizer.ggml.merges", str)]
-        try:
-            self._bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ordinary, merges, ignore_merges=True))
-        except Exception as error:  # The library raises nothing narrower.
-            raise keys.error(f"the merges do not fit the vocabulary ({error})") from None
-        self._bpe.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
+        if keys.get("general.architecture", str) == "mllama":
+            for token in (*_LLAMA_3_TOKENS, IMAGE):
+                if token not in self.special:
+                    raise keys.error(f"the vocabulary lacks the special token {token}")
+        self.is_llama_3 = self.special.keys() >= set(_LLAMA_3_TOKENS)
+        splitting = self._splitting(keys)
+        self._bpe = _build(keys, ordinary, splitting)
+
+        self.image_id = self.special.get(IMAGE) if keys.get("general.architecture", str) == "mllama" else None
+        self.bos_id = self.special[BOS] if self.is_llama_3 else self._named(keys, "bos")
+        self.eos_id = self._named(keys, "eos")
+        self.pad_id = self.special.get("<|finetune_right_pad_id|>", self.special.get(END_OF_TURN, self.eos_id or 0))
+        # Ollama's converter writes false for Llama 3, which was trained with one.
+        self.adds_bos = self.is_llama_3 or keys.get("tokenizer.ggml.add_bos_token", bool, splitting.adds_bos)
+        stops = [*map(self.special.get, _STOPS), self.eos_id, self._named(keys, "eot"), self._named(keys, "eom")]
+        stops += keys.get_list("tokenizer.ggml.eos_token_ids", int, [])
+        self.stop_ids = frozenset(stop for stop in stops if stop is not None)
+
+    def _splitting(self, keys: Metadata) -> Splitting:
+        name = keys.get("tokenizer.ggml.pre", str, "default")
+        # Converters name the splitting by a hash, and miss Llama 3's when a fine-tune adds a token.
+        if self.is_llama_3 and name in ("default", "smaug-bpe"):
+            return LLAMA_3
+        if name not in SPLITTINGS:
+            raise keys.error(f"the pre-tokenizer {name!r:.80} is not supported, only {', '.join(SPLITTINGS)}")
+        if name == "default":
+            warn_once(f"{keys.path} does not name its pre-tokenizer. Guessing as llama.cpp does may cost accuracy.")
+        return SPLITTINGS[name]
+
+    def _named(self, keys: Metadata, role: str) -> int | None:
+        if (key := f"tokenizer.ggml.{role}_token_id") not in keys.values:
+            return None
+        if not 0 <= (token := keys.get(key, int)) < len(self.tokens):
+            warn_once(f"{keys.path}: {key} is {token}, outside the vocabulary, and is ignored.")
+            return None
+        return token
 
     def encode(self, text: str) -> list[int]:
         """Ids of ordinary tokens only, even where the text spells a special one."""
-        text.encode()  # Names a lone surrogate, which the library would only call a wrong type.
-        return self._bpe.encode(text).ids
+        data = text.encode()  # Names a lone surrogate, which the library would only call a wrong type.
+        if self._lost_bytes and not self._lost_bytes.isdisjoint(data):
+            warn_once("The model's vocabulary has no token for some bytes of the prompt, which are left out.")
+        return _encode_around(text, self._added_pattern, self._added, lambda piece: self._bpe.encode(piece).ids)
 
     def encode_raw(self, text: str, restore: dict[int, str] | None = None) -> list[int]:
         """Ids with special tokens honoured. `restore` translates the text between them first."""
-        ids = []
-        for index, piece in enumerate(self._special_pattern.split(text)):
-            ids += [self.special[piece]] if index % 2 else self.encode(piece.translate(restore or {}))
-        return ids
+        return _encode_around(
+            text, self._special_pattern, self.special, lambda piece: self.encode(piece.translate(restore or {}))
+        )
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to an answer: perhaps part of a character, and nothing for a control token."""
         if token_id in self._silent or token_id >= len(self.tokens):
             return b""
         token = self.tokens[token_id]
-        if token in self.special or not _BYTES.keys() >= set(token):
+        if token in self.special or token in self._added or not _BYTES.keys() >= set(token):
             return token.encode()
         return bytes(_BYTES[character] for character in token)
+
+
+def _build(keys: Metadata, vocabulary: dict[str, int], splitting: Splitting) -> tokenizers.Tokenizer:
+    merges = [merge.partition(" ")[::2] for merge in keys.get_list("tokenizer.ggml.merges", str)]
+    try:
+        bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
+    except Exception as error:  # The library raises nothing narrower.
+        raise keys.error(f"the merges do not fit the vocabulary ({error})") from None
+    cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spell])
+    return bpe
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of them, or with none, nothing."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+
+
+def _encode_around(
+    text: str, pattern: re.Pattern[str], tokens: dict[str, int], encode: Callable[[str], list[int]]
+) -> list[int]:
+    ids = []
+    for index, piece in enumerate(pattern.split(text)):
+        ids += [tokens[piece]] if index % 2 else encode(piece)
+    return ids

@@ -1,3 +1,4 @@
+import io
 import struct
 
 import gguf
@@ -14,7 +15,7 @@ READER = gguf.GGUFReader(tiny.Q4_K_M)
 
 
 def test_equals_the_gguf_package():
-    metadata, tensors = read_header(DATA)
+    metadata, tensors = read_header(io.BytesIO(DATA))
     assert metadata == {key: field.contents() for key, field in READER.fields.items() if not key.startswith("GGUF.")}
     assert {name: (info.shape, info.qtype, info.offset, info.nbytes) for name, info in tensors.items()} == {
         t.name: (tuple(t.shape[::-1]), t.tensor_type, t.data_offset, t.n_bytes) for t in READER.tensors
@@ -38,13 +39,13 @@ def test_equals_the_gguf_package():
 )
 def test_foreign_and_cut_files_are_named(data, message):
     with pytest.raises(GGUFError, match=message):
-        read_header(data)
+        read_header(io.BytesIO(data))
 
 
 @given(st.integers(0, READER.data_offset), st.binary(min_size=1, max_size=8))
 def test_damage_never_puts_a_tensor_outside_the_file(at, junk):
     try:
-        _, tensors = read_header(DATA[:at] + junk + DATA[at + len(junk) :])
+        _, tensors = read_header(io.BytesIO(DATA[:at] + junk + DATA[at + len(junk) :]))
     except GGUFError:
         return
     assert all(0 < info.offset < info.offset + info.nbytes <= len(DATA) for info in tensors.values())

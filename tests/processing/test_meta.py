@@ -36,6 +36,7 @@ def ours(meta):
     assert len(merges) == 280147
     special = [name.replace("<|image|>", "<|unused|>") for name in meta.special_tokens] + ["<|image|>"]
     keys = {
+        "general.architecture": "mllama",
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "smaug-bpe",
         "tokenizer.ggml.tokens": tokens + special,

@@ -1,0 +1,154 @@
+"""Compare tokens, text and perplexity with llama.cpp's, on real weights: SmolLM2-135M-Instruct.
+
+    python benchmarks/agreement.py LLAMA_CPP_SOURCE LLAMA_CPP_BIN
+
+llama.cpp's converter (which needs the `sentencepiece` package) and `llama-quantize` make the files, and both
+programs read the same ones. It exits with 1 if tokens differ, if a perplexity is 1% off, or if F16 texts differ.
+"""
+
+import argparse
+import math
+import pydoc_data.topics
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import torch
+import torch.nn.functional as F
+from huggingface_hub import snapshot_download
+
+from mllama_gguf import MllamaPipeline
+from mllama_gguf.loaders.files import open_gguf
+from mllama_gguf.loaders.sources import Source
+from mllama_gguf.processing.splitting import SPLITTINGS
+from mllama_gguf.processing.tokenizer import Tokenizer
+
+MODEL, TYPES = "HuggingFaceTB/SmolLM2-135M-Instruct", ("F16", "Q8_0", "Q4_K_M", "IQ4_XS", "Q2_K")
+WINDOW, WINDOWS, NEW_TOKENS = 512, 16, 48
+PROSE = "".join(text for _, text in sorted(pydoc_data.topics.topics.items()))[:60000]
+PROMPTS = (
+    "What is the capital of France?",
+    "Explain photosynthesis to a child.",
+    "Write a Python function that reverses a string.",
+    "List three uses of copper.",
+    "Translate 'good morning, friend' into Spanish.",
+    "Why is the sky blue?",
+    "What is 12 + 30? Show your steps.",
+    "Write a haiku about winter.",
+)
+SEPARATOR = "\n__ggml_vocab_test__\n"
+
+
+def run(*command: object) -> str:
+    return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True).stdout
+
+
+def their_tokens(programs: Path, model: Path, text_file: Path) -> list[int]:
+    flags = "--ids", "--no-bos", "--no-escape", "--no-parse-special", "--log-disable"
+    return [*map(int, re.findall(r"\d+", run(programs / "llama-tokenize", "-m", model, "-f", text_file, *flags)))]
+
+
+def compare_vocabularies(source: Path) -> bool:
+    """On the cases of llama.cpp's own tests, whose ids come from each model's original tokenizer."""
+    agree = True
+    for cases in sorted(source.glob("models/ggml-vocab-*.gguf.inp")):
+        keys = open_gguf(Source(cases.with_suffix("")), disable_mmap=False).metadata
+        if keys.values["tokenizer.ggml.model"] == "gpt2" and keys.values.get("tokenizer.ggml.pre") in SPLITTINGS:
+            ours = map(Tokenizer(keys).encode, cases.read_bytes().decode().split(SEPARATOR)[:-1])
+            theirs = ([*map(int, line.split())] for line in cases.with_suffix(".out").read_text().splitlines())
+            equal = [a == b for a, b in zip(ours, theirs, strict=True)]
+            print(f"vocabulary {keys.values['tokenizer.ggml.pre']}: {sum(equal)} of {len(equal)} cases equal")
+            agree &= all(equal)
+    return agree
+
+
+def compare_splittings(source: Path, programs: Path, folder: Path) -> bool:
+    """Every name of a pre-tokenizer, over one large vocabulary."""
+    vocabulary = source / "models" / "ggml-vocab-llama-bpe.gguf"
+    keys = open_gguf(Source(vocabulary), disable_mmap=False).metadata
+    # Without Llama 3's special tokens, which would overrule some of the names.
+    tokens = [token.replace("<|start_header_id|>", "<|other|>") for token in keys.values["tokenizer.ggml.tokens"]]
+    text = (
+        Path(f"{vocabulary}.inp").read_bytes().decode() + PROSE[:8000] + "camelCase HTMLParser I'LL a/b//\n/c 1234567"
+    )
+    (text_file := folder / "cases.txt").write_bytes(text.encode())
+    different = []
+    for name in SPLITTINGS:
+        values = keys.values | {"tokenizer.ggml.pre": name, "tokenizer.ggml.tokens": tokens}
+        writer = gguf.GGUFWriter(path := folder / "vocabulary.gguf", "llama")
+        for key, value in values.items():
+            if key != "general.architecture":
+                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        with warnings.catch_warnings(action="ignore"):
+            if Tokenizer(replace(keys, values=values)).encode(text) != their_tokens(programs, path, text_file):
+                different.append(name)
+    print(f"pre-tokenizers: {len(SPLITTINGS) - len(different)} of {len(SPLITTINGS)} equal", *different)
+    return not different
+
+
+@torch.no_grad()
+def perplexity(pipe: MllamaPipeline) -> float:
+    """As `llama-perplexity` has it: over the second half of each window."""
+    windows = pipe.processor(text=PROSE)["input_ids"][0, : WINDOW * WINDOWS].view(WINDOWS, WINDOW)
+    losses = [
+        F.cross_entropy(pipe.model(input_ids=ids[None]).logits[0, WINDOW // 2 : -1], ids[WINDOW // 2 + 1 :])
+        for ids in windows
+    ]
+    return math.exp(torch.stack(losses).mean())
+
+
+def their_perplexity(programs: Path, model: Path, text_file: Path) -> float:
+    flags = "-c", WINDOW, "--chunks", WINDOWS, "--no-escape", "-t", torch.get_num_threads()
+    return float(
+        re.findall(r"\[\d+\]([\d.]+)", run(programs / "llama-perplexity", "-m", model, "-f", text_file, *flags))[-1]
+    )
+
+
+def their_answer(programs: Path, model: Path, prompt: str) -> str:
+    """Through llama.cpp's own rendering of the file's template."""
+    flags = "--jinja", "--single-turn", "--temp", 0, "-n", NEW_TOKENS, "--no-display-prompt", "-c", 512
+    text = run(programs / "llama-completion", "-m", model, "-p", prompt, *flags, "-t", torch.get_num_threads())
+    return text.strip().removesuffix("[end of text]").strip()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path, help="a checkout of llama.cpp")
+    parser.add_argument("programs", type=Path, help="the folder of its built programs")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        agree = compare_vocabularies(args.source) & compare_splittings(args.source, args.programs, folder)
+        weights = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+        dense, text_file = folder / "F16.gguf", folder / "prose.txt"
+        run(sys.executable, args.source / "convert_hf_to_gguf.py", weights, "--outtype", "f16", "--outfile", dense)
+        text_file.write_bytes(PROSE.encode())
+
+        print("type    perplexity  llama.cpp  difference  equal answers")
+        for qtype in TYPES:
+            if (model := folder / f"{qtype}.gguf") != dense:
+                run(args.programs / "llama-quantize", dense, model, qtype)
+            pipe = MllamaPipeline.from_single_file(model, device="cpu")
+            agree &= pipe.processor(text=PROSE)["input_ids"][0].tolist() == their_tokens(
+                args.programs, model, text_file
+            )
+            ours, theirs = perplexity(pipe), their_perplexity(args.programs, model, text_file)
+            answers = (pipe(prompt, temperature=0, max_new_tokens=NEW_TOKENS).texts[0].strip() for prompt in PROMPTS)
+            equal = sum(a == their_answer(args.programs, model, p) for a, p in zip(answers, PROMPTS, strict=True))
+            print(f"{qtype:6}  {ours:10.4f}  {theirs:9.4f}  {ours / theirs - 1:+10.2%}  {equal} of {len(PROMPTS)}")
+            agree &= abs(ours / theirs - 1) < 0.01 and (qtype != "F16" or equal == len(PROMPTS))
+    return int(not agree)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

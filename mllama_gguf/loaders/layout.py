@@ -1,0 +1,118 @@
+"""How a converter stored MLlama's tensors, and the way from that to the canonical form.
+
+Canonical means the names of Ollama 0.7.1 and later, with these made uniform:
+
+- A gate holds the factor to multiply by, not the value before tanh.
+- The cross-attention q and k norms are in the order of their projections' rows.
+- The patch embedding is a matrix over flattened patches.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from gguf import GGMLQuantizationType
+from torch import Tensor
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.loaders.metadata import Metadata
+from mllama_gguf.loaders.tensors import StoredTensor
+
+# What each word of `layout=` settles. Names of tensors are never in doubt.
+_WORDS = {
+    "two-files": {"raw_gates": False, "interleaved_rows": True},
+    "ollama-0.7.0": {"raw_gates": True, "interleaved_rows": False},
+    "ollama-0.7.1": {"raw_gates": False, "interleaved_rows": True},
+    "raw-gates": {"raw_gates": True},
+    "tanh-gates": {"raw_gates": False},
+    "plain-rows": {"interleaved_rows": False},
+    "interleaved-rows": {"interleaved_rows": True},
+}
+# In the vision layers of the two-file layout. Its two MLP matrices really have each other's names.
+_FROM_OLD = {
+    "ln1": "attn_norm",
+    "ln2": "ffn_norm",
+    "attn_out": "attn_output",
+    "ffn_up": "ffn_down",
+    "ffn_down": "ffn_up",
+}
+_TO_OLD = {new: old for old, new in _FROM_OLD.items()}
+
+
+@dataclass(frozen=True)
+class Layout:
+    old_names: bool
+    raw_gates: bool  # Whether the global vision layers' gates are stored before tanh.
+    interleaved_rows: bool  # Of the cross-attention q and k projections.
+
+    def stored_name(self, name: str) -> str:
+        return _renamed(name, _TO_OLD) if self.old_names else name
+
+    def canonical(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        tensors = {}
+        for name, tensor in stored.items():
+            if name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate")) or (self.raw_gates and _is_global(name)):
+                tensor = tensor.map(torch.tanh)
+            elif self.interleaved_rows and name.endswith(("q_norm.weight", "k_norm.weight")):
+                # The converter reorders the rows of the projections, but not the norms that follow them.
+                tensor = tensor.map(lambda norm: norm.unflatten(-1, (2, -1)).mT.flatten(-2))
+            elif name == "v.patch_embd.weight":
+                tensor = replace(tensor, shape=(tensor.shape[0], math.prod(tensor.shape[1:])))
+            tensors[_renamed(name, _FROM_OLD) if self.old_names else name] = tensor
+        return tensors
+
+
+def parse_layout(words: str | None) -> dict[str, bool]:
+    """The fields of `Layout` that the user's comma-separated words settle."""
+    if words is None:
+        return {}
+    listed = [word.strip() for word in words.split(",")] if isinstance(words, str) else []
+    if not listed or not _WORDS.keys() >= set(listed):
+        raise ValueError(f"layout must be one of {', '.join(_WORDS)}, or several with commas, got {words!r}.")
+    return {field: value for word in listed for field, value in _WORDS[word].items()}
+
+
+def detect_layout(keys: Metadata, tensors: dict[str, StoredTensor], settled: dict[str, bool]) -> Layout:
+    old_names = any(name.startswith("v.") and ".ln1." in name for name in tensors)
+    later_key = "tokenizer.ggml.eos_token_ids" in keys.values  # Ollama 0.7.0 did not write it.
+    raw = settled.get("raw_gates", False if old_names else _gates_are_raw(tensors))
+    if raw is None:
+        raw = not later_key
+        if raw:
+            warn_once(
+                f"{keys.path} does not show which version of Ollama wrote it, and is read as 0.7.0's. "
+                "If answers about pictures are poor, pass layout='ollama-0.7.1'."
+            )
+    return Layout(old_names, raw, settled.get("interleaved_rows", old_names or later_key or not raw))
+
+
+def _gates_are_raw(tensors: dict[str, StoredTensor]) -> bool | None:
+    """Trained gates are 16-bit values of any size. After tanh they fill float32's fraction and are at most 1.
+
+    None if rounding or zeros hide the difference.
+    """
+    gates = {name: tensor for name, tensor in tensors.items() if tensor.shape == (1,) and name.startswith("v.")}
+    in_question = [tensor for name, tensor in gates.items() if _is_global(name)]
+    if not in_question:
+        return False
+    values = torch.cat([tensor.floats() for tensor in in_question])
+    if (values.abs() > 1).any():
+        return True
+    if not _fit_16_bits(values):
+        return False
+    # The embeddings' gates are always stored after tanh. If they fit 16 bits too, the whole file was rounded.
+    rounded = all(_fit_16_bits(tensor.floats()) for name, tensor in gates.items() if not _is_global(name))
+    narrow = any(tensor.qtype != GGMLQuantizationType.F32 for tensor in in_question)
+    return None if rounded or narrow or not values.any() else True
+
+
+def _fit_16_bits(values: Tensor) -> bool:
+    return not (values.view(torch.int32) & 0x1FFF).any()
+
+
+def _is_global(name: str) -> bool:
+    return name.startswith("v.global.") and name.endswith("_gate")
+
+
+def _renamed(name: str, parts: dict[str, str]) -> str:
+    return ".".join(parts.get(part, part) for part in name.split(".")) if name.startswith("v.") else name

@@ -1,0 +1,208 @@
+"""Files on the Hugging Face Hub, fetched by `huggingface_hub` into its cache."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import parse_qs
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.loaders.sources.local import Source
+from mllama_gguf.loaders.sources.names import choose, rank_projectors
+
+_URL = re.compile(r"[a-z][a-z0-9]+://|(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
+_LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass token="
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """diffusers' keywords for downloads."""
+
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | os.PathLike[str] | None = None
+    local_files_only: bool = False
+    force_download: bool = False
+
+
+@dataclass(frozen=True)
+class Address:
+    repo: str
+    revision: str | None = None
+    path: str = ""  # Of a file or a folder.
+    tag: str | None = None  # A quantization.
+
+
+def is_url(source: str) -> bool:
+    return bool(_URL.match(source))
+
+
+def parse_name(source: str) -> Address:
+    """org/repo, org/repo:TAG or org/repo/file.gguf."""
+    org, name, *path = source.split("/")
+    name, _, tag = name.partition(":")
+    validate_repo_id(f"{org}/{name}")
+    return Address(f"{org}/{name}", path="/".join(path), tag=tag)
+
+
+def parse_url(source: str) -> Address:
+    """The library's parser, with the forms that it lacks: `www.`, Ollama's `:TAG`, and a file's viewer."""
+    url = re.sub(r"^(https?://)?www\.", r"\1", source.strip(), flags=re.IGNORECASE)
+    url, tag = match.groups() if (match := re.fullmatch(r"([^?#]*/[\w.-]+/[\w.-]+):([\w.-]+)", url)) else (url, None)
+    url = re.sub(r"^(?:https?://)?(?:huggingface|hf)\.co/(?=[^/]+/[^/]+/[^/]+\.gguf$)", "hf://", url)
+    try:
+        uri = huggingface_hub.parse_hf_uri(url, endpoint=constants.ENDPOINT)
+    except errors.HfUriError as error:
+        raise ValueError(
+            f"{source} is not the URL of a repository or a file on the Hub ({constants.ENDPOINT}). "
+            "Download the file and give its path, or set HF_ENDPOINT for a mirror."
+        ) from error
+    if uri.type != "model":
+        raise ValueError(f"{source} is a {uri.type} on the Hub, not a model.")
+    viewed = parse_qs(url.partition("#")[0].partition("?")[2]).get("show_file_info", [uri.path_in_repo])[0]
+    return Address(uri.id, uri.revision, viewed, tag)
+
+
+class Repository:
+    def __init__(self, repo: str, options: HubOptions) -> None:
+        self.repo, self.options = repo, options
+        self.offline = options.local_files_only or huggingface_hub.is_offline_mode()
+
+    def __str__(self) -> str:
+        name = self.repo + (f" at {self.options.revision}" if self.options.revision else "")
+        return f"The cached copy of {name}" if self.offline else name
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Its files, or the cached ones where the Hub cannot be asked."""
+        if self.offline:
+            return self._cached_names()
+        try:
+            with self._explained("its list of files"):
+                # Not `list_repo_files`, which has no timeout and keeps retrying when there is no network.
+                info = huggingface_hub.HfApi(token=self.options.token).model_info(
+                    self.repo, revision=self.options.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+                )
+            return [file.rfilename for file in info.siblings or [] if _stays_inside(file.rfilename)]
+        except OSError as error:
+            if self.options.force_download or not (cached := self._cached_names()):
+                raise
+            warn_once(f"{error} Using the files in the cache.")
+            self.offline = True
+            return cached
+
+    def download(self, name: str) -> "HubFile":
+        if not _stays_inside(name):
+            raise ValueError(f"{name!r} is not the name of a file inside a repository.")
+        with self._explained(name):
+            path = huggingface_hub.hf_hub_download(
+                self.repo,
+                name,
+                revision=self.options.revision,
+                token=self.options.token,
+                cache_dir=self._cache_dir,
+                local_files_only=self.offline,
+                force_download=self.options.force_download,
+                library_name="mllama-gguf",
+            )
+        return HubFile(Path(path), self, name)
+
+    @property
+    def _cache_dir(self) -> Path | None:
+        return None if self.options.cache_dir is None else Path(self.options.cache_dir)
+
+    def _cached_names(self) -> list[str]:
+        try:
+            snapshot = huggingface_hub.snapshot_download(
+                self.repo,
+                revision=self.options.revision,
+                cache_dir=self._cache_dir,
+                local_files_only=True,
+                allow_patterns=[],  # No file has to be there.
+            )
+        except errors.LocalEntryNotFoundError:
+            return []
+        return [path.relative_to(snapshot).as_posix() for path in Path(snapshot).rglob("*") if path.is_file()]
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        """The library's errors, as one line each."""
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            page = f"{constants.ENDPOINT}/{self.repo}"
+            raise PermissionError(f"{self.repo} is gated. Ask for access at {page}, then {_LOG_IN}.") from error
+        except errors.RepositoryNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.repo} was not found on the Hub, or on this machine. If it is private, {_LOG_IN}."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(f"{self.repo} has no revision {self.options.revision}.") from error
+        except errors.RemoteEntryNotFoundError as error:
+            raise FileNotFoundError(f"{self} has no file {what}.") from error
+        except errors.LocalEntryNotFoundError as error:
+            why = "downloads are turned off" if self.offline else f"the Hub does not give it ({_brief(error)})"
+            raise FileNotFoundError(f"{what} of {self.repo} is not in the cache, and {why}.") from error
+        except httpx.HTTPError as error:
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+                raise PermissionError(
+                    f"The Hub refused the token for {self.repo}. With a valid one, {_LOG_IN}."
+                ) from error
+            raise ConnectionError(f"Cannot get {what} from {self.repo} on the Hub ({_brief(error)}).") from error
+
+
+@dataclass(frozen=True)
+class HubFile(Source):
+    repository: Repository
+    name: str
+
+    def beside(self, name: str) -> Source:
+        return self.repository.download(posixpath.join(posixpath.dirname(self.name), name))
+
+    def own_projector(self) -> Source | None:
+        """Only the likeliest is downloaded."""
+        ranked = rank_projectors(self.repository.names, self.name)
+        return self.repository.download(ranked[0]) if ranked else None
+
+    def other_projectors(self) -> list[Source]:
+        return []
+
+
+def fetch(address: Address, options: HubOptions, *, projector: bool) -> HubFile:
+    """Download the file at `address`, or the one that is meant of those under it."""
+    # `revision=` is about the model. A copied URL nearly always says "main", which gives way to it.
+    revision = address.revision
+    if options.revision and not projector:
+        if revision not in (None, "main", options.revision):
+            raise ValueError(f"The URL has the revision {revision}, but revision={options.revision!r}. Give one.")
+        revision = options.revision
+    repository = Repository(address.repo, replace(options, revision=revision))
+    if address.path.lower().endswith(".gguf"):
+        return repository.download(address.path)
+
+    names = repository.names
+    if address.path in names:
+        raise ValueError(f"{address.path} in {address.repo} is not a .gguf file.")
+    if not names and repository.offline:
+        raise FileNotFoundError(f"{address.repo} is not in the cache, and downloads are turned off.")
+    folder = posixpath.join(address.path, "")
+    inside = [name for name in names if name.startswith(folder)]
+    where = f"{repository}, under {folder}," if folder else str(repository)
+    return repository.download(choose(inside, address.tag, where, projector=projector))
+
+
+def _stays_inside(name: str) -> bool:
+    return not re.search(r"(^|/)\.{0,2}(/|$)|[\\\0]|^\w:", name)
+
+
+def _brief(error: BaseException) -> str:
+    """The first line of the first cause."""
+    return _brief(error.__cause__) if error.__cause__ else str(error).strip().partition("\n")[0] or repr(error)

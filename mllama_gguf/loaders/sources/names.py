@@ -1,0 +1,86 @@
+"""What the names of GGUF files say: their quantization, their shard, and whether they are projectors."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE | re.ASCII)
+_PROJECTOR = re.compile(r"mmproj|projector", re.IGNORECASE)
+_QUANTIZATION = re.compile(
+    r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]{1,3})*|b?fp?(?:16|32)|(?:mx|nv)fp4)(?![a-z0-9])", re.IGNORECASE
+)
+# With none asked for, Q4_K_M as in Ollama and llama.cpp, or else the nearest to it.
+_FOR_MODELS = (
+    *("Q4_K_M", "Q4_K_S", "Q4_K", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q5_K_M", "Q5_K_S", "Q5_K", "Q5_0", "Q5_1"),
+    *("Q6_K", "Q8_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K", "F16", "BF16", "F32"),
+)
+_FOR_PROJECTORS = ("F16", "BF16", "F32", "Q8_0")
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the shards that `name` is one of."""
+    if not (match := _SHARD.search(name)):
+        return [name]
+    return [_SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, int(match[2]) + 1)]
+
+
+def model_name(name: str) -> str:
+    """What a model's files have in common, whatever their kind and quantization."""
+    stem = _SHARD.sub("", PurePosixPath(name).name).lower().removesuffix(".gguf")
+    return re.sub(r"[\W_]", "", _QUANTIZATION.sub("", _PROJECTOR.sub("", stem)))
+
+
+def choose(names: Iterable[str], tag: str | None, where: str, *, projector: bool = False) -> str:
+    """The one file that `tag` means: a quantization or a file's name. With no tag, the usual quantization."""
+    files, kind = _of_kind(names, projector=projector), "projector" if projector else "GGUF model"
+    if not files:
+        raise FileNotFoundError(f"{where} has no {kind}.")
+    if tag and tag != "latest":
+        matches = [name for name in files if _plain(tag) in (_quantization(name), _plain(PurePosixPath(name).name))]
+        if not matches:
+            raise FileNotFoundError(f"{where} has no {kind} in {tag}. It has: {_listing(files)}.")
+    else:
+        usual = _FOR_PROJECTORS if projector else _FOR_MODELS
+        best = min(_rank(name, usual) for name in files)
+        matches = [name for name in files if _rank(name, usual) == best]
+    if len(matches) > 1:
+        raise ValueError(f"{where} has several files that could be meant. Name one of: {_listing(matches)}.")
+    return matches[0]
+
+
+def rank_projectors(names: Iterable[str], model: str) -> list[str]:
+    """The projectors among `names`, the likeliest for the file `model` first."""
+    own, folder = model_name(model), PurePosixPath(model).parent
+
+    def distance(name: str) -> tuple[bool, bool, int, int]:
+        shared = len(os.path.commonprefix([model_name(name), own]))  # noqa: RUF071 (These are not paths.)
+        return model_name(name) != own, PurePosixPath(name).parent != folder, -shared, _rank(name, _FOR_PROJECTORS)
+
+    return sorted(_of_kind(names, projector=True), key=distance)
+
+
+def _of_kind(names: Iterable[str], *, projector: bool) -> list[str]:
+    """A split file counts once. Hidden files, such as macOS's `._` companions, do not count."""
+    firsts: dict[str, str] = {}
+    for name in sorted(names):
+        last = PurePosixPath(name).name
+        if last.lower().endswith(".gguf") and last[0] != "." and bool(_PROJECTOR.search(last)) == projector:
+            firsts.setdefault(_SHARD.sub("-*", name), name)
+    return list(firsts.values())
+
+
+def _plain(label: str) -> str:
+    return re.sub(r"FP(?=16|32)", "F", label.upper())
+
+
+def _quantization(name: str) -> str:
+    return _plain(["", *_QUANTIZATION.findall(name)][-1])
+
+
+def _rank(name: str, order: tuple[str, ...]) -> int:
+    return order.index(label) if (label := _quantization(name)) in order else len(order)
+
+
+def _listing(names: list[str]) -> str:
+    return ", ".join(names[:40]) + (f" and {len(names) - 40} more" if len(names) > 40 else "")

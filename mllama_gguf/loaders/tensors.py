@@ -1,0 +1,41 @@
+"""A tensor as a file holds it. Its bytes are not touched until they are asked for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from torch import Tensor
+
+from mllama_gguf.quant.formats import dequantize
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    read: Callable[[], Tensor]  # Gives uint8, flat.
+    qtype: GGMLQuantizationType
+    shape: tuple[int, ...]
+
+    @classmethod
+    def computed(cls, values: Callable[[], Tensor], shape: tuple[int, ...]) -> "StoredTensor":
+        return cls(lambda: values().flatten().view(torch.uint8), GGMLQuantizationType.F32, shape)
+
+    @property
+    def nbytes(self) -> int:
+        weights, size = GGML_QUANT_SIZES[self.qtype]
+        return math.prod(self.shape) // weights * size
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "StoredTensor":
+        return self.computed(lambda: change(self.floats()), self.shape)
+
+    def packed(self) -> Tensor:
+        """uint8 `[rows, bytes per row]`."""
+        return self.read().view(self.shape[0], -1)
+
+    def floats(self) -> Tensor:
+        """The values in float32. A tensor stored that way is copied only if the file misaligns it."""
+        data = self.read()
+        if self.qtype != GGMLQuantizationType.F32:
+            return dequantize(data, self.qtype).view(self.shape)
+        return (data.clone() if data.data_ptr() % 4 else data).view(torch.float32).view(self.shape)
