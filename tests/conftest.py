@@ -4,7 +4,8 @@ import torch
 
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.errors import warn_once
-from support import tiny
+from support import logits, tiny
+from support.files import projector_half, text_half
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -34,6 +35,19 @@ def oracles():
 @pytest.fixture(scope="session")
 def load():
     return lambda file=tiny.F16, **options: MllamaPipeline.from_single_file(file, **{"device": "cpu"} | options)
+
+
+@pytest.fixture(scope="session")
+def tiny_logits(load):
+    """What `logits` gives for the tiny F16 model, however it is stored."""
+    return logits(load())
+
+
+@pytest.fixture(scope="session")
+def halves(tmp_path_factory):
+    """That model in the two-file layout: the paths of its text file and its projector, in different folders."""
+    text = text_half(tiny.F16, tmp_path_factory.mktemp("text") / "tiny.F16.gguf")
+    return text, projector_half(tiny.F16, tmp_path_factory.mktemp("projector") / "tiny-mmproj.f16.gguf")
 
 
 @pytest.fixture

@@ -40,3 +40,9 @@ def test_text_is_held_only_while_it_could_be_a_stop_string():
 def test_a_stop_token_is_in_the_tokens_but_not_the_text(end):
     answer = stream(f"a<|start_header_id|>{end}b", limit=3)[1]
     assert (answer.text, answer.finish_reason, answer.tokens[-1]) == ("a", "stop", TOKENIZER.special[end])
+
+
+def test_a_stop_string_that_spells_a_control_token_stops_at_that_token():
+    answer = Answer(TOKENIZER, 9, ["<|start_header_id|>"])
+    answer.add(TOKENIZER.special["<|start_header_id|>"])
+    assert (answer.finish_reason, answer.text) == ("stop", "")

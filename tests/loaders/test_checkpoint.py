@@ -1,4 +1,6 @@
 import gc
+import itertools
+import platform
 import shutil
 import sys
 from pathlib import Path
@@ -10,14 +12,13 @@ import torch
 from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf import GGUFError, MllamaModel
-from support import picture, relative_error, tiny
+from mllama_gguf.loaders import files
+from mllama_gguf.quant import QuantLinear
+from support import logits, picture, relative_error, tiny
+from support.blocks import BLOCK_TYPES, random_matrix
 from support.files import arrays, rewrite
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def logits(pipe):
-    return pipe.model(**pipe.processor(text="<|image|>Hello", images=picture(1, 2))).logits
 
 
 def mapped_ranges(path):
@@ -52,19 +53,6 @@ def test_writing_to_a_weight_leaves_the_file_alone(tmp_path):
     assert path.read_bytes() == tiny.F16.read_bytes()
 
 
-@pytest.mark.parametrize("interleaved", [True, False])
-def test_raw_global_gates(load, tmp_path, interleaved):
-    """Ollama 0.7.0 wrote raw gates and cross rows as trained. The builds just after it interleaved the rows."""
-    changed = {}
-    for name, array in arrays(tiny.F16).items():
-        if name.startswith("v.global") and name.endswith("_gate"):
-            changed[name] = np.arctanh(array).astype(np.float16).astype(np.float32)
-        elif not interleaved and name.endswith(("q_proj.weight", "k_proj.weight")):
-            changed[name] = array.reshape(-1, 8, 2, 64).swapaxes(1, 2).reshape(array.shape)
-    keys = {} if interleaved else {"tokenizer.ggml.eos_token_ids": None}
-    assert relative_error(logits(load(rewrite(tiny.F16, tmp_path / "m", keys, changed))), logits(load())) < 1e-5
-
-
 @pytest.mark.parametrize("qtype", [Q.F32, Q.BF16, Q.Q8_0], ids=lambda qtype: qtype.name)
 def test_any_tensor_can_have_any_type(load, tmp_path, qtype):
     fitting = {name: array for name, array in arrays(tiny.F16).items() if array.shape[-1] % 32 == 0}
@@ -74,6 +62,38 @@ def test_any_tensor_can_have_any_type(load, tmp_path, qtype):
     path = rewrite(tiny.F16, tmp_path / "packed", tensors=packed)
     assert relative_error(logits(load(path, kernels="torch")), want) < 1e-5
     assert relative_error(logits(load(path)), want) < 5e-2
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86-64")
+def test_a_file_with_every_type_runs_on_the_fast_kernels(load, tmp_path):
+    names = [name for name, array in arrays(tiny.Q4_K_M).items() if array.dtype == np.uint8]
+    shapes = {tensor.name: tensor.shape[::-1] for tensor in gguf.GGUFReader(tiny.Q4_K_M).tensors}
+    assert len(names) >= len(BLOCK_TYPES)
+    packed, dense = {}, {}
+    for name, qtype in zip(names, itertools.cycle(BLOCK_TYPES)):
+        data, dense[name] = (part.numpy() for part in random_matrix(qtype, *map(int, shapes[name])))
+        packed[name] = data, qtype
+    want = logits(load(rewrite(tiny.Q4_K_M, tmp_path / "dense", tensors=dense), kernels="torch"))
+    path = rewrite(tiny.Q4_K_M, tmp_path / "packed", {"general.name": None}, packed)
+    assert relative_error(logits(load(path, kernels="torch")), want) < 1e-5
+    assert all(layer.native for layer in load(path).model.modules() if isinstance(layer, QuantLinear))
+
+
+@pytest.mark.parametrize("alignment", [1, 2, 8, 24, 4096])
+@pytest.mark.parametrize("disable_mmap", [False, True])
+def test_any_alignment(load, tmp_path, tiny_logits, alignment, disable_mmap):
+    for padding in "", "x":  # One of the two puts the tensors of an unaligned file at odd addresses.
+        path = rewrite(tiny.F16, tmp_path / f"m{padding}", {"general.name": f"m{padding}"}, alignment=alignment)
+        assert relative_error(logits(load(path, disable_mmap=disable_mmap)), tiny_logits) < 1e-6
+
+
+def test_no_weight_is_read_from_a_file_that_does_not_fit(load, tmp_path, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(files, "_copy", lambda _, info: sizes.append(info.nbytes) or torch.ones(info.nbytes).byte())
+    for keys in {"mllama.feed_forward_length": 128}, {"tokenizer.ggml.merges": ["no such"]}:
+        with pytest.raises(GGUFError):
+            load(rewrite(tiny.F16, tmp_path / "m", keys), disable_mmap=True)
+    assert max(sizes) <= 32  # Only gates and the rope's divisors.
 
 
 @pytest.mark.parametrize(
@@ -93,6 +113,12 @@ def test_any_tensor_can_have_any_type(load, tmp_path, qtype):
         ({}, {"extra.weight": np.zeros(3, np.float32)}, "extra.weight has no place"),
         ({}, {"v.blk.0.attn_norm.weight": None}, "v.blk.0.attn_norm.weight is missing"),
         ({}, {"output.weight": np.zeros((3, 64), np.int8)}, "type I8"),
+        ({"mllama.rope.dimension_count": 8}, {}, "dimension_count is 8"),
+        ({"mllama.vision.image_size": 448}, {}, "v.position_embd.weight has the shape"),
+        ({"tokenizer.ggml.pre": "unheard-of"}, {}, "pre-tokenizer 'unheard-of'"),
+        ({}, {"rope_freqs.weight": np.zeros(8, np.float32)}, "not positive"),
+        ({}, {"output.weight": None}, "output.weight is missing"),
+        ({}, {"v.blk.0.ln1.weight": np.zeros(64, np.float32)}, "stored twice"),
         ({}, {"token_embd.weight": np.zeros((9, 64), np.float16)}, "9 rows"),
     ],
 )
@@ -101,22 +127,11 @@ def test_a_file_that_does_not_fit_is_named_with_the_cause(load, tmp_path, keys, 
         load(rewrite(tiny.F16, tmp_path / "odd.gguf", keys, tensors))
 
 
-def test_sources(load, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(FileNotFoundError, match="absent"):
-        load("absent.gguf")
-    with pytest.raises(IsADirectoryError):
-        load(tmp_path)
-    Path("demo").touch()
-    with pytest.raises(GGUFError, match="demo: the file is empty"):  # An existing file comes first.
-        load("demo")
-
-
 def test_keywords(load):
     assert load().dtype == torch.float32
     assert load(torch_dtype=torch.bfloat16, local_files_only=True, token=False).dtype == torch.bfloat16
     with pytest.raises(TypeError, match="'kernel'"):
         load(kernel="torch")
-    for bad in {"kernels": "fast"}, {"dtype": torch.int8}, {"max_length": 0}:
+    for bad in {"kernels": "fast"}, {"dtype": torch.int8}, {"max_length": 0}, {"layout": "new"}, {"layout": True}:
         with pytest.raises(ValueError, match=next(iter(bad))):
             load(**bad)

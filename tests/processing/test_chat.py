@@ -54,6 +54,11 @@ def test_a_template_that_knows_no_images():
         assert encode_chat(turns, TOKENIZER, "{{ messages[0].content }}") == encode_chat(turns, TOKENIZER, "")
 
 
+def test_a_generation_block_is_only_a_mark():
+    template = "{%- generation -%} {{ messages[0].content }}{% endgeneration %}"
+    assert spelled(encode_chat([Turn("user", ["Hi"])], TOKENIZER, template)) == "Hi"
+
+
 @pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{% if %}"])
 def test_a_template_runs_in_the_sandbox_and_its_failure_is_named(template):
     with pytest.raises(ValueError, match="chat template failed"):

@@ -2,22 +2,25 @@ import base64
 import functools
 import http.server
 import io
+import struct
+import sys
 import threading
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms, ImageOps
 
-from mllama_gguf.processing import pictures
+from mllama_gguf.processing import decoding, pictures
 from mllama_gguf.processing.pictures import open_picture
 from support import noise
 
 PIXELS = np.array(noise((7, 5)))
 
 
-def encoded(image, **options):
-    image.save(data := io.BytesIO(), "PNG", **options)
+def encoded(image, kind="PNG", **options):
+    image.save(data := io.BytesIO(), kind, **options)
     return data.getvalue()
 
 
@@ -41,26 +44,137 @@ def test_every_form_gives_the_same_pixels(tmp_path, site):
         assert np.array_equal(open_picture(form), PIXELS)
 
 
-def test_a_rotation_tag_is_applied():
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("WEBP", {"lossless": True}), ("TIFF", {}), ("TIFF", {"compression": "tiff_lzw"}), ("GIF", {}), ("BMP", {})],
+)
+def test_formats(kind, options):
+    assert np.array_equal(open_picture(encoded(Image.fromarray(PIXELS), kind, **options)), PIXELS)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_a_rotation_tag_is_applied_once(tmp_path, kind, orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    data = encoded(Image.fromarray(np.rot90(PIXELS)), exif=exif)
-    for form in data, Image.open(io.BytesIO(data)):
-        assert np.array_equal(open_picture(form), PIXELS)
+    exif[0x0112] = orientation
+    (path := tmp_path / "photo").write_bytes(data := encoded(Image.fromarray(PIXELS), kind, exif=exif))
+    want = np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    assert want.shape[:2] == ((7, 5) if orientation > 4 else (5, 7))
+    given = Image.open(io.BytesIO(data))
+    for form in path, data, given, given:
+        assert np.array_equal(open_picture(form), want)
+
+
+def test_damaged_exif_data_does_not_stop_a_picture():
+    with pytest.warns(UserWarning, match="EXIF"):
+        assert np.array_equal(open_picture(encoded(Image.fromarray(PIXELS), exif=b"Exif\0\0damaged!")), PIXELS)
+
+
+def flat(mode, value):
+    return Image.new(mode, (2, 2), value)
+
+
+ALL_FRAMES = {"save_all": True, "lossless": True}
+RED, BLUE, WHITE, GREY = (255, 0, 0), (0, 0, 255), (255, 255, 255), (70, 70, 70)
+SHOWN = {
+    "clear": (flat("RGBA", (9, 9, 9, 0)), WHITE),
+    "half clear": (encoded(flat("RGBA", (0, 0, 255, 128)), "WEBP", lossless=True), (127, 127, 255)),
+    "premultiplied": (flat("RGBa", (0, 0, 128, 128)), (127, 127, 255)),
+    "premultiplied grey": (flat("La", (0, 0)), WHITE),
+    "grey with alpha": (encoded(flat("LA", (0, 0))), WHITE),
+    "a clear colour": (encoded(flat("RGB", RED), transparency=RED), WHITE),
+    "palette": (encoded(flat("RGB", RED).quantize()), RED),
+    "a clear palette entry": (encoded(flat("RGB", RED).quantize(), "GIF", transparency=0), WHITE),
+    "one bit": (encoded(flat("1", 1), "TIFF"), WHITE),
+    "grey": (flat("L", 70), GREY),
+    "16-bit PNG": (encoded(flat("I;16", 70 * 257)), GREY),
+    "dark 16-bit": (flat("I;16", 200), (1, 1, 1)),
+    "a clear 16-bit grey": (encoded(flat("I;16", 300), transparency=300), WHITE),
+    "big-endian TIFF": (encoded(flat("I;16B", 70 * 257), "TIFF"), GREY),
+    "16 bits in 32": (flat("I", 70 * 257), GREY),
+    "8 bits in 32": (flat("I", 70), GREY),
+    "float TIFF": (encoded(flat("F", 70 / 255), "TIFF"), GREY),
+    "floats to 255": (flat("F", 70), GREY),
+    "CMYK TIFF": (encoded(flat("CMYK", (0, 255, 255, 0)), "TIFF"), RED),
+    "CMYK JPEG": (encoded(flat("CMYK", (0, 255, 255, 0)), "JPEG", quality=100), RED),
+    **{
+        f"animated {kind}": (encoded(flat("RGB", RED), kind, append_images=[flat("RGB", BLUE)], **ALL_FRAMES), RED)
+        for kind in ("GIF", "PNG", "WEBP", "TIFF")
+    },
+    "an animation's stand-in": (
+        encoded(
+            flat("RGB", GREY), append_images=[flat("RGB", RED), flat("RGB", BLUE)], default_image=True, **ALL_FRAMES
+        ),
+        RED,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SHOWN)
+def test_the_picture_is_what_a_viewer_shows_on_white(case):
+    image, shown = SHOWN[case]
+    assert open_picture(image).getpixel((0, 0)) == shown
+
+
+def ink_profile():
+    """An ICC profile for a press that prints white with no ink, black with all, and L* = 50 with any other mix."""
+    curves = struct.pack(">2H", 0, 65535)
+    table = b"mft2" + struct.pack(">4x4B9i2H", 4, 3, 2, 0, *[65536, 0, 0, 0] * 2, 65536, 2, 2)
+    corners = [struct.pack(">3H", 0xFF00 * lightness // 100, 0x8000, 0x8000) for lightness in [100, *[50] * 14, 0]]
+    table += curves * 4 + b"".join(corners) + curves * 3
+    head = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + bytes(12) + b"acsp"
+    return head.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+def test_cmyk_goes_through_its_profile():
+    inks = flat("CMYK", (0, 255, 255, 0))
+    assert open_picture(encoded(inks, "TIFF", icc_profile=ink_profile())).getpixel((0, 0)) == (119, 119, 119)
+    unfit = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    with pytest.warns(UserWarning, match="colour profile"):
+        assert open_picture(encoded(inks, "TIFF", icc_profile=unfit)).getpixel((0, 0)) == RED
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 5000), (5000, 1)])
+def test_very_thin_pictures(pipe, size):
+    inputs = pipe.processor(text="<|image|>", images=Image.new("RGB", size, "white"))
+    assert (inputs["pixel_values"][0, 0, 0, :, 0, 0] > 1.9).all()  # White, normalised.
+    assert pipe.model(**inputs).logits.isfinite().all()
+
+
+def claiming(width, height):
+    """A PNG whose header gives this size, though it holds few pixels."""
+    data = encoded(Image.new("1", (8, 8)))
+    chunk = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + data[33:]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_200_megapixel_photo_is_within_the_limit():
+    before = Image.MAX_IMAGE_PIXELS
+    data = encoded(Image.new("1", (16320, 12240)), "TIFF", compression="packbits")
+    assert decoding.decode(io.BytesIO(data), "photo").size == (16320, 12240)
+    assert before == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_past_the_limit_of_pixels(monkeypatch):
+    array = np.broadcast_to(np.uint8(0), (16385, 16384))
+    for image in claiming(16385, 16384), claiming(60000, 60000), array:
+        with pytest.raises(ValueError, match="the limit is 268,435,456"):
+            open_picture(image)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with pytest.raises(ValueError, match="the limit is 10"):
+        open_picture(claiming(8, 8))
 
 
 @pytest.mark.parametrize(
-    ("image", "shown"),
-    [
-        (Image.new("RGBA", (2, 2), (9, 9, 9, 0)), (255, 255, 255)),
-        (Image.new("L", (2, 2), 70), (70, 70, 70)),
-        (Image.new("I;16", (2, 2), 70 * 257), (70, 70, 70)),
-        (Image.new("I", (2, 2), 70 * 257), (70, 70, 70)),
-        (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), (255, 0, 0)),
-    ],
+    ("start", "module", "package"),
+    [(b"\0\0\0\x18ftypheic", "pillow_heif", "pillow-heif"), (b"\xff\x0a", "pillow_jxl", "pillow-jxl-plugin")],
 )
-def test_modes(image, shown):
-    assert open_picture(image).getpixel((0, 0)) == shown
+def test_a_format_that_needs_a_plugin_names_it(monkeypatch, start, module, package):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ValueError, match=f"pip install {package}"):
+        open_picture(start + bytes(100))
 
 
 @pytest.mark.parametrize(
@@ -68,6 +182,14 @@ def test_modes(image, shown):
     [
         ("absent.png", FileNotFoundError, "absent.png"),
         (b"words", ValueError, "not a picture"),
+        (b"", ValueError, "is empty"),
+        (b"%PDF-1.7", ValueError, "PDF"),
+        (encoded(noise((8, 8)), "EPS"), ValueError, "PostScript"),
+        (b'<?xml version="1.0"?>\n<svg>', ValueError, "SVG"),
+        (b"<!DOCTYPE html>", ValueError, "web page"),
+        (b"\0\0\0\x18ftypmp42", ValueError, "video"),
+        (encoded(noise((64, 64)), "WEBP")[:-500], ValueError, "cannot be read"),
+        (encoded(noise((64, 64)), "TIFF")[:-500], ValueError, "The image data cannot be read"),
         (encoded(noise((64, 64)))[:-2000], ValueError, "truncated"),
         (np.zeros((5, 5, 7)), ValueError, "channels"),
         (np.full((5, 5), 200.0), ValueError, "0 to 1"),

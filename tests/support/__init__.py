@@ -32,6 +32,10 @@ def relative_error(got, want):
     return float((got.double() - want.double()).norm() / want.double().norm())
 
 
+def logits(pipe):
+    return pipe.model(**pipe.processor(text="<|image|>Hello", images=picture(1, 2))).logits
+
+
 def logits_of_each_step(pipe, prompt, image, **options):
     """`[4, prompts, vocabulary]`, with the tokens fixed so that a near tie cannot send two runs different ways."""
     steps = []

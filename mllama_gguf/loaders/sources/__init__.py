@@ -39,9 +39,9 @@ def resolve(source: SourceLike, options: HubOptions, *, projector: bool = False)
         if hub.is_url(source):
             return hub.fetch(hub.parse_url(source), options, projector=projector)
         if _REPOSITORY.fullmatch(source):
-            if not (Path(path.parts[0]).is_dir() and len(path.parts) > 2):
+            if ":" in source or not Path(path.parts[0]).is_dir():
                 return hub.fetch(hub.parse_name(source), options, projector=projector)
-            hint = f"For a file on the Hub, write hf://{source}"
+            hint = f"If you mean the Hub, write hf://{source}"
     if path.exists():  # Or raises, for a folder that may not be entered.
         raise OSError(errno.EINVAL, "Expected a GGUF file, got a pipe or a device", str(source))
     raise FileNotFoundError(errno.ENOENT, f"No such file. {hint}", str(source))

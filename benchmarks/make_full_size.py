@@ -1,16 +1,18 @@
-"""Write a GGUF with the tensors, shapes and types of Llama 3.2 Vision 11B in Q4_K_M, and random weights.
+"""Write a GGUF with the tensors, shapes and types of Llama 3.2 Vision in Q4_K_M, and random weights.
 
-    python benchmarks/make_11b.py OUT.gguf
+    python benchmarks/make_full_size.py OUT.gguf [--size 11b|90b] [--hollow]
 
 It measures speed and memory. Its answers are noise, and its vocabulary has the real size but made-up words.
 """
 
 import argparse
+import io
 import itertools
 import math
 import string
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, TokenType, quant_shape_to_byte_shape
@@ -19,7 +21,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from random_weights import random_packed
 
 F32, F16, Q4_K, Q6_K = (GGMLQuantizationType[name] for name in ("F32", "F16", "Q4_K", "Q6_K"))
-WIDTH, FFN, KV, VOCABULARY, LAYERS, CROSS = 4096, 14336, 1024, 128256, 40, list(range(3, 40, 5))
+KV, VOCABULARY = 1024, 128256
 V_WIDTH, V_FFN, V_LAYERS, V_GLOBAL, V_TOKENS, TAPS = 1280, 5120, 32, 8, 1601, [3, 7, 15, 23, 30]
 TILES_BY_ASPECT_ID = [0, 1, 2, 3, 4, 2, 4, 3, 4]
 SPECIAL = {
@@ -36,36 +38,50 @@ SPECIAL = {
 Entry = tuple[str, tuple[int, ...], GGMLQuantizationType]
 
 
-def mixed(index: int) -> GGMLQuantizationType:
+class Size(NamedTuple):
+    width: int
+    ffn: int
+    layers: int
+
+    @property
+    def cross_layers(self) -> list[int]:
+        return list(range(3, self.layers, 5))
+
+
+SIZES = {"11b": Size(4096, 14336, 40), "90b": Size(8192, 28672, 100)}
+
+
+def mixed(index: int, layers: int) -> GGMLQuantizationType:
     """Q4_K_M gives 6 bits to the first and last eighth of the layers, and to every third between."""
-    eighth = LAYERS // 8
+    eighth = layers // 8
     return Q6_K if index < eighth or index >= 7 * eighth or (index - eighth) % 3 == 2 else Q4_K
 
 
-def text_tensors() -> Iterator[Entry]:
-    yield "token_embd.weight", (VOCABULARY + 8, WIDTH), Q4_K
-    yield "output.weight", (VOCABULARY, WIDTH), Q6_K
-    yield "output_norm.weight", (WIDTH,), F32
+def text_tensors(size: Size) -> Iterator[Entry]:
+    width, ffn, layers = size
+    yield "token_embd.weight", (VOCABULARY + 8, width), Q4_K
+    yield "output.weight", (VOCABULARY, width), Q6_K
+    yield "output_norm.weight", (width,), F32
     yield "rope_freqs.weight", (64,), F32
-    for index in range(LAYERS):
-        vectors = {"attn_norm.weight": WIDTH, "ffn_norm.weight": WIDTH}
-        matrices = {"ffn_gate": (FFN, WIDTH), "ffn_up": (FFN, WIDTH), "ffn_down": (WIDTH, FFN)}
-        if index in CROSS:
+    for index in range(layers):
+        vectors = {"attn_norm.weight": width, "ffn_norm.weight": width}
+        matrices = {"ffn_gate": (ffn, width), "ffn_up": (ffn, width), "ffn_down": (width, ffn)}
+        if index in size.cross_layers:
             vectors |= {"cross_attn_attn_gate": 1, "cross_attn_mlp_gate": 1}
             vectors |= {"cross_attn_q_norm.weight": 128, "cross_attn_k_norm.weight": 128}
             names = [f"cross_attn_{letter}_proj" for letter in "qkvo"]
         else:
             names = ["attn_q", "attn_k", "attn_v", "attn_output"]
-        matrices |= {name: (rows, WIDTH) for name, rows in zip(names, (WIDTH, KV, KV, WIDTH), strict=True)}
-        for name, size in vectors.items():
-            yield f"blk.{index}.{name}", (size,), F32
+        matrices |= {name: (rows, width) for name, rows in zip(names, (width, KV, KV, width), strict=True)}
+        for name, length in vectors.items():
+            yield f"blk.{index}.{name}", (length,), F32
         for name, shape in matrices.items():
-            yield f"blk.{index}.{name}.weight", shape, mixed(index) if name in ("attn_v", "ffn_down") else Q4_K
+            yield f"blk.{index}.{name}.weight", shape, mixed(index, layers) if name in ("attn_v", "ffn_down") else Q4_K
 
 
-def vision_tensors() -> Iterator[Entry]:
-    yield "mm.0.weight", (WIDTH, V_WIDTH * (1 + len(TAPS))), F16
-    yield "mm.0.bias", (WIDTH,), F32
+def vision_tensors(width: int) -> Iterator[Entry]:
+    yield "mm.0.weight", (width, V_WIDTH * (1 + len(TAPS))), F16
+    yield "mm.0.bias", (width,), F32
     yield "v.patch_embd.weight", (V_WIDTH, 3, 14, 14), F16
     for name in ("class_embd", "pre_ln.weight", "pre_ln.bias", "post_ln.weight", "post_ln.bias"):
         yield f"v.{name}", (V_WIDTH,), F32
@@ -80,7 +96,7 @@ def vision_tensors() -> Iterator[Entry]:
     layers = [f"v.blk.{i}" for i in range(V_LAYERS)] + [f"v.global.blk.{i}" for i in range(V_GLOBAL)]
     for index, layer in enumerate(layers):
         for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
-            yield f"{layer}.{name}.weight", (V_WIDTH, V_WIDTH), mixed(index) if name == "attn_v" else F16
+            yield f"{layer}.{name}.weight", (V_WIDTH, V_WIDTH), mixed(index, len(layers)) if name == "attn_v" else F16
         yield f"{layer}.ffn_up.weight", (V_FFN, V_WIDTH), F16
         yield f"{layer}.ffn_down.weight", (V_WIDTH, V_FFN), F16
         yield f"{layer}.ffn_up.bias", (V_FFN,), F32
@@ -120,17 +136,17 @@ def add_vocabulary(writer: GGUFWriter) -> None:
     writer.add_array("tokenizer.ggml.eos_token_ids", [128001, 128008, 128009])
 
 
-def add_config(writer: GGUFWriter) -> None:
+def add_config(writer: GGUFWriter, size: Size) -> None:
     writer.add_file_type(15)
     for key, value in {
-        "attention.cross_attention_layers": CROSS,
-        "attention.head_count": 32,
+        "attention.cross_attention_layers": size.cross_layers,
+        "attention.head_count": size.width // 128,
         "attention.head_count_kv": 8,
         "attention.layer_norm_rms_epsilon": 1e-5,
-        "block_count": LAYERS,
+        "block_count": size.layers,
         "context_length": 131072,
-        "embedding_length": WIDTH,
-        "feed_forward_length": FFN,
+        "embedding_length": size.width,
+        "feed_forward_length": size.ffn,
         "rope.dimension_count": 128,
         "rope.freq_base": 500000.0,
         "vocab_size": VOCABULARY,
@@ -150,17 +166,11 @@ def add_config(writer: GGUFWriter) -> None:
         add(f"mllama.{key}", value)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("out", type=Path)
-    out = parser.parse_args().out
-    if out.exists():
-        parser.error(f"{out} already exists")
-
-    entries, rng = [*text_tensors(), *vision_tensors()], np.random.default_rng(0)
+def write(out: Path, size: Size, *, hollow: bool) -> None:
+    entries, rng = [*text_tensors(size), *vision_tensors(size.width)], np.random.default_rng(0)
     partial = out.with_name(out.name + ".partial")
     writer = GGUFWriter(partial, "mllama")
-    add_config(writer)
+    add_config(writer, size)
     add_vocabulary(writer)
     for name, shape, qtype in entries:
         byte_shape = quant_shape_to_byte_shape(shape, qtype)
@@ -169,13 +179,31 @@ def main() -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for entry in entries:
-            writer.write_tensor_data(tensor_data(rng, *entry))
+        file = writer.fout[0]
+        for name, shape, qtype in entries:
+            file.seek(-file.tell() % writer.data_alignment, io.SEEK_CUR)
+            if hollow and len(shape) > 1:
+                file.seek(math.prod(quant_shape_to_byte_shape(shape, qtype)), io.SEEK_CUR)
+            else:
+                file.write(tensor_data(rng, name, shape, qtype).data)
         writer.close()
         partial.replace(out)
     finally:
         partial.unlink(missing_ok=True)
     print(f"{out}: {len(entries)} tensors, {out.stat().st_size / 1e9:.2f} GB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--size", choices=SIZES, default="11b")
+    parser.add_argument(
+        "--hollow", action="store_true", help="leave the matrices as holes of zeros, which take no disk"
+    )
+    args = parser.parse_args()
+    if args.out.exists():
+        parser.error(f"{args.out} already exists")
+    write(args.out, SIZES[args.size], hollow=args.hollow)
 
 
 if __name__ == "__main__":

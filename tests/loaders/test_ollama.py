@@ -1,0 +1,138 @@
+import copy
+import json
+
+import pytest
+import torch
+
+from mllama_gguf import GGUFError, MllamaPipeline
+from mllama_gguf.cli import main
+from mllama_gguf.loaders.sources import ollama
+from support import llama, logits, tiny
+from support.store import add_model
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    return tmp_path / "store"
+
+
+def seeded(pipe, prompt="Hello", **options):
+    return pipe(prompt, generator=torch.Generator().manual_seed(0), **options).sequences[0]
+
+
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [
+        ("llama3.2-vision/latest", "llama3.2-vision"),
+        ("llama3.2-vision/11b-instruct-q4_K_M", "Llama3.2-Vision:11b-instruct-q4_k_m"),
+        ("vision/latest", "registry.ollama.ai/library/vision:latest"),
+        ("someone/vision/v2", "someone/vision:v2"),
+        ("hf.co/org/Repo-GGUF/Q8_0", "hf.co/org/Repo-GGUF:Q8_0"),
+    ],
+)
+def test_names(load, store, tiny_logits, stored, name):
+    add_model(store, stored, model=tiny.F16, template="{{ .Prompt }}", license="Terms")
+    add_model(store, "other/latest", model=tiny.Q4_K_M)
+    assert torch.equal(logits(load(f"ollama:{name}")), tiny_logits)
+
+
+def test_two_files_by_name_and_by_blob(load, store, halves, tiny_logits):
+    manifest = add_model(store, "old/latest", model=halves[0], projector=halves[1])
+    blob = store / "blobs" / json.loads(manifest.read_text())["layers"][0]["digest"].replace(":", "-")
+    for pipe in load("ollama:old"), load(blob), load(halves[0], projector="ollama:old"):
+        assert torch.equal(logits(pipe), tiny_logits)
+
+
+def test_the_usual_places(load, tmp_path, monkeypatch):
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(ollama, "_SYSTEM_STORE", tmp_path / "system")
+    add_model(tmp_path / ".ollama" / "models", "mine/latest", model=tiny.F16)
+    add_model(tmp_path / "system", "shared/latest", model=tiny.Q4_K_M)
+    assert [load(f"ollama:{name}").model.text_config.width for name in ("mine", "shared")] == [64, 256]
+
+
+def test_the_store_is_only_read(load, store):
+    add_model(store, "m/latest", model=tiny.F16, params={"top_k": 5})
+
+    def state():
+        return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in store.rglob("*")}
+
+    before = state()
+    load("ollama:m").model.output.weight.zero_()
+    assert state() == before
+
+
+def test_stored_defaults_apply_until_overridden(load, store, capsys):
+    ours = {"temperature": 2, "top_p": 0.97, "top_k": 30, "min_p": 0.01, "repetition_penalty": 1.5, "max_new_tokens": 9}
+    params = {**ours, "repeat_penalty": 1.5, "num_predict": 9, "num_ctx": 2048}
+    add_model(store, "m/latest", model=tiny.F16, params=params, system="Be brief.")
+    pipe, plain = load("ollama:m"), load()
+    want = seeded(plain, system="Be brief.", **ours)
+    assert len(want) == 9
+    assert seeded(pipe) == seeded(copy.deepcopy(pipe)) == seeded(MllamaPipeline.from_pipe(pipe)) == want
+    assert seeded(pipe, temperature=0, system="") == seeded(plain, **ours | {"temperature": 0})
+    assert seeded(pipe, raw=True) == seeded(plain, raw=True, **ours)
+    messages = [{"role": "system", "content": "Mine."}, {"role": "user", "content": "Hello"}]
+    assert seeded(pipe, None, messages=messages) == seeded(plain, system="Mine.", **ours)
+
+    assert main(["generate", "ollama:m", "--prompt", "Hello", "--seed", "0"]) == 0
+    assert ", 9 new" in capsys.readouterr().err
+
+
+def test_settings_without_a_counterpart_are_named(load, store):
+    params = {"num_predict": -1, "top_k": 0, "mirostat": 2, "presence_penalty": 0, "stop": ["<|eot_id|>"]}
+    add_model(store, "m/latest", model=tiny.F16, params=params, messages=[{"role": "user", "content": "Hi"}])
+    with pytest.warns(UserWarning, match=r"m:latest has settings that are not applied: mirostat, MESSAGE\."):
+        assert load("ollama:m").config.defaults == {"stop": ["<|eot_id|>"]}
+
+
+def test_an_unknown_name_lists_the_mllama_models(load, store, tmp_path):
+    with pytest.raises(FileNotFoundError, match="No MLlama model is there"):
+        load("ollama:vision")
+    llama.make(tmp_path / "llama")
+    add_model(store, "vision/11b", model=tiny.F16)
+    add_model(store, "someone/tuned/latest", model=tiny.Q4_K_M)
+    add_model(store, "text/latest", model=tmp_path / "llama")
+    add_model(store, "cut/latest", model="GG")
+    add_model(store, "broken/latest").write_text("{")
+    for name in "vision", "", "../../library/vision:11b", "*:11b":
+        with pytest.raises(FileNotFoundError, match=r"there: ollama:vision:11b, ollama:someone/tuned:latest\. "):
+            load(f"ollama:{name}")
+
+
+@pytest.mark.parametrize("digest", ["sha256:../../outside", "../../outside", "sha256:" + "0" * 64 + "/../..", None])
+def test_a_digest_cannot_lead_out_of_the_store(load, store, digest):
+    (store.parent / "outside").write_bytes(tiny.F16.read_bytes())
+    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": digest}
+    add_model(store, "m/latest").write_text(json.dumps({"layers": [layer]}))
+    with pytest.raises(GGUFError, match="not a SHA-256 digest"):
+        load("ollama:m")
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ({"params": "[1"}, "not a JSON object"),
+        ({"params": "[" * 100000}, "not a JSON object"),
+        ({"params": {"temperature": "warm"}}, "ollama:m has an unfit setting.*temperature"),
+        ({"system": "x" * (ollama.MAX_TEXT_BYTES + 1)}, "larger than the limit"),
+        ({"adapter": "weights"}, "LoRA adapter"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unfit_layers(load, store, layers, message):
+    add_model(store, "m/latest", model=tiny.F16, **layers)
+    with pytest.raises(GGUFError, match=message):
+        load("ollama:m")
+
+
+def test_what_is_not_there(load, store):
+    add_model(store, "m/latest", model=tiny.F16)
+    next((store / "blobs").iterdir()).unlink()
+    with pytest.raises(FileNotFoundError, match=r"lacks the file .*sha256-"):
+        load("ollama:m")
+    add_model(store, "cloud/latest")
+    with pytest.raises(GGUFError, match="no model file"):
+        load("ollama:cloud")

@@ -1,0 +1,99 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from mllama_gguf import GGUFError, MllamaPipeline
+from mllama_gguf.loaders.sources.names import choose
+from support import logits, tiny
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+
+
+@pytest.mark.parametrize("name", ["demo", "ollama:x", "models/repo", "models/repo:Q4_K_M"])
+def test_an_existing_file_comes_first(load, hub, name):
+    Path(name).touch()
+    with pytest.raises(GGUFError, match=f"{name}: the file is empty"):
+        load(name)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *("absent.gguf", "absent", "models/absent", "/no/such", "./org/repo", "../org/repo", "~/absent/x"),
+        *("folder/absent.gguf", "models/sub/absent.gguf", "a/b/c", "a/b/", r"C:\models\x.gguf", "C:/a/x.gguf"),
+        *("~nobody/x.gguf", "my models/a/x.gguf", Path("org/repo"), Path("org/repo/x.gguf"), Path("demo")),
+    ],
+)
+def test_a_missing_path_makes_no_request(load, hub, source):
+    with pytest.raises(FileNotFoundError, match="No such file"):
+        load(source)
+    assert not hub.requests
+
+
+def test_local_files_make_no_request(load, hub, halves, monkeypatch):
+    monkeypatch.setenv("HOME", str(halves[0].parent))
+    for source in tiny.F16, "demo", f"~/{halves[0].name}":
+        assert load(source)("Hi", max_new_tokens=1).sequences
+    assert not hub.requests
+
+
+def test_what_is_no_file(load):
+    with pytest.raises(IsADirectoryError):
+        load("models")
+    os.mkfifo("pipe")
+    with pytest.raises(OSError, match="pipe or a device"):
+        load("pipe")
+    with pytest.raises(TypeError, match="got NoneType"):
+        load(None)
+
+
+def test_from_pretrained_takes_a_folder(halves, tiny_logits):
+    for half in halves:
+        shutil.copy(half, "models")
+    for folder, options in (("models", {}), (Path(), {"subfolder": "models", "gguf_file": halves[0].name})):
+        assert torch.equal(logits(MllamaPipeline.from_pretrained(folder, device="cpu", **options)), tiny_logits)
+    with pytest.raises(FileNotFoundError, match="has no GGUF model"):
+        MllamaPipeline.from_pretrained(".")
+    with pytest.raises(FileNotFoundError, match="No such folder"):
+        MllamaPipeline.from_pretrained("./absent", gguf_file="x.gguf")
+
+
+NAMES = [
+    *("README.md", "m-mmproj.f16.gguf", "m.BF16.gguf", "m.fp16.gguf", "m.Q4_K.gguf", "m-q4_k_m-imat.gguf"),
+    *("m.IQ4_XS.gguf", "m.Q4_0.gguf", "m.Q4_0_4_4.gguf", "m.Q6_K.gguf", "m.Q6_K_L.gguf"),
+    *("Q8_0/m-00002-of-00002.gguf", "Q8_0/m-00001-of-00002.gguf"),
+]
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [
+        (None, "m-q4_k_m-imat.gguf"),
+        ("latest", "m-q4_k_m-imat.gguf"),
+        ("Q4_K", "m.Q4_K.gguf"),
+        ("f16", "m.fp16.gguf"),
+        ("Q4_0", "m.Q4_0.gguf"),
+        ("Q6_K", "m.Q6_K.gguf"),
+        ("iq4_xs", "m.IQ4_XS.gguf"),
+        ("Q8_0", "Q8_0/m-00001-of-00002.gguf"),
+        ("m.BF16.gguf", "m.BF16.gguf"),
+    ],
+)
+def test_a_quantization_picks_one_file(tag, name):
+    assert choose(NAMES, tag, "here") == name
+
+
+def test_a_choice_is_never_a_guess_between_models():
+    assert choose(["only.gguf", "mmproj.gguf"], None, "here") == "only.gguf"
+    with pytest.raises(ValueError, match=r"several.*11B.Q4_K_M.gguf, 90B.Q4_K_M.gguf"):
+        choose(["11B.Q4_K_M.gguf", "90B.Q4_K_M.gguf", "11B.Q8_0.gguf"], None, "here")
+    with pytest.raises(FileNotFoundError, match=r"no GGUF model in Q5_K_M. It has: .*m.Q4_0.gguf"):
+        choose(NAMES, "Q5_K_M", "here")
