@@ -120,6 +120,20 @@ def their_answer(programs: Path, model: Path, prompt: str) -> str:
     return text.strip().removesuffix("[end of text]").strip()
 
 
+@torch.no_grad()
+def gap_at_parting(pipe: MllamaPipeline, prompt: str, theirs: str) -> float | None:
+    """None if the greedy answers are equal. Otherwise, where they part, how much likelier we found our token."""
+    result = pipe(prompt, temperature=0, max_new_tokens=NEW_TOKENS)
+    if result.texts[0].strip() == theirs:
+        return None
+    tokenizer, ours = pipe.processor._tokenizer, result.sequences[0]
+    other = [*tokenizer.encode(theirs), tokenizer.eos_id]
+    at = next(index for index, (a, b) in enumerate(zip(ours, other, strict=False)) if a != b)
+    ids = pipe.processor._from_messages([{"role": "user", "content": prompt}], [], None).ids + ours[:at]
+    logits = pipe.model(input_ids=torch.tensor([ids])).logits[0, -1]
+    return abs(float(logits[ours[at]] - logits[other[at]]))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="a checkout of llama.cpp")
@@ -134,7 +148,7 @@ def main() -> int:
         run(sys.executable, args.source / "convert_hf_to_gguf.py", weights, "--outtype", "f16", "--outfile", dense)
         text_file.write_bytes(PROSE.encode())
 
-        print("type    perplexity  llama.cpp  difference  equal answers")
+        print("type    perplexity  llama.cpp  difference  equal answers  widest logit gap at a parting")
         for qtype in TYPES:
             if (model := folder / f"{qtype}.gguf") != dense:
                 run(args.programs / "llama-quantize", dense, model, qtype)
@@ -143,9 +157,12 @@ def main() -> int:
                 args.programs, model, text_file
             )
             ours, theirs = perplexity(pipe), their_perplexity(args.programs, model, text_file)
-            answers = (pipe(prompt, temperature=0, max_new_tokens=NEW_TOKENS).texts[0].strip() for prompt in PROMPTS)
-            equal = sum(a == their_answer(args.programs, model, p) for a, p in zip(answers, PROMPTS, strict=True))
-            print(f"{qtype:6}  {ours:10.4f}  {theirs:9.4f}  {ours / theirs - 1:+10.2%}  {equal} of {len(PROMPTS)}")
+            gaps = [gap_at_parting(pipe, prompt, their_answer(args.programs, model, prompt)) for prompt in PROMPTS]
+            equal = gaps.count(None)
+            print(
+                f"{qtype:6}  {ours:10.4f}  {theirs:9.4f}  {ours / theirs - 1:+10.2%}  {equal:8} of {len(PROMPTS)}"
+                f"  {max(gap or 0 for gap in gaps):27.3f}"
+            )
             agree &= abs(ours / theirs - 1) < 0.01 and (qtype != "F16" or equal == len(PROMPTS))
     return int(not agree)
 

@@ -32,7 +32,7 @@ _FAMILIES = {
     "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitting((_gpt_4(r"\p{N}"),)),
     "gpt-2 phi-2 mpt olmo jais trillion": Splitting((_GPT_2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((r"\p{N}", _GPT_2)),
-    "tekken": Splitting((_by_case("", r"\p{N}"),), whole_words=True, adds_bos=True),
+    "tekken pixtral": Splitting((_by_case("", r"\p{N}"),), whole_words=True, adds_bos=True),
     "gpt-4o llama4": Splitting((_by_case(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")),
