@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         add = own.add_argument_group("loading").add_argument
         add("source", metavar="SOURCE", help="a GGUF file, 'demo', ollama:NAME, a Hub URL, or org/repo[:Q4_K_M]")
         add("--projector", metavar="SOURCE", help="a two-file model's mmproj file, if it is not beside the model")
+        add("--no-projector", dest="projector", action="store_const", const=False, help="load only its text half")
         add("--layout", metavar="NAME", help="override what is detected: two-files, ollama-0.7.0, ollama-0.7.1, ...")
         add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: %(default)s)")
         add("--kernels", choices=["auto", "torch"], default="auto", help="'torch' is plain operators: exact but slow")

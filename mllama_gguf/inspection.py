@@ -6,6 +6,7 @@ from typing import Any
 from gguf import GGMLQuantizationType
 
 from mllama_gguf.errors import GGUFError
+from mllama_gguf.generation.settings import usable
 from mllama_gguf.loaders import Checkpoint, StoredTensor
 from mllama_gguf.model import MllamaModel, TextConfig, VisionConfig
 from mllama_gguf.model.options import LoadOptions
@@ -26,19 +27,17 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, max_length: int) -> R
 
     errors: list[GGUFError] = []
     text = vision = None
+    missing = []
+    if checkpoint.architecture == "mllama" and checkpoint.vision is None:
+        missing.append(f"A projector. {checkpoint.why_blind}")
     try:
         model = MllamaModel._empty(checkpoint)
         text, vision = model.text_config, model.v and model.v.config
         errors += misfits(model, checkpoint)
-        MllamaProcessor(checkpoint)
+        missing += _template_faults(MllamaProcessor(checkpoint))
     except GGUFError as error:
         errors.append(error)
 
-    missing = []
-    if checkpoint.architecture == "mllama" and checkpoint.vision is None:
-        missing.append(f"A projector. {checkpoint.why_blind}")
-    if not keys.values.get("tokenizer.chat_template"):
-        missing.append("A chat template. Llama 3's format is used if the vocabulary has its tokens.")
     name = keys.values.get("general.name")
     return {
         "version": REPORT_VERSION,
@@ -52,7 +51,7 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, max_length: int) -> R
         ],
         "text": text and _fields(text, "rope_frequencies"),
         "vision": vision and _fields(vision, "alike_empty_tiles"),
-        "defaults": dict(checkpoint.defaults),
+        "defaults": usable(checkpoint.defaults),
         "device": str(options.device),
         "dtype": str(options.dtype).removeprefix("torch."),
         "types": _types(list(tensors.values()), options),
@@ -64,6 +63,14 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, max_length: int) -> R
             for name, tensor in tensors.items()
         ],
     }
+
+
+def _template_faults(processor: MllamaProcessor) -> list[str]:
+    try:
+        processor._from_messages([{"role": "user", "content": "Hello"}], [], None)
+    except ValueError as error:
+        return [f"A chat template that works. {error}"]
+    return [] if processor._template else ["A chat template. Llama 3's format is used."]
 
 
 def _fields(config: TextConfig | VisionConfig, without: str) -> Report:

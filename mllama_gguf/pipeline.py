@@ -8,12 +8,11 @@ import torch
 from diffusers import DiffusionPipeline
 from diffusers.utils.torch_utils import is_compiled_module
 
-from mllama_gguf.errors import GGUFError
 from mllama_gguf.generation.answer import Answer
 from mllama_gguf.generation.batch import Batch, Request
 from mllama_gguf.generation.results import MllamaPipelineOutput, Stream
 from mllama_gguf.generation.runner import Runner
-from mllama_gguf.generation.settings import Settings, check_count
+from mllama_gguf.generation.settings import Settings, check_count, usable
 from mllama_gguf.loaders import SourceLike, in_repository, load_checkpoint
 from mllama_gguf.model import MllamaModel
 from mllama_gguf.model.compiling import room_for_variants
@@ -56,6 +55,7 @@ class MllamaPipeline(DiffusionPipeline):
             source: In this order: the path of a file; "demo", the toy model in the package; "ollama:NAME[:TAG]";
                 a URL on the Hub; "org/repo", "org/repo:Q4_K_M" or "org/repo/file.gguf".
             projector: The source of a two-file model's vision half, if it is not found beside the model.
+                False loads the text half alone.
             layout: Overrides what is detected: "two-files", "ollama-0.7.0" or "ollama-0.7.1". Or, for one
                 question each, "raw-gates" or "tanh-gates" and "plain-rows" or "interleaved-rows", with a comma.
             max_length: The most tokens that a prompt and its answer may have together.
@@ -74,13 +74,9 @@ class MllamaPipeline(DiffusionPipeline):
         check_count("max_length", max_length)
         chosen = LoadOptions.parse(**options)
         checkpoint = load_checkpoint(source, chosen.files)
-        try:
-            Settings.parse(checkpoint.defaults, {})
-        except ValueError as error:
-            raise GGUFError(f"{source} has an unfit setting stored with it: {error}") from None
         # Every check comes before the weights are read.
         model, processor = MllamaModel._fitting(checkpoint), MllamaProcessor(checkpoint)
-        return cls(model._fill(checkpoint, chosen), processor, max_length, checkpoint.defaults)
+        return cls(model._fill(checkpoint, chosen), processor, max_length, usable(checkpoint.defaults))
 
     @classmethod
     def from_pretrained(

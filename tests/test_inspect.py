@@ -73,6 +73,11 @@ def test_two_files_with_and_without_the_projector(inspect, halves):
     assert (report["layout"]["rows"], report["missing"]) == ("plain-rows", [])
 
 
+def test_a_broken_template_is_reported(inspect, tmp_path):
+    report, _ = inspect(rewrite(tiny.F16, tmp_path / "m", {"tokenizer.chat_template": "{% if %}"}))
+    assert "the chat template failed" in report["missing"][0]
+
+
 def test_a_text_only_file(inspect, tmp_path):
     llama.make(tmp_path / "m", {"general.name": "\x1b[2J"}, tie_word_embeddings=True)
     report, text = inspect(tmp_path / "m")

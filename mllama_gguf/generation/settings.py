@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
+from mllama_gguf.errors import warn_once
 from mllama_gguf.generation.sampling import Sampler
 
 DEFAULTS: Mapping[str, Any] = {
@@ -36,6 +37,18 @@ class Settings:
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError(f"stop must be a string or a list of strings, none of them empty, got {stop!r}.")
         return cls(limit, stops, Sampler(**values))
+
+
+def usable(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings stored with a model, less any that Ollama takes and we do not."""
+    kept = {}
+    for name, value in stored.items():
+        try:
+            Settings.parse({name: value}, {})
+            kept[name] = value
+        except ValueError as error:
+            warn_once(f"A setting stored with the model is not applied: {error}")
+    return kept
 
 
 def check_count(name: str, value: object) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from mllama_gguf.errors import GGUFError
+from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.loaders.files import GGUFFile, open_gguf
 from mllama_gguf.loaders.layout import Layout, detect_layout, parse_layout
 from mllama_gguf.loaders.metadata import Metadata
@@ -17,7 +17,7 @@ ARCHITECTURES = ("mllama", "llama")
 
 @dataclass(frozen=True)
 class FileOptions:
-    projector: SourceLike | None = None
+    projector: SourceLike | Literal[False] | None = None
     layout: str | None = None
     disable_mmap: bool = False
     hub: HubOptions = field(default_factory=HubOptions)
@@ -51,7 +51,7 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None) -> C
     options = options or FileOptions()
     settled = parse_layout(options.layout)
     # First, so that a mistake in it is not found out after a long download.
-    projector = None if options.projector is None else resolve(options.projector, options.hub, projector=True)
+    projector = resolve(options.projector, options.hub, projector=True) if options.projector else None
     found = resolve(source, options.hub)
     text = open_gguf(found, disable_mmap=options.disable_mmap)
     keys = text.metadata
@@ -59,6 +59,10 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None) -> C
     architecture = keys.get("general.architecture", str)
     if text.tensors and all(map(is_vision, text.tensors)):
         raise keys.error("this is a projector. Load the model's text file, and this one is found beside it")
+    if keys.values.get("general.type") == "adapter":
+        raise keys.error("this is a LoRA adapter, not a model")
+    if settled and architecture == "llama":
+        warn_once(f"{keys.path} is a text-only model, to which layout= does not apply.")
     if architecture not in ARCHITECTURES:
         raise keys.error(f"the architecture is {architecture!r:.80}, and only 'mllama' and 'llama' are supported")
 
@@ -69,6 +73,8 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None) -> C
         vision = text if architecture == "mllama" else f"{keys.path} is a text-only model, which takes no pictures."
     elif projector:
         vision = open_projector(projector, text, disable_mmap=options.disable_mmap)
+    elif options.projector is False:
+        vision = f"{keys.path} was loaded without its projector, so it takes no pictures."
     else:
         vision = find_projector(found, text, disable_mmap=options.disable_mmap)
 

@@ -14,7 +14,6 @@ from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders.header import TensorInfo, read_header
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.sources import Source
-from mllama_gguf.loaders.sources.names import shard_names
 from mllama_gguf.loaders.tensors import StoredTensor
 from mllama_gguf.quant.formats import FORMATS
 
@@ -36,16 +35,14 @@ def open_gguf(source: Source, *, disable_mmap: bool) -> GGUFFile:
     if keys.get("split.count", int, 1) in (0, 1):  # A merged file says 0.
         return given
     count = keys.size("split.count", limit=MAX_SHARDS)
-    # The names come from the given file's own, never from its contents.
-    names = shard_names(source.path.name)
-    if len(names) != count or source.path.name not in names:
+    if len(ways := source.shards()) != count:
         raise keys.error(f"this is one of {count} shards, whose names must run from NAME-00001-of-{count:05}.gguf")
 
     shards = []
     tensors: dict[str, StoredTensor] = {}
-    for number, name in enumerate(names):
+    for number, (name, fetch) in enumerate(ways.items()):
         try:
-            shard = given if name == source.path.name else _open_one(source.beside(name).path, disable_mmap)
+            shard = given if name == source.path.name else _open_one(fetch().path, disable_mmap)
         except FileNotFoundError as error:
             raise keys.error(f"the shard {name} is missing") from error
         place = [shard.metadata.get(f"split.{key}", int) for key in ("no", "count", "tensors.count")]

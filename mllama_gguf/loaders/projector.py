@@ -3,8 +3,13 @@
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.loaders.files import GGUFFile, open_gguf
 from mllama_gguf.loaders.sources import Source
+from mllama_gguf.loaders.sources.names import model_name
 
 _PUBLISHED = "leafspark/Llama-3.2-11B-Vision-Instruct-GGUF/Llama-3.2-11B-Vision-Instruct-mmproj.f16.gguf"
+
+
+class _OtherArchitecture(GGUFError):
+    """Such as LLaVA's projector, whose stock name fits any model."""
 
 
 def is_vision(tensor_name: str) -> bool:
@@ -15,7 +20,7 @@ def open_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGU
     file = open_gguf(source, disable_mmap=disable_mmap)
     keys, model = file.metadata, text.metadata.path.name
     if (architecture := keys.get("general.architecture", str)) != "mllama":
-        raise keys.error(f"this is no projector for {model}: its architecture is {architecture!r:.80}, not 'mllama'")
+        raise _OtherArchitecture(f"{keys.path}: this is no projector for MLlama, but for {architecture!r:.80}.")
     if other := next((name for name in file.tensors if not is_vision(name)), None):
         raise keys.error(f"the tensor {other} has no place in a projector")
     if "mm.0.weight" not in file.tensors:
@@ -27,21 +32,26 @@ def open_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGU
 
 
 def find_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGUFFile | str:
-    """The projector that goes with `source`, or else what to tell someone who asks about a picture."""
-    if own := source.own_projector():
-        return open_projector(own, text, disable_mmap=disable_mmap)
+    """The projector that goes with `source`, or else what to tell someone who asks about a picture.
 
-    # A folder of downloads holds other models' projectors too, which must not stop this one from loading.
-    fitting, reasons = [], []
-    for candidate in source.other_projectors():
+    One that is absent or another model's does not stop the text from loading. Damage to the model's own does.
+    """
+    candidates, reasons, fault = source.projectors(), [], None
+    for index, (name, own, fetch) in enumerate(candidates):
+        if fetch is None or (fault and not own):
+            break
         try:
-            fitting.append(open_projector(candidate, text, disable_mmap=disable_mmap))
+            file = open_projector(fetch(), text, disable_mmap=disable_mmap)
         except (GGUFError, OSError) as error:
-            reasons.append(f" Passed over {error}")
-    if len(fitting) > 1:
-        warn_once(f"Several projectors fit {source.path}. Using {fitting[0].paths[0].name}; projector= picks another.")
-    if fitting:
-        return fitting[0]
+            reasons.append(f" Passed over {name} ({error})")
+            if own and isinstance(error, GGUFError) and not isinstance(error, _OtherArchitecture):
+                fault = fault or error
+            continue
+        if fault or (not own and any(model_name(other.name) != model_name(name) for other in candidates[index:])):
+            warn_once(f"Using {name}, of several projectors with {source.path}. projector= names another.")
+        return file
+    if fault:
+        raise GGUFError(f"{fault} To go without pictures, pass projector=False or --no-projector.")
     return (
         f"{source.path} is the text half of a two-file model, and pictures need its projector: the *mmproj*.gguf "
         f"file. Put that beside it, or name it with projector= or --projector. The 11B Instruct's is on the Hub, "

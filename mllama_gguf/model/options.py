@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import torch
 
@@ -27,7 +27,7 @@ class LoadOptions:
         dtype: torch.dtype | None = None,
         device: str | int | torch.device | None = None,
         kernels: Kernels = "auto",
-        projector: SourceLike | None = None,
+        projector: SourceLike | Literal[False] | None = None,
         layout: str | None = None,
         disable_mmap: bool = False,
         torch_dtype: torch.dtype | None = None,

@@ -23,7 +23,7 @@ def encode_chat(turns: list[Turn], tokenizer: Tokenizer, template: str) -> list[
     """Ids up to where the assistant's answer starts, by `template` or else by Llama 3's format."""
     if not template:
         if not tokenizer.is_llama_3:
-            raise ValueError("The file has no chat template. Give the whole prompt, with raw=True or --raw.")
+            raise ValueError(f"{tokenizer.path} has no chat template. Give the whole prompt, with raw=True or --raw.")
         return _encode_built_in(turns, tokenizer)
     images = sum(turn.parts.count(None) for turn in turns)
     try:
@@ -79,7 +79,7 @@ def _encode_by_template(turns: list[Turn], tokenizer: Tokenizer, template: str) 
     except _Refusal:
         raise
     except Exception as error:  # A template is a program, and can fail in any way.
-        raise ValueError(f"The file's chat template failed: {error}. Use raw=True to go without it.") from error
+        raise ValueError(f"{tokenizer.path}: the chat template failed: {error}. Use raw=True or --raw.") from error
     return tokenizer.encode_raw(text, restore={ord(stand_in): chr(code) for code, stand_in in hide.items()})
 
 

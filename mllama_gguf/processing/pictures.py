@@ -116,11 +116,12 @@ def _orientation(picture: Image.Image) -> Any:
 
 
 def _deep_grey(picture: Image.Image) -> Image.Image:
-    """More than 8 bits, which Pillow's own conversion clips at 255. Only 16-bit modes say where white is."""
+    """More than 8 bits, which Pillow's own conversion clips at 255. Floats do not say where white is."""
     values = np.nan_to_num(np.asarray(picture), posinf=0)
-    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(picture.mode, (65535,))
     peak = float(values.max())
-    white = next((white for white in whites if peak < 1.1 * white), peak)  # Floats overshoot a little.
+    white = max(peak, 65535)
+    if picture.mode == "F" and peak < 4096:
+        white = 1 if peak < 16 else 255  # Highlights go past white.
     grey = np.rint(values.clip(0, white) * np.float32(255 / white)).astype(np.uint8)
     if isinstance(clear := picture.info.get("transparency"), int):
         grey[values == clear] = 255

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mllama_gguf.errors import GGUFError
+from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.loaders import Checkpoint
 from mllama_gguf.model import VisionConfig
 from mllama_gguf.processing.chat import encode_chat
@@ -46,6 +46,7 @@ class MllamaProcessor:
         self._tokenizer = Tokenizer(checkpoint.metadata)
         self._template = checkpoint.metadata.get("tokenizer.chat_template", str, "")
         self._config, self._why_blind = VisionConfig.read(checkpoint), checkpoint.why_blind
+        self._trained_length = checkpoint.metadata.get(f"{checkpoint.architecture}.context_length", int, 0)
 
     def __call__(
         self, text: str | Sequence[str], images: Images | Sequence[Images] = None, *, return_tensors: str = "pt"
@@ -107,6 +108,8 @@ class MllamaProcessor:
             ids = [bos, *ids]
         if not ids:
             raise ValueError("The prompt is empty, and this model has no BOS to begin from.")
+        if 0 < self._trained_length < len(ids):
+            warn_once(f"A prompt is longer than the {self._trained_length} tokens that the model was trained on.")
         if images:
             self._vision()
         spans = image_spans(ids, self._tokenizer.image_id)

@@ -29,6 +29,7 @@ class Tokenizer:
         if (kind := keys.get("tokenizer.ggml.model", str)) != "gpt2":
             what = "SentencePiece" if kind == "llama" else f"{kind!r:.80}"
             raise keys.error(f"the tokenizer is {what}, and only byte-level BPE is supported")
+        self.path = keys.path
         self.tokens = keys.get_list("tokenizer.ggml.tokens", str)
         types = keys.get_list("tokenizer.ggml.token_type", int)
         if len(types) != len(self.tokens):

@@ -97,6 +97,23 @@ def test_a_projector_from_another_repository(load, hub, commit, halves, tiny_log
     assert hub.downloads == ["text.gguf", PROJECTOR]
 
 
+@pytest.mark.parametrize("repository", ["hf.co/org/repo/tree/refs%2Fpr%2F3/sub", "hf://org/repo@v1/sub"])
+def test_from_pretrained_takes_a_url(hub, commit, repository):
+    MllamaModel.from_pretrained(repository, gguf_file="a b.gguf", device="cpu")
+    assert hub.downloads == ["sub/a b.gguf"]
+    with pytest.raises(ValueError, match="already names a file"):
+        MllamaModel.from_pretrained("org/repo:Q8_0", gguf_file=MODEL)
+
+
+def test_a_projector_that_is_not_plainly_the_models(load, hub, halves):
+    hub.add("org/two", {"A.gguf": halves[0], "B-mmproj.gguf": halves[1], "C-mmproj.gguf": halves[1]})
+    with pytest.warns(UserWarning, match="Using B-mmproj.gguf"):
+        assert fetched("org/two") == hub.downloads == ["A.gguf", "B-mmproj.gguf"]
+    hub.add("org/junk", {"A.gguf": halves[0], "B-mmproj.gguf": b"junk", "C-mmproj.gguf": halves[1]})
+    assert fetched("org/junk") == ["A.gguf"]
+    assert "C-mmproj.gguf" not in hub.downloads
+
+
 def test_shards(load, hub, tmp_path, tiny_logits):
     rewrite(tiny.F16, tmp_path / "m.gguf", split_max_tensors=50)
     shards = {f"Q8_0/{path.name}": path for path in sorted(tmp_path.glob("m-0*"))}

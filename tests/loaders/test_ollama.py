@@ -40,8 +40,30 @@ def test_names(load, store, tiny_logits, stored, name):
 def test_two_files_by_name_and_by_blob(load, store, halves, tiny_logits):
     manifest = add_model(store, "old/latest", model=halves[0], projector=halves[1])
     blob = store / "blobs" / json.loads(manifest.read_text())["layers"][0]["digest"].replace(":", "-")
-    for pipe in load("ollama:old"), load(blob), load(halves[0], projector="ollama:old"):
+    (link := store.parent / "link.gguf").symlink_to(blob)
+    for pipe in load("ollama:old"), load(blob), load(link), load(halves[0], projector="ollama:old"):
         assert torch.equal(logits(pipe), tiny_logits)
+    next(path for path in blob.parent.iterdir() if path != blob).unlink()
+    pipe = load("ollama:old")
+    with pytest.raises(GGUFError, match="store lacks the file"):
+        logits(pipe)
+
+
+@pytest.mark.parametrize(
+    ("source", "meant"),
+    [("vision:11b", "vision:11b"), ("x/vision", "x/vision"), ("https://ollama.com/library/vision:11b", "vision:11b")],
+)
+def test_a_name_without_the_prefix_gets_a_hint(load, store, hub, source, meant):
+    for name in "vision/11b", "x/vision/latest":
+        add_model(store, name, model=tiny.F16)
+    with pytest.raises((FileNotFoundError, ValueError), match=f"write ollama:{meant}"):
+        load(source)
+
+
+def test_an_unfit_setting_is_dropped_with_a_warning(load, store):
+    add_model(store, "m/latest", model=tiny.F16, params={"repeat_penalty": 0, "top_k": 5})
+    with pytest.warns(UserWarning, match="not applied: repetition_penalty"):
+        assert load("ollama:m").config.defaults == {"top_k": 5}
 
 
 def test_the_usual_places(load, tmp_path, monkeypatch):
@@ -116,7 +138,6 @@ def test_a_digest_cannot_lead_out_of_the_store(load, store, digest):
     [
         ({"params": "[1"}, "not a JSON object"),
         ({"params": "[" * 100000}, "not a JSON object"),
-        ({"params": {"temperature": "warm"}}, "ollama:m has an unfit setting.*temperature"),
         ({"system": "x" * (ollama.MAX_TEXT_BYTES + 1)}, "larger than the limit"),
         ({"adapter": "weights"}, "LoRA adapter"),
     ],

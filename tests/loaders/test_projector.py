@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from mllama_gguf import GGUFError, MllamaModel
+from mllama_gguf.cli import main
 from support import logits, picture, tiny
 from support.files import projector_half, rewrite
 
@@ -70,7 +71,6 @@ def test_without_one_text_works_and_a_picture_names_the_file(load, text):
     ("keys", "tensors", "message"),
     [
         ({}, WIDER, "for another model: it gives a width of 128"),
-        ({"general.architecture": "clip"}, {}, "'clip'"),
         ({"mllama.vision.block_count": None}, {}, "block_count is missing"),
         ({}, {"v.blk.1.ln2.bias": None}, "v.blk.1.ln2.bias is missing"),
         ({}, {"v.blk.1.ffn_down.bias": np.zeros(3, np.float32)}, "v.blk.1.ffn_down.bias has the shape"),
@@ -81,6 +81,28 @@ def test_an_unfit_one_is_named_with_the_cause(load, text, keys, tensors, message
     path = projector_half(tiny.F16, text.with_name("Tiny-Vision-mmproj.gguf"), keys, tensors)
     with pytest.raises(GGUFError, match=f"Tiny-Vision-mmproj.gguf: .*{message}"):
         load(text, projector=path if given else None)
+
+
+def test_another_architecture_stops_only_pictures_unless_it_is_given(load, text):
+    path = projector_half(tiny.F16, text.with_name("Tiny-Vision-mmproj.gguf"), {"general.architecture": "clip"})
+    pipe = load(text)
+    with pytest.raises(GGUFError, match="no projector for MLlama"):
+        logits(pipe)
+    with pytest.raises(GGUFError, match=r"mmproj\.gguf: this is no projector for MLlama, but for 'clip'"):
+        load(text, projector=path)
+
+
+def test_ways_round_a_damaged_one(load, text, halves, tiny_logits):
+    text.with_name("Tiny-Vision-mmproj.f16.gguf").write_bytes(b"version https://git-lfs")
+    shutil.copy(halves[1], text.with_name("Other-mmproj.gguf"))
+    with pytest.raises(GGUFError, match=r"Git LFS.*projector=False"):
+        load(text)
+    assert main(["generate", str(text), "--no-projector", "--prompt", "Hi", "--max-new-tokens", "1"]) == 0
+    with pytest.raises(GGUFError, match="loaded without its projector"):
+        logits(load(text, projector=False))
+    shutil.copy(halves[1], text.with_name("Tiny-Vision-mmproj.f32.gguf"))
+    with pytest.warns(UserWarning, match="Using Tiny-Vision-mmproj.f32.gguf"):
+        assert torch.equal(logits(load(text)), tiny_logits)
 
 
 def test_files_in_the_wrong_role(load, halves, tmp_path):

@@ -18,7 +18,8 @@ def split(folder, half=rewrite, tensors=50, **options):
 def test_any_shard_opens_the_whole(load, tmp_path, tiny_logits, small_first_shard):
     shards = split(tmp_path, small_first_shard=small_first_shard)
     assert len(shards) > 2
-    for shard in shards[0], shards[-1]:
+    (link := tmp_path / "link.gguf").symlink_to(shards[1].name)
+    for shard in shards[0], shards[-1], link:
         assert torch.equal(logits(load(shard)), tiny_logits)
 
 

@@ -28,6 +28,7 @@ def test_an_existing_file_comes_first(load, hub, name):
     "source",
     [
         *("absent.gguf", "absent", "models/absent", "/no/such", "./org/repo", "../org/repo", "~/absent/x"),
+        *("Downloads/model.bin", f"blobs/sha256-{'0' * 64}"),
         *("folder/absent.gguf", "models/sub/absent.gguf", "a/b/c", "a/b/", r"C:\models\x.gguf", "C:/a/x.gguf"),
         *("~nobody/x.gguf", "my models/a/x.gguf", Path("org/repo"), Path("org/repo/x.gguf"), Path("demo")),
     ],
@@ -89,6 +90,13 @@ NAMES = [
 )
 def test_a_quantization_picks_one_file(tag, name):
     assert choose(NAMES, tag, "here") == name
+
+
+def test_the_default_is_the_nearest_to_four_bits():
+    names = [f"m-{label}.gguf" for label in ("Q4_K_L", "UD-Q4_K_XL", "Q8_0", "IQ3_M", "i1-IQ2_S", "f16", "F32")]
+    for index, name in enumerate(names):
+        assert choose(names[index:], None, "here") == name
+    assert choose(names, "ud-q4_k_xl", "here") == "m-UD-Q4_K_XL.gguf"
 
 
 def test_a_choice_is_never_a_guess_between_models():

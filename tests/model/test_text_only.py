@@ -70,6 +70,12 @@ def test_a_bos_is_added_where_the_file_asks(load, path):
         assert load(path).processor(text=text)["input_ids"].tolist() == [[0, *llama.TOKENIZER.encode("Hi").ids]]
 
 
+def test_a_prompt_past_the_trained_length_is_announced(load, path):
+    llama.make(path, {"llama.context_length": 8})
+    with pytest.warns(UserWarning, match="longer than the 8 tokens"):
+        load(path)(llama.TEXT, max_new_tokens=1)
+
+
 def test_what_a_text_model_cannot_do(load, path, halves):
     llama.make(path, {"tokenizer.chat_template": None, "tokenizer.ggml.bos_token_id": None})
     pipe = load(path)
@@ -86,6 +92,7 @@ def test_what_a_text_model_cannot_do(load, path, halves):
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
+        ({"general.type": "adapter"}, {}, "LoRA adapter"),
         ({"llama.expert_count": 8}, {}, "mixture of experts"),
         ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn'"),
         ({"tokenizer.ggml.model": "llama"}, {}, "SentencePiece"),

@@ -70,6 +70,14 @@ def test_damaged_exif_data_does_not_stop_a_picture():
         assert np.array_equal(open_picture(encoded(Image.fromarray(PIXELS), exif=b"Exif\0\0damaged!")), PIXELS)
 
 
+def png(width, height, depth, colour_type, row=b"", clear=b""):
+    """Kinds that Pillow does not write. It holds one row, whatever its size."""
+    head = struct.pack(">IIBB3x", width, height, depth, colour_type)
+    chunks = [b"IHDR" + head, *[b"tRNS" + clear] * bool(clear), b"IDAT" + zlib.compress(b"\0" + row), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
 def flat(mode, value):
     return Image.new(mode, (2, 2), value)
 
@@ -92,7 +100,10 @@ SHOWN = {
     "a clear 16-bit grey": (encoded(flat("I;16", 300), transparency=300), WHITE),
     "big-endian TIFF": (encoded(flat("I;16B", 70 * 257), "TIFF"), GREY),
     "16 bits in 32": (flat("I", 70 * 257), GREY),
-    "8 bits in 32": (flat("I", 70), GREY),
+    "dark 16-bit PGM": (b"P5 1 1 65535\n" + struct.pack(">H", 200), (1, 1, 1)),
+    "a clear 16-bit colour": (png(1, 1, 16, 2, b"\x12\x34" * 3, clear=b"\x12\x34" * 3), WHITE),
+    "a clear 4-bit grey": (png(1, 1, 4, 0, b"\x50", clear=b"\0\5"), WHITE),
+    "floats with a highlight": (Image.fromarray(np.float32([[70 / 255, 3]])), GREY),
     "float TIFF": (encoded(flat("F", 70 / 255), "TIFF"), GREY),
     "floats to 255": (flat("F", 70), GREY),
     "CMYK TIFF": (encoded(flat("CMYK", (0, 255, 255, 0)), "TIFF"), RED),
@@ -141,13 +152,6 @@ def test_very_thin_pictures(pipe, size):
     assert pipe.model(**inputs).logits.isfinite().all()
 
 
-def claiming(width, height):
-    """A PNG whose header gives this size, though it holds few pixels."""
-    data = encoded(Image.new("1", (8, 8)))
-    chunk = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
-    return data[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + data[33:]
-
-
 @pytest.mark.filterwarnings("error")
 def test_a_200_megapixel_photo_is_within_the_limit():
     before = Image.MAX_IMAGE_PIXELS
@@ -156,15 +160,14 @@ def test_a_200_megapixel_photo_is_within_the_limit():
     assert before == Image.MAX_IMAGE_PIXELS
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_past_the_limit_of_pixels(monkeypatch):
     array = np.broadcast_to(np.uint8(0), (16385, 16384))
-    for image in claiming(16385, 16384), claiming(60000, 60000), array:
+    for image in png(16385, 16384, 1, 0), png(60000, 60000, 1, 0), array:
         with pytest.raises(ValueError, match="the limit is 268,435,456"):
             open_picture(image)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     with pytest.raises(ValueError, match="the limit is 10"):
-        open_picture(claiming(8, 8))
+        open_picture(png(11, 1, 1, 0))
 
 
 @pytest.mark.parametrize(
@@ -182,6 +185,7 @@ def test_a_format_that_needs_a_plugin_names_it(monkeypatch, start, module, packa
     [
         ("absent.png", FileNotFoundError, "absent.png"),
         (b"words", ValueError, "not a picture"),
+        (encoded(noise((2, 2)), icc_profile=bytes(1 << 21)), ValueError, "The image data cannot be read"),
         (b"", ValueError, "is empty"),
         (b"%PDF-1.7", ValueError, "PDF"),
         (encoded(noise((8, 8)), "EPS"), ValueError, "PostScript"),

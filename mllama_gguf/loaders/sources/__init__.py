@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from pathlib import Path
+from urllib.parse import quote
 
 from mllama_gguf.loaders.sources import hub, ollama
 from mllama_gguf.loaders.sources.hub import HubOptions
@@ -17,7 +18,9 @@ SourceLike = str | os.PathLike[str]
 DEMO = Path(__file__).parents[2] / "demo.gguf"
 
 # org/repo, org/repo:Q4_K_M or org/repo/file.gguf. A first part such as `.`, `~` or `C:` does not match.
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?:(?<!\.gguf)(?::[\w.-]+)?|/.+\.gguf)", re.ASCII | re.IGNORECASE)
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?::[\w.-]+|/.+\.gguf)?", re.ASCII | re.IGNORECASE)
+_FILE_IN_A_FOLDER = re.compile(r"[^/]+/(?:[^/:]+\.(?:gguf|ggml|bin|safetensors|pth?|json)|sha256-\w+)", re.IGNORECASE)
+_OLLAMA_PAGE = re.compile(r"(?:https?://)?(?:www\.)?ollama\.(?:com|ai)/(?:library/)?([^?#]+?)/?(?:[?#].*)?")
 
 
 def resolve(source: SourceLike, options: HubOptions, *, projector: bool = False) -> Source:
@@ -36,15 +39,31 @@ def resolve(source: SourceLike, options: HubOptions, *, projector: bool = False)
     if isinstance(source, str):
         if source.startswith("ollama:"):
             return ollama.find(source.removeprefix("ollama:"), projector=projector)
+        if page := _OLLAMA_PAGE.fullmatch(source):
+            raise ValueError(f"Nothing is downloaded from Ollama. Once it has pulled that, write ollama:{page[1]}")
         if hub.is_url(source):
             return hub.fetch(hub.parse_url(source), options, projector=projector)
-        if _REPOSITORY.fullmatch(source):
-            if ":" in source or not Path(path.parts[0]).is_dir():
+        if _is_repository(source):
+            try:
                 return hub.fetch(hub.parse_name(source), options, projector=projector)
+            except OSError as error:
+                if ollama.has(source):
+                    raise type(error)(f"{error} For the model in Ollama's store, write ollama:{source}") from error
+                raise
+        if ollama.has(source):
+            hint = f"For the model in Ollama's store, write ollama:{source}"
+        elif _REPOSITORY.fullmatch(source) and not _FILE_IN_A_FOLDER.fullmatch(source):
             hint = f"If you mean the Hub, write hf://{source}"
     if path.exists():  # Or raises, for a folder that may not be entered.
         raise OSError(errno.EINVAL, "Expected a GGUF file, got a pipe or a device", str(source))
     raise FileNotFoundError(errno.ENOENT, f"No such file. {hint}", str(source))
+
+
+def _is_repository(source: str) -> bool:
+    """Whether it is written like one, and is not plainly a path."""
+    if not _REPOSITORY.fullmatch(source) or _FILE_IN_A_FOLDER.fullmatch(source):
+        return False
+    return ":" in source or not Path(source.partition("/")[0]).is_dir()
 
 
 def in_repository(repository: SourceLike, gguf_file: str | None, subfolder: str | None) -> SourceLike:
@@ -53,9 +72,12 @@ def in_repository(repository: SourceLike, gguf_file: str | None, subfolder: str 
     if folder.is_dir():
         folder /= subfolder or ""
         return folder / (gguf_file or choose([path.name for path in folder.iterdir()], None, str(folder)))
-    inside = "/".join(part.strip("/") for part in (subfolder, gguf_file) if part)
-    if not inside:
+    if not gguf_file and not subfolder:
         return repository
-    if not isinstance(repository, str) or not _REPOSITORY.fullmatch(repository):
+    if not isinstance(repository, str) or not (hub.is_url(repository) or _REPOSITORY.fullmatch(repository)):
         raise FileNotFoundError(errno.ENOENT, "No such folder. Give a folder, or org/repo on the Hub", str(repository))
-    return f"hf://models/{repository}/{inside}"
+    address = hub.parse_url(repository) if hub.is_url(repository) else hub.parse_name(repository)
+    if address.tag or address.path.lower().endswith(".gguf"):
+        raise ValueError(f"{repository} already names a file, so it takes no gguf_file or subfolder.")
+    inside = "/".join(part.strip("/") for part in (address.path, subfolder, gguf_file) if part)
+    return f"hf://models/{address.repo}@{quote(address.revision or 'main', safe='')}/{inside}"

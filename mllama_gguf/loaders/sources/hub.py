@@ -3,10 +3,10 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import parse_qs
 
@@ -15,8 +15,8 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.loaders.sources.local import Source
-from mllama_gguf.loaders.sources.names import choose, rank_projectors
+from mllama_gguf.loaders.sources.local import Candidate, Source
+from mllama_gguf.loaders.sources.names import choose, model_name, rank_projectors, shard_names
 
 _URL = re.compile(r"[a-z][a-z0-9]+://|(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass token="
@@ -164,16 +164,17 @@ class HubFile(Source):
     repository: Repository
     name: str
 
-    def beside(self, name: str) -> Source:
-        return self.repository.download(posixpath.join(posixpath.dirname(self.name), name))
+    def shards(self) -> dict[str, Callable[[], Source]]:
+        names = shard_names(self.name)
+        return {posixpath.basename(name): partial(self.repository.download, name) for name in names}
 
-    def own_projector(self) -> Source | None:
+    def projectors(self) -> list[Candidate]:
         """Only the likeliest is downloaded."""
-        ranked = rank_projectors(self.repository.names, self.name)
-        return self.repository.download(ranked[0]) if ranked else None
-
-    def other_projectors(self) -> list[Source]:
-        return []
+        download, own = self.repository.download, model_name(self.name)
+        return [
+            Candidate(name, model_name(name) == own, None if index else partial(download, name))
+            for index, name in enumerate(rank_projectors(self.repository.names, self.name))
+        ]
 
 
 def fetch(address: Address, options: HubOptions, *, projector: bool) -> HubFile:

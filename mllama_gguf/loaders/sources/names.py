@@ -10,18 +10,18 @@ _PROJECTOR = re.compile(r"mmproj|projector", re.IGNORECASE)
 _QUANTIZATION = re.compile(
     r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]{1,3})*|b?fp?(?:16|32)|(?:mx|nv)fp4)(?![a-z0-9])", re.IGNORECASE
 )
-# With none asked for, Q4_K_M as in Ollama and llama.cpp, or else the nearest to it.
-_FOR_MODELS = (
-    *("Q4_K_M", "Q4_K_S", "Q4_K", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q5_K_M", "Q5_K_S", "Q5_K", "Q5_0", "Q5_1"),
-    *("Q6_K", "Q8_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K", "F16", "BF16", "F32"),
-)
+# With none asked for: Q4_K_M as in Ollama and llama.cpp, or else the nearest by bits, and then by these endings.
+_BITS = ("4", "5", "6", "8", "3", "2", "16", "1", "32")
+_ENDINGS = ("K_M", "K_S", "K", "K_L", "K_XL", "M", "XS", "NL", "S", "0", "1")
 _FOR_PROJECTORS = ("F16", "BF16", "F32", "Q8_0")
+
+_Rank = tuple[int, int, str]
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all the shards that `name` is one of."""
-    if not (match := _SHARD.search(name)):
-        return [name]
+    """The names of all the shards that `name` is one of, if it is one."""
+    if not (match := _SHARD.search(name)) or not 0 < int(match[1]) <= int(match[2]):
+        return []
     return [_SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, int(match[2]) + 1)]
 
 
@@ -38,12 +38,14 @@ def choose(names: Iterable[str], tag: str | None, where: str, *, projector: bool
         raise FileNotFoundError(f"{where} has no {kind}.")
     if tag and tag != "latest":
         matches = [name for name in files if _plain(tag) in (_quantization(name), _plain(PurePosixPath(name).name))]
+        ending = re.compile(rf"[-._]{re.escape(tag)}\.gguf$", re.IGNORECASE)  # Such as UD-Q4_K_XL.
+        matches = matches or [name for name in files if ending.search(_SHARD.sub("", name))]
         if not matches:
             raise FileNotFoundError(f"{where} has no {kind} in {tag}. It has: {_listing(files)}.")
     else:
-        usual = _FOR_PROJECTORS if projector else _FOR_MODELS
-        best = min(_rank(name, usual) for name in files)
-        matches = [name for name in files if _rank(name, usual) == best]
+        rank = _projector_rank if projector else _model_rank
+        best = min(map(rank, files))
+        matches = [name for name in files if rank(name) == best]
     if len(matches) > 1:
         raise ValueError(f"{where} has several files that could be meant. Name one of: {_listing(matches)}.")
     return matches[0]
@@ -53,9 +55,9 @@ def rank_projectors(names: Iterable[str], model: str) -> list[str]:
     """The projectors among `names`, the likeliest for the file `model` first."""
     own, folder = model_name(model), PurePosixPath(model).parent
 
-    def distance(name: str) -> tuple[bool, bool, int, int]:
+    def distance(name: str) -> tuple[bool, bool, int, _Rank]:
         shared = len(os.path.commonprefix([model_name(name), own]))  # noqa: RUF071 (These are not paths.)
-        return model_name(name) != own, PurePosixPath(name).parent != folder, -shared, _rank(name, _FOR_PROJECTORS)
+        return model_name(name) != own, PurePosixPath(name).parent != folder, -shared, _projector_rank(name)
 
     return sorted(_of_kind(names, projector=True), key=distance)
 
@@ -78,8 +80,18 @@ def _quantization(name: str) -> str:
     return _plain(["", *_QUANTIZATION.findall(name)][-1])
 
 
-def _rank(name: str, order: tuple[str, ...]) -> int:
-    return order.index(label) if (label := _quantization(name)) in order else len(order)
+def _model_rank(name: str) -> _Rank:
+    label = _quantization(name)
+    kind, _, ending = label.partition("_")
+    return _place(re.sub(r"\D", "", kind), _BITS), _place(ending, _ENDINGS), label
+
+
+def _projector_rank(name: str) -> _Rank:
+    return _place(label := _quantization(name), _FOR_PROJECTORS), 0, label
+
+
+def _place(item: str, order: tuple[str, ...]) -> int:
+    return order.index(item) if item in order else len(order)
 
 
 def _listing(names: list[str]) -> str:

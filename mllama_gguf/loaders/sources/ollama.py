@@ -14,7 +14,7 @@ from typing import Any
 
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.loaders.header import read_key
-from mllama_gguf.loaders.sources.local import Source
+from mllama_gguf.loaders.sources.local import Candidate, Source, links
 
 MAX_TEXT_BYTES = 1 << 22  # Of a manifest, parameters or a system message.
 
@@ -34,8 +34,9 @@ _UNSUPPORTED = ("frequency_penalty", "mirostat", "presence_penalty", "repeat_las
 class OllamaModel(Source):
     projector: Path | None
 
-    def own_projector(self) -> Source | None:
-        return None if self.projector is None else Source(_present(self.projector))
+    def projectors(self) -> list[Candidate]:
+        path = self.projector
+        return [] if path is None else [Candidate(path.name, True, lambda: Source(_present(path)))]
 
 
 class Manifest:
@@ -68,16 +69,13 @@ class Manifest:
         return defaults
 
 
-def find(name: str, *, projector: bool) -> Source:
-    """`[[HOST/]NAMESPACE/]MODEL[:TAG]`, in any case. It is compared with what is there, and never made a path."""
-    *place, last = name.lower().removeprefix("//").split("/")
-    model, _, tag = last.partition(":")
-    wanted = [*_DEFAULT_PARTS[: max(2 - len(place), 0)], *place, model, tag or "latest"]
-    paths = [path for store in _stores() for path in _manifests(store)]
-    path = next((path for path in paths if [part.lower() for part in path.parts[-4:]] == wanted), None)
-    if path is None:
-        raise FileNotFoundError(_not_found(name, paths))
+def has(name: str) -> bool:
+    return _manifest_of(name) is not None
 
+
+def find(name: str, *, projector: bool) -> Source:
+    if not (path := _manifest_of(name)):
+        raise FileNotFoundError(_not_found(name))
     manifest = Manifest(path)
     if not (file := manifest.blob(kind := "projector" if projector else "model")):
         raise GGUFError(f"{path}: ollama:{name} has no {kind} file on this machine.")
@@ -90,12 +88,20 @@ def find(name: str, *, projector: bool) -> Source:
 
 def blob(path: Path) -> Source | None:
     """For the path of a model's blob: that file, with the projector that a manifest gives it."""
-    if _DIGEST.fullmatch(path.name):
-        for manifest in _readable(_manifests(path.absolute().parent.parent)):
+    for target in filter(lambda link: _DIGEST.fullmatch(link.name), links(path)):
+        for manifest in _readable(_manifests(target.absolute().parent.parent)):
             with suppress(GGUFError):
-                if manifest.blob("model") == path.absolute() and (projector := manifest.blob("projector")):
+                if manifest.blob("model") == target.absolute() and (projector := manifest.blob("projector")):
                     return OllamaModel(path, projector)
     return None
+
+
+def _manifest_of(name: str) -> Path | None:
+    """`[[HOST/]NAMESPACE/]MODEL[:TAG]`, in any case. It is compared with what is there, and never made a path."""
+    *place, last = name.lower().removeprefix("//").split("/")
+    model, _, tag = last.partition(":")
+    wanted = [*_DEFAULT_PARTS[: max(2 - len(place), 0)], *place, model, tag or "latest"]
+    return next((path for path in _manifests(*_stores()) if [part.lower() for part in path.parts[-4:]] == wanted), None)
 
 
 def _stores() -> list[Path]:
@@ -104,10 +110,12 @@ def _stores() -> list[Path]:
     return [Path.home() / ".ollama" / "models", _SYSTEM_STORE]
 
 
-def _manifests(store: Path) -> list[Path]:
-    with suppress(PermissionError):
-        return sorted(path for path in (store / "manifests").glob("*/*/*/*") if path.is_file())
-    return []
+def _manifests(*stores: Path) -> list[Path]:
+    paths = []
+    for store in stores:
+        with suppress(PermissionError):
+            paths += sorted(path for path in (store / "manifests").glob("*/*/*/*") if path.is_file())
+    return paths
 
 
 def _readable(paths: list[Path]) -> Iterator[Manifest]:
@@ -125,9 +133,9 @@ def _short_name(manifest: Path) -> str:
     return f"{'/'.join(parts)}:{tag}"
 
 
-def _not_found(name: str, paths: list[Path]) -> str:
+def _not_found(name: str) -> str:
     found = []
-    for manifest in _readable(paths):
+    for manifest in _readable(_manifests(*_stores())):
         with suppress(GGUFError, OSError):
             if path := manifest.blob("model"):
                 with path.open("rb") as file:
