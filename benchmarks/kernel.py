@@ -1,6 +1,6 @@
 """Time one token through a 14336 x 4096 layer, against the rate at which this machine reads memory.
 
-    python benchmarks/kernel.py
+    python benchmarks/kernel.py [TYPE ...]  # By default, every packed type.
 
 Each pass goes through 1 GB of different layers, so no processor cache helps. Kernel and reading take turns,
 and the figures are medians. It exits with 1 if Q4_K or Q6_K is under 70% of the read rate.
@@ -9,6 +9,7 @@ and the figures are medians. It exits with 1 if Q4_K or Q6_K is under 70% of the
 import ctypes
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ import torch
 from gguf import GGMLQuantizationType
 
 from mllama_gguf.quant import QuantLinear
+from mllama_gguf.quant.formats import FORMATS
 from random_weights import random_packed
 
 ROWS, LENGTH, PASSES, TARGET = 14336, 4096, 15, 0.7
@@ -66,8 +68,8 @@ def run_all(layers: list[QuantLinear], x: torch.Tensor) -> None:
 def main() -> int:
     read, x, missed = build_reader(), torch.randn(1, 1, LENGTH), False
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    print("type  ms/layer  GB/s  read GB/s  share  plain operators, ms")
-    for name in ("Q4_K", "Q6_K", "Q8_0", "F16"):
+    print("type     ms/layer  GB/s  read GB/s  share  plain operators, ms")
+    for name in sys.argv[1:] or [qtype.name for qtype in FORMATS if qtype.name != "F32"]:
         qtype = GGMLQuantizationType[name]
         packed = torch.from_numpy(random_packed(np.random.default_rng(0), ROWS, LENGTH, qtype))
         data = packed.repeat(10**9 // packed.nbytes + 1, 1, 1)
@@ -77,7 +79,7 @@ def main() -> int:
         plain = min(seconds(partial(QuantLinear(packed, qtype, kernels="torch"), x)) for _ in range(3))
         gigabytes = data.nbytes / 1e9
         print(
-            f"{name:4}  {ours / len(data) * 1e3:8.2f}  {gigabytes / ours:4.1f}  {gigabytes / limit:9.1f}"
+            f"{name:7}  {ours / len(data) * 1e3:8.2f}  {gigabytes / ours:4.1f}  {gigabytes / limit:9.1f}"
             f"  {limit / ours:5.0%}  {plain * 1e3:19.0f}"
         )
         missed |= name in ("Q4_K", "Q6_K") and limit / ours < TARGET

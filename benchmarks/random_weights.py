@@ -12,13 +12,16 @@ SCALES = {
 
 
 def random_packed(rng: np.random.Generator, rows: int, length: int, qtype: GGMLQuantizationType) -> np.ndarray:
-    """uint8 `[rows, bytes per row]`, with a deviation near `1 / sqrt(length)`."""
+    """uint8 `[rows, bytes per row]`, with a deviation near `1 / sqrt(length)`.
+
+    Block formats that `SCALES` lacks get random scales too, which serves only for timing one layer.
+    """
     deviation = length**-0.5
-    if qtype not in SCALES:
+    if qtype.name in ("F16", "F32"):
         values = rng.standard_normal((rows, length), dtype=np.float32) * np.float32(deviation)
         return values.astype({"F16": np.float16, "F32": np.float32}[qtype.name]).view(np.uint8)
     weights, size = GGML_QUANT_SIZES[qtype]
     blocks = rng.integers(0, 256, (rows * length // weights, size), dtype=np.uint8)
-    for offset, scale in SCALES[qtype].items():
+    for offset, scale in SCALES.get(qtype, {}).items():
         blocks[:, offset : offset + 2] = np.array([scale * deviation], dtype=np.float16).view(np.uint8)
     return blocks.reshape(rows, -1)

@@ -16,12 +16,12 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 
 from mllama_gguf.errors import GGUFError
 
-MAX_ENTRIES = 1 << 16  # Of keys, and of tensors. The 90B has 1,500 tensors.
+MAX_ENTRIES = 1 << 14  # Of keys, and of tensors. The 90B has 1,500 tensors.
 MAX_ITEMS = 1 << 21  # In all arrays together. Llama 3 has 665,000.
 MAX_TEXT_BYTES = 1 << 26  # In all strings together. Llama 3 has 4 million.
 MAX_NAME_LENGTH = 1024
 
-_SCALARS = {
+_SCALARS: dict[int, str] = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
     GGUFValueType.UINT16: "H",
@@ -34,6 +34,7 @@ _SCALARS = {
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
+_ONE = {code: struct.Struct(f"<{code}") for code in _SCALARS.values()}
 _CUT_SHORT = "the file is cut short. Download it again"
 
 
@@ -63,7 +64,8 @@ class _Reader:
         return struct.unpack(layout, self.file.read(struct.calcsize(layout)))
 
     def number(self, code: str) -> int:
-        return self.numbers(code, 1)[0]
+        layout = _ONE[code]
+        return layout.unpack(self.file.read(layout.size))[0]
 
     def count(self, code: str, limit: int, what: str) -> int:
         count = self.number(code)
@@ -96,7 +98,7 @@ class _Reader:
             return self.strings(count)
         if kind not in _SCALARS:
             raise GGUFError(f"the header holds a value of the unsupported type {kind}")
-        return list(self.numbers(_SCALARS[GGUFValueType(kind)], count))
+        return list(self.numbers(_SCALARS[kind], count))
 
     def value(self) -> Any:
         kind = self.number("I")

@@ -109,9 +109,13 @@ class Tokenizer:
 
 
 def _build(keys: Metadata, vocabulary: dict[str, int], splitting: Splitting) -> tokenizers.Tokenizer:
-    merges = [merge.partition(" ")[::2] for merge in keys.get_list("tokenizer.ggml.merges", str)]
+    merges = keys.get_list("tokenizer.ggml.merges", str)
+    # The library panics on a merge that is longer than every token.
+    if (unfit := next((merge for merge in merges if merge.replace(" ", "", 1) not in vocabulary), None)) is not None:
+        raise keys.error(f"the merges do not fit the vocabulary: it has no token for {unfit!r:.80}")
+    pairs = [merge.partition(" ")[::2] for merge in merges]
     try:
-        bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
+        bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words))
     except Exception as error:  # The library raises nothing narrower.
         raise keys.error(f"the merges do not fit the vocabulary ({error})") from None
     cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]

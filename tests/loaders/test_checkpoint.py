@@ -109,6 +109,8 @@ def test_no_weight_is_read_from_a_file_that_does_not_fit(load, tmp_path, monkeyp
         ({"mllama.vision.intermediate_layers_indices": [1, 7]}, {}, "intermediate layers"),
         ({"tokenizer.ggml.model": "llama"}, {}, "SentencePiece"),
         ({"tokenizer.ggml.merges": ["no such"]}, {}, "merges"),
+        ({"tokenizer.ggml.merges": ["Ċ Ċ", "ĊĊ ĊĊ"]}, {}, "merges"),  # From the fuzzer: longer than every token.
+        ({"tokenizer.ggml.merges": ["ĊĊ "]}, {}, "merges"),
         ({}, {"blk.2.attn_q.weight": None}, "blk.2.attn_q.weight is missing"),
         ({}, {"extra.weight": np.zeros(3, np.float32)}, "extra.weight has no place"),
         ({}, {"v.blk.0.attn_norm.weight": None}, "v.blk.0.attn_norm.weight is missing"),

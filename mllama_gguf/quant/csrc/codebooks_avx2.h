@@ -129,7 +129,12 @@ struct IQ3_S : Scaled<256, 110, 32> {
     fill(scales, read_half(block), odd_nibbles(_mm_cvtsi32_si128(read<int32_t>(block + 106))));
   }
   __m256i quants(int g) const {
-    const auto code = [&](int i) { return block[2 + 8 * g + i] | (block[66 + g] >> i & 1) << 8; };
+    const __m256i high = _mm256_sllv_epi32(_mm256_set1_epi32(block[66 + g]), _mm256_setr_epi32(8, 7, 6, 5, 4, 3, 2, 1));
+    alignas(32) uint32_t codes[8];
+    _mm256_store_si256(reinterpret_cast<__m256i*>(codes),
+                       _mm256_cvtepu8_epi32(load8(block + 2 + 8 * g)) | (high & _mm256_set1_epi32(256)));
+    asm("" : "+m"(codes));  // Read back from memory, not lane by lane.
+    const auto code = [&](int i) { return codes[i]; };
     return flip(look_up(tables.iq3_s, code), read<uint32_t>(block + 74 + 4 * g));
   }
 };
