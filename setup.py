@@ -10,7 +10,7 @@ setup(
     ext_modules=[
         Extension(
             "mllama_gguf.quant._kernels",
-            sources=[(SOURCES / "kernels.cpp").as_posix()],
+            sources=sorted(source.as_posix() for source in SOURCES.glob("*.cpp")),
             depends=[header.as_posix() for header in SOURCES.glob("*.h")],
             extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
             py_limited_api=True,

@@ -6,54 +6,28 @@ Each pass goes through 1 GB of different layers, so no processor cache helps. Ke
 and the figures are medians. It exits with 1 if Q4_K or Q6_K is under 70% of the read rate.
 """
 
-import ctypes
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType
 
-from mllama_gguf.quant import QuantLinear
+from mllama_gguf.quant import QuantLinear, library
 from mllama_gguf.quant.formats import FORMATS
 from random_weights import random_packed
 
 ROWS, LENGTH, PASSES, TARGET = 14336, 4096, 15, 0.7
 
-# Touching one word of each cache line, with a prefetch, is faster than any of torch's reductions.
-READER = """
-long read_all(const long* words, long count) {
-  long sum = 0;
-  for (long i = 0; i < count; i += 8) { __builtin_prefetch(words + i + 512, 0, 2); sum += words[i]; }
-  return sum;
-}
-"""
 
-
-def build_reader() -> Callable[[torch.Tensor], None]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "reader.so")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", path], input=READER.encode(), check=True)
-        read_all = ctypes.CDLL(str(path)).read_all
-    read_all.argtypes = [ctypes.c_void_p, ctypes.c_long]
-    threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(threads)
-
-    def read(data: torch.Tensor) -> None:
-        list(pool.map(lambda part: read_all(part.data_ptr(), len(part) // 8), data.flatten().chunk(threads)))
-
-    return read
+def read(data: torch.Tensor) -> None:
+    library.run("mllama_read", data, data.nbytes, 4)  # Four streams a thread are quicker than one.
 
 
 def seconds(work: Callable[[], object]) -> float:
-    time.sleep(0.05)  # Lets the other side's threads stop spinning.
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -66,7 +40,7 @@ def run_all(layers: list[QuantLinear], x: torch.Tensor) -> None:
 
 @torch.no_grad()
 def main() -> int:
-    read, x, missed = build_reader(), torch.randn(1, 1, LENGTH), False
+    x, missed = torch.randn(1, 1, LENGTH), False
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     print("type     ms/layer  GB/s  read GB/s  share  plain operators, ms")
     for name in sys.argv[1:] or [qtype.name for qtype in FORMATS if qtype.name != "F32"]:

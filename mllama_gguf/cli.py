@@ -5,7 +5,9 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,7 @@ from mllama_gguf.errors import GGUFError
 
 if TYPE_CHECKING:
     from mllama_gguf.generation.results import Stats
+    from mllama_gguf.pipeline import MllamaPipeline
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,6 +49,11 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("inspect", _inspect, "show a model's layout, shapes, types, kernels, memory, and what it lacks")
     add("--json", action="store_true", help="print JSON, which also lists every tensor")
+
+    add = command("bench", _bench, "time a model on this machine: decoding, a batch, a long prompt and a picture")
+    add("--tiles", type=int, metavar="N", help="the picture's size, from 0 for none to 4 (default: 1)")
+    add("--compile", action="store_true", help="compile the repeated layers first")
+    add("--json", action="store_true", help="print JSON")
     return parser
 
 
@@ -67,13 +75,38 @@ def _inspect(args: argparse.Namespace) -> None:
         raise GGUFError(report["errors"][0])
 
 
-def _generate(args: argparse.Namespace) -> None:
+def _load(args: argparse.Namespace) -> "MllamaPipeline":
+    from mllama_gguf.pipeline import MllamaPipeline
+
+    return MllamaPipeline.from_single_file(args.source, **_given(args, "projector", "layout", "kernels", "max_length"))
+
+
+@contextmanager
+def _running_the_model() -> Iterator[None]:
+    """Turns torch's errors into those that `main` reports in a line."""
     import torch
     from torch._dynamo.exc import ShortenTraceback
 
-    from mllama_gguf.pipeline import MllamaPipeline
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(error) from error
+    except ShortenTraceback as error:  # Any failure of the compiler, such as the lack of one for C++.
+        raise OSError(f"--compile failed. {str(error).splitlines()[0]}") from error
 
-    pipe = MllamaPipeline.from_single_file(args.source, **_given(args, "projector", "layout", "kernels", "max_length"))
+
+def _bench(args: argparse.Namespace) -> None:
+    from mllama_gguf.benchmark import measure, render
+
+    with _running_the_model():
+        report = measure(_load(args), args.tiles, compiled=args.compile, say=partial(print, file=sys.stderr))
+    print(json.dumps(report, indent=2) if args.json else render(report), flush=True)
+
+
+def _generate(args: argparse.Namespace) -> None:
+    import torch
+
+    pipe = _load(args)
     if args.compile:
         pipe.compile()
     stream = pipe.stream(
@@ -82,13 +115,9 @@ def _generate(args: argparse.Namespace) -> None:
         **_given(args, "system", "raw", "temperature", "max_new_tokens"),
         generator=None if args.seed is None else torch.Generator().manual_seed(args.seed % 2**64),
     )
-    try:
+    with _running_the_model():
         for piece in stream:
             print(piece, end="", flush=True)
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(error) from error
-    except ShortenTraceback as error:  # Any failure of the compiler, such as the lack of one for C++.
-        raise OSError(f"--compile failed. {str(error).splitlines()[0]}") from error
     print(flush=True)
 
     assert stream.result is not None

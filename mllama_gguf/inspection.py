@@ -12,7 +12,7 @@ from mllama_gguf.model import MllamaModel, TextConfig, VisionConfig
 from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.model.weights import misfits
 from mllama_gguf.processing import MllamaProcessor
-from mllama_gguf.quant import native
+from mllama_gguf.quant import library
 
 REPORT_VERSION = 1  # Fields may be added within a version, and none removed or changed.
 Report = dict[str, Any]
@@ -103,7 +103,7 @@ def _types(tensors: list[StoredTensor], options: LoadOptions) -> list[Report]:
             kernel, why = "torch", "they were turned off"
         elif options.device.type != "cpu":
             kernel, why = "torch", f"there are none for {options.device.type}"
-        elif why := native.why_unavailable(qtype):
+        elif why := library.why_unavailable(qtype):
             kernel = "torch"
         rows.append({"type": qtype.name, "tensors": len(sizes), "bytes": sum(sizes), "kernel": kernel, "why": why})
     return sorted(rows, key=lambda row: (-row["bytes"], row["type"]))
@@ -113,9 +113,11 @@ def _memory(
     tensors: list[StoredTensor], text: TextConfig, vision: VisionConfig | None, options: LoadOptions, max_length: int
 ) -> Report:
     """In bytes. What a forward pass allocates for a moment comes on top."""
-    per_slot = 2 * text.kv_heads * text.head_size * options.dtype.itemsize
-    per_token = per_slot * (text.layers - len(text.cross_layers))
+    per_slot = 2 * text.kv_heads * text.head_size
+    per_token = per_slot * (text.layers - len(text.cross_layers)) * options.dtype.itemsize
+    compact = options.kernels == "auto" and options.device.type == "cpu" and not library.why_unavailable()
     image = per_slot * len(text.cross_layers) * vision.max_tiles * vision.tile_tokens if vision else 0
+    image *= 2 if compact else options.dtype.itemsize
     weights = sum(tensor.nbytes for tensor in tensors)
     return {
         "weights": weights,

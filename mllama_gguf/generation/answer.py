@@ -16,14 +16,14 @@ class Answer:
         self.finish_reason: FinishReason | None = None
         self.limit, self._tokenizer, self._stops = limit, tokenizer, stops
         # A control token adds no text, so a stop string that spells one stands for the token.
-        self._stop_ids = tokenizer.stop_ids | {tokenizer.special[stop] for stop in stops if stop in tokenizer.special}
+        self.stop_ids = tokenizer.stop_ids | {tokenizer.special[stop] for stop in stops if stop in tokenizer.special}
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # Keeps half a character to itself.
         self._held = ""  # Text that may turn out to begin a stop string.
 
     def add(self, token: int) -> str:
         """Take the next token, and return the text that is now certain."""
         self.tokens.append(token)
-        if token in self._stop_ids:
+        if token in self.stop_ids:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.limit:
             self.finish_reason = "length"

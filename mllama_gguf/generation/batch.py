@@ -69,7 +69,8 @@ class Batch:
         # Every token of an answer sees what its first one sees.
         rows = [(r.prompt, range(len(r.prompt.ids), len(r.prompt.ids) + 1)) for r in self._active]
         self._images = context.images.memory(self.model, rows)
-        self._step_bytes = self.model._bytes_per_step(with_images=self._images is not None)
+        weights = self.model._weights_of_a_step(with_images=self._images is not None)
+        self._step_bytes = sum(weight.nbytes for weight in weights)
 
     def result(self) -> MllamaPipelineOutput:
         answers = [request.answer for request in self.requests]

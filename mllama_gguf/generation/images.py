@@ -57,9 +57,8 @@ class ImageStore:
             inputs = {name: tensor.to(self._device) for name, tensor in image_inputs([[image]], config).items()}
             varying(inputs["pixel_values"], 2)
             varying(inputs["aspect_ratio_mask"], 2)
-            real = len(image.tiles) * config.tile_tokens
-            layers = model(**inputs).image_layers
-            self._encoded[image.digest] = [layer.map(lambda x: x[:, :, :real].contiguous()) for layer in layers]
+            real = torch.arange(len(image.tiles) * config.tile_tokens, device=self._device)
+            self._encoded[image.digest] = model(**inputs, positions=varying(real, 0)).image_layers
         return self._encoded[image.digest]
 
 

@@ -1,5 +1,6 @@
 """Opens one GGUF file, or all the shards of a split one."""
 
+import contextlib
 import functools
 import mmap
 import sys
@@ -74,9 +75,14 @@ def _open_one(path: Path, disable_mmap: bool) -> GGUFFile:
 
 def _map(descriptor: int) -> mmap.mmap:
     """A copy-on-write map, which closes when the last tensor on it is freed."""
-    if sys.platform == "linux":  # Which otherwise refuses to map a file larger than its memory.
-        return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    if sys.platform != "linux":
+        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    # Linux otherwise refuses to map a file larger than its memory.
+    data = mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    # In small pages each matrix flushes the processor's address cache, which slows all the work between matrices.
+    with contextlib.suppress(OSError):
+        data.madvise(mmap.MADV_HUGEPAGE)
+    return data
 
 
 def _view(data: mmap.mmap, info: TensorInfo) -> Tensor:

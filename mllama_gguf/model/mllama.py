@@ -15,6 +15,7 @@ from mllama_gguf.model.cache import Cache, ImageMemory, KeyValues
 from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
 from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.model.step import grouped, step
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.model.vision import VisionTower
 from mllama_gguf.model.weights import assign_weights, misfits
@@ -97,15 +98,19 @@ class MllamaModel(ModelMixin, ConfigMixin):
             raise ValueError("This model was loaded without a vision tower, so it takes no pixel_values.")
         return self.v
 
-    def _bytes_per_step(self, *, with_images: bool) -> int:
-        """The size of the weights that one decoding step reads."""
+    @property
+    def _cross_layers(self) -> list[CrossAttentionLayer]:
+        return [layer for layer in self.blk if isinstance(layer, CrossAttentionLayer)]
+
+    def _weights_of_a_step(self, *, with_images: bool) -> list[nn.Parameter]:
+        """Those that one decoding step reads."""
         modules: list[nn.Module] = [self.output_norm, self.output]
         for layer in self.blk:
             if isinstance(layer, SelfAttentionLayer):
                 modules.append(layer)
             elif with_images:
                 modules += (m for name, m in layer.named_children() if not name.endswith(("k_proj", "v_proj")))
-        return sum(parameter.nbytes for module in modules for parameter in module.parameters())
+        return [parameter for module in modules for parameter in module.parameters()]
 
     def forward(
         self,
@@ -124,7 +129,8 @@ class MllamaModel(ModelMixin, ConfigMixin):
 
         The pipeline does all its work through this method too, in two further forms that are not public:
 
-        - Images and no `input_ids` give `image_layers`, the keys and values that go into `images`.
+        - Images and no `input_ids` give `image_layers`, the keys and values that go into `images`. They are
+          those of the image tokens at `positions` `[M]`, which leaves out the empty tiles.
         - With a `cache`, the tokens are written at `positions` `[B, S]` and only the last one's logits come
           back. `attention_mask` is then `[B, W]`: its shape says how much of the cache is in use.
         """
@@ -132,11 +138,14 @@ class MllamaModel(ModelMixin, ConfigMixin):
             if pixel_values is not None:
                 if aspect_ratio_ids is None or aspect_ratio_mask is None:
                     raise ValueError("pixel_values needs aspect_ratio_ids and aspect_ratio_mask.")
-                layers = self._encode(pixel_values, aspect_ratio_ids, aspect_ratio_mask)
-                if input_ids is None:
+                if input_ids is None and positions is not None:
+                    features = self.mm(self._see(pixel_values, aspect_ratio_ids, aspect_ratio_mask)[:, positions])
+                    layers = [layer.attend.compact(layer.remember(features)) for layer in self._cross_layers]
                     return MllamaModelOutput(image_layers=layers)
-                if cross_attention_mask is None:
-                    raise ValueError("Text with pixel_values needs a cross_attention_mask.")
+                if input_ids is None or cross_attention_mask is None:
+                    raise ValueError("pixel_values needs input_ids and a cross_attention_mask.")
+                features = self.mm(self._see(pixel_values, aspect_ratio_ids, aspect_ratio_mask))
+                layers = [layer.remember(features) for layer in self._cross_layers]
                 tiles = cross_attention_mask.bool().flatten(2)
                 images = ImageMemory(layers, tiles.repeat_interleave(self._tower.config.tile_tokens, dim=2))
             if input_ids is None:
@@ -147,13 +156,12 @@ class MllamaModel(ModelMixin, ConfigMixin):
                 positions = (present.cumsum(-1) - 1).clamp(min=0)
             return MllamaModelOutput(logits=self._decode(input_ids, present, positions, cache, images))
 
-    def _encode(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> list[KeyValues]:
+    def _see(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> Tensor:
+        """The tower's features `[B, images * tiles * tokens, D]`."""
         # A slot without an image counts as one real tile, so that its attention has keys. No text sees it.
         real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
         features = self._tower(pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1))
-        features = self.mm(features)
-        features = features.reshape(pixels.shape[0], -1, features.shape[-1])
-        return [layer.remember(features) for layer in self.blk if isinstance(layer, CrossAttentionLayer)]
+        return features.reshape(pixels.shape[0], -1, features.shape[-1])
 
     def _decode(
         self, ids: Tensor, present: Tensor, positions: Tensor, cache: Cache | None, images: ImageMemory | None
@@ -167,9 +175,12 @@ class MllamaModel(ModelMixin, ConfigMixin):
         x = self.token_embd(ids)
         # The marks serve layers that are compiled one by one.
         context = varying(positions, 0, 1), varying(rotation, 0, 1), varying(visible, 0, 1, 2)
-        for layer in self.blk:
-            if isinstance(layer, SelfAttentionLayer):
-                x = layer(varying(x, 0, 1), *context, next(caches, None))
+        layers = [layer for layer in self.blk if images is not None or isinstance(layer, SelfAttentionLayer)]
+        for part in layers if cache is None else grouped(layers, x):
+            if isinstance(part, list):
+                x = step(part, [next(caches) for _ in part], x, *context)
+            elif isinstance(part, SelfAttentionLayer):
+                x = part(varying(x, 0, 1), *context, next(caches, None))
             elif images is not None:
-                x = layer(varying(x, 0, 1), next(image_layers), images.visible)
+                x = part(varying(x, 0, 1), next(image_layers), images.visible)
         return self.output(self.output_norm(x if cache is None else x[:, -1:])).float()

@@ -4,32 +4,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.cache import KeyValues
 from mllama_gguf.model.config import TextConfig
 
 
 def rotations(positions: Tensor, config: TextConfig) -> Tensor:
-    """The cosine and sine of each pair's angle, float32 `[B, S, E / 2, 2]`."""
+    """float32 `[B, S, 2, E / 2, 2]`: for each pair of features, (cos, cos) and then (-sin, sin) of its angle."""
     frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=positions.device)
     angles = positions[..., None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.stack([cos, cos], dim=-1), torch.stack([-sin, sin], dim=-1)], dim=2)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """Rotary embedding of `[B, S, heads, E]`, on adjacent pairs as the file's rows are ordered."""
-    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = rotation.unsqueeze(2).unbind(-1)
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).to(x.dtype)
-
-
-def attend(q: Tensor, memory: KeyValues, visible: Tensor) -> Tensor:
-    """Attention `[B, S, H * E]` of `q` `[B, S, H, E]` over the slots that bool `visible` `[B, S, slots]` allows."""
-    if q.shape[1] == 1:
-        # The queries that share a key head are the rows of one product, so its keys are read once.
-        rows = q[:, 0].unflatten(1, (memory.keys.shape[1], -1))
-        return F.scaled_dot_product_attention(rows, *memory, visible[:, None]).flatten(1).unsqueeze(1)
-    out = F.scaled_dot_product_attention(q.transpose(1, 2), *memory, visible[:, None], enable_gqa=True)
-    return out.transpose(1, 2).flatten(2)
+    pairs, (cos, sin) = x.unflatten(-1, (-1, 2)), rotation.chunk(2, dim=2)
+    return torch.addcmul(pairs * cos, pairs.flip(-1), sin).flatten(-2).to(x.dtype)
 
 
 class DecoderLayer(nn.Module):
@@ -38,6 +29,7 @@ class DecoderLayer(nn.Module):
     def __init__(self, config: TextConfig) -> None:
         super().__init__()
         self.head_size = config.head_size
+        self.attend = Attention()
         self.attn_norm = nn.RMSNorm(config.width, config.norm_eps)
         self.ffn_norm = nn.RMSNorm(config.width, config.norm_eps)
         self.ffn_gate = nn.Linear(config.width, config.ffn_width, bias=False)
@@ -64,9 +56,8 @@ class SelfAttentionLayer(DecoderLayer):
         self, x: Tensor, positions: Tensor, rotation: Tensor, visible: Tensor, cache: KeyValues | None
     ) -> Tensor:
         h = self.attn_norm(x)
-        q = rotate(self.split_heads(self.attn_q(h)), rotation)
-        k = rotate(self.split_heads(self.attn_k(h)), rotation)
-        v = self.split_heads(self.attn_v(h))
+        q, k, v = (self.split_heads(project(h)) for project in (self.attn_q, self.attn_k, self.attn_v))
+        q, k = rotate(torch.cat([q, k], dim=2), rotation).split([q.shape[2], k.shape[2]], dim=2)
         if cache is None:
             memory = KeyValues(k.transpose(1, 2), v.transpose(1, 2))
         else:
@@ -74,7 +65,7 @@ class SelfAttentionLayer(DecoderLayer):
             cache.keys[rows, :, positions] = k
             cache.values[rows, :, positions] = v
             memory = cache.map(lambda slots: slots.narrow(2, 0, visible.shape[-1]))
-        x = x + self.attn_output(attend(q, memory, visible))
+        x = x + self.attn_output(self.attend(q, memory, visible))
         return x + self.feed_forward(x)
 
 
@@ -100,5 +91,5 @@ class CrossAttentionLayer(DecoderLayer):
         # A token that sees no image passes unchanged. It attends to everything, as nothing would give NaN.
         blind = ~visible.any(-1, keepdim=True)
         q = self.cross_attn_q_norm(self.split_heads(self.cross_attn_q_proj(self.attn_norm(x))))
-        h = x + self.cross_attn_attn_gate * self.cross_attn_o_proj(attend(q, images, visible | blind))
+        h = x + self.cross_attn_attn_gate * self.cross_attn_o_proj(self.attend(q, images, visible | blind))
         return torch.where(blind, x, h + self.cross_attn_mlp_gate * self.feed_forward(h))

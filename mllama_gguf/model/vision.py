@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mllama_gguf.model.attention import Attention
+from mllama_gguf.model.cache import KeyValues
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.config import VisionConfig
 
@@ -49,6 +51,7 @@ class VisionLayer(nn.Module):
     def __init__(self, config: VisionConfig, *, gated: bool) -> None:
         super().__init__()
         self.heads, self.tile_tokens, self.gated = config.heads, config.tile_tokens, gated
+        self.attend = Attention()
         self.attn_norm = nn.LayerNorm(config.width, config.norm_eps)
         self.attn_q = nn.Linear(config.width, config.width, bias=False)
         self.attn_k = nn.Linear(config.width, config.width, bias=False)
@@ -63,21 +66,22 @@ class VisionLayer(nn.Module):
 
     def forward(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         """`x` is `[N, T, P, D]`. The biases are those of `attention_biases`."""
-        x = x + self.attn_gate * self.attend(self.attn_norm(x), tile_bias, padding_bias)
-        return x + self.ffn_gate * self.ffn_down(F.gelu(self.ffn_up(self.ffn_norm(x))))
+        # With few temporaries: at these sizes, getting fresh memory costs more than the arithmetic.
+        x = torch.addcmul(x, self.attn_gate, self.mix(self.attn_norm(x), tile_bias, padding_bias))
+        return torch.addcmul(x, self.ffn_gate, self.ffn_down(torch.ops.aten.gelu_(self.ffn_up(self.ffn_norm(x)))))
 
-    def attend(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
+    def mix(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         # Each tile is a batch entry that queries the keys of its whole image, so a bias needs no query axis.
         def for_each_tile(y: Tensor) -> Tensor:
-            return y.flatten(1, 2).unsqueeze(1).expand(-1, x.shape[1], -1, -1)
+            return split_heads(y.flatten(1, 2).unsqueeze(1).expand(-1, x.shape[1], -1, -1)).transpose(1, 2)
 
-        q, k, v = (
-            y.flatten(0, 1).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for y in (self.attn_q(x), for_each_tile(self.attn_k(x)), for_each_tile(self.attn_v(x)))
-        )
-        tiles = F.scaled_dot_product_attention(q[:, :, : self.tile_tokens], k, v, tile_bias[:, None, None])
-        padding = F.scaled_dot_product_attention(q[:, :, self.tile_tokens :], k, v, padding_bias[:, None, None])
-        return self.attn_output(torch.cat([tiles.transpose(1, 2), padding.transpose(1, 2)], dim=1).reshape(x.shape))
+        def split_heads(y: Tensor) -> Tensor:
+            return y.flatten(0, 1).unflatten(-1, (self.heads, -1))
+
+        q, memory = split_heads(self.attn_q(x)), KeyValues(self.attn_k(x), self.attn_v(x)).map(for_each_tile)
+        tiles = self.attend(q[:, : self.tile_tokens], memory, bias=tile_bias)
+        padding = self.attend(q[:, self.tile_tokens :], memory, bias=padding_bias)
+        return self.attn_output(torch.cat([tiles, padding], dim=1).view(x.shape))
 
 
 def attention_biases(x: Tensor, real_tiles: Tensor, config: VisionConfig) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,9 @@ from torch import nn
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import Checkpoint, StoredTensor
+from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.vision import VisionLayer
-from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_native
 
 
 def _file_name(parameter: str) -> str:
@@ -62,6 +63,8 @@ def assign_weights(model: nn.Module, checkpoint: Checkpoint, kernels: Kernels) -
                 layer = QuantLinear(weight, qtype, load(own["bias"]) if "bias" in own else None, kernels)
             layer.weight = weight
             model.set_submodule(path, layer)
+        elif isinstance(module, Attention):
+            module.native = use_native(kernels)
         else:
             for name, parameter in own.items():
                 setattr(module, name, load(parameter))

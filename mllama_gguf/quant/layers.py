@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.quant import native, plain
+from mllama_gguf.quant import library, native, plain
 from mllama_gguf.quant.formats import dequantize, row_length
 
 Kernels = Literal["auto", "torch"]
@@ -17,6 +17,18 @@ Kernels = Literal["auto", "torch"]
 def check_kernels(kernels: str) -> None:
     if kernels not in get_args(Kernels):
         raise ValueError(f"kernels must be 'auto' or 'torch', got {kernels!r}.")
+
+
+def use_native(kernels: Kernels, qtype: GGMLQuantizationType = GGMLQuantizationType.F16) -> bool:
+    """Whether the CPU kernels are wanted and can run. It warns once of anything slower than what was wanted."""
+    if kernels != "auto":
+        return False
+    if reason := library.why_unavailable(qtype):
+        warn_once(f"mllama_gguf is using plain PyTorch operators, far slower than its CPU kernels: {reason}.")
+        return False
+    if library.instruction_set() == "portable":
+        warn_once("mllama_gguf is using its slower, portable kernels: this CPU has neither AVX2 nor NEON dot products.")
+    return True
 
 
 def _matrix_shape(packed: Tensor, qtype: GGMLQuantizationType) -> tuple[int, int]:
@@ -48,15 +60,12 @@ class QuantLinear(nn.Linear):
         self.weight = nn.Parameter(packed, requires_grad=False)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
 
-        self.native = kernels == "auto"
-        if self.native and (reason := native.why_unavailable(self.qtype)):
-            warn_once(f"mllama_gguf is using plain PyTorch operators, far slower than its CPU kernels: {reason}.")
-            self.native = False
+        self.native = use_native(kernels, self.qtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"Expected {self.in_features} input features, got the shape {tuple(x.shape)}.")
-        if self.native and x.device.type == "cpu":
+        if self.native and x.is_cpu:
             out = native.linear(x, self.weight, self.qtype.value)
         else:
             out = plain.linear(x, self.weight, self.qtype)

@@ -1,115 +1,96 @@
-"""The CPU kernels of `csrc/`, as one operator that compiles with no graph break."""
+"""Products with a packed matrix on the CPU kernels, as one operator that compiles with no graph break."""
 
-import ctypes
-import functools
-import importlib.util
-import math
 from typing import Any
 
 import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
+from mllama_gguf.quant import library
 from mllama_gguf.quant.formats import dequantize, row_length
-from mllama_gguf.quant.formats.codebooks import TABLES
 
-# Past this many tokens it is quicker to expand the weights and use torch's matmul.
-FEW_TOKENS = 32
+_FLOATS = GGMLQuantizationType.F16, GGMLQuantizationType.BF16
+_FEW_TOKENS = 32  # Up to here, expanding floats for torch's matmul costs more than it can gain.
 _SLICE = 1 << 22  # Weights expanded at a time.
+_TYPES = {qtype.value: qtype for qtype in GGMLQuantizationType}
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    spec = importlib.util.find_spec("mllama_gguf.quant._kernels")
-    if spec is None or spec.origin is None:
-        raise OSError("they were not built: reinstall mllama-gguf with GCC or Clang on the PATH")
-    # The search for a symbol goes on into the libraries that torch._C links, and libtorch_cpu is one.
-    parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
-    if parallel_for is None:
-        raise OSError("this build of torch does not export torch_parallel_for")
-
-    library = ctypes.CDLL(spec.origin)
-    pointer, integer = ctypes.c_void_p, ctypes.c_int64
-    if not library.mllama_init(ctypes.cast(parallel_for, pointer)):
-        raise OSError("they need an x86-64 processor with AVX2")
-    library.mllama_set_tables((pointer * len(TABLES))(*(table.data_ptr() for table in TABLES.values())))
-    library.mllama_supports.argtypes = [integer]
-    library.mllama_expand.argtypes = [integer, pointer, pointer, integer, integer, integer]
-    library.mllama_linear.argtypes = [integer, pointer, pointer, pointer, integer, integer, integer, integer]
-    return library
+def matrix_shape(packed: Tensor, qtype: int) -> tuple[int, int]:
+    """The rows and their length, of a matrix that the kernels can multiply. Anything else is an error."""
+    if qtype not in _TYPES:
+        raise ValueError(f"{qtype} is not the number of a GGML type.")
+    length = row_length(packed, _TYPES[qtype])
+    if packed.ndim != 2 or not length or not packed.shape[0]:
+        raise ValueError(f"Packed weights have the shape [rows, bytes per row], got {tuple(packed.shape)}.")
+    if reason := library.why_unavailable(_TYPES[qtype]):
+        raise RuntimeError(f"The native kernels cannot run: {reason}.")
+    return packed.shape[0], length
 
 
-@functools.cache
-def why_unavailable(qtype: GGMLQuantizationType) -> str | None:
-    """What keeps the kernels from running this type here, if anything."""
-    try:
-        return None if _library().mllama_supports(qtype) else f"they do not cover {qtype.name}"
-    except OSError as error:
-        return str(error)
-
-
-def _check(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> None:
+def _check(x: Tensor, packed: Tensor, qtype: int) -> tuple[int, int]:
     """Native code trusts its arguments, so every one is checked here."""
-    length = row_length(packed, qtype)
-    if packed.ndim != 2 or x.ndim == 0 or x.shape[-1] != length or not length or not x.is_floating_point():
+    rows, length = matrix_shape(packed, qtype)
+    if x.ndim == 0 or x.shape[-1] != length or not x.is_floating_point():
         raise ValueError(
             f"Cannot multiply {x.dtype} of shape {tuple(x.shape)} by packed weights of shape "
             f"{tuple(packed.shape)}, whose rows hold {length} weights."
         )
     if x.device != packed.device:
         raise ValueError(f"The input is on {x.device} but the weights are on {packed.device}.")
-
-
-def _raise_on(status: int) -> None:
-    if status:
-        raise RuntimeError("The native kernel could not get its memory or its threads.")
+    return rows, length
 
 
 def _multiply_by_slices(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> None:
-    """torch's matmul over a slice of exactly expanded rows at a time, for float32 `x` `[tokens, length]`."""
+    """torch's matmul over a slice of expanded rows at a time, for float32 `x` `[tokens, length]`."""
     rows, length = packed.shape[0], x.shape[1]
     step = max(_SLICE // length, 1)
     scratch = x.new_empty(min(step, rows), length)
     for start in range(0, rows, step):
         weights = scratch[: rows - start]
-        pointers = packed[start].data_ptr(), weights.data_ptr()
-        _raise_on(_library().mllama_expand(qtype, *pointers, *weights.shape, torch.get_num_threads()))
+        library.run("mllama_expand", qtype, packed[start : start + step], 0, weights, *weights.shape, 0)
         torch.mm(x, weights.T, out=out[:, start : start + step])
 
 
-@torch.library.custom_op("mllama_gguf::linear", mutates_args=(), device_types="cpu")
-def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
-    """`x @ dequantize(packed).T`. For a few tokens and a block format, `x` is first rounded to 8 bits."""
-    qtype = GGMLQuantizationType(qtype)
-    _check(x, packed, qtype)
-    if reason := why_unavailable(qtype):
-        raise RuntimeError(f"The native kernels cannot run: {reason}.")
+# `custom_op` wraps each call in Python for autograd, which takes as long as the product of a small matrix.
+torch.library.define(
+    "mllama_gguf::linear", "(Tensor x, Tensor packed, int qtype) -> Tensor", tags=[torch.Tag.pt2_compliant_tag]
+)
+_operator = torch.ops.mllama_gguf.linear.default
 
+
+def _run(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+    rows, length = _check(x, packed, qtype)
     wide, packed = x.float().contiguous(), packed.contiguous()
-    *batch, length = x.shape
-    tokens, rows = math.prod(batch), packed.shape[0]
-    out = wide.new_empty(*batch, rows)
-    if tokens > FEW_TOKENS:
+    tokens = x.numel() // length
+    out = wide.new_empty((*x.shape[:-1], rows))
+    if tokens > _FEW_TOKENS and qtype in _FLOATS and not library.multiplies_floats_best():
         _multiply_by_slices(wide.view(tokens, length), packed, qtype, out.view(tokens, rows))
-    else:
-        pointers = packed.data_ptr(), wide.data_ptr(), out.data_ptr()
-        _raise_on(_library().mllama_linear(qtype, *pointers, rows, length, tokens, torch.get_num_threads()))
+    elif tokens:
+        library.run("mllama_linear", qtype, packed, wide, out, rows, length, tokens)
     return out if wide is x else out.to(x.dtype)
 
 
-@linear.register_fake
+torch.library.impl("mllama_gguf::linear", "cpu", _run)
+
+
+@torch.library.register_fake("mllama_gguf::linear")
 def _(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
-    _check(x, packed, GGMLQuantizationType(qtype))
+    _check(x, packed, qtype)
     return x.new_empty(*x.shape[:-1], packed.shape[0])
 
 
-def _save_weights(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.qtype = GGMLQuantizationType(inputs[2])
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+        ctx.save_for_backward(packed)
+        ctx.qtype = qtype
+        return _operator(x, packed, qtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad @ dequantize(ctx.saved_tensors[0], _TYPES[ctx.qtype], grad.dtype), None, None
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    return grad @ dequantize(ctx.saved_tensors[0], ctx.qtype, grad.dtype), None, None
-
-
-linear.register_autograd(_backward, setup_context=_save_weights)
+def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+    """`x @ dequantize(packed).T`. For a block format, `x` is first rounded to 8 bits."""
+    return _WithGradient.apply(x, packed, qtype) if x.requires_grad else _operator(x, packed, qtype)

@@ -1,0 +1,1 @@
+"""Drives the programs that `peers.py` compares with."""

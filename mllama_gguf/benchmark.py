@@ -1,0 +1,173 @@
+"""What `mllama-gguf bench` measures. Every request has fresh tokens and pictures, so no cache helps unasked."""
+
+import platform
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from PIL import Image
+
+from mllama_gguf.generation.answer import Answer
+from mllama_gguf.generation.batch import Batch, Request
+from mllama_gguf.generation.results import Stats
+from mllama_gguf.generation.settings import Settings
+from mllama_gguf.pipeline import MllamaPipeline
+from mllama_gguf.quant import QuantLinear, library
+
+REPORT_VERSION = 1
+SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, BATCH, ROUNDS = 16, 256, 17, 4, 3
+
+Report = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, pipe: MllamaPipeline) -> None:
+        self.pipe, self._random = pipe, random.Random(0)
+
+    def run(self, tokens: int, new_tokens: int, *, rows: int = 1, picture: Image.Image | None = None) -> Stats:
+        """Answer `rows` prompts of `tokens` random tokens, with no stop before `new_tokens`."""
+        start, processor = time.perf_counter(), self.pipe.processor
+        tokenizer, requests = processor._tokenizer, []
+        special = set(tokenizer.special.values())
+        words = [token for token in range(min(self.pipe.model.text_config.vocab_size, 1000)) if token not in special]
+        for _ in range(rows):
+            head = [tokenizer.bos_id, tokenizer.image_id if picture else None]
+            ids = [token for token in head if token is not None]
+            ids += self._random.choices(words, k=tokens - len(ids))
+            answer = Answer(tokenizer, new_tokens, stops=())
+            answer.stop_ids = frozenset()
+            requests.append(Request(processor._prompt(ids, [picture] if picture else []), answer, None))
+        greedy = Settings.parse({}, {"temperature": 0}).sampler
+        batch = Batch(self.pipe.model, requests, greedy, time.perf_counter() - start)
+        for _ in self.pipe._runner.run(batch, self.pipe._execution_device):
+            pass
+        return batch.result().stats
+
+    def decode(self, rows: int = 1) -> Stats:
+        return self.run(2, NEW_TOKENS, rows=rows)
+
+    def prefill(self) -> float:
+        """Tokens a second."""
+        self.pipe.reset()
+        return LONG_PROMPT / self.run(LONG_PROMPT, 1).seconds_to_first_token
+
+    def picture(self, tiles: int) -> Image.Image:
+        config = self.pipe.processor._vision()
+        if not 0 < tiles <= config.max_tiles:
+            raise ValueError(f"This model takes pictures of 1 to {config.max_tiles} tiles, not {tiles}.")
+        rows, columns = min((grid for grid in config.grids if grid[0] * grid[1] == tiles), key=sum)
+        size = columns * config.tile_size, rows * config.tile_size
+        return Image.frombytes("RGB", size, self._random.randbytes(3 * size[0] * size[1]))
+
+    def ask_twice(self, picture: Image.Image) -> Report:
+        first = self.run(SHORT_PROMPT, NEW_TOKENS, picture=picture)
+        return {
+            "seconds_to_first_token": first.seconds_to_first_token,
+            "tokens_per_second": first.tokens_per_second,
+            "seconds_to_second_answer": self.run(SHORT_PROMPT, 1, picture=picture).seconds_to_first_token,
+        }
+
+    def read_rate(self, streams: int) -> float | None:
+        """Bytes a second, only reading the weights of a decoding step, in `streams` places at once on each thread."""
+        if self.pipe.device.type != "cpu" or library.why_unavailable():
+            return None
+        weights = [weight.contiguous() for weight in self.pipe.model._weights_of_a_step(with_images=False)]
+        start = time.perf_counter()
+        for weight in weights:
+            library.run("mllama_read", weight, weight.nbytes, streams)
+        return sum(weight.nbytes for weight in weights) / (time.perf_counter() - start)
+
+    def read_limit(self) -> float | None:
+        return max(self.read_rate(streams) or 0 for streams in (1, 2, 4)) or None
+
+
+def peak_memory() -> int | None:
+    """The most bytes that this process has had resident, the parts of the file that it read included."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def setting(pipe: MllamaPipeline) -> Report:
+    native = pipe.device.type == "cpu" and any(isinstance(m, QuantLinear) and m.native for m in pipe.model.modules())
+    return {
+        "mllama_gguf": version("mllama-gguf"),
+        "torch": torch.__version__,
+        "machine": platform.machine(),
+        "device": str(pipe.device),
+        "dtype": str(pipe.dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+        "kernels": library.instruction_set() if native else "torch",
+    }
+
+
+def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Callable[[str], None]) -> Report:
+    """`tiles` is 0 for no picture, or None for one tile if the model takes pictures."""
+    bench = Bench(pipe)
+    if pipe.config.max_length <= LONG_PROMPT:
+        raise ValueError(f"The benchmark needs a max_length above {LONG_PROMPT}, got {pipe.config.max_length}.")
+    tiles = int(pipe.model.v is not None) if tiles is None else tiles
+    picture = bench.picture(tiles) if tiles else None
+
+    say("Reading the weights" + " and compiling" * compiled)
+    if compiled:
+        pipe.compile()
+    for rows in 1, BATCH:
+        bench.run(4, 2, rows=rows)
+    if compiled and picture:
+        bench.run(4, 2, picture=bench.picture(1))
+
+    rounds = []
+    for number in range(ROUNDS):
+        say(f"Text, round {number + 1} of {ROUNDS}")
+        one, limit = bench.decode(), bench.read_limit()
+        rounds.append(
+            {
+                "tokens_per_second": one.tokens_per_second,
+                "bytes_per_second": one.bytes_per_second,
+                "read_limit": limit,
+                "batch_tokens_per_second": bench.decode(BATCH).tokens_per_second,
+                "prefill_tokens_per_second": bench.prefill(),
+            }
+        )
+    text = {name: first and statistics.median(each[name] or 0 for each in rounds) for name, first in rounds[0].items()}
+    if picture:
+        say("A picture")
+    return {
+        "version": REPORT_VERSION,
+        **setting(pipe),
+        "compiled": compiled,
+        "text": text,
+        "picture": picture and {"tiles": tiles, **bench.ask_twice(picture)},
+        "peak_memory": peak_memory(),
+    }
+
+
+def render(report: Report) -> str:
+    text, picture = report["text"], report["picture"]
+    how = "{kernels} kernels on {device} ({machine}), {threads} threads, {dtype}".format_map(report)
+    decode = f"{text['tokens_per_second']:.2f} tokens/s, {text['bytes_per_second'] / 1e9:.1f} GB/s"
+    if limit := text["read_limit"]:
+        decode += f", {text['bytes_per_second'] / limit:.0%} of the {limit / 1e9:.1f} GB/s of only reading"
+    batch = text["batch_tokens_per_second"]
+    rows = [
+        ("Versions", "mllama-gguf {mllama_gguf}, torch {torch}".format_map(report)),
+        ("Running", how + ", compiled" * report["compiled"]),
+        ("Decode", decode),
+        (f"Decode, batch of {BATCH}", f"{batch:.2f} tokens/s, {batch / text['tokens_per_second']:.1f} times as many"),
+        (f"Prefill, {LONG_PROMPT} tokens", f"{text['prefill_tokens_per_second']:.1f} tokens/s"),
+    ]
+    if picture:
+        times = "first token in {seconds_to_first_token:.2f} s, then {tokens_per_second:.2f} tokens/s"
+        rows.append((f"Picture, {picture['tiles']}-tile", times.format_map(picture)))
+        rows.append(("Second question", f"first token in {picture['seconds_to_second_answer']:.2f} s"))
+    if report["peak_memory"]:
+        rows.append(("Peak memory", f"{report['peak_memory'] / 1e9:.2f} GB"))
+    return "\n".join(f"{label:21}{value}" for label, value in rows)

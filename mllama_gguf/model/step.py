@@ -1,0 +1,142 @@
+"""A decoding step through consecutive self-attention layers, as one operator on the CPU kernels.
+
+Each matrix pushes the interpreter and torch out of the processor's caches, so called one by one, the small operators
+between matrices take a quarter of a step. `SelfAttentionLayer.forward` defines what this must compute.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.model.attention import Attention
+from mllama_gguf.model.cache import Cache
+from mllama_gguf.model.text import SelfAttentionLayer
+from mllama_gguf.quant import library, native
+from mllama_gguf.quant.layers import QuantLinear
+
+_MATRICES = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
+_NORMS = "attn_norm", "ffn_norm"
+
+
+def _is_plain(module: object, kind: type[nn.Module]) -> bool:
+    """Hooks, adapters and subclasses need their modules to be called."""
+    return (
+        type(module) is kind
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and "forward" not in module.__dict__
+    )
+
+
+def _can_step(layer: nn.Module) -> bool:
+    """Whether this is a self-attention layer as the loader makes it for the kernels."""
+    parts = layer._modules
+    return (
+        _is_plain(layer, SelfAttentionLayer)
+        and _is_plain(parts["attend"], Attention)
+        and all(_is_plain(parts[name], nn.RMSNorm) for name in _NORMS)
+        and all(_is_plain(parts[name], QuantLinear) for name in _MATRICES)
+        and all(parts[name].native and parts[name]._parameters["bias"] is None for name in _MATRICES)
+    )
+
+
+def grouped(layers: Sequence[nn.Module], x: Tensor) -> Sequence[nn.Module | list[nn.Module]]:
+    """The layers, with a list in place of each run that `step` can take for this input."""
+    if x.shape[1] != 1 or not x.is_cpu:
+        return layers
+    parts: list[nn.Module | list[nn.Module]] = []
+    for layer in layers:
+        if x.dtype != torch.float32 or not _can_step(layer):
+            parts.append(layer)
+            if isinstance(layer, SelfAttentionLayer) and layer.attend.native and not torch.compiler.is_compiling():
+                warn_once(
+                    "mllama_gguf is decoding module by module, about a quarter slower than it can. It takes whole "
+                    "layers only in float32, with packed matrices, and without hooks or adapters."
+                )
+        elif parts and isinstance(parts[-1], list):
+            parts[-1].append(layer)
+        else:
+            parts.append([layer])
+    return parts
+
+
+def step(
+    layers: Sequence[nn.Module], cache: Cache, x: Tensor, positions: Tensor, rotation: Tensor, visible: Tensor
+) -> Tensor:
+    """`x` is float32 `[B, 1, D]`, on the CPU."""
+    matrices = [layer._modules[name] for layer in layers for name in _MATRICES]
+    norms = [layer._modules[name] for layer in layers for name in _NORMS]
+    return _operator(
+        *(x, positions, rotation, visible),
+        [tensor for layer in cache for tensor in layer],
+        [matrix.weight for matrix in matrices],
+        [matrix.qtype.value for matrix in matrices],
+        [norm.weight for norm in norms],
+        norms[0].eps,
+    )
+
+
+torch.library.define(
+    "mllama_gguf::step",
+    "(Tensor x, Tensor positions, Tensor rotation, Tensor visible, Tensor(a!)[] cache, Tensor[] matrices, "
+    "int[] qtypes, Tensor[] norms, float eps) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_operator = torch.ops.mllama_gguf.step.default
+
+
+def _expect(name: str, tensors: list[Tensor], shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+    for tensor in tensors:
+        if tensor.shape != shape or tensor.dtype != dtype:
+            raise ValueError(f"{name} must be {dtype} of shape {shape}, got {tensor.dtype} {tuple(tensor.shape)}.")
+
+
+def _run(
+    x: Tensor,
+    positions: Tensor,
+    rotation: Tensor,
+    visible: Tensor,
+    cache: list[Tensor],
+    matrices: list[Tensor],
+    qtypes: list[int],
+    norms: list[Tensor],
+    eps: float,
+) -> Tensor:
+    # Native code trusts its arguments, so every one is checked here.
+    layers = len(cache) // 2
+    if not layers or [len(each) / layers for each in (cache, norms, matrices, qtypes)] != [2, 2, 7, 7]:
+        raise ValueError("Each of one or more layers needs keys, values, 2 norms, and 7 matrices with their types.")
+    (batch, _, width), (_, key_heads, slots, size), window = x.shape, cache[0].shape, visible.shape[-1]
+    _expect("x", [x], (batch, 1, width))
+    _expect("positions", [positions], (batch, 1), torch.int64)
+    _expect("rotation", [rotation], (batch, 1, 2, size // 2, 2))
+    _expect("visible", [visible], (batch, 1, window), torch.bool)
+    _expect("The cache", cache, (batch, key_heads, slots, size))
+    _expect("A norm", norms, (width,))
+    shapes = [native.matrix_shape(matrix, qtype) for matrix, qtype in zip(matrices, qtypes, strict=True)]
+    q, kv, inner = shapes[0][0], key_heads * size, shapes[4][0]
+    fitting = [(q, width), (kv, width), (kv, width), (width, q), (inner, width), (inner, width), (width, inner)]
+    if shapes != fitting * layers or q % kv or size % 2 or any(tensor.stride(3) != 1 for tensor in cache):
+        raise ValueError(f"The matrices must be {fitting} in every layer, with whole, even and dense heads of {size}.")
+    if not batch or window > slots or not all(0 <= position < window for (position,) in positions.tolist()):
+        raise ValueError(f"The positions {positions.tolist()} do not fit {window} of the cache's {slots} slots.")
+
+    out = x.clone(memory_format=torch.contiguous_format)
+    fields: list[Tensor | int | float] = [out, rotation.contiguous(), positions.contiguous(), visible.contiguous()]
+    fields += eps, batch, width, inner, q // size, key_heads, size, window, layers
+    for layer in range(layers):
+        for i in range(7 * layer, 7 * layer + 7):
+            fields += qtypes[i], matrices[i].contiguous()
+        for i in (2 * layer, 2 * layer + 1):
+            fields += norms[i].contiguous(), *library.heads(cache[i], 2)
+    library.run("mllama_step", *fields)
+    return out
+
+
+torch.library.impl("mllama_gguf::step", "cpu", _run)
+
+
+@torch.library.register_fake("mllama_gguf::step")
+def _(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)

@@ -1,0 +1,115 @@
+// Unpackers for the uniform and K formats.
+
+struct Q4_0 : Format<8 * 18, 32, 15, 32> {
+  INLINE explicit Q4_0(const uint8_t* block) : Format(block) { gather(scales, 0), centre(8); }
+  INLINE Bytes quants(int at) const { return nibbles(own(at) + 2, at); }
+};
+
+struct Q4_1 : Format<8 * 20, 32, 15, 32> {
+  INLINE explicit Q4_1(const uint8_t* block) : Format(block) { gather(scales, 0), gather(mins, 2, -1); }
+  INLINE Bytes quants(int at) const { return nibbles(own(at) + 4, at); }
+};
+
+struct Q5_0 : Format<8 * 22, 32, 31, 32> {
+  INLINE explicit Q5_0(const uint8_t* block) : Format(block) { gather(scales, 0), centre(16); }
+  INLINE Bytes quants(int at) const { return nibbles(own(at) + 6, at) | (spread(read<uint32_t>(own(at) + 2), at) & 16); }
+};
+
+struct Q5_1 : Format<8 * 24, 32, 31, 32> {
+  INLINE explicit Q5_1(const uint8_t* block) : Format(block) { gather(scales, 0), gather(mins, 2, -1); }
+  INLINE Bytes quants(int at) const { return nibbles(own(at) + 8, at) | (spread(read<uint32_t>(own(at) + 4), at) & 16); }
+};
+
+struct Q8_0 : Format<8 * 34, 32, kSigned, 32> {
+  INLINE explicit Q8_0(const uint8_t* block) : Format(block) { gather(scales, 0); }
+  INLINE Bytes quants(int at) const { return read<Bytes>(own(at) + 2 + at % 32); }
+};
+
+struct TQ1_0 : Format<54, 32, 15> {
+  INLINE explicit TQ1_0(const uint8_t* block) : Format(block) {
+    fill_with(scales, splat_half(block + 52), [](int) { return 1; }), centre(1);
+  }
+  INLINE Bytes quants(int at) const {
+    // For each four weights: their bytes, and the power of 3 that brings their digit to the front.
+    const Words bytes = at < 160 ? read<Words>(block + at % 32) : from_lanes<Words>([&](int i) {
+      return read<uint32_t>(block + (at + 4 * i < 240 ? 32 + 4 * i % 16 : 48));
+    });
+    const Pairs powers = Pairs(from_lanes<Words>([&](int i) {
+      const int n = at + 4 * i, digit = n < 160 ? n / 32 : n < 240 ? (n - 160) / 16 : (n - 240) / 4;
+      return (0x511b090301 >> 8 * digit & 255) * 0x10001;
+    }));
+    // A product wraps as a byte, and the digit is what a further 3 carries out of it.
+    const Pairs even = (Pairs(bytes) * powers & 255) * 3, odd = ((Pairs(bytes) >> 8) * powers & 255) * 3;
+    return Bytes(even >> 8 | (odd & 0x300));
+  }
+};
+
+struct TQ2_0 : Format<66, 32, 15> {
+  INLINE explicit TQ2_0(const uint8_t* block) : Format(block) {
+    fill_with(scales, splat_half(block + 64), [](int) { return 1; }), centre(1);
+  }
+  INLINE Bytes quants(int at) const { return field(block + at / 128 * 32 + at % 32, 2, at / 32 % 4 * 2); }
+};
+
+// The K formats decode their scales 16 bytes at a time, whatever kWidth is.
+typedef uint32_t FourWords __attribute__((vector_size(16)));
+typedef uint8_t SixteenBytes __attribute__((vector_size(16)));
+
+struct Q2_K : Format<84, 16, 15> {
+  INLINE explicit Q2_K(const uint8_t* block) : Format(block) {
+    const FourWords both = read<FourWords>(block), low = both & 0x0f0f0f0f, high = both >> 4 & 0x0f0f0f0f;
+    fill(scales, splat_half(block + 80), &low);
+    fill(mins, splat_half(block + 82), &high);
+  }
+  INLINE Bytes quants(int at) const { return field(block + 16 + at / 128 * 32 + at % 32, 2, at / 32 % 4 * 2); }
+};
+
+struct Q3_K : Format<110, 16, 15> {
+  INLINE explicit Q3_K(const uint8_t* block) : Format(block) {
+    const uint32_t a = read<uint32_t>(block + 96), b = read<uint32_t>(block + 100);
+    const FourWords low = FourWords{a, b, a, b} >> FourWords{0, 0, 4, 4};
+    const FourWords high = (read<uint32_t>(block + 104) + FourWords{}) >> FourWords{0, 2, 4, 6};
+    const SixteenBytes six = SixteenBytes((low & 0x0f0f0f0f) | (high & 0x03030303) << 4) - 32;
+    fill(scales, splat_half(block + 108), &six), centre(4);
+  }
+  INLINE Bytes quants(int at) const {
+    return field(block + 32 + at / 128 * 32 + at % 32, 2, at / 32 % 4 * 2) | field(block + at % 32, 1, at / 32, 2);
+  }
+};
+
+// Eight scales and eight mins of 6 bits, as Q4_K and Q5_K begin.
+template <int Size, int Top>
+struct SixBitScales : Format<Size, 32, Top> {
+  INLINE explicit SixBitScales(const uint8_t* block) : Format<Size, 32, Top>(block) {
+    // A word holds four groups. From (d and dmin, scales, mins, nibbles) to (scales, scales, mins, mins).
+    const FourWords head = read<FourWords>(block);
+    const FourWords low = FourWords{head[1], head[3], head[2], head[3]} >> FourWords{0, 0, 0, 4};
+    const FourWords high = FourWords{head[1], head[1], head[2], head[2]} >> 2;
+    const FourWords six = (low & FourWords{0x3f3f3f3f, 0x0f0f0f0f, 0x3f3f3f3f, 0x0f0f0f0f}) |
+                          (high & FourWords{0, 0x30303030, 0, 0x30303030});
+    this->fill(this->scales, splat_half(block), &six);
+    this->fill(this->mins, splat_half(block + 2), reinterpret_cast<const char*>(&six) + 8);
+  }
+};
+
+struct Q4_K : SixBitScales<144, 15> {
+  INLINE explicit Q4_K(const uint8_t* block) : SixBitScales(block) {}
+  INLINE Bytes quants(int at) const { return field(block + 16 + at / 64 * 32 + at % 32, 4, at / 32 % 2 * 4); }
+};
+
+struct Q5_K : SixBitScales<176, 31> {
+  INLINE explicit Q5_K(const uint8_t* block) : SixBitScales(block) {}
+  INLINE Bytes quants(int at) const {
+    return field(block + 48 + at / 64 * 32 + at % 32, 4, at / 32 % 2 * 4) | field(block + 16 + at % 32, 1, at / 32, 4);
+  }
+};
+
+struct Q6_K : Format<210, 16, 63> {
+  INLINE explicit Q6_K(const uint8_t* block) : Format(block) {
+    fill(scales, splat_half(block + 208), block + 192), centre(32);
+  }
+  INLINE Bytes quants(int at) const {
+    return field(block + at / 128 * 64 + at % 64, 4, at / 64 % 2 * 4) |
+           field(block + 128 + at / 128 * 32 + at % 32, 2, at / 32 % 4 * 2, 4);
+  }
+};

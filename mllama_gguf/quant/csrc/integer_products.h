@@ -1,0 +1,166 @@
+// Products with a block format, in integers. One token meets the weights as they are unpacked. For more, a thread
+// unpacks a few rows into its cache and passes the tokens over them, so a format needs only its unpacker.
+
+// Adds, lane by lane, the products of some weights with the activations of N tokens.
+template <int Top, int Span, int N>
+INLINE void add_spans(const Spans<Span>& w, const Spans<Span>* x, Floats (&totals)[N]) {
+  // So many vectors of products fit in a Partial, whatever their values.
+  constexpr int run = std::is_same_v<Partial, Ints> ? Span / 4 : std::min(Span / 4, INT16_MAX / (2 * Top * 127));
+  Ints sums[N] = {};
+  UNROLL for (int first = 0; first < Span / 4; first += run) {
+    Partial partials[N] = {};
+    UNROLL for (int i = first; i < first + run; ++i) {
+      UNROLL for (int n = 0; n < N; ++n) partials[n] = accumulate<Top>(partials[n], w.quants[i], x[n].quants[i]);
+    }
+    UNROLL for (int n = 0; n < N; ++n) sums[n] = add_partial(sums[n], partials[n]);
+  }
+  UNROLL for (int n = 0; n < N; ++n) {
+    if (Top != kSigned) totals[n] = fma(w.offsets, x[n].offsets, totals[n]);
+    totals[n] = fma(to_floats(sums[n]), w.scales * x[n].scales, totals[n]);
+  }
+}
+
+// How one token meets a block. An instruction set may have a better way for some format.
+template <class F>
+struct OneToken {
+  static INLINE void rearrange(Spans<F::span>&) {}
+
+  static INLINE Floats product(const uint8_t* block, const Spans<F::span>* x) {
+    Floats total[1] = {};
+    for_each_spans<F>(block, [&](int i, const Spans<F::span>& w) LAMBDA { add_spans<F::top>(w, x + i, total); });
+    return *total;
+  }
+};
+
+// Memory sets the pace here, and it delivers more to a thread that reads in two places at once.
+template <class F>
+bool one_token(const Product& p, int64_t row_bytes) {
+  using S = Spans<F::span>;
+  const int64_t blocks = divide_up(p.length, kBlock), half = divide_up(p.rows, 2);
+  const Scratch<S> rounded(blocks * S::per_block);
+  if (!rounded) return false;
+  for (int64_t i = 0; i < blocks * S::per_block; ++i) {
+    round_activations(p.x, i * S::count, p.length, rounded[i]);
+    OneToken<F>::rearrange(rounded[i]);
+  }
+
+  return tasks_by_row(half, 2 * row_bytes, p.threads).each([&, blocks](int64_t first) {
+    const int64_t second = std::min(first + half, p.rows - 1);
+    const uint8_t* const rows[2] = {p.packed + first * row_bytes, p.packed + second * row_bytes};
+    Floats totals[2] = {};
+    const S* x = rounded;
+    for (int64_t index = 0; index < blocks; ++index, x += S::per_block) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        prefetch(rows[i] + index * F::size, kPrefetchBytes, F::size);
+        uint8_t spare[F::size];
+        totals[i] += OneToken<F>::product(whole_block<F>(rows[i], row_bytes, index, spare), x);
+        asm volatile("" ::: "memory");  // Keeping x in registers for the second row would leave too few.
+      }
+    }
+    p.out[first] = sum_lanes(totals[0]);
+    if (first + half < p.rows) p.out[second] = sum_lanes(totals[1]);
+  });
+}
+
+constexpr int kBand = 4;          // Tokens that meet a weight while it is in a register.
+constexpr int kChunkBlocks = 16;  // So much of a band's activations stays in the first-level cache.
+constexpr int kRowsAtOnce = 32;   // So many rows' chunks stay in the second-level cache.
+
+// Some blocks of a row, while those of the next row arrive.
+template <class F>
+void unpack(const uint8_t* row, int64_t row_bytes, int64_t first, int64_t blocks, Spans<F::span>* out) {
+  for (int64_t index = first; index < first + blocks; ++index) {
+    prefetch(row + index * F::size, row_bytes, F::size);
+    uint8_t spare[F::size];
+    const uint8_t* block = whole_block<F>(row, row_bytes, index, spare);
+    for_each_spans<F>(block, [&](int, const Spans<F::span>& w) LAMBDA { *out++ = w; });
+  }
+}
+
+// Rows of `count` Spans each, times N tokens whose Spans alternate in x. Lanes n, n + 4 and so on of out[row] gain
+// parts of token n's product. The next band's activations are `ahead` bytes on, if that is not 0.
+template <int Top, int Span, int N>
+void add_band(const Spans<Span>* w, int64_t rows, const Spans<Span>* x, int64_t count, int64_t ahead, Floats* out) {
+  constexpr int share = kBand * kChunkBlocks * Spans<Span>::per_block * sizeof *x / kRowsAtOnce;
+  for (int64_t row = 0; row < rows; ++row) {
+    if (ahead) prefetch<kSecondLevel>(x, ahead + row * share, share);
+    Floats totals[N] = {};
+    for (int64_t i = 0; i < count; ++i) add_spans<Top>(*w++, x + i * N, totals);
+    Bytes parts[kBand] = {};
+    UNROLL for (int n = 0; n < N; ++n) parts[n] = Bytes(totals[n]);
+    transpose(parts);
+    out[row] += (Floats(parts[0]) + Floats(parts[1])) + (Floats(parts[2]) + Floats(parts[3]));
+  }
+}
+
+// A token's result does not depend on the others.
+template <int Top, int Span>
+class SeveralTokens {
+ public:
+  using S = Spans<Span>;
+  using Unpack = void (*)(const uint8_t*, int64_t, int64_t, int64_t, S*);
+
+  SeveralTokens(const Product& p, int64_t row_bytes, Unpack unpack)
+      : p_(p), row_bytes_(row_bytes), unpack_(unpack), count_(divide_up(p.length, kBlock) * S::per_block),
+        bands_(divide_up(p.tokens, kBand)), x_(p.tokens * count_) {}
+
+  bool run() const {
+    if (!x_ || !Tasks(p_.tokens, 2, p_.threads).each([&](int64_t token) { round(token); })) return false;
+    Tasks tasks(divide_up(p_.rows, kRowsAtOnce), 1, p_.threads);
+    return tasks.share([&] {
+      const Scratch<S> weights(rows_held() * kChunkBlocks * S::per_block);
+      const Scratch<Floats> totals(bands_ * kRowsAtOnce);
+      if (weights && totals) tasks.drain([&](int64_t task) { multiply(task * kRowsAtOnce, weights, totals); });
+      return weights && totals;
+    });
+  }
+
+ private:
+  int64_t tokens_in(int64_t band) const { return std::min<int64_t>(p_.tokens - band * kBand, kBand); }
+  S* activations(int64_t band, int64_t index) const { return x_ + band * kBand * count_ + index * tokens_in(band); }
+
+  // With one band no weight is read twice, and going row by row lets the next one arrive meanwhile.
+  int64_t rows_held() const { return bands_ == 1 ? 1 : kRowsAtOnce; }
+
+  void round(int64_t token) const {
+    for (int64_t i = 0; i < count_; ++i) {
+      round_activations(p_.x + token * p_.length, i * S::count, p_.length, activations(token / kBand, i)[token % kBand]);
+    }
+  }
+
+  void multiply(int64_t first, S* weights, Floats* totals) const {
+    constexpr decltype(&add_band<Top, Span, 1>) add[kBand] = {add_band<Top, Span, 1>, add_band<Top, Span, 2>,
+                                                              add_band<Top, Span, 3>, add_band<Top, Span, 4>};
+    const int64_t rows = std::min<int64_t>(p_.rows - first, kRowsAtOnce);
+    std::memset(totals, 0, bands_ * kRowsAtOnce * sizeof *totals);
+    for (int64_t start = 0; start < count_; start += kChunkBlocks * S::per_block) {
+      const int64_t chunk = std::min<int64_t>(count_ - start, kChunkBlocks * S::per_block);
+      for (int64_t row = 0; row < rows; row += rows_held()) {
+        const int64_t held = std::min(rows - row, rows_held());
+        for (int64_t i = 0; i < held; ++i) {
+          const uint8_t* packed = p_.packed + (first + row + i) * row_bytes_;
+          unpack_(packed, row_bytes_, start / S::per_block, chunk / S::per_block, weights + i * chunk);
+        }
+        for (int64_t band = 0; band < bands_; ++band) {
+          const S* x = activations(band, start);
+          const int64_t ahead = band + 1 < bands_ ? (activations(band + 1, start) - x) * sizeof *x : 0;
+          add[tokens_in(band) - 1](weights, held, x, chunk, ahead, totals + band * kRowsAtOnce + row);
+        }
+      }
+    }
+    for (int64_t token = 0; token < p_.tokens; ++token) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const Floats& parts = totals[token / kBand * kRowsAtOnce + row];
+        float sum = parts[token % kBand];
+        for (int lane = kBand; lane < kLanes; lane += kBand) sum += parts[lane + token % kBand];
+        p_.out[token * p_.rows + first + row] = sum;
+      }
+    }
+  }
+
+  const Product& p_;
+  const int64_t row_bytes_;
+  const Unpack unpack_;
+  const int64_t count_, bands_;  // Spans in a row, and bands of tokens.
+  const Scratch<S> x_;           // By band, then along the row, then by token.
+};

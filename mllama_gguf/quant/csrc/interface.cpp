@@ -1,0 +1,57 @@
+// The C functions that library.py loads. No torch header is included, so one build serves every torch version.
+#include "interface.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// A large result is often fresh memory, and a fault for each small page would add a tenth to the time.
+static void want_huge_pages([[maybe_unused]] float* out, [[maybe_unused]] int64_t count) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t page = 2 << 20;
+  const uintptr_t start = (uintptr_t(out) + page - 1) / page * page, end = uintptr_t(out + count) / page * page;
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+#endif
+}
+
+// The tables must outlive every later call.
+EXPORT void mllama_init(ParallelFor torch_parallel_for, const Tables* codebooks) {
+  parallel_for = torch_parallel_for;
+  tables = *codebooks;
+}
+
+// The first argument of the functions below, or null if that instruction set cannot run here.
+EXPORT const Kernels* mllama_kernels(const char* name) {
+  if (!std::strcmp(name, "avx2")) return avx2_kernels();
+  if (!std::strcmp(name, "neon")) return neon_kernels();
+  return std::strcmp(name, "portable") ? nullptr : portable_kernels();
+}
+
+EXPORT int mllama_supports(const Kernels* kernels, int64_t type) { return kernels->supports(type); }
+
+EXPORT int mllama_linear(const Kernels* kernels, const Product* product) {
+  want_huge_pages(product->out, product->tokens * product->rows);
+  return kernels->linear(*product);
+}
+
+EXPORT int mllama_expand(const Kernels* kernels, const Product* product) { return kernels->expand(*product); }
+EXPORT int mllama_attend(const Kernels* kernels, const Attention* attention) { return kernels->attend(*attention); }
+EXPORT int mllama_step(const Kernels* kernels, const Step* step) { return kernels->step(*step); }
+
+// Only reads the bytes, in `streams` places at once on each thread: the limit that benchmarks compare with.
+EXPORT int mllama_read(const Kernels*, const Reading* reading) {
+  const auto read = [](int64_t first, int64_t last, void* context) {
+    const Reading& r = *static_cast<Reading*>(context);
+    const int64_t length = r.count / r.threads / r.streams * (last - first);
+    const volatile uint8_t* bytes = r.bytes + r.count / r.threads * first;
+    for (int64_t at = 0; at < length; at += 64) {
+      for (int64_t stream = 0; stream < r.streams; ++stream) {
+        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(bytes + stream * length + at) + 512));
+        [[maybe_unused]] const uint8_t byte = bytes[stream * length + at];
+      }
+    }
+  };
+  return parallel_for(0, reading->threads, 1, read, const_cast<Reading*>(reading)) == 0;
+}
