@@ -102,9 +102,8 @@ def report(figures: dict[tuple[str, str], float], file_size: int) -> bool:
         print(f"| {row} | {' | '.join(cells)} | {speeds(figures, row)[US]:.2f}x | {target}x |")
         held.append(speeds(figures, row)[US] >= target)
     ours, theirs = (figures["memory", who] - file_size for who in (US, OLLAMA))
-    print(
-        f"| Peak memory | file {ours / 1e9:+.1f} GB | file {theirs / 1e9:+.1f} GB | cannot | | file +{MEMORY_OVER_FILE / 1e9} GB |"
-    )
+    us, them, target = (f"file {extra / 1e9:+.1f} GB" for extra in (ours, theirs, MEMORY_OVER_FILE))
+    print(f"| Peak memory | {us} | {them} | cannot | | {target} |")
 
     rate, plain, best = (figures["read", who] for who in (US, "one stream", "best"))
     gain = figures["batch", US] / figures[DECODE, US]

@@ -1,10 +1,13 @@
+import shutil
+
 import hypothesis
 import pytest
 import torch
 
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.errors import warn_once
-from support import logits, tiny
+from mllama_gguf.quant import library
+from support import driver, logits, tiny
 from support.files import projector_half, text_half
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -59,3 +62,32 @@ def pipe(load):
 @pytest.fixture
 def demo(load):
     return load("demo")
+
+
+@pytest.fixture(scope="session", params=["best", "portable", "sanitized best", "sanitized portable", "emulated neon"])
+def _kernel_build(request, tmp_path_factory, worker_id):
+    """An instruction set, and the driver that runs it if that is not this process."""
+    *how, name = request.param.split()
+    name = library.instruction_set() if name == "best" else name
+    if not how:
+        yield name, None
+        return
+    kind, emulator = ("arm", ["qemu-aarch64"]) if how == ["emulated"] else ("sanitized", [])
+    if missing := [program for program in (driver.BUILDS[kind][0], *emulator) if not shutil.which(program)]:
+        pytest.skip(f"needs {missing}")
+    shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+    running = driver.Driver([*map(shutil.which, emulator), driver.build(kind, shared), name])
+    yield name, running
+    running.close()
+
+
+@pytest.fixture
+def each_build(_kernel_build, monkeypatch):
+    """Runs a test on each instruction set, and under AddressSanitizer. No product is left to torch."""
+    name, running = _kernel_build
+    monkeypatch.setattr(library, "multiplies_floats_best", lambda: True)
+    if running:
+        monkeypatch.setattr(library, "run", running.run)
+    else:
+        monkeypatch.setattr(library, "instruction_set", lambda: name)
+    return running

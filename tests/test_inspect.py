@@ -1,5 +1,4 @@
 import json
-import platform
 import re
 
 import gguf
@@ -44,17 +43,18 @@ def test_shapes_types_and_sizes_are_the_gguf_packages(inspect):
         assert re.search(line, text)
 
 
-def test_memory_is_what_the_model_allocates(inspect, load):
-    memory, pipe = inspect(tiny.Q4_K_M, "--max-length", 100)[0]["memory"], load(tiny.Q4_K_M)
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_memory_is_what_the_model_allocates(inspect, load, kernels):
+    memory = inspect(tiny.Q4_K_M, "--max-length", 100, "--kernels", kernels)[0]["memory"]
+    pipe = load(tiny.Q4_K_M, kernels=kernels)
     cache = allocate_cache(pipe.model.text_config, 1, 100, torch.float32, "cpu")
-    inputs = pipe.processor(text="<|image|>", images=picture(2, 2))
-    image = pipe.model(**inputs | {"input_ids": None}).image_layers
+    pipe("Hi", picture(2, 2), max_new_tokens=1)
+    (image,) = pipe._runner._context.images._encoded.values()
     assert [memory["cache"], memory["image"]] == [sum(x.nbytes for kv in part for x in kv) for part in (cache, image)]
     assert memory["weights"] == pytest.approx(sum(p.nbytes for p in pipe.model.parameters()), 1e-3)
     assert memory["total"] == memory["weights"] + memory["cache"] + memory["image"]
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86-64")
 @pytest.mark.parametrize(("flag", "kernel"), [("auto", "native"), ("torch", "torch")])
 def test_kernels(inspect, flag, kernel):
     found = {row["type"]: row["kernel"] for row in inspect(tiny.Q4_K_M, "--kernels", flag)[0]["types"]}

@@ -5,6 +5,7 @@ between matrices take a quarter of a step. `SelfAttentionLayer.forward` defines 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ def _is_plain(module: object, kind: type[nn.Module]) -> bool:
 
 def _can_step(layer: nn.Module) -> bool:
     """Whether this is a self-attention layer as the loader makes it for the kernels."""
-    parts = layer._modules
+    parts: Any = layer._modules
     return (
         _is_plain(layer, SelfAttentionLayer)
         and _is_plain(parts["attend"], Attention)
@@ -65,8 +66,8 @@ def step(
     layers: Sequence[nn.Module], cache: Cache, x: Tensor, positions: Tensor, rotation: Tensor, visible: Tensor
 ) -> Tensor:
     """`x` is float32 `[B, 1, D]`, on the CPU."""
-    matrices = [layer._modules[name] for layer in layers for name in _MATRICES]
-    norms = [layer._modules[name] for layer in layers for name in _NORMS]
+    matrices: list[Any] = [layer._modules[name] for layer in layers for name in _MATRICES]
+    norms: list[Any] = [layer._modules[name] for layer in layers for name in _NORMS]
     return _operator(
         *(x, positions, rotation, visible),
         [tensor for layer in cache for tensor in layer],

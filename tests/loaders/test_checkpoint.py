@@ -1,6 +1,5 @@
 import gc
 import itertools
-import platform
 import shutil
 import sys
 from pathlib import Path
@@ -64,7 +63,6 @@ def test_any_tensor_can_have_any_type(load, tmp_path, qtype):
     assert relative_error(logits(load(path)), want) < 5e-2
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86-64")
 def test_a_file_with_every_type_runs_on_the_fast_kernels(load, tmp_path):
     names = [name for name, array in arrays(tiny.Q4_K_M).items() if array.dtype == np.uint8]
     shapes = {tensor.name: tensor.shape[::-1] for tensor in gguf.GGUFReader(tiny.Q4_K_M).tensors}

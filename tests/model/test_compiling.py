@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mllama_gguf.model.text import SelfAttentionLayer
 from support import logits_of_each_step, picture, relative_error, tiny
 
 WARM_UP = [
@@ -44,7 +45,8 @@ def test_one_compiled_pipeline_serves_everything(load, dynamo, whole, kernels, l
     # Prefill, decode and batched decode for each mix of weight types in a text layer, and one graph for vision.
     mixes = {(type(layer), *(getattr(m, "qtype", None) for m in layer.children())) for layer in eager.model.blk}
     assert len(mixes) > 2
-    graphs = 7 if whole else 3 * len(mixes) + 1
+    stepped = sum(kind is SelfAttentionLayer for kind, *_ in mixes) if kernels == "auto" else 0  # Prefill alone.
+    graphs = 7 if whole else 3 * len(mixes) - 2 * stepped + 1
     assert dynamo() == graphs
 
     for request in LATER:

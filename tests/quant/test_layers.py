@@ -5,7 +5,7 @@ import torch
 from gguf import GGMLQuantizationType as Q
 from torch import nn
 
-from mllama_gguf.quant import QuantEmbedding, QuantLinear, native
+from mllama_gguf.quant import QuantEmbedding, QuantLinear, library
 from support import relative_error
 from support.blocks import random_matrix
 
@@ -24,12 +24,12 @@ def test_linear_eager_and_compiled(qtype, kernels, limit, dynamo):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "auto"])
-@pytest.mark.parametrize("tokens", [3, 40])
-def test_gradients_reach_the_input(kernels, tokens):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_reach_the_input(kernels, compiled, dynamo):
     packed, weight = random_matrix(Q.Q4_K, 8, 256)
-    x = torch.randn(tokens, 256, requires_grad=True)
-    QuantLinear(packed, Q.Q4_K, torch.ones(8), kernels)(x).sum().backward()
-    assert relative_error(x.grad, weight.sum(0).expand(tokens, -1)) < 1e-6
+    x, layer = torch.randn(3, 256, requires_grad=True), QuantLinear(packed, Q.Q4_K, torch.ones(8), kernels)
+    (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x).sum().backward()
+    assert relative_error(x.grad, weight.sum(0).expand(3, -1)) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -46,13 +46,20 @@ def test_to_changes_the_compute_type_and_never_the_bytes(dtype):
 
 
 def test_without_the_library_it_warns_once_and_is_exact(monkeypatch):
-    monkeypatch.setattr(native, "why_unavailable", lambda qtype: "they were not built")
+    monkeypatch.setattr(library, "why_unavailable", lambda qtype: "they were not built")
     packed, weight = random_matrix(Q.Q4_K, 8, 256)
     with pytest.warns(UserWarning, match="slower.*not built") as caught:
         layers = [QuantLinear(packed, Q.Q4_K) for _ in range(3)]
     assert len(caught) == 1
     x = torch.randn(1, 256)
     assert relative_error(layers[0](x), x @ weight.T) < 1e-6
+
+
+def test_the_portable_kernels_warn_once(monkeypatch):
+    monkeypatch.setattr(library, "instruction_set", lambda: "portable")
+    with pytest.warns(UserWarning, match="slower, portable") as caught:
+        assert all(QuantLinear(random_matrix(Q.Q4_K, 8, 256)[0], Q.Q4_K).native for _ in range(2))
+    assert len(caught) == 1
 
 
 def test_bad_arguments_are_named():

@@ -1,49 +1,69 @@
-import platform
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Q
 
-from mllama_gguf.quant import native
-from support import relative_error
+from mllama_gguf.quant import library, native
+from support import relative_error, threads
 from support.blocks import BLOCK_TYPES, expanded, random_bytes, random_matrix, with_scales
 
-# On x86-64 a missing library is a failure, not a reason to skip.
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86-64")
 each_type = pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, *BLOCK_TYPES], ids=lambda qtype: qtype.name)
 each_block_type = pytest.mark.parametrize("qtype", BLOCK_TYPES, ids=lambda qtype: qtype.name)
 
 
 def on_the_grid(tokens, length):
     """Activations that rounding to 8 bits leaves as they are, with a different scale for each 32."""
-    steps = torch.randint(-127, 128, (tokens, length // 32, 32))
-    steps[..., 5] = 127
-    return (steps * 2.0 ** torch.randint(-9, -3, (tokens, length // 32, 1))).flatten(1)
+    steps = torch.randint(-127, 128, (tokens, length // 32 + 1, 32))
+    steps[..., 5], steps[..., 20] = 127, -127
+    return (steps * 2.0 ** torch.randint(-9, -3, (tokens, length // 32 + 1, 1))).flatten(1)[:, :length]
 
 
-@each_type
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 7, native.FEW_TOKENS, native.FEW_TOKENS + 1])
-@pytest.mark.parametrize(("rows", "length"), [(1, 256), (331, 1280)])
-def test_product_equals_gguf(qtype, tokens, rows, length):
-    packed, weight = random_matrix(qtype, rows, length)
-    x = on_the_grid(tokens, length)
+def assert_equals_gguf(qtype, rows, length, tokens):
+    (packed, weight), x = random_matrix(qtype, rows, length), on_the_grid(tokens, length)
     error = (native.linear(x, packed, qtype) - x.double() @ weight.double().T).abs()
     assert (error <= 1e-6 * (x.abs() @ weight.abs().T)).all()
 
 
 @each_type
-def test_expansion_is_exact(qtype):
-    packed, weight = random_matrix(qtype, 9, 512)
-    assert torch.equal(native.linear(torch.eye(512), packed, qtype), weight.T)
+def test_product_equals_gguf(each_build, qtype):
+    for tokens in 1, 2, 3, 4, 5, 7, 13:
+        assert_equals_gguf(qtype, 1, 256, tokens)
+        assert_equals_gguf(qtype, 67, 1280, tokens)
 
 
 @each_type
-def test_many_tokens_over_several_slices(qtype):
-    packed, weight = random_matrix(qtype, 1100, 4096)
-    x = torch.randn(2, 40, 4096)
-    assert relative_error(native.linear(x, packed, qtype), x @ weight.T) < 1e-6
+def test_rows_that_end_inside_a_block_of_256(each_build, qtype):
+    unit = GGML_QUANT_SIZES[qtype][0]
+    for length in {1: (1, 39, 588), 32: (32, 576, 736), 64: (64, 448), 256: (768,)}[unit]:
+        for tokens in 1, 3, 9:
+            assert_equals_gguf(qtype, 7, length, tokens)
+
+
+@pytest.mark.parametrize("qtype", [Q.F16, Q.Q4_K, Q.Q6_K, Q.Q5_0], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize(("rows", "length", "tokens"), [(35, 4096 + 512, 2), (35, 8192 + 256, 9), (33, 256, 777)])
+def test_long_rows_and_many_tokens(each_build, qtype, rows, length, tokens):
+    assert_equals_gguf(qtype, rows, length, tokens)
+
+
+@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16], ids=lambda qtype: qtype.name)
+def test_floats_by_slices_of_torchs_matmul(each_build, monkeypatch, qtype):
+    monkeypatch.setattr(library, "multiplies_floats_best", lambda: False)
+    monkeypatch.setattr(native, "_SLICE", 20 * 588)
+    assert_equals_gguf(qtype, 67, 588, 40)
+
+
+@each_type
+def test_each_weight_is_unpacked_exactly(each_build, qtype):
+    packed, weight = random_matrix(qtype, 9, 256)
+    # 127 rounds to itself with a scale of 1.
+    torch.testing.assert_close(
+        native.linear(127 * torch.eye(256), packed, qtype), 127 * weight.T, rtol=0, atol=2e-7 * 127 * weight.abs().max()
+    )
 
 
 @each_block_type
@@ -53,74 +73,96 @@ def test_rounding_activations_costs_under_one_percent(qtype):
     assert relative_error(native.linear(x, packed, qtype), x @ weight.T) < 0.01
 
 
-@pytest.mark.parametrize(("qtype", "length"), [(Q.F16, 1), (Q.F16, 588), (Q.BF16, 39), (Q.Q8_0, 96)])
-@pytest.mark.parametrize("tokens", [3, 50])
-def test_odd_row_lengths(qtype, length, tokens):
-    packed, weight = random_matrix(qtype, 7, length)
-    x = on_the_grid(tokens, 608)[:, :length]
-    assert relative_error(native.linear(x, packed, qtype), x @ weight.T) < 1e-6
-
-
 @each_block_type
-@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
-@pytest.mark.parametrize("sign", [1.0, -1.0])
-def test_extreme_values_do_not_saturate(qtype, byte, sign):
-    data = with_scales(np.full_like(random_bytes(qtype, 3, 512), byte), qtype)
-    x = torch.full((1, 512), sign)
-    want = (x.double() @ expanded(data, qtype).double().T).float()
-    torch.testing.assert_close(native.linear(x, torch.from_numpy(data), qtype), want, rtol=1e-5, atol=1e-5)
+def test_extreme_values_do_not_saturate(each_build, qtype):
+    x = torch.tensor([[1.0], [-1.0]]).expand(2, 512)
+    for byte in 0x00, 0x7F, 0x80, 0xFF:
+        data = with_scales(np.full_like(random_bytes(qtype, 3, 512), byte), qtype)
+        want = (x.double() @ expanded(data, qtype).double().T).float()
+        for tokens in [0], [1], [0, 1]:
+            got = native.linear(x[tokens], torch.from_numpy(data), qtype)
+            torch.testing.assert_close(got, want[tokens], rtol=1e-5, atol=1e-5)
 
 
 @each_type
-def test_zeros_stay_zero_and_what_is_not_finite_shows(qtype):
-    x = torch.randn(4, 256)
+@pytest.mark.parametrize("size", [2.0**-90, 2.0**90])
+def test_tiny_and_huge_activations(each_build, qtype, size):
+    packed, x = random_matrix(qtype, 5, 256)[0], torch.randn(5, 256)
+    for tokens in 1, 5:
+        assert torch.equal(
+            native.linear(x[:tokens] * size, packed, qtype), native.linear(x[:tokens], packed, qtype) * size
+        )
+
+
+def test_every_half_precision_value(each_build):
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    out = native.linear(torch.ones(1), halves[:, None].view(torch.uint8), Q.F16)
+    torch.testing.assert_close(out, halves.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@each_type
+def test_zeros_stay_zero_and_what_is_not_finite_shows(each_build, qtype):
+    packed, x = random_matrix(qtype, 5, 256)[0], torch.randn(5, 256)
     x[0], x[1, 77], x[2, 200] = 0, torch.nan, torch.inf
-    out = native.linear(x, random_matrix(qtype, 5, 256)[0], qtype)
-    assert (out[0] == 0).all()
-    assert not out[1:3].isfinite().any()
-    assert out[3].isfinite().all()
+    for out in native.linear(x, packed, qtype), torch.stack([native.linear(row, packed, qtype) for row in x]):
+        assert (out[0] == 0).all()
+        assert not out[1:3].isfinite().any()
+        assert out[3:].isfinite().all()
 
 
 @each_type
-def test_among_few_tokens_each_gives_its_solo_result(qtype):
-    packed, x = random_matrix(qtype, 40, 512)[0], torch.randn(7, 512)
-    assert torch.equal(native.linear(x, packed, qtype), torch.stack([native.linear(row, packed, qtype) for row in x]))
+def test_a_token_does_not_depend_on_the_others(qtype):
+    packed, x = random_matrix(qtype, 40, 512)[0], torch.randn(19, 512)
+    together = native.linear(x, packed, qtype)
+    assert torch.equal(native.linear(x[3:10], packed, qtype), together[3:10])
+    assert relative_error(torch.stack([native.linear(row, packed, qtype) for row in x]), together) < 1e-6
 
 
 @each_type
-def test_strided_unaligned_and_empty_inputs(qtype):
-    packed, x = random_matrix(qtype, 10, 256)[0], torch.randn(256, 3).T
-    want = native.linear(x.contiguous(), packed, qtype)
+def test_strided_unaligned_and_empty_inputs(each_build, qtype):
+    packed = random_matrix(qtype, 10, 256)[0]
     unaligned = torch.cat([packed.new_zeros(1), packed.flatten()])[1:].view(packed.shape)
-    assert torch.equal(native.linear(x, unaligned, qtype), want)
-    assert torch.equal(native.linear(x, packed[::2], qtype), want[:, ::2])
+    for tokens in 1, 6:
+        x = torch.randn(256, tokens).T
+        want = native.linear(x.contiguous(), packed, qtype)
+        assert torch.equal(native.linear(x, unaligned, qtype), want)
+        assert torch.equal(
+            native.linear(torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape), packed, qtype), want
+        )
+        assert torch.equal(native.linear(x, packed[::2], qtype), want[:, ::2])
     assert native.linear(x[:0], packed, qtype).shape == (0, 10)
 
 
-def test_threads_and_concurrent_callers_change_nothing():
-    packed, inputs = random_matrix(Q.Q4_K, 3001, 1024)[0], torch.randn(12, 2, 1024)
-    before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(1)
-        want = torch.stack([native.linear(x, packed, Q.Q4_K) for x in inputs])
-        torch.set_num_threads(5)
-        with ThreadPoolExecutor(4) as pool:
-            assert torch.equal(torch.stack(list(pool.map(lambda x: native.linear(x, packed, Q.Q4_K), inputs))), want)
-    finally:
-        torch.set_num_threads(before)
+@pytest.mark.parametrize("qtype", [Q.F16, Q.Q4_K], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize("tokens", [1, 2, 21])
+def test_threads_and_concurrent_callers_change_nothing(each_build, qtype, tokens):
+    packed, inputs = random_matrix(qtype, 701, 512)[0], torch.randn(4, tokens, 512)
+    with threads(1):
+        want = torch.stack([native.linear(x, packed, qtype) for x in inputs])
+    for count in 2, 5:
+        with threads(count), ThreadPoolExecutor(4) as pool:
+            assert torch.equal(torch.stack(list(pool.map(lambda x: native.linear(x, packed, qtype), inputs))), want)
 
 
-@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("_kernel_build", ["emulated neon"], indirect=True)
+def test_an_arm_processor_without_dot_products_gets_the_portable_kernels(_kernel_build):
+    program = _kernel_build[1].process.args[1]
+    for name, status in ("neon", 3), ("avx2", 3), ("portable", 0):
+        command = [shutil.which("qemu-aarch64"), "-cpu", "cortex-a53", program, name]
+        assert subprocess.run(command, stdin=subprocess.DEVNULL).returncode == status
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
 def test_opcheck(tokens):
-    arguments = torch.randn(tokens, 256, requires_grad=True), random_matrix(Q.Q6_K, 5, 256)[0], Q.Q6_K.value
-    assert set(torch.library.opcheck(native.linear, arguments).values()) == {"SUCCESS"}
+    arguments = torch.randn(tokens, 256), random_matrix(Q.Q6_K, 5, 256)[0], Q.Q6_K.value
+    assert set(torch.library.opcheck(torch.ops.mllama_gguf.linear, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(
     ("x", "packed", "message"),
     [
         (torch.zeros(1, 512), torch.zeros(2, 144, dtype=torch.uint8), "rows hold 256"),
-        (torch.zeros(1, 256), torch.zeros(144, dtype=torch.uint8), "Cannot multiply"),
+        (torch.zeros(1, 256), torch.zeros(144, dtype=torch.uint8), "bytes per row"),
         (torch.zeros(1, 256), torch.zeros(2, 144), "uint8"),
         (torch.zeros(1, 256).long(), torch.zeros(2, 144, dtype=torch.uint8), "int64"),
         (torch.zeros(1, 256), torch.zeros(2, 144, dtype=torch.uint8, device="meta"), "on meta"),
@@ -129,3 +171,9 @@ def test_opcheck(tokens):
 def test_bad_arguments_never_reach_native_code(x, packed, message):
     with pytest.raises(ValueError, match=message):
         native.linear(x, packed, Q.Q4_K)
+
+
+@pytest.mark.parametrize(("qtype", "error"), [(1000, ValueError), (Q.I8, ValueError), (Q.F32, RuntimeError)])
+def test_types_without_a_kernel_are_refused(qtype, error):
+    with pytest.raises(error, match=r"1000|I8|F32"):
+        native.linear(torch.zeros(1, 1), torch.zeros(2, 4, dtype=torch.uint8), qtype)

@@ -1,5 +1,6 @@
 """Helpers that the tests share."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -30,6 +31,16 @@ def picture(rows, columns, seed=0):
 def relative_error(got, want):
     assert got.shape == want.shape
     return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def logits(pipe):

@@ -1,5 +1,7 @@
 """Random packed matrices, with `gguf`'s values for them."""
 
+import functools
+
 import gguf
 import numpy as np
 import torch
@@ -46,11 +48,16 @@ def expanded(data, qtype):
         return torch.from_numpy(gguf.dequantize(data, qtype).copy())
 
 
-def random_matrix(qtype, rows, length, seed=0):
-    """Packed bytes with finite values, and those values."""
+@functools.lru_cache(maxsize=256)
+def _random_matrix(qtype, rows, length, seed):
     if qtype in BLOCK_TYPES:
         data = with_scales(random_bytes(qtype, rows, length, seed), qtype, seed)
     else:
         values = np.random.RandomState(seed).randn(rows, length).astype(np.float32)
         data = gguf.quantize(values, qtype).view(np.uint8)
     return torch.from_numpy(data), expanded(data, qtype)
+
+
+def random_matrix(qtype, rows, length, seed=0):
+    """Packed bytes with finite values, and those values."""
+    return tuple(tensor.clone() for tensor in _random_matrix(qtype, rows, length, seed))

@@ -1,0 +1,99 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mllama_gguf.quant import library
+from mllama_gguf.quant.attention import attention
+from support import relative_error, threads
+
+
+def inputs(queries, keys, heads, key_heads, size, dtype=torch.float32):
+    """Strided, as slices of a cache and of a projection are."""
+    q = torch.randn(2, queries + 1, heads, size)[:, 1:]
+    k = torch.randn(2, key_heads, keys + 3, size).to(dtype)[:, :, :keys]
+    return q, k, torch.randn(2, keys, key_heads, size).to(dtype).transpose(1, 2)
+
+
+def reference(q, k, v, visible=None, bias=None):
+    mask = torch.zeros(len(q), q.shape[1], k.shape[2]).double() + (0 if bias is None else bias[:, None])
+    mask = mask if visible is None else mask.masked_fill(~visible, -torch.inf)
+    q, k, v = q.transpose(1, 2).double(), k.double(), v.double()
+    return F.scaled_dot_product_attention(q, k, v, mask[:, None], enable_gqa=True).transpose(1, 2)
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["ours", "torch's for many"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1, 1, 1), (1, 203, 8, 2, 128), (3, 97, 2, 2, 10), (131, 215, 3, 1, 80)], ids=str
+)
+def test_equals_torch_with_each_mask(each_build, monkeypatch, ours, dtype, shape):
+    monkeypatch.setattr(library, "multiplies_floats_best", lambda: ours)
+    (queries, keys, *_), qkv = shape, inputs(*shape, dtype)
+    causal = torch.ones(2, queries, keys, dtype=torch.bool).tril(keys - queries)
+    causal[1] &= torch.rand(queries, keys) < 0.7
+    causal[:, :, 0] = True
+    bias = torch.randn(2, keys)
+    bias[0, keys // 3 + 1 :], bias[1, 1 : keys - 5] = -torch.inf, -torch.inf
+    for masks in (None, None), (causal, None), (None, bias), (causal, bias):
+        assert relative_error(attention(*qkv, *masks), reference(*qkv, *masks)) < 1e-6
+
+
+def test_scores_far_apart(each_build):
+    q, k, v = inputs(30, 300, 2, 1, 16)
+    q, k = q.round() * 16, k.round() * torch.linspace(1, 8, 300).round()[:, None]
+    assert relative_error(attention(q, k, v, None, None), reference(q, k, v)) < 1e-4
+
+
+def test_a_query_that_sees_nothing_gets_zeros_and_nan_shows(each_build):
+    q, k, v = inputs(4, 9, 1, 1, 8)
+    visible = torch.ones(2, 4, 9, dtype=torch.bool)
+    visible[0, 1], q[0, 2, 0, 3], k[1, 0, 4, 0] = False, torch.nan, torch.nan
+    out = attention(q, k, v, visible, None)
+    assert (out[0, 1] == 0).all()
+    assert out.isnan().flatten(2).all(2).tolist() == [[False, False, True, False], [True] * 4]
+    assert (attention(q, k[:, :, :0], v[:, :, :0], None, None) == 0).all()
+
+
+def test_keys_that_the_bias_hides_at_the_end_are_never_read(each_build, monkeypatch):
+    q, k, v = inputs(40, 300, 1, 1, 8)
+    want, bias = reference(q, k[:, :, :101], v[:, :, :101]), torch.zeros(2, 300)
+    k[:, :, 101:], v[:, :, 101:], bias[:, 101:] = torch.nan, torch.nan, -torch.inf
+    for ours in True, False:
+        monkeypatch.setattr(library, "multiplies_floats_best", lambda ours=ours: ours)
+        assert relative_error(attention(q, k, v, None, bias), want) < 1e-6
+
+
+def test_threads_and_a_strided_last_axis_change_nothing(each_build):
+    q, k, v = inputs(50, 20, 6, 3, 16)
+    with threads(1):
+        want = attention(q, k, v, None, None)
+    with threads(5):
+        assert torch.equal(attention(*(x.mT.contiguous().mT for x in (q, k, v)), None, None), want)
+
+
+def test_opcheck():
+    arguments = *inputs(3, 5, 4, 2, 8, torch.float16), torch.rand(2, 3, 5) < 0.8, None
+    assert set(torch.library.opcheck(attention, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("place", "bad"),
+    [
+        (0, torch.zeros(2, 3, 3, 8)),
+        (0, torch.zeros(2, 3, 4, 9)),
+        (0, torch.zeros(2, 3, 32)),
+        (0, torch.zeros(2, 3, 4, 8).long()),
+        (1, torch.zeros(1, 2, 5, 8)),
+        (2, torch.zeros(2, 2, 4, 8)),
+        (2, torch.zeros(2, 2, 5, 8).half()),
+        (2, torch.zeros(2, 2, 5, 8, device="meta")),
+        (3, torch.zeros(2, 3, 5)),
+        (3, torch.zeros(2, 1, 5).bool()),
+        (4, torch.zeros(2, 4)),
+    ],
+)
+def test_bad_arguments_never_reach_native_code(place, bad):
+    arguments = [*inputs(3, 5, 4, 2, 8), None, None]
+    arguments[place] = bad
+    with pytest.raises(ValueError, match="Attention takes"):
+        attention(*arguments)

@@ -1,0 +1,58 @@
+// Runs the kernels in a process of their own, for an emulator or a sanitizer. Its argument names the instruction
+// set. driver.py writes the requests: a function's number, a structure's words, and the memory that they point to.
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "interface.cpp"
+
+static int64_t word() {
+  int64_t value;
+  if (std::fread(&value, sizeof value, 1, stdin) != 1) std::exit(0);
+  return value;
+}
+
+static int32_t on_threads(int64_t begin, int64_t end, int64_t, void (*work)(int64_t, int64_t, void*), void* context) {
+  std::vector<std::thread> threads;
+  for (int64_t i = begin; i < end; ++i) threads.emplace_back(work, i, i + 1, context);
+  for (std::thread& thread : threads) thread.join();
+  return 0;
+}
+
+int main(int, char** arguments) {
+  const Kernels* kernels = mllama_kernels(arguments[1]);
+  if (!kernels) return 3;
+  for (;;) {
+    const int64_t function = word();
+    std::vector<int64_t> words(word());
+    for (int64_t& each : words) each = word();
+
+    struct Memory {
+      char* start;
+      size_t offset, size;
+    };
+    std::vector<Memory> memory(word());
+    for (Memory& m : memory) {
+      const int64_t index = word();
+      m.offset = word(), m.size = word();
+      m.start = static_cast<char*>(std::malloc(m.offset + m.size));  // Exactly, so that any overrun shows.
+      if (std::fread(m.start + m.offset, 1, m.size, stdin) != m.size) return 2;
+      words[index] = reinterpret_cast<int64_t>(m.start + m.offset);
+    }
+
+    const void* structure = words.data();
+    int ok = 1;
+    if (function == 0) mllama_init(on_threads, static_cast<const Tables*>(structure));
+    if (function == 1) ok = mllama_linear(kernels, static_cast<const Product*>(structure));
+    if (function == 2) ok = mllama_expand(kernels, static_cast<const Product*>(structure));
+    if (function == 3) ok = mllama_attend(kernels, static_cast<const Attention*>(structure));
+    if (function == 4) ok = mllama_step(kernels, static_cast<const Step*>(structure));
+    if (!ok) return 4;
+    for (Memory& m : memory) {
+      std::fwrite(m.start + m.offset, 1, m.size, stdout);
+      if (function != 0) std::free(m.start);
+    }
+    std::fflush(stdout);
+  }
+}
