@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -125,42 +126,35 @@ def chat_ids(pipe: MllamaPipeline, prompt: str) -> list[int]:
 
 
 @torch.no_grad()
-def gap_at_parting(pipe: MllamaPipeline, prompt: str, theirs: str) -> float | None:
-    """None if the greedy answers are equal. Otherwise, where they part, how much likelier we found our token."""
-    result = pipe(prompt, temperature=0, max_new_tokens=NEW_TOKENS)
-    if result.texts[0].strip() == theirs:
-        return None
-    tokenizer, ours = pipe.processor._tokenizer, result.sequences[0]
-    other = [*tokenizer.encode(theirs), tokenizer.eos_id]
-    at = next(index for index, (a, b) in enumerate(zip(ours, other, strict=False)) if a != b)
-    logits = pipe.model(input_ids=torch.tensor([chat_ids(pipe, prompt) + ours[:at]])).logits[0, -1]
-    return abs(float(logits[ours[at]] - logits[other[at]]))
-
-
-@torch.no_grad()
 def is_our_greedy_answer(pipe: MllamaPipeline, prompt: str, theirs: str) -> bool:
-    """In one pass, which has too many tokens for the kernels that round."""
     ids, answer = chat_ids(pipe, prompt), pipe.processor._tokenizer.encode(theirs)
     logits = pipe.model(input_ids=torch.tensor([ids + answer])).logits[0, len(ids) - 1 : -1]
     return bool(answer) and logits.argmax(-1).tolist() == answer
 
 
 def compare_model(model: Path, programs: Path, text_file: Path) -> bool:
-    pipe = MllamaPipeline.from_single_file(model, device="cpu")
+    pipe = MllamaPipeline.from_single_file(model, device="cpu", kernels="torch")
     same_tokens = pipe.processor(text=PROSE)["input_ids"][0].tolist() == their_tokens(programs, model, text_file)
     ours, theirs = perplexity(pipe), their_perplexity(programs, model, text_file)
-    gaps = [gap_at_parting(pipe, prompt, their_answer(programs, model, prompt)) for prompt in PROMPTS]
 
-    # Both programs round activations for quantized weights, each in its own way. On floats llama.cpp does not.
+    # llama.cpp rounds activations for quantized weights, but not for floats.
     run(programs / "llama-quantize", "--allow-requantize", model, expanded := model.with_name("F32.gguf"), "F32")
     exact = their_perplexity(programs, expanded, text_file)
     equal = sum(is_our_greedy_answer(pipe, prompt, their_answer(programs, expanded, prompt)) for prompt in PROMPTS)
     print(
-        f"{model.stem}: perplexity {ours:.4f}. llama.cpp: {theirs:.4f}, {gaps.count(None)} of {len(PROMPTS)} answers "
-        f"equal, the rest parting within {max(gap or 0 for gap in gaps):.2f} of a tie. "
-        f"llama.cpp without rounding: {exact:.4f}, {equal} of {len(PROMPTS)} equal."
+        f"{model.stem}: perplexity {ours:.4f}. llama.cpp: {theirs:.4f}, and without rounding {exact:.4f}, "
+        f"with {equal} of {len(PROMPTS)} answers equal."
     )
     return same_tokens and abs(ours / theirs - 1) < 0.01 and abs(ours / exact - 1) < 0.001
+
+
+def make_models(source: Path, programs: Path, folder: Path) -> Iterator[Path]:
+    weights, dense = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]), folder / "F16.gguf"
+    run(sys.executable, source / "convert_hf_to_gguf.py", weights, "--outtype", "f16", "--outfile", dense)
+    for qtype in TYPES:
+        if (model := folder / f"{qtype}.gguf") != dense:
+            run(programs / "llama-quantize", dense, model, qtype)
+        yield model
 
 
 def main() -> int:
@@ -172,14 +166,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         agree = compare_vocabularies(args.source) & compare_splittings(args.source, args.programs, folder)
-        weights = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-        dense, text_file = folder / "F16.gguf", folder / "prose.txt"
-        run(sys.executable, args.source / "convert_hf_to_gguf.py", weights, "--outtype", "f16", "--outfile", dense)
-        text_file.write_bytes(PROSE.encode())
-
-        for qtype in TYPES:
-            if (model := folder / f"{qtype}.gguf") != dense:
-                run(args.programs / "llama-quantize", dense, model, qtype)
+        (text_file := folder / "prose.txt").write_bytes(PROSE.encode())
+        for model in make_models(args.source, args.programs, folder):
             agree &= compare_model(model, args.programs, text_file)
     return int(not agree)
 
