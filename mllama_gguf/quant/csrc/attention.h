@@ -20,8 +20,11 @@ class Attender {
   static constexpr int kTile = V * kLanes, kTiles = V == 1 ? 1 : 16, kRows = kTiles * kTile, kKeys = 96;
 
   explicit Attender(const Attention& a)
-      : a_(a), group_(a.heads / a.key_heads), size_(round_up(a.size, N)),
-        vectors_(2 * kTiles * size_ * V), floats_(2 * kKeys * size_) {
+      : a_(a),
+        group_(a.heads / a.key_heads),
+        size_(round_up(a.size, N)),
+        vectors_(2 * kTiles * size_ * V),
+        floats_(2 * kKeys * size_) {
     if (floats_) std::memset(floats_, 0, 2 * kKeys * size_ * sizeof(float));
   }
 
@@ -164,7 +167,8 @@ bool attend_with(const Attention& a) {
   return tasks.share([&] {
     A attender(a);
     if (!attender.has_memory()) return false;
-    tasks.drain([&](int64_t i) { attender.attend(i / parts / a.key_heads, i / parts % a.key_heads, i % parts * A::kRows); });
+    tasks.drain(
+        [&](int64_t i) { attender.attend(i / parts / a.key_heads, i / parts % a.key_heads, i % parts * A::kRows); });
     return true;
   });
 }

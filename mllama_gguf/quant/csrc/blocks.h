@@ -39,11 +39,14 @@ struct Format {
 
  protected:
   // The file's own block that holds weight `at`.
-  INLINE const uint8_t* own(int at) const { return block + at / Unit * (Size * Unit / kBlock); }
+  INLINE const uint8_t* own(int at) const {
+    return block + at / Unit * (Size * Unit / kBlock);
+  }
 
   // out[i] = d * the i-th int8 of `integers`.
   static INLINE void fill(float* out, Floats d, const void* integers) {
-    UNROLL for (int i = 0; i < spans; i += kLanes) write(out + i, d * widen_bytes(static_cast<const char*>(integers) + i));
+    UNROLL for (int i = 0; i < spans; i += kLanes)
+        write(out + i, d * widen_bytes(static_cast<const char*>(integers) + i));
   }
 
   // The same, of integer(i).

@@ -20,10 +20,14 @@ INLINE uint32_t with_parity(uint64_t bits, int stride) {
 }
 
 // 2 n + 1, for the i-th nibble n.
-INLINE int odd_nibble(const uint8_t* bytes, int i) { return (bytes[i / 2] >> i % 2 * 4 & 15) * 2 + 1; }
+INLINE int odd_nibble(const uint8_t* bytes, int i) {
+  return (bytes[i / 2] >> i % 2 * 4 & 15) * 2 + 1;
+}
 
 // In eighths: the values plus 1/8, or minus it where `down` is all ones.
-INLINE Bytes nudge(Bytes values, Bytes down) { return (Bytes(Pairs(values) << 3) & 0xf8) + (down | 1); }
+INLINE Bytes nudge(Bytes values, Bytes down) {
+  return (Bytes(Pairs(values) << 3) & 0xf8) + (down | 1);
+}
 
 struct IQ1_S : Format<50, 32, kSigned> {
   INLINE explicit IQ1_S(const uint8_t* block) : Format(block) {
@@ -42,7 +46,8 @@ struct IQ1_M : Format<56, 16, kSigned> {
   INLINE explicit IQ1_M(const uint8_t* block) : Format(block) {
     uint16_t d = 0;
     UNROLL for (int i = 0; i < 4; ++i) d |= block[49 + 2 * i] >> 4 << 4 * i;
-    fill_with(scales, splat_half(&d) / 8, [&](int i) { return (read<uint16_t>(block + 48 + i / 4 * 2) >> i % 4 * 3 & 7) * 2 + 1; });
+    fill_with(scales, splat_half(&d) / 8,
+              [&](int i) { return (read<uint16_t>(block + 48 + i / 4 * 2) >> i % 4 * 3 & 7) * 2 + 1; });
   }
   INLINE Bytes quants(int at) const {
     const uint32_t word = read<uint16_t>(block + 32 + at / 32 * 2);
@@ -143,7 +148,8 @@ struct NVFP4 : Format<4 * 36, 16, kSigned, 64> {
     UNROLL for (int i = 0; i < spans; i += kLanes) write(scales + i, 128 * widen_halves(halves + i));
   }
   INLINE Bytes quants(int at) const {
-    const Longs bytes = from_lanes<Longs>([&](int i) { return read<uint64_t>(own(at) + 4 + (at % 64 / 16 + i / 2) * 8); });
+    const Longs bytes =
+        from_lanes<Longs>([&](int i) { return read<uint64_t>(own(at) + 4 + (at % 64 / 16 + i / 2) * 8); });
     const Longs shifts = from_lanes<Longs>([](int i) { return i % 2 * 4; });
     return shuffle(repeat16(tables.mxfp4), Bytes(bytes >> shifts) & 15);
   }

@@ -30,7 +30,7 @@ constexpr int kFewFloatTokens = 4;
 template <class F>
 bool few_float_tokens(const Product& p, int64_t row_bytes) {
   constexpr decltype(&dot_floats<F, 1>) dots[kFewFloatTokens] = {dot_floats<F, 1>, dot_floats<F, 2>, dot_floats<F, 3>,
-                                                                dot_floats<F, 4>};
+                                                                 dot_floats<F, 4>};
   return tasks_by_row(p.rows, row_bytes, p.threads).each([&, dot = dots[p.tokens - 1]](int64_t row) {
     dot(p.packed + row * row_bytes, p.x, p.length, p.out + row, p.rows);
   });

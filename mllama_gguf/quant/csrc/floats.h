@@ -33,13 +33,15 @@ void widen_all(const uint8_t* from, int64_t count, float* out) {
 }
 
 // By GGML's number for F32, F16 or BF16.
-inline auto widener(int64_t type) { return type == kF32 ? widen_all<F32> : type == kF16 ? widen_all<F16> : widen_all<BF16>; }
+inline auto widener(int64_t type) {
+  return type == kF32 ? widen_all<F32> : type == kF16 ? widen_all<F16> : widen_all<BF16>;
+}
 
 // sums[n][v] += scalars[n * across + i * along] * vectors[i * V + v], over all i under `depth`.
 template <int N, int V>
 INLINE void add_products(Floats (&sums)[N][V], const float* scalars, int64_t across, int64_t along,
                          const Floats* vectors, int64_t depth) {
-  _Pragma("GCC unroll 4") for (int64_t i = 0; i < depth; ++i, scalars += along, vectors += V) {
+  UNROLL_4 for (int64_t i = 0; i < depth; ++i, scalars += along, vectors += V) {
     UNROLL for (int n = 0; n < N; ++n) {
       const Floats scalar = splat(scalars[n * across]);
       UNROLL for (int v = 0; v < V; ++v) sums[n][v] = fma(scalar, vectors[v], sums[n][v]);

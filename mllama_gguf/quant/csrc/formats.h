@@ -12,12 +12,16 @@ struct Q4_1 : Format<8 * 20, 32, 15, 32> {
 
 struct Q5_0 : Format<8 * 22, 32, 31, 32> {
   INLINE explicit Q5_0(const uint8_t* block) : Format(block) { gather(scales, 0), centre(16); }
-  INLINE Bytes quants(int at) const { return nibbles(own(at) + 6, at) | (spread(read<uint32_t>(own(at) + 2), at) & 16); }
+  INLINE Bytes quants(int at) const {
+    return nibbles(own(at) + 6, at) | (spread(read<uint32_t>(own(at) + 2), at) & 16);
+  }
 };
 
 struct Q5_1 : Format<8 * 24, 32, 31, 32> {
   INLINE explicit Q5_1(const uint8_t* block) : Format(block) { gather(scales, 0), gather(mins, 2, -1); }
-  INLINE Bytes quants(int at) const { return nibbles(own(at) + 8, at) | (spread(read<uint32_t>(own(at) + 4), at) & 16); }
+  INLINE Bytes quants(int at) const {
+    return nibbles(own(at) + 8, at) | (spread(read<uint32_t>(own(at) + 4), at) & 16);
+  }
 };
 
 struct Q8_0 : Format<8 * 34, 32, kSigned, 32> {

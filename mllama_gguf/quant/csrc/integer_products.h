@@ -101,8 +101,12 @@ class SeveralTokens {
   using Unpack = void (*)(const uint8_t*, int64_t, int64_t, int64_t, S*);
 
   SeveralTokens(const Product& p, int64_t row_bytes, Unpack unpack)
-      : p_(p), row_bytes_(row_bytes), unpack_(unpack), count_(divide_up(p.length, kBlock) * S::per_block),
-        bands_(divide_up(p.tokens, kBand)), x_(p.tokens * count_) {}
+      : p_(p),
+        row_bytes_(row_bytes),
+        unpack_(unpack),
+        count_(divide_up(p.length, kBlock) * S::per_block),
+        bands_(divide_up(p.tokens, kBand)),
+        x_(p.tokens * count_) {}
 
   bool run() const {
     if (!x_ || !Tasks(p_.tokens, 2, p_.threads).each([&](int64_t token) { round(token); })) return false;
@@ -124,7 +128,8 @@ class SeveralTokens {
 
   void round(int64_t token) const {
     for (int64_t i = 0; i < count_; ++i) {
-      round_activations(p_.x + token * p_.length, i * S::count, p_.length, activations(token / kBand, i)[token % kBand]);
+      round_activations(p_.x + token * p_.length, i * S::count, p_.length,
+                        activations(token / kBand, i)[token % kBand]);
     }
   }
 

@@ -7,9 +7,8 @@
 #include <atomic>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
-#include <memory>
-#include <new>
 #include <type_traits>
 
 constexpr int64_t kF32 = 0, kF16 = 1;  // GGML's numbers.

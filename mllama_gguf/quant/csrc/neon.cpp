@@ -8,6 +8,10 @@
 #include <sys/auxv.h>
 #endif
 
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+#endif
+
 namespace {
 
 constexpr int kWidth = 16;
@@ -41,7 +45,7 @@ using Partial = Ints;
 template <int Top>
 INLINE Partial accumulate(Partial sums, Bytes weights, Bytes activations) {
   asm(
-#ifndef __ARM_FEATURE_DOTPROD
+#if !defined(__ARM_FEATURE_DOTPROD) && !defined(__clang__)
       ".arch armv8.2-a+dotprod\n\t"
 #endif
       "sdot %0.4s, %1.16b, %2.16b"
@@ -55,6 +59,10 @@ INLINE Ints add_partial(Ints total, Partial sums) { return total + sums; }
 #include "kernels.h"
 
 }  // namespace
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
 
 const Kernels* neon_kernels() {
 #ifdef __linux__

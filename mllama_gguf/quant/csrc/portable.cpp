@@ -54,7 +54,9 @@ INLINE Partial accumulate(Partial sums, Bytes weights, Bytes activations) {
   return sums + even(weights) * even(activations) + odd(weights) * odd(activations);
 }
 
-INLINE Ints add_partial(Ints total, Partial sums) { return total + (Ints(Words(sums) << 16) >> 16) + (Ints(sums) >> 16); }
+INLINE Ints add_partial(Ints total, Partial sums) {
+  return total + (Ints(Words(sums) << 16) >> 16) + (Ints(sums) >> 16);
+}
 
 #include "kernels.h"
 

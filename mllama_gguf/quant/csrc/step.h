@@ -65,8 +65,8 @@ inline bool step(const Step& s) {
     multiply(layer->v, h, s.width, v, key_width);
     rotate(s, q, s.heads), rotate(s, k, s.key_heads);
     remember(s, k, layer->keys), remember(s, v, layer->values);
-    ok &= attend({s.threads, queries, layer->keys, layer->values, kF32, s.visible, nullptr, mixed, s.batch, 1,
-                  s.window, s.heads, s.key_heads, s.size});
+    ok &= attend({s.threads, queries, layer->keys, layer->values, kF32, s.visible, nullptr, mixed, s.batch, 1, s.window,
+                  s.heads, s.key_heads, s.size});
     multiply(layer->output, mixed, query_width, h, s.width);
     add(h);
 

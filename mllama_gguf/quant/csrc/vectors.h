@@ -18,6 +18,8 @@
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_4 _Pragma("GCC unroll 4")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 constexpr int kLanes = kWidth / 4;
 constexpr int kSigned = 128;

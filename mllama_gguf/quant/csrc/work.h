@@ -52,13 +52,14 @@ class Tasks {
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : data_(::operator new(count * sizeof(T), kLine, std::nothrow)) {}
+  explicit Scratch(int64_t count) {
+    if (posix_memalign(&data_, 64, count * sizeof(T))) data_ = nullptr;
+  }
   Scratch(const Scratch&) = delete;
-  ~Scratch() { ::operator delete(data_, kLine); }
+  ~Scratch() { std::free(data_); }
   operator T*() const { return static_cast<T*>(data_); }
 
  private:
-  static constexpr std::align_val_t kLine{64};
   void* data_;
 };
 
