@@ -3,7 +3,7 @@
     python benchmarks/compiling.py MODEL.gguf
 
 Compiling happens on first use, so this asks for text, a picture, and a batch of each, and counts the time inside the
-compiler. It exits with 1 past 120 s cold or 20 s warm.
+compiler. It exits with 1 past 120 s cold or 20 s warm, or if compiled is slower than eager by more than noise.
 """
 
 import multiprocessing
@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -21,9 +22,10 @@ from mllama_gguf import MllamaPipeline
 from mllama_gguf.benchmark import BATCH, Bench
 
 LIMITS, ROUNDS = {"cold": 120, "warm": 20}, 5
+NOISE = 0.05
 
 
-def compile_everything(model: str, cache: str) -> float:
+def compile_everything(model: str, cache: str) -> bool:
     bench = Bench(MllamaPipeline.from_single_file(model))
     start = time.perf_counter()
     bench.pipe.compile()
@@ -36,23 +38,26 @@ def compile_everything(model: str, cache: str) -> float:
         bench.run(4, 2, **options)
         seconds = setup + torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
         print(f"{cache}, {name}: {seconds:.1f} s, {torch._dynamo.utils.counters['stats']['unique_graphs']} graphs")
-    if cache == "warm":
-        compare(Bench(MllamaPipeline.from_single_file(model)), bench)
-    return seconds
+    keeps_up = cache == "cold" or compare(Bench(MllamaPipeline.from_single_file(model)), bench)
+    return keeps_up and seconds <= LIMITS[cache]
 
 
-def compare(eager: Bench, compiled: Bench) -> None:
-    picture = compiled.picture(1)
-    vision = [bench.run(4, 1, picture=picture).seconds_to_first_token for bench in (compiled, eager)]
-    measures = {
-        "decode after a picture": lambda bench: bench.run(4, 9, picture=picture).tokens_per_second,
-        "decode": lambda bench: bench.run(2, 9).tokens_per_second,
-        "prefill, 64 tokens": lambda bench: 1 / bench.run(64, 1).seconds_to_first_token,
-    }
-    for name, rate in measures.items():
-        ratios = [rate(compiled) / rate(eager) for _ in range(ROUNDS)]
+def compare(eager: Bench, compiled: Bench) -> bool:
+    def speed(name: str, rate: Callable[[Bench], float], rounds: int = ROUNDS) -> float:
+        ratios = [rate(compiled) / rate(eager) for _ in range(rounds)]
         print(f"{name}: {statistics.median(ratios):.2f} times eager's speed ({min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"first token with a picture, once: {vision[1] / vision[0]:.2f} times eager's speed")
+        return statistics.median(ratios)
+
+    picture = compiled.picture(1)
+    for bench in eager, compiled:
+        bench.run(4, 2, picture=picture)
+    speeds = [
+        speed("decode after a picture", lambda bench: bench.run(4, 9, picture=picture).tokens_per_second),
+        speed("decode", lambda bench: bench.run(2, 9).tokens_per_second),
+        speed("prefill, 64 tokens", lambda bench: 1 / bench.run(64, 1).seconds_to_first_token),
+        speed("a picture", lambda bench: 1 / bench.run(4, 1, picture=compiled.picture(1)).seconds_to_first_token, 1),
+    ]
+    return min(speeds) >= 1 - NOISE
 
 
 def main(model: str) -> int:
@@ -60,9 +65,9 @@ def main(model: str) -> int:
     missed = False
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = folder  # Precompiled headers go to the second.
-        for cache, limit in LIMITS.items():
+        for cache in LIMITS:
             with new_process() as process:
-                missed |= process.submit(compile_everything, model, cache).result() > limit
+                missed |= not process.submit(compile_everything, model, cache).result()
     return int(missed)
 
 

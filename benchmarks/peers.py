@@ -70,9 +70,10 @@ def run(bench: Bench, server: ollama.Ollama, their_bench: llama_cpp.Bench, round
         record(PREFILL, OLLAMA, server.generate(fresh_text(bench, LONG_PROMPT), 1)["prefill_tokens_per_second"])
 
     for tiles in 1, 4:
+        bench.read_file()  # So all of it counts towards our memory, too.
         ours = bench.ask_twice(bench.picture(tiles))
         record(ONE_TILE if tiles == 1 else FOUR_TILES, US, ours["seconds_to_first_token"])
-        record("second question", US, ours["seconds_to_second_answer"])
+        record(f"second question, {tiles}-tile", US, ours["seconds_to_second_answer"])
         if tiles == 1:  # Between our two, so that a drift in the machine's speed favours neither side.
             record(AFTER, US, ours["tokens_per_second"])
             theirs = server.generate(fresh_text(bench, SHORT_PROMPT), NEW_TOKENS, bench.picture(1))
@@ -96,9 +97,11 @@ def report(figures: dict[tuple[str, str], float], file_size: int) -> bool:
     print(f"| | {US} | {OLLAMA} | {LLAMA_CPP} | Ratio | Target |\n|---|---|---|---|---|---|")
     held = []
     for row, (unit, target) in ROWS.items():
-        cells = (
+        cells = [
             f"{figures[row, who]:.3g} {unit}" if (row, who) in figures else "cannot" for who in (US, OLLAMA, LLAMA_CPP)
-        )
+        ]
+        if row == FOUR_TILES:
+            cells[1] = "as for one tile"
         print(f"| {row} | {' | '.join(cells)} | {speeds(figures, row)[US]:.2f}x | {target}x |")
         held.append(speeds(figures, row)[US] >= target)
     ours, theirs = (figures["memory", who] - file_size for who in (US, OLLAMA))
@@ -107,11 +110,12 @@ def report(figures: dict[tuple[str, str], float], file_size: int) -> bool:
 
     rate, plain, best = (figures["read", who] for who in (US, "one stream", "best"))
     gain = figures["batch", US] / figures[DECODE, US]
+    again = [figures[f"second question, {tiles}-tile", US] for tiles in (1, 4)]
     print(
         f"\nDecoding reads {rate / 1e9:.1f} GB/s: {rate / best:.0%} of the best reading loop ({best / 1e9:.1f}), "
         f"{rate / plain:.0%} of a sequential one ({plain / 1e9:.1f}). Target {READ_SHARE:.0%}.\n"
         f"A batch of {BATCH} decodes {gain:.2f} times the tokens. Target {BATCH_GAIN}.\n"
-        f"A second question about a picture takes {figures['second question', US]:.1f} s to its first token."
+        f"A second question starts in {again[0]:.1f} s after one tile, and {again[1]:.1f} s after four."
     )
     return all(held) and ours <= MEMORY_OVER_FILE and rate / best >= READ_SHARE and gain >= BATCH_GAIN
 

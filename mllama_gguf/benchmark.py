@@ -72,6 +72,11 @@ class Bench:
             "seconds_to_second_answer": self.run(SHORT_PROMPT, 1, picture=picture).seconds_to_first_token,
         }
 
+    def read_file(self) -> None:
+        """Bring every page of the weights into memory."""
+        for tensor in self.pipe.model.state_dict().values():
+            tensor.flatten()[::1024].clone()
+
     def read_rate(self, streams: int) -> float | None:
         """Bytes a second, only reading the weights of a decoding step, in `streams` places at once on each thread."""
         if self.pipe.device.type != "cpu" or library.why_unavailable():
@@ -123,6 +128,8 @@ def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Cal
         bench.run(4, 2, rows=rows)
     if compiled and picture:
         bench.run(4, 2, picture=bench.picture(1))
+    elif picture:
+        bench.read_file()
 
     rounds = []
     for number in range(ROUNDS):

@@ -23,7 +23,7 @@ class Bench:
         return self._run("-p", 0, "-n", tokens)
 
     def prefill(self, tokens: int) -> float:
-        return self._run("-p", tokens, "-n", 0, "--no-warmup")  # Its warm-up is the whole prompt again.
+        return self._run("-p", tokens, "-n", 0)
 
     def _run(self, *flags: object) -> float:
         run = subprocess.run([*map(str, [*self._command, *flags])], check=True, capture_output=True, text=True)
