@@ -64,11 +64,13 @@ def demo(load):
     return load("demo")
 
 
-@pytest.fixture(scope="session", params=["best", "portable", "sanitized best", "sanitized portable", "emulated neon"])
+RUNNABLE = [name for name in library.INSTRUCTION_SETS if library._kernels(name)]
+
+
+@pytest.fixture(scope="session", params=[*RUNNABLE, *(f"sanitized {name}" for name in RUNNABLE), "emulated neon"])
 def _kernel_build(request, tmp_path_factory, worker_id):
     """An instruction set, and the driver that runs it if that is not this process."""
     *how, name = request.param.split()
-    name = library.instruction_set() if name == "best" else name
     if not how:
         yield name, None
         return

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mllama_gguf.model.cache import KeyValues
-from mllama_gguf.quant.attention import attention
+from mllama_gguf.quant.attention import attention, takes
 
 
 class Attention(nn.Module):
@@ -18,7 +18,7 @@ class Attention(nn.Module):
 
         It takes one of two masks: bool `visible` `[B, S, slots]`, or a `bias` `[B, slots]` to add to the scores.
         """
-        if self._is_native(q, *memory):
+        if self._is_native(memory) and takes(q):
             return attention(q, *memory, visible, bias).flatten(2)
         mask = visible[:, None] if visible is not None else bias[:, None, None] if bias is not None else None
         if q.shape[1] == 1:
@@ -30,8 +30,7 @@ class Attention(nn.Module):
 
     def compact(self, memory: KeyValues) -> KeyValues:
         """In 16 bits where the kernels read that as it is, which halves what each step reads."""
-        return memory.map(Tensor.half) if self._is_native(*memory) and memory.keys.dtype == torch.float32 else memory
+        return memory.map(Tensor.half) if self._is_native(memory) and memory.keys.dtype == torch.float32 else memory
 
-    def _is_native(self, *tensors: Tensor) -> bool:
-        """The kernels have no gradient."""
-        return self.native and tensors[0].is_cpu and not any(tensor.requires_grad for tensor in tensors)
+    def _is_native(self, memory: KeyValues) -> bool:
+        return self.native and takes(*memory) and memory.keys.dtype == memory.values.dtype

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.model.attention import Attention
@@ -19,14 +20,19 @@ from mllama_gguf.quant.layers import QuantLinear
 
 _MATRICES = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
 _NORMS = "attn_norm", "ffn_norm"
+_FORWARDS: dict[type, object] = {
+    kind: kind.forward for kind in (SelfAttentionLayer, Attention, nn.RMSNorm, QuantLinear)
+}
 
 
 def _is_plain(module: object, kind: type[nn.Module]) -> bool:
-    """Hooks, adapters and subclasses need their modules to be called."""
+    """Hooks, adapters, patches and subclasses need their modules to be called."""
     return (
         type(module) is kind
         and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
         and "forward" not in module.__dict__
+        and kind.forward is _FORWARDS[kind]
     )
 
 
@@ -74,14 +80,14 @@ def step(
         [matrix.weight for matrix in matrices],
         [matrix.qtype.value for matrix in matrices],
         [norm.weight for norm in norms],
-        norms[0].eps,
+        [torch.finfo(x.dtype).eps if norm.eps is None else norm.eps for norm in norms],
     )
 
 
 torch.library.define(
     "mllama_gguf::step",
     "(Tensor x, Tensor positions, Tensor rotation, Tensor visible, Tensor(a!)[] cache, Tensor[] matrices, "
-    "int[] qtypes, Tensor[] norms, float eps) -> Tensor",
+    "int[] qtypes, Tensor[] norms, float[] epsilons) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _operator = torch.ops.mllama_gguf.step.default
@@ -102,11 +108,11 @@ def _run(
     matrices: list[Tensor],
     qtypes: list[int],
     norms: list[Tensor],
-    eps: float,
+    epsilons: list[float],
 ) -> Tensor:
     # Native code trusts its arguments, so every one is checked here.
     layers = len(cache) // 2
-    if not layers or [len(each) / layers for each in (cache, norms, matrices, qtypes)] != [2, 2, 7, 7]:
+    if not layers or [len(each) / layers for each in (cache, norms, epsilons, matrices, qtypes)] != [2, 2, 2, 7, 7]:
         raise ValueError("Each of one or more layers needs keys, values, 2 norms, and 7 matrices with their types.")
     (batch, _, width), (_, key_heads, slots, size), window = x.shape, cache[0].shape, visible.shape[-1]
     _expect("x", [x], (batch, 1, width))
@@ -125,12 +131,12 @@ def _run(
 
     out = x.clone(memory_format=torch.contiguous_format)
     fields: list[Tensor | int | float] = [out, rotation.contiguous(), positions.contiguous(), visible.contiguous()]
-    fields += eps, batch, width, inner, q // size, key_heads, size, window, layers
+    fields += batch, width, inner, q // size, key_heads, size, window, layers
     for layer in range(layers):
         for i in range(7 * layer, 7 * layer + 7):
             fields += qtypes[i], matrices[i].contiguous()
         for i in (2 * layer, 2 * layer + 1):
-            fields += norms[i].contiguous(), *library.heads(cache[i], 2)
+            fields += norms[i].contiguous(), epsilons[i], *library.heads(cache[i], 2)
     library.run("mllama_step", *fields)
     return out
 

@@ -68,7 +68,7 @@ class VisionLayer(nn.Module):
         """`x` is `[N, T, P, D]`. The biases are those of `attention_biases`."""
         # With few temporaries: at these sizes, getting fresh memory costs more than the arithmetic.
         x = torch.addcmul(x, self.attn_gate, self.mix(self.attn_norm(x), tile_bias, padding_bias))
-        return torch.addcmul(x, self.ffn_gate, self.ffn_down(torch.ops.aten.gelu_(self.ffn_up(self.ffn_norm(x)))))
+        return torch.addcmul(x, self.ffn_gate, self.ffn_down(F.gelu(self.ffn_up(self.ffn_norm(x)))))
 
     def mix(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         # Each tile is a batch entry that queries the keys of its whole image, so a bias needs no query axis.

@@ -18,6 +18,11 @@ _TYPES = {
 _FEW_QUERIES = 32  # Up to here, widening the keys for torch's attention costs more than it can gain.
 
 
+def takes(*tensors: Tensor) -> bool:
+    """Whether the operator suits these tensors. It has no gradient."""
+    return all(tensor.is_cpu and tensor.dtype in _TYPES and not tensor.requires_grad for tensor in tensors)
+
+
 def _check(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None) -> None:
     """Native code trusts its arguments, so every one is checked here."""
     if q.ndim == k.ndim == 4:
@@ -48,21 +53,12 @@ def _with_torch(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: T
         if bias is not None:
             keys -= int((bias[row] != -torch.inf).flip(0).byte().argmax())
             mask = bias[row, None, :keys] if mask is None else bias[row, :keys].where(mask[:, :keys], -torch.inf)
-        memory = k[row, None, :, :keys].float(), v[row, None, :, :keys].float()
-        out[row] = F.scaled_dot_product_attention(q[row, None].transpose(1, 2), *memory, mask, enable_gqa=True)[
-            0
-        ].transpose(0, 1)
+        qkv = q[row, None].transpose(1, 2), k[row, None, :, :keys].float(), v[row, None, :, :keys].float()
+        out[row] = F.scaled_dot_product_attention(*qkv, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
-torch.library.define(
-    "mllama_gguf::attention",
-    "(Tensor q, Tensor k, Tensor v, Tensor? visible, Tensor? bias) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-attention = torch.ops.mllama_gguf.attention.default
-
-
-def _run(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None) -> Tensor:
+@torch.library.custom_op("mllama_gguf::attention", mutates_args=(), device_types="cpu")
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None) -> Tensor:
     _check(q, k, v, visible, bias)
     if reason := library.why_unavailable():
         raise RuntimeError(f"The native kernels cannot run: {reason}.")
@@ -79,10 +75,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor |
     return out if wide is q else out.to(q.dtype)
 
 
-torch.library.impl("mllama_gguf::attention", "cpu", _run)
-
-
-@torch.library.register_fake("mllama_gguf::attention")
+@attention.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None) -> Tensor:
     _check(q, k, v, visible, bias)
     return q.new_empty(q.shape)

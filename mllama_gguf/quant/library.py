@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mllama_gguf.quant.formats.codebooks import TABLES
 
-INSTRUCTION_SETS = ("avx2", "neon", "portable")  # The first that runs here is used.
+INSTRUCTION_SETS = ("vnni", "avx2", "neon", "portable")  # The first that runs here is used.
 
 
 @functools.cache
@@ -55,8 +55,12 @@ def why_unavailable(qtype: GGMLQuantizationType = GGMLQuantizationType.F16) -> s
 
 @functools.cache
 def multiplies_floats_best() -> bool:
-    """Whether large products of floats should be ours. Torch's may have AVX-512, or Apple's matrix unit."""
-    return instruction_set() == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    """Whether large products of floats should be ours.
+
+    Torch's may have Apple's matrix unit, or AVX-512. With AVX-512 it is still the slower on AMD's processors.
+    """
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return instruction_set() in ("vnni", "avx2") and not (has_avx512 and _library().mllama_is_intel())
 
 
 def heads(x: Tensor, slot_axis: int) -> tuple[Tensor, int, int, int]:

@@ -51,14 +51,9 @@ def _multiply_by_slices(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> N
         torch.mm(x, weights.T, out=out[:, start : start + step])
 
 
-# `custom_op` wraps each call in Python for autograd, which takes as long as the product of a small matrix.
-torch.library.define(
-    "mllama_gguf::linear", "(Tensor x, Tensor packed, int qtype) -> Tensor", tags=[torch.Tag.pt2_compliant_tag]
-)
-_operator = torch.ops.mllama_gguf.linear.default
-
-
-def _run(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+@torch.library.custom_op("mllama_gguf::linear", mutates_args=(), device_types="cpu")
+def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+    """`x @ dequantize(packed).T`. For a block format, `x` is first rounded to 8 bits."""
     rows, length = _check(x, packed, qtype)
     wide, packed = x.float().contiguous(), packed.contiguous()
     tokens = x.numel() // length
@@ -70,27 +65,19 @@ def _run(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
     return out if wide is x else out.to(x.dtype)
 
 
-torch.library.impl("mllama_gguf::linear", "cpu", _run)
-
-
-@torch.library.register_fake("mllama_gguf::linear")
+@linear.register_fake
 def _(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
     _check(x, packed, qtype)
     return x.new_empty(*x.shape[:-1], packed.shape[0])
 
 
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Tensor, qtype: int) -> Tensor:
-        ctx.save_for_backward(packed)
-        ctx.qtype = qtype
-        return _operator(x, packed, qtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad @ dequantize(ctx.saved_tensors[0], _TYPES[ctx.qtype], grad.dtype), None, None
+def _keep_weights(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+    _, packed, ctx.qtype = inputs
+    ctx.save_for_backward(packed)
 
 
-def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
-    """`x @ dequantize(packed).T`. For a block format, `x` is first rounded to 8 bits."""
-    return _WithGradient.apply(x, packed, qtype) if x.requires_grad else _operator(x, packed, qtype)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    return grad @ dequantize(ctx.saved_tensors[0], _TYPES[ctx.qtype], grad.dtype), None, None
+
+
+linear.register_autograd(_backward, setup_context=_keep_weights)

@@ -1,6 +1,7 @@
 """The operator that decodes whole layers, against the modules that define it."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -56,6 +57,40 @@ def test_a_touched_module_is_still_called(load, part, how):
     assert (len(calls), len(caught)) == (4, 1)
 
 
+@pytest.mark.parametrize("how", ["global hook", "patched class"])
+def test_a_change_to_all_modules_is_honoured(load, how):
+    pipe, calls = load(), []
+
+    def counted(norm, x, forward=torch.nn.RMSNorm.forward):
+        calls.append(norm)
+        return forward(norm, x)
+
+    if how == "global hook":
+        change = torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module))
+    else:
+        change = mock.patch.object(torch.nn.RMSNorm, "forward", counted)
+    with change, pytest.warns(UserWarning, match="module by module"):
+        logits_of_each_step(pipe, "Hello", None)
+    assert calls.count(pipe.model.blk[2].ffn_norm) == 4
+
+
+def test_each_norm_has_its_own_epsilon(load):
+    pipe = load()
+    pipe.model.blk[0].ffn_norm.eps, pipe.model.blk[2].attn_norm.eps = 3.0, None
+    got = logits_of_each_step(pipe, "Hello", None)
+    with mock.patch.object(step, "_can_step", return_value=False), pytest.warns(UserWarning, match="module by module"):
+        assert relative_error(got, logits_of_each_step(pipe, "Hello", None)) < 1e-5
+
+
+def test_concurrent_callers_change_nothing(arguments):
+    def call(x):
+        return step._operator(x, *arguments[1:4], [tensor.clone() for tensor in arguments[4]], *arguments[5:])
+
+    inputs = torch.randn(16, *arguments[0].shape)
+    with ThreadPoolExecutor(4) as pool:
+        assert torch.equal(torch.stack(list(pool.map(call, inputs))), torch.stack([call(x) for x in inputs]))
+
+
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_an_untouched_model_does_not_warn(load, kernels):
     with warnings.catch_warnings(action="error"):
@@ -87,6 +122,7 @@ def each(change):
         (5, each(lambda matrix: matrix[:-1])),
         (6, each(lambda qtype: 1)),
         (7, each(lambda norm: norm[:-1])),
+        (8, lambda epsilons: epsilons[:-1]),
     ],
 )
 def test_bad_arguments_never_reach_native_code(arguments, place, change):

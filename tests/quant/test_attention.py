@@ -1,7 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from mllama_gguf.model.attention import Attention
+from mllama_gguf.model.cache import KeyValues
 from mllama_gguf.quant import library
 from mllama_gguf.quant.attention import attention
 from support import relative_error, threads
@@ -69,6 +73,25 @@ def test_threads_and_a_strided_last_axis_change_nothing(each_build):
         want = attention(q, k, v, None, None)
     with threads(5):
         assert torch.equal(attention(*(x.mT.contiguous().mT for x in (q, k, v)), None, None), want)
+
+
+def test_concurrent_callers_change_nothing():
+    calls = [(*inputs(20, 300, 4, 2, 32), None, None) for _ in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        results = [pool.submit(attention, *call) for call in calls]
+    assert all(torch.equal(result.result(), attention(*call)) for result, call in zip(results, calls, strict=True))
+
+
+def test_asking_for_a_gradient_is_an_error():
+    q, k, v = inputs(3, 5, 4, 2, 8)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        attention(q.requires_grad_(), k, v, None, None).sum().backward()
+
+
+def test_the_module_leaves_other_types_to_torch():
+    module, (q, k, v) = Attention(), inputs(3, 5, 4, 2, 8, torch.float64)
+    module.native = True
+    assert relative_error(module(q.double(), KeyValues(k, v)), reference(q, k, v).flatten(2)) < 1e-12
 
 
 def test_opcheck():

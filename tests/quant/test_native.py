@@ -147,14 +147,14 @@ def test_threads_and_concurrent_callers_change_nothing(each_build, qtype, tokens
 @pytest.mark.parametrize("_kernel_build", ["emulated neon"], indirect=True)
 def test_an_arm_processor_without_dot_products_gets_the_portable_kernels(_kernel_build):
     program = _kernel_build[1].process.args[1]
-    for name, status in ("neon", 3), ("avx2", 3), ("portable", 0):
+    for name, status in ("neon", 3), ("avx2", 3), ("vnni", 3), ("portable", 0):
         command = [shutil.which("qemu-aarch64"), "-cpu", "cortex-a53", program, name]
         assert subprocess.run(command, stdin=subprocess.DEVNULL).returncode == status
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_opcheck(tokens):
-    arguments = torch.randn(tokens, 256), random_matrix(Q.Q6_K, 5, 256)[0], Q.Q6_K.value
+    arguments = torch.randn(tokens, 256, requires_grad=True), random_matrix(Q.Q6_K, 5, 256)[0], Q.Q6_K.value
     assert set(torch.library.opcheck(torch.ops.mllama_gguf.linear, arguments).values()) == {"SUCCESS"}
 
 

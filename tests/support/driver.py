@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 
 from mllama_gguf.quant.formats.codebooks import TABLES
+from mllama_gguf.quant.library import INSTRUCTION_SETS
 
 SOURCES = Path(__file__).parents[2] / "mllama_gguf" / "quant" / "csrc"
 FUNCTIONS = ["mllama_init", "mllama_linear", "mllama_expand", "mllama_attend", "mllama_step"]
@@ -24,10 +25,7 @@ def build(kind, folder):
     program = folder / f"driver-{kind}"
     with FileLock(f"{program}.lock"):
         if not program.exists():
-            sources = [
-                Path(__file__).with_suffix(".cpp"),
-                *(SOURCES / f"{n}.cpp" for n in ("avx2", "neon", "portable")),
-            ]
+            sources = [Path(__file__).with_suffix(".cpp"), *(SOURCES / f"{name}.cpp" for name in INSTRUCTION_SETS)]
             flags = "-std=c++17", "-ffp-contract=off", "-pthread", "-Wall", "-Werror", f"-I{SOURCES}"
             subprocess.run([*BUILDS[kind], *flags, *sources, "-o", program], check=True)
     return program

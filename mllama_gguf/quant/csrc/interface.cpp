@@ -24,9 +24,18 @@ EXPORT void mllama_init(ParallelFor torch_parallel_for, const Tables* codebooks)
 
 // The first argument of the functions below, or null if that instruction set cannot run here.
 EXPORT const Kernels* mllama_kernels(const char* name) {
+  if (!std::strcmp(name, "vnni")) return vnni_kernels();
   if (!std::strcmp(name, "avx2")) return avx2_kernels();
   if (!std::strcmp(name, "neon")) return neon_kernels();
   return std::strcmp(name, "portable") ? nullptr : portable_kernels();
+}
+
+EXPORT int mllama_is_intel() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
 }
 
 EXPORT int mllama_supports(const Kernels* kernels, int64_t type) { return kernels->supports(type); }

@@ -47,11 +47,16 @@ struct Matrix {
   const uint8_t* packed;
 };
 
+struct Norm {
+  const float* weight;
+  double epsilon;
+};
+
 struct Layer {
   Matrix q, k, v, output, gate, up, down;
-  const float* attention_norm;
+  Norm attention_norm;
   Heads keys;  // float32, as are the values.
-  const float* ffn_norm;
+  Norm ffn_norm;
   Heads values;
 };
 
@@ -62,7 +67,6 @@ struct Step {
   const float* rotation;     // [batch, 2, size]: what multiplies each feature, and what multiplies its partner.
   const int64_t* positions;  // [batch]: the slots that the new keys and values go into.
   const uint8_t* visible;    // [batch, window]
-  double epsilon;
   int64_t batch, width, ffn_width, heads, key_heads, size, window, layers;
 };
 
@@ -82,6 +86,7 @@ struct Kernels {
 };
 
 // Null where this build or this processor lacks the instructions.
+const Kernels* vnni_kernels();
 const Kernels* avx2_kernels();
 const Kernels* neon_kernels();
 const Kernels* portable_kernels();

@@ -7,8 +7,8 @@
 #include "floats.h"
 #include "rounding.h"
 #include "integer_products.h"
-#ifdef WITH_AVX2
-#include "avx2_q4_k.h"
+#ifdef WITH_X86
+#include "x86_q4_k.h"
 #endif
 #include "float_products.h"
 #include "linear.h"

@@ -1,6 +1,6 @@
 // One new token for each row of a batch, through some decoder layers. model/step.py says why.
 
-inline void rms_norm(const Step& s, const float* weight, float* out) {
+inline void rms_norm(const Step& s, const Norm& norm, float* out) {
   const float* x = s.x;
   for (int64_t row = 0; row < s.batch; ++row, x += s.width, out += s.width) {
     Floats squares = {};
@@ -8,8 +8,8 @@ inline void rms_norm(const Step& s, const float* weight, float* out) {
       const Floats values = at + kLanes <= s.width ? read<Floats>(x + at) : widen_last<F32>(x + at, s.width - at);
       squares = fma(values, values, squares);
     }
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / s.width + float(s.epsilon));
-    for (int64_t i = 0; i < s.width; ++i) out[i] = x[i] * scale * weight[i];
+    const float scale = 1 / std::sqrt(sum_lanes(squares) / s.width + float(norm.epsilon));
+    for (int64_t i = 0; i < s.width; ++i) out[i] = x[i] * scale * norm.weight[i];
   }
 }
 

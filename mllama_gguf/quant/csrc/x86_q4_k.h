@@ -21,8 +21,8 @@ struct OneToken<Q4_K> {
     transpose(packed);
     Shorts even = {}, odd = {};
     UNROLL for (int i = 0; i < 4; ++i) {
-      even = accumulate<15>(even, packed[i] & 15, x->quants[i]);
-      odd = accumulate<15>(odd, Bytes(Pairs(packed[i]) >> 4) & 15, x->quants[4 + i]);
+      even = add_pairs<15>(even, packed[i] & 15, x->quants[i]);
+      odd = add_pairs<15>(odd, Bytes(Pairs(packed[i]) >> 4) & 15, x->quants[4 + i]);
     }
     const Shorts sums = Shorts(_mm256_blend_epi32(__m256i(even), __m256i(odd), 0xf0)) +
                         Shorts(_mm256_permute2x128_si256(__m256i(even), __m256i(odd), 0x21));

@@ -1,0 +1,48 @@
+// x86-64 with AVX-512's dot products of bytes, and its 32 registers. Vectors stay at 32 bytes, since kLanes spans
+// must fit in a block. vectors.h describes these functions.
+#include "interface.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c,avx512vl,avx512bw,avx512vnni"))), apply_to = function)
+#else
+#pragma GCC push_options
+#pragma GCC target("avx2,fma,f16c,avx512vl,avx512bw,avx512vnni,prefer-vector-width=256")
+#endif
+
+namespace {
+
+constexpr int kRegisters = 32;
+#include "x86.h"
+
+using Partial = Ints;
+
+template <int Top>
+INLINE Partial accumulate(Partial sums, Bytes w, Bytes x) {
+  return in_order(Ints(_mm256_dpbusd_epi32(__m256i(sums), unsigned_side<Top>(w), signed_side<Top>(w, x))));
+}
+
+INLINE Ints add_partial(Ints total, Partial sums) { return total + sums; }
+
+#include "kernels.h"
+
+}  // namespace
+
+#ifdef __clang__
+#pragma clang attribute pop
+#else
+#pragma GCC pop_options
+#endif
+
+const Kernels* vnni_kernels() {
+  const bool avx512 = __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+  return avx2_kernels() && avx512 && __builtin_cpu_supports("avx512vnni") ? &kKernels : nullptr;
+}
+
+#else
+
+const Kernels* vnni_kernels() { return nullptr; }
+
+#endif
