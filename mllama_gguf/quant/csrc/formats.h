@@ -24,7 +24,8 @@ struct Q5_1 : Format<8 * 24, 32, 31, 32> {
   }
 };
 
-struct Q8_0 : Format<8 * 34, 32, kSigned, 32> {
+// Weights this exact lose most to the rounding of activations, and spans of 16 halve that loss.
+struct Q8_0 : Format<8 * 34, 16, kSigned, 32> {
   INLINE explicit Q8_0(const uint8_t* block) : Format(block) { gather(scales, 0); }
   INLINE Bytes quants(int at) const { return read<Bytes>(own(at) + 2 + at % 32); }
 };
