@@ -55,12 +55,8 @@ def why_unavailable(qtype: GGMLQuantizationType = GGMLQuantizationType.F16) -> s
 
 @functools.cache
 def multiplies_floats_best() -> bool:
-    """Whether large products of floats should be ours.
-
-    Torch's may have Apple's matrix unit, or AVX-512. With AVX-512 it is still the slower on AMD's processors.
-    """
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return instruction_set() in ("vnni", "avx2") and not (has_avx512 and _library().mllama_is_intel())
+    """Whether large products of floats should be ours. Torch's may have wider vectors, or Apple's matrix unit."""
+    return instruction_set() == ("vnni" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "avx2")
 
 
 def heads(x: Tensor, slot_axis: int) -> tuple[Tensor, int, int, int]:

@@ -173,7 +173,5 @@ bool attend_with(const Attention& a) {
   });
 }
 
-inline bool attend(const Attention& a) {
-  const bool few = a.queries * (a.heads / a.key_heads) <= kLanes;
-  return few ? attend_with<Attender<1, 8>>(a) : attend_with<Attender<3, kRegisters / 4>>(a);
-}
+inline bool few_queries(const Attention& a) { return attend_with<Attender<1, 8>>(a); }
+inline bool many_queries(const Attention& a) { return attend_with<Attender<3, kRegisters / 4>>(a); }

@@ -27,6 +27,12 @@ struct Spans {
   }
 };
 
+INLINE void transpose_square(Floats (&square)[kLanes]) {
+  Spans<kWidth> turned;
+  turned.set_quants([&](int at) LAMBDA { return Bytes(square[at / kWidth]); });
+  UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Floats(turned.quants[i]);
+}
+
 // kBlock weights in `Size` bytes. Quants are 0 to `Top`, or else kSigned, and then there are no mins.
 // The file's own blocks have `Unit` weights.
 template <int Size, int Span, int Top, int Unit = kBlock>

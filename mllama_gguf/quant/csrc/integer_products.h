@@ -77,19 +77,35 @@ void unpack(const uint8_t* row, int64_t row_bytes, int64_t first, int64_t blocks
   }
 }
 
-// Rows of `count` Spans each, times N tokens whose Spans alternate in x. Lanes n, n + 4 and so on of out[row] gain
-// parts of token n's product. The next band's activations are `ahead` bytes on, if that is not 0.
+// Some rows of `count` Spans each, times N tokens whose Spans alternate in x. An instruction set may have a better way,
+// for which it may rearrange each N Spans of the tokens.
+template <int Top, int Span, int N, class = void>
+struct Tile {
+  static constexpr int rows = 1;
+
+  static INLINE void rearrange(Spans<Span>*) {}
+
+  static INLINE void add(const Spans<Span>* w, const Spans<Span>* x, int64_t count, Floats (&totals)[rows][N]) {
+    for (int64_t i = 0; i < count; ++i) add_spans<Top>(w[i], x + i * N, *totals);
+  }
+};
+
+// Lanes n, n + 4 and so on of out[row] gain parts of token n's product. The next band's activations are `ahead` bytes
+// on, if that is not 0.
 template <int Top, int Span, int N>
 void add_band(const Spans<Span>* w, int64_t rows, const Spans<Span>* x, int64_t count, int64_t ahead, Floats* out) {
+  using T = Tile<Top, Span, N>;
   constexpr int share = kBand * kChunkBlocks * Spans<Span>::per_block * sizeof *x / kRowsAtOnce;
-  for (int64_t row = 0; row < rows; ++row) {
-    if (ahead) prefetch<kSecondLevel>(x, ahead + row * share, share);
-    Floats totals[N] = {};
-    for (int64_t i = 0; i < count; ++i) add_spans<Top>(*w++, x + i * N, totals);
-    Bytes parts[kBand] = {};
-    UNROLL for (int n = 0; n < N; ++n) parts[n] = Bytes(totals[n]);
-    transpose(parts);
-    out[row] += (Floats(parts[0]) + Floats(parts[1])) + (Floats(parts[2]) + Floats(parts[3]));
+  for (int64_t row = 0; row < rows; row += T::rows) {
+    if (ahead) prefetch<kSecondLevel>(x, ahead + row * share, T::rows * share);
+    Floats totals[T::rows][N] = {};
+    T::add(w + row * count, x, count, totals);
+    UNROLL for (int r = 0; r < T::rows; ++r) {
+      Bytes parts[kBand] = {};
+      UNROLL for (int n = 0; n < N; ++n) parts[n] = Bytes(totals[r][n]);
+      transpose(parts);
+      out[row + r] += (Floats(parts[0]) + Floats(parts[1])) + (Floats(parts[2]) + Floats(parts[3]));
+    }
   }
 }
 
@@ -98,6 +114,7 @@ template <int Top, int Span>
 class SeveralTokens {
  public:
   using S = Spans<Span>;
+  using WholeTile = Tile<Top, Span, kBand>;
   using Unpack = void (*)(const uint8_t*, int64_t, int64_t, int64_t, S*);
 
   SeveralTokens(const Product& p, int64_t row_bytes, Unpack unpack)
@@ -109,7 +126,7 @@ class SeveralTokens {
         x_(p.tokens * count_) {}
 
   bool run() const {
-    if (!x_ || !Tasks(p_.tokens, 2, p_.threads).each([&](int64_t token) { round(token); })) return false;
+    if (!x_ || !Tasks(bands_, 1, p_.threads).each([&](int64_t band) { round(band); })) return false;
     Tasks tasks(divide_up(p_.rows, kRowsAtOnce), 1, p_.threads);
     return tasks.share([&] {
       const Scratch<S> weights(rows_held() * kChunkBlocks * S::per_block);
@@ -123,13 +140,16 @@ class SeveralTokens {
   int64_t tokens_in(int64_t band) const { return std::min<int64_t>(p_.tokens - band * kBand, kBand); }
   S* activations(int64_t band, int64_t index) const { return x_ + band * kBand * count_ + index * tokens_in(band); }
 
-  // With one band no weight is read twice, and going row by row lets the next one arrive meanwhile.
-  int64_t rows_held() const { return bands_ == 1 ? 1 : kRowsAtOnce; }
+  // With one band no weight is read twice, and going tile by tile lets the next one arrive meanwhile.
+  int64_t rows_held() const { return p_.tokens < kBand ? 1 : bands_ == 1 ? WholeTile::rows : kRowsAtOnce; }
 
-  void round(int64_t token) const {
+  void round(int64_t band) const {
     for (int64_t i = 0; i < count_; ++i) {
-      round_activations(p_.x + token * p_.length, i * S::count, p_.length,
-                        activations(token / kBand, i)[token % kBand]);
+      S* x = activations(band, i);
+      for (int n = 0; n < tokens_in(band); ++n) {
+        round_activations(p_.x + (band * kBand + n) * p_.length, i * S::count, p_.length, x[n]);
+      }
+      if (tokens_in(band) == kBand) WholeTile::rearrange(x);
     }
   }
 
@@ -141,9 +161,10 @@ class SeveralTokens {
     for (int64_t start = 0; start < count_; start += kChunkBlocks * S::per_block) {
       const int64_t chunk = std::min<int64_t>(count_ - start, kChunkBlocks * S::per_block);
       for (int64_t row = 0; row < rows; row += rows_held()) {
-        const int64_t held = std::min(rows - row, rows_held());
+        const int64_t held =
+            std::min(round_up(rows - row, WholeTile::rows), rows_held());  // The last row fills its tile.
         for (int64_t i = 0; i < held; ++i) {
-          const uint8_t* packed = p_.packed + (first + row + i) * row_bytes_;
+          const uint8_t* packed = p_.packed + (first + std::min(row + i, rows - 1)) * row_bytes_;
           unpack_(packed, row_bytes_, start / S::per_block, chunk / S::per_block, weights + i * chunk);
         }
         for (int64_t band = 0; band < bands_; ++band) {

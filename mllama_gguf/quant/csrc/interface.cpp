@@ -30,14 +30,6 @@ EXPORT const Kernels* mllama_kernels(const char* name) {
   return std::strcmp(name, "portable") ? nullptr : portable_kernels();
 }
 
-EXPORT int mllama_is_intel() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
-}
-
 EXPORT int mllama_supports(const Kernels* kernels, int64_t type) { return kernels->supports(type); }
 
 EXPORT int mllama_linear(const Kernels* kernels, const Product* product) {

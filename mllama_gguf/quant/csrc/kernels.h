@@ -4,15 +4,32 @@
 #include "blocks.h"
 #include "formats.h"
 #include "codebooks.h"
-#include "floats.h"
 #include "rounding.h"
 #include "integer_products.h"
 #ifdef WITH_X86
 #include "x86_q4_k.h"
 #endif
+
+// `wide` has the kernels for many floats, in the widest vectors that there are.
+#ifdef WITH_VNNI
+#include "vnni_floats.h"
+#include "vnni_tile.h"
+#include "floats.h"
+#include "attention.h"
+#else
+inline namespace wide {
+#include "floats.h"
+#include "panel_products.h"
+#include "attention.h"
+}  // namespace wide
+#endif
+
+inline bool attend(const Attention& a) {
+  return a.queries * (a.heads / a.key_heads) <= kLanes ? few_queries(a) : wide::many_queries(a);
+}
+
 #include "float_products.h"
 #include "linear.h"
-#include "attention.h"
 #include "step.h"
 
 constexpr Kernels kKernels = {supports, linear, expand, attend, step};

@@ -2,10 +2,7 @@
 
 template <class F>
 bool by_floats(const Product& p) {
-  const int64_t row_bytes = p.length * F::bytes;
-  if (p.tokens <= kFewFloatTokens) return few_float_tokens<F>(p, row_bytes);
-  return in_parts(p, kMostFloatTokens, kPanelTokens,
-                  [&](const Product& part) { return by_panels<F>(part, row_bytes); });
+  return p.tokens <= kFewFloatTokens ? few_float_tokens<F>(p) : wide::many_float_tokens(p);
 }
 
 template <class F>

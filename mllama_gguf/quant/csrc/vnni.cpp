@@ -1,5 +1,5 @@
-// x86-64 with AVX-512's dot products of bytes, and its 32 registers. Vectors stay at 32 bytes, since kLanes spans
-// must fit in a block. vectors.h describes these functions.
+// x86-64 with AVX-512 and its dot products of bytes. Vectors have 32 bytes, since kLanes spans must fit in a block,
+// except in vnni_floats.h and vnni_tile.h. vectors.h describes these functions.
 #include "interface.h"
 
 #ifdef __x86_64__
@@ -26,6 +26,7 @@ INLINE Partial accumulate(Partial sums, Bytes w, Bytes x) {
 
 INLINE Ints add_partial(Ints total, Partial sums) { return total + sums; }
 
+#define WITH_VNNI
 #include "kernels.h"
 
 }  // namespace
