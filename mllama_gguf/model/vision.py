@@ -66,7 +66,6 @@ class VisionLayer(nn.Module):
 
     def forward(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         """`x` is `[N, T, P, D]`. The biases are those of `attention_biases`."""
-        # With few temporaries: at these sizes, getting fresh memory costs more than the arithmetic.
         x = torch.addcmul(x, self.attn_gate, self.mix(self.attn_norm(x), tile_bias, padding_bias))
         return torch.addcmul(x, self.ffn_gate, self.ffn_down(F.gelu(self.ffn_up(self.ffn_norm(x)))))
 
@@ -143,8 +142,9 @@ class VisionTower(nn.Module):
             x = layer(varying(x, 1), *biases)
 
         # The final features, then the taps interleaved channel by channel.
-        x, *taps = (y[:, :tiles, : config.tile_tokens] for y in (x, *taps))
-        return torch.cat([x, torch.stack(taps, dim=-1).flatten(-2)], dim=-1)
+        channels = torch.stack(taps, dim=-1).flatten(-2)
+        del taps  # This is where memory peaks.
+        return torch.cat([y[:, :tiles, : config.tile_tokens] for y in (x, channels)], dim=-1)
 
     def embed(self, pixels: Tensor, aspect_ids: Tensor) -> Tensor:
         size = self.config.patch_size
