@@ -20,14 +20,15 @@ constexpr int kRegisters = 16;
 using Partial = Shorts;
 
 template <int Top>
-INLINE Partial accumulate(Partial sums, Bytes weights, Bytes activations) {
-  return add_pairs<Top>(sums, weights, activations);
+INLINE Partial accumulate(Partial sums, Bytes w, Bytes x) {
+  return in_order(sums + Shorts(_mm256_maddubs_epi16(unsigned_side<Top>(w), signed_side<Top>(w, x))));
 }
 
 INLINE Ints add_partial(Ints total, Partial sums) {
   return in_order(total + Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))));
 }
 
+#define WITH_AVX2
 #include "kernels.h"
 
 }  // namespace

@@ -7,7 +7,7 @@ void dot_floats(const uint8_t* row, const float* x, int64_t length, float* out, 
   Floats totals[N][2] = {};
   int64_t at = 0;
   for (; at + step <= length; at += step) {
-    prefetch(row + at * F::bytes, kPrefetchBytes, 64);
+    read_ahead(row + at * F::bytes, 64);
     UNROLL for (int i = 0; i < step; i += kLanes) {
       const Floats weights = F::widen(row + (at + i) * F::bytes);
       UNROLL for (int n = 0; n < N; ++n) {

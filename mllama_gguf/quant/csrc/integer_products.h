@@ -20,15 +20,20 @@ INLINE void add_spans(const Spans<Span>& w, const Spans<Span>* x, Floats (&total
   }
 }
 
+struct InLanes {
+  using Total = Floats;
+  static INLINE float sum(Total total) { return sum_lanes(total); }
+};
+
 // How one token meets a block. An instruction set may have a better way for some format.
 template <class F>
-struct OneToken {
+struct OneToken : InLanes {
   static INLINE void rearrange(Spans<F::span>&) {}
 
-  static INLINE Floats product(const uint8_t* block, const Spans<F::span>* x) {
-    Floats total[1] = {};
-    for_each_spans<F>(block, [&](int i, const Spans<F::span>& w) LAMBDA { add_spans<F::top>(w, x + i, total); });
-    return *total;
+  static INLINE void add(const uint8_t* block, const Spans<F::span>* x, Total& total) {
+    Floats sum[1] = {};
+    for_each_spans<F>(block, [&](int i, const Spans<F::span>& w) LAMBDA { add_spans<F::top>(w, x + i, sum); });
+    total += *sum;
   }
 };
 
@@ -47,18 +52,18 @@ bool one_token(const Product& p, int64_t row_bytes) {
   return tasks_by_row(half, 2 * row_bytes, p.threads).each([&, blocks](int64_t first) {
     const int64_t second = std::min(first + half, p.rows - 1);
     const uint8_t* const rows[2] = {p.packed + first * row_bytes, p.packed + second * row_bytes};
-    Floats totals[2] = {};
+    typename OneToken<F>::Total totals[2] = {};
     const S* x = rounded;
     for (int64_t index = 0; index < blocks; ++index, x += S::per_block) {
       UNROLL for (int i = 0; i < 2; ++i) {
-        prefetch(rows[i] + index * F::size, kPrefetchBytes, F::size);
+        read_ahead(rows[i] + index * F::size, F::size);
         uint8_t spare[F::size];
-        totals[i] += OneToken<F>::product(whole_block<F>(rows[i], row_bytes, index, spare), x);
-        asm volatile("" ::: "memory");  // Keeping x in registers for the second row would leave too few.
+        OneToken<F>::add(whole_block<F>(rows[i], row_bytes, index, spare), x, totals[i]);
+        if (kRegisters < 32) asm volatile("" ::: "memory");  // Keeping x for the second row would leave too few.
       }
     }
-    p.out[first] = sum_lanes(totals[0]);
-    if (first + half < p.rows) p.out[second] = sum_lanes(totals[1]);
+    p.out[first] = OneToken<F>::sum(totals[0]);
+    if (first + half < p.rows) p.out[second] = OneToken<F>::sum(totals[1]);
   });
 }
 

@@ -49,7 +49,7 @@ EXPORT int mllama_read(const Kernels*, const Reading* reading) {
     const volatile uint8_t* bytes = r.bytes + r.count / r.threads * first;
     for (int64_t at = 0; at < length; at += 64) {
       for (int64_t stream = 0; stream < r.streams; ++stream) {
-        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(bytes + stream * length + at) + 512));
+        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(bytes + stream * length + at) + 4096), 0, 2);
         [[maybe_unused]] const uint8_t byte = bytes[stream * length + at];
       }
     }

@@ -6,13 +6,14 @@
 #include "codebooks.h"
 #include "rounding.h"
 #include "integer_products.h"
-#ifdef WITH_X86
-#include "x86_q4_k.h"
+#ifdef WITH_AVX2
+#include "avx2_q4_k.h"
 #endif
 
 // `wide` has the kernels for many floats, in the widest vectors that there are.
 #ifdef WITH_VNNI
 #include "vnni_floats.h"
+#include "vnni_q4_k.h"
 #include "vnni_tile.h"
 #include "floats.h"
 #include "attention.h"

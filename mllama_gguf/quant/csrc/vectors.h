@@ -61,9 +61,11 @@ INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Fl
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 INLINE float sum_lanes(Floats values) {
-  float sum = values[0];
-  UNROLL for (int i = 1; i < kLanes; ++i) sum += values[i];
-  return sum;
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  write(parts, values);
+  UNROLL for (int i = 1; i < kLanes / 4; ++i)* parts += parts[i];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
 constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }

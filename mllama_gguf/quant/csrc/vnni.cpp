@@ -1,5 +1,5 @@
 // x86-64 with AVX-512 and its dot products of bytes. Vectors have 32 bytes, since kLanes spans must fit in a block,
-// except in vnni_floats.h and vnni_tile.h. vectors.h describes these functions.
+// except in the vnni_*.h files. vectors.h describes these functions.
 #include "interface.h"
 
 #ifdef __x86_64__

@@ -63,7 +63,6 @@ class Scratch {
   void* data_;
 };
 
-constexpr int kPrefetchBytes = 1024;  // The processor's own prefetcher stops at the end of each page.
 constexpr int kFirstLevel = 3, kSecondLevel = 2;
 
 // Asks for `bytes` bytes from `ahead` after `at`. They need not exist.
@@ -72,6 +71,13 @@ INLINE void prefetch(const void* at, int64_t ahead, int bytes) {
   UNROLL for (int line = 0; line < bytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + ahead + line), 0, Cache);
   }
+}
+
+// For a loop that reads `bytes` bytes a turn, straight from memory. The processor's own prefetcher stops at the end of
+// each page, and the second-level cache can wait for more lines at once than the first.
+INLINE void read_ahead(const void* at, int bytes) {
+  prefetch<kSecondLevel>(at, 4096, bytes);
+  prefetch(at, 512, bytes);
 }
 
 inline Tasks tasks_by_row(int64_t rows, int64_t row_bytes, int64_t threads) {

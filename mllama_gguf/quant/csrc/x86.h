@@ -1,7 +1,6 @@
 // The vector functions that both builds for x86-64 share. vectors.h describes them.
 
 constexpr int kWidth = 32;
-#define WITH_X86
 #include "vectors.h"
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -47,9 +46,4 @@ INLINE __m256i unsigned_side(Bytes weights) {
 template <int Top>
 INLINE __m256i signed_side(Bytes weights, Bytes activations) {
   return Top == kSigned ? _mm256_sign_epi8(__m256i(activations), __m256i(weights)) : __m256i(activations);
-}
-
-template <int Top>
-INLINE Shorts add_pairs(Shorts sums, Bytes w, Bytes x) {
-  return in_order(sums + Shorts(_mm256_maddubs_epi16(unsigned_side<Top>(w), signed_side<Top>(w, x))));
 }

@@ -2,7 +2,7 @@
 // the bytes while they are packed, and multiplies by the 6-bit scales as integers.
 
 template <>
-struct OneToken<Q4_K> {
+struct OneToken<Q4_K> : InLanes {
   // Lanes hold the even spans and then the odd ones. So do vectors, each with half of four spans in each half.
   static INLINE void rearrange(Spans<32>& x) {
     const __m256i order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
@@ -15,14 +15,14 @@ struct OneToken<Q4_K> {
     x.offsets = _mm256_permutevar8x32_ps(x.offsets, order) / 16;
   }
 
-  static INLINE Floats product(const uint8_t* block, const Spans<32>* x) {
+  static INLINE void add(const uint8_t* block, const Spans<32>* x, Total& total) {
     Bytes packed[4];
     UNROLL for (int i = 0; i < 4; ++i) packed[i] = read<Bytes>(block + 16 + 32 * i);
     transpose(packed);
     Shorts even = {}, odd = {};
     UNROLL for (int i = 0; i < 4; ++i) {
-      even = add_pairs<15>(even, packed[i] & 15, x->quants[i]);
-      odd = add_pairs<15>(odd, Bytes(Pairs(packed[i]) >> 4) & 15, x->quants[4 + i]);
+      even = accumulate<15>(even, packed[i] & 15, x->quants[i]);
+      odd = accumulate<15>(odd, Bytes(Pairs(packed[i]) >> 4) & 15, x->quants[4 + i]);
     }
     const Shorts sums = Shorts(_mm256_blend_epi32(__m256i(even), __m256i(odd), 0xf0)) +
                         Shorts(_mm256_permute2x128_si256(__m256i(even), __m256i(odd), 0x21));
@@ -34,7 +34,7 @@ struct OneToken<Q4_K> {
     const Words scales = join(head, scale_bytes, 0xc00f, 0x0104, 4, 0x10001);
     const Words mins = join(head, min_bytes, 0xc0f0, 0x0401, 16, 1);
     const Floats products = to_floats(Ints(_mm256_madd_epi16(__m256i(sums), __m256i(scales))));
-    return fma(products * x->scales, splat_half(block), to_floats(Ints(mins)) * x->offsets * splat_half(block + 2));
+    total += fma(products * x->scales, splat_half(block), to_floats(Ints(mins)) * x->offsets * splat_half(block + 2));
   }
 
  private:
