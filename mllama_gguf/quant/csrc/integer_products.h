@@ -71,10 +71,11 @@ constexpr int kBand = 4;          // Tokens that meet a weight while it is in a 
 constexpr int kChunkBlocks = 16;  // So much of a band's activations stays in the first-level cache.
 constexpr int kRowsAtOnce = 32;   // So many rows' chunks stay in the second-level cache.
 
-// Some blocks of a row, while those of the next row arrive.
+// Some blocks of a row, while those of the next rows arrive.
 template <class F>
 void unpack(const uint8_t* row, int64_t row_bytes, int64_t first, int64_t blocks, Spans<F::span>* out) {
   for (int64_t index = first; index < first + blocks; ++index) {
+    prefetch<kSecondLevel>(row + index * F::size, 4 * row_bytes, F::size);
     prefetch(row + index * F::size, row_bytes, F::size);
     uint8_t spare[F::size];
     const uint8_t* block = whole_block<F>(row, row_bytes, index, spare);
