@@ -55,7 +55,7 @@ def compare(eager: Bench, compiled: Bench) -> bool:
         speed("decode after a picture", lambda bench: bench.run(4, 9, picture=picture).tokens_per_second),
         speed("decode", lambda bench: bench.run(2, 9).tokens_per_second),
         speed("prefill, 64 tokens", lambda bench: 1 / bench.run(64, 1).seconds_to_first_token),
-        speed("a picture", lambda bench: 1 / bench.run(4, 1, picture=compiled.picture(1)).seconds_to_first_token, 1),
+        speed("a picture", lambda bench: 1 / bench.run(4, 1, picture=compiled.picture(1)).seconds_to_first_token, 3),
     ]
     return min(speeds) >= 1 - NOISE
 

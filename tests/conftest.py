@@ -64,7 +64,7 @@ def demo(load):
     return load("demo")
 
 
-RUNNABLE = [name for name in library.INSTRUCTION_SETS if library._kernels(name)]
+RUNNABLE = [name for name in library.INSTRUCTION_SETS if not library.why_unavailable() and library._kernels(name)]
 
 
 @pytest.fixture(scope="session", params=[*RUNNABLE, *(f"sanitized {name}" for name in RUNNABLE), "emulated neon"])

@@ -18,7 +18,7 @@ class Attention(nn.Module):
 
         It takes one of two masks: bool `visible` `[B, S, slots]`, or a `bias` `[B, slots]` to add to the scores.
         """
-        if self._is_native(memory) and takes(q):
+        if self._is_native(memory) and takes(q) and (bias is None or takes(bias)):
             return attention(q, *memory, visible, bias).flatten(2)
         mask = visible[:, None] if visible is not None else bias[:, None, None] if bias is not None else None
         if q.shape[1] == 1:

@@ -139,12 +139,12 @@ class MllamaModel(ModelMixin, ConfigMixin):
                 if aspect_ratio_ids is None or aspect_ratio_mask is None:
                     raise ValueError("pixel_values needs aspect_ratio_ids and aspect_ratio_mask.")
                 if input_ids is None and positions is not None:
-                    features = self.mm(self._see(pixel_values, aspect_ratio_ids, aspect_ratio_mask)[:, positions])
+                    features = self._see(pixel_values, aspect_ratio_ids, aspect_ratio_mask, positions)
                     layers = [layer.attend.compact(layer.remember(features)) for layer in self._cross_layers]
                     return MllamaModelOutput(image_layers=layers)
                 if input_ids is None or cross_attention_mask is None:
                     raise ValueError("pixel_values needs input_ids and a cross_attention_mask.")
-                features = self.mm(self._see(pixel_values, aspect_ratio_ids, aspect_ratio_mask))
+                features = self._see(pixel_values, aspect_ratio_ids, aspect_ratio_mask)
                 layers = [layer.remember(features) for layer in self._cross_layers]
                 tiles = cross_attention_mask.bool().flatten(2)
                 images = ImageMemory(layers, tiles.repeat_interleave(self._tower.config.tile_tokens, dim=2))
@@ -156,12 +156,15 @@ class MllamaModel(ModelMixin, ConfigMixin):
                 positions = (present.cumsum(-1) - 1).clamp(min=0)
             return MllamaModelOutput(logits=self._decode(input_ids, present, positions, cache, images))
 
-    def _see(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> Tensor:
-        """The tower's features `[B, images * tiles * tokens, D]`."""
+    def _see(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The projected features `[B, images * tiles * tokens, D]`, or only those at `positions`."""
         # A slot without an image counts as one real tile, so that its attention has keys. No text sees it.
         real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
         features = self._tower(pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1))
-        return features.reshape(pixels.shape[0], -1, features.shape[-1])
+        features = features.reshape(pixels.shape[0], -1, features.shape[-1])
+        if positions is not None:
+            features = features[:, positions]
+        return self.mm(features)
 
     def _decode(
         self, ids: Tensor, present: Tensor, positions: Tensor, cache: Cache | None, images: ImageMemory | None

@@ -20,9 +20,6 @@ from mllama_gguf.quant.layers import QuantLinear
 
 _MATRICES = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
 _NORMS = "attn_norm", "ffn_norm"
-_FORWARDS: dict[type, object] = {
-    kind: kind.forward for kind in (SelfAttentionLayer, Attention, nn.RMSNorm, QuantLinear)
-}
 
 
 def _is_plain(module: object, kind: type[nn.Module]) -> bool:
@@ -32,7 +29,7 @@ def _is_plain(module: object, kind: type[nn.Module]) -> bool:
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
         and "forward" not in module.__dict__
-        and kind.forward is _FORWARDS[kind]
+        and getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__  # Or the class is patched.
     )
 
 
@@ -50,7 +47,7 @@ def _can_step(layer: nn.Module) -> bool:
 
 def grouped(layers: Sequence[nn.Module], x: Tensor) -> Sequence[nn.Module | list[nn.Module]]:
     """The layers, with a list in place of each run that `step` can take for this input."""
-    if x.shape[1] != 1 or not x.is_cpu:
+    if x.shape[1] != 1 or not x.is_cpu or x.requires_grad:
         return layers
     parts: list[nn.Module | list[nn.Module]] = []
     for layer in layers:
@@ -111,6 +108,8 @@ def _run(
     epsilons: list[float],
 ) -> Tensor:
     # Native code trusts its arguments, so every one is checked here.
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError("x must be detached, since a step has no gradient.")
     layers = len(cache) // 2
     if not layers or [len(each) / layers for each in (cache, norms, epsilons, matrices, qtypes)] != [2, 2, 2, 7, 7]:
         raise ValueError("Each of one or more layers needs keys, values, 2 norms, and 7 matrices with their types.")

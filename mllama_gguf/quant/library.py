@@ -56,7 +56,8 @@ def why_unavailable(qtype: GGMLQuantizationType = GGMLQuantizationType.F16) -> s
 @functools.cache
 def multiplies_floats_best() -> bool:
     """Whether large products of floats should be ours. Torch's may have wider vectors, or Apple's matrix unit."""
-    return instruction_set() == ("vnni" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "avx2")
+    ours, torchs = instruction_set(), torch.backends.cpu.get_cpu_capability()
+    return ours == "vnni" or (ours == "avx2" and torchs != "AVX512")
 
 
 def heads(x: Tensor, slot_axis: int) -> tuple[Tensor, int, int, int]:

@@ -42,7 +42,7 @@ def test_the_90b_loads_though_larger_than_memory(load, tmp_path):
         assert path.stat().st_size > 50e9
         # The matrices are zeros, so a layer adds nothing.
         x = torch.randn(1, 1, 8192)
-        rotation, visible = torch.ones(1, 1, 64, 2), torch.ones(1, 1, 1, dtype=torch.bool)
+        rotation, visible = torch.ones(1, 1, 2, 64, 2), torch.ones(1, 1, 1, dtype=torch.bool)
         assert torch.equal(model.blk[99](x, torch.zeros(1, 1).long(), rotation, visible, None), x)
     finally:
         path.unlink()

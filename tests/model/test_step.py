@@ -97,6 +97,12 @@ def test_an_untouched_model_does_not_warn(load, kernels):
         assert load(kernels=kernels)("Hi", picture(1, 1), max_new_tokens=2, temperature=0).stats.new_tokens == 2
 
 
+def test_an_input_that_needs_a_gradient_goes_through_the_modules(load):
+    layers, x = list(load().model.blk[:1]), torch.zeros(1, 1, 256)
+    assert step.grouped(layers, x) == [layers]
+    assert step.grouped(layers, x.requires_grad_()) == layers
+
+
 def test_opcheck(arguments):
     assert set(torch.library.opcheck(step._operator, arguments).values()) == {"SUCCESS"}
 
@@ -110,6 +116,7 @@ def each(change):
     [
         (0, lambda x: x.half()),
         (0, lambda x: x[:1]),
+        (0, lambda x: x.requires_grad_()),
         (0, lambda x: x[..., :128]),
         (1, lambda positions: positions + 100),
         (1, lambda positions: positions - 100),

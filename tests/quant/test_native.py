@@ -1,5 +1,8 @@
+import platform
 import shutil
 import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -150,6 +153,34 @@ def test_an_arm_processor_without_dot_products_gets_the_portable_kernels(_kernel
     for name, status in ("neon", 3), ("avx2", 3), ("vnni", 3), ("portable", 0):
         command = [shutil.which("qemu-aarch64"), "-cpu", "cortex-a53", program, name]
         assert subprocess.run(command, stdin=subprocess.DEVNULL).returncode == status
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
+@pytest.mark.parametrize(("processor", "want"), [("Haswell", b"avx2 portable"), ("Nehalem", b"portable")])
+def test_an_older_x86_processor_gets_only_what_it_can_run(processor, want):
+    program = (
+        "import ctypes, sys; kernels = ctypes.CDLL(sys.argv[1]).mllama_kernels;"
+        "print(*(name for name in sys.argv[2:] if kernels(name.encode())))"
+    )
+    python = sys.executable, "-S", "-c", program, library._library()._name, *library.INSTRUCTION_SETS
+    assert subprocess.run(["qemu-x86_64", "-cpu", processor, *python], capture_output=True).stdout.strip() == want
+
+
+def test_a_thread_with_a_small_stack_can_multiply():
+    (packed, _), x = random_matrix(Q.F16, 70, 300), torch.randn(9, 300)
+    want, before = native.linear(x, packed, Q.F16), threading.stack_size(128 << 10)  # musl's default.
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(native.linear, x, packed, Q.F16).result(), want)
+    finally:
+        threading.stack_size(before)
+
+
+def test_q8_0_keeps_an_outlier_from_the_next_16_activations(each_build):
+    (packed, weight), x = random_matrix(Q.Q8_0, 9, 32), on_the_grid(2, 32)
+    x[:, :16] *= 2
+    for tokens in x, x[:1]:
+        assert relative_error(native.linear(tokens, packed, Q.Q8_0), tokens @ weight.T) < 1e-6
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

@@ -3,7 +3,7 @@
 
 constexpr int kPanelVectors = kRegisters / 8, kPanelRows = kPanelVectors * kLanes;
 constexpr int kPanelTokens = 6;  // With those vectors, they fill the registers.
-constexpr int kDepth = 256;      // A panel so deep stays in the first-level cache.
+constexpr int kDepth = 256;      // Deep enough that adding to the totals costs little.
 constexpr int kMostFloatTokens = 64 * kPanelTokens;
 
 using Panel = Floats[kDepth][kPanelVectors];
@@ -40,6 +40,12 @@ inline void add_panel(const Panel& panel, const Slice* x, int depth, Floats (*to
   }
 }
 
+// A thread's work space, which is too large for some threads' stacks.
+struct PanelSpace {
+  Panel panel;
+  Floats totals[kMostFloatTokens][kPanelVectors];
+};
+
 template <class F>
 bool by_panels(const Product& p) {
   const int64_t row_bytes = p.length * F::bytes;
@@ -54,12 +60,10 @@ bool by_panels(const Product& p) {
     }
   });
 
-  Tasks tasks(divide_up(p.rows, kPanelRows), 1, p.threads);
-  return copied && tasks.each([&](int64_t task) {
-    const int64_t first = task * kPanelRows, rows = std::min<int64_t>(p.rows - first, kPanelRows);
+  const auto multiply = [&](int64_t first, PanelSpace* space) {
+    auto& [panel, totals] = *space;
+    const int64_t rows = std::min<int64_t>(p.rows - first, kPanelRows);
     const uint8_t* packed = p.packed + first * row_bytes;
-    Floats totals[kMostFloatTokens][kPanelVectors];
-    Panel panel;
     std::memset(totals, 0, tokens * sizeof *totals);
     for (int64_t slice = 0; slice < slices; ++slice) {
       fill_panel<F>(packed + slice * kDepth * F::bytes, row_bytes, rows, depth(slice), panel);
@@ -72,6 +76,13 @@ bool by_panels(const Product& p) {
       }
     }
     for (int64_t t = 0; t < p.tokens; ++t) std::memcpy(p.out + t * p.rows + first, totals[t], rows * sizeof(float));
+  };
+
+  Tasks tasks(divide_up(p.rows, kPanelRows), 1, p.threads);
+  return copied && tasks.share([&] {
+    const Scratch<PanelSpace> space(1);
+    if (space) tasks.drain([&](int64_t task) { multiply(task * kPanelRows, space); });
+    return bool(space);
   });
 }
 
