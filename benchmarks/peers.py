@@ -2,8 +2,8 @@
 
     python benchmarks/peers.py MODEL.gguf --ollama PROGRAM --llama-bench PROGRAM [--chart OUT.svg]
 
-The three take turns in each round of text, and figures are medians. Ollama does the same work for a picture of any
-size, so it gets one picture. It needs three times the file's size of free disk, and exits with 1 on a missed target.
+They take turns in each round, and figures are medians. Each picture is encoded once, and Ollama does the same work for
+any size, so it gets one. It needs three times the file's size of free disk, and exits with 1 on a missed target.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.benchmark import BATCH, LONG_PROMPT, NEW_TOKENS, SHORT_PROMPT, Bench, peak_memory, setting
@@ -69,17 +70,23 @@ def run(bench: Bench, server: ollama.Ollama, their_bench: llama_cpp.Bench, round
         record(PREFILL, US, bench.prefill())
         record(PREFILL, OLLAMA, server.generate(fresh_text(bench, LONG_PROMPT), 1)["prefill_tokens_per_second"])
 
-    for tiles in 1, 4:
+    def first_token(row: str, tiles: int) -> Image.Image:
         bench.read_file()  # So all of it counts towards our memory, too.
-        ours = bench.ask_twice(bench.picture(tiles))
-        record(ONE_TILE if tiles == 1 else FOUR_TILES, US, ours["seconds_to_first_token"])
-        record(f"second question, {tiles}-tile", US, ours["seconds_to_second_answer"])
-        if tiles == 1:  # Between our two, so that a drift in the machine's speed favours neither side.
-            record(AFTER, US, ours["tokens_per_second"])
-            theirs = server.generate(fresh_text(bench, SHORT_PROMPT), NEW_TOKENS, bench.picture(1))
-            record(AFTER, OLLAMA, theirs["tokens_per_second"])
-            for row in ONE_TILE, FOUR_TILES:
-                record(row, OLLAMA, theirs["seconds_to_first_token"])
+        picture = bench.picture(tiles)
+        for what in row, f"second question, {tiles}-tile":
+            record(what, US, bench.run(SHORT_PROMPT, 1, picture=picture).seconds_to_first_token)
+        return picture
+
+    # Ollama goes between our two pictures, so that a drift in the machine's speed favours neither side.
+    picture = first_token(ONE_TILE, 1)
+    seconds = server.generate(fresh_text(bench, SHORT_PROMPT), 1, picture)["seconds_to_first_token"]
+    for row in ONE_TILE, FOUR_TILES:
+        record(row, OLLAMA, seconds)
+    for _ in range(rounds):  # Both remember the picture.
+        record(AFTER, US, bench.run(SHORT_PROMPT, NEW_TOKENS, picture=picture).tokens_per_second)
+        theirs = server.generate(fresh_text(bench, SHORT_PROMPT), NEW_TOKENS, picture)
+        record(AFTER, OLLAMA, theirs["tokens_per_second"])
+    first_token(FOUR_TILES, 4)
     record("memory", US, peak_memory())
     record("memory", OLLAMA, server.peak_memory())
     return samples

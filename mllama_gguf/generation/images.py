@@ -1,8 +1,5 @@
 """Encodes each image once, and lays out the keys that a step attends to."""
 
-import ctypes
-import sys
-
 import torch
 from torch import Tensor
 
@@ -61,15 +58,8 @@ class ImageStore:
             varying(inputs["pixel_values"], 2)
             varying(inputs["aspect_ratio_mask"], 2)
             real = torch.arange(len(image.tiles) * config.tile_tokens, device=self._device)
-            _return_free_memory()
             self._encoded[image.digest] = model(**inputs, positions=varying(real, 0)).image_layers
         return self._encoded[image.digest]
-
-
-def _return_free_memory() -> None:
-    """glibc keeps what earlier requests freed, and that would add to the peak of encoding."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _side_by_side(rows: list[list[Tensor]]) -> Tensor:

@@ -141,10 +141,12 @@ class VisionTower(nn.Module):
         for layer in self.global_blk:
             x = layer(varying(x, 1), *biases)
 
-        # The final features, then the taps interleaved channel by channel.
-        channels = torch.stack(taps, dim=-1).flatten(-2)
-        del taps  # This is where memory peaks.
-        return torch.cat([y[:, :tiles, : config.tile_tokens] for y in (x, channels)], dim=-1)
+        # The final features, then the taps interleaved channel by channel. Filling them in place saves a copy.
+        features = x.new_empty(x.shape[0], tiles, config.tile_tokens, config.width * (1 + len(taps)))
+        features[..., : config.width] = x[:, :tiles, : config.tile_tokens]
+        for index, tap in enumerate(taps):
+            features[..., config.width + index :: len(taps)] = tap[:, :tiles, : config.tile_tokens]
+        return features
 
     def embed(self, pixels: Tensor, aspect_ids: Tensor) -> Tensor:
         size = self.config.patch_size

@@ -4,6 +4,9 @@
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -13,6 +16,13 @@ static void want_huge_pages([[maybe_unused]] float* out, [[maybe_unused]] int64_
   constexpr uintptr_t page = 2 << 20;
   const uintptr_t start = (uintptr_t(out) + page - 1) / page * page, end = uintptr_t(out + count) / page * page;
   if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+#endif
+}
+
+// Memory peaks at the largest results. By then glibc may hold 0.5 GB that smaller ones freed and it cannot reuse.
+static void make_room([[maybe_unused]] int64_t count) {
+#ifdef __GLIBC__
+  if (count * sizeof(float) >= 64 << 20) malloc_trim(0);
 #endif
 }
 
@@ -33,6 +43,7 @@ EXPORT const Kernels* mllama_kernels(const char* name) {
 EXPORT int mllama_supports(const Kernels* kernels, int64_t type) { return kernels->supports(type); }
 
 EXPORT int mllama_linear(const Kernels* kernels, const Product* product) {
+  make_room(product->tokens * product->rows);
   want_huge_pages(product->out, product->tokens * product->rows);
   return kernels->linear(*product);
 }
