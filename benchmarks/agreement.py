@@ -157,16 +157,24 @@ def make_models(source: Path, programs: Path, folder: Path) -> Iterator[Path]:
         yield model
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def write_prose(folder: Path) -> Path:
+    (text_file := folder / "prose.txt").write_bytes(PROSE.encode())
+    return text_file
+
+
+def parse_arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="a checkout of llama.cpp")
     parser.add_argument("programs", type=Path, help="the folder of its built programs")
-    args = parser.parse_args()
+    return parser.parse_args()
 
+
+def main() -> int:
+    args = parse_arguments(__doc__)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         agree = compare_vocabularies(args.source) & compare_splittings(args.source, args.programs, folder)
-        (text_file := folder / "prose.txt").write_bytes(PROSE.encode())
+        text_file = write_prose(folder)
         for model in make_models(args.source, args.programs, folder):
             agree &= compare_model(model, args.programs, text_file)
     return int(not agree)

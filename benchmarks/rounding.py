@@ -5,7 +5,6 @@
 It prints each one's mean KL divergence from `kernels="torch"` on the same file, and exits with 1 if ours is larger.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agreement import PROSE, WINDOW, make_models, run
+from agreement import WINDOW, make_models, parse_arguments, run, write_prose
 from mllama_gguf import MllamaPipeline
 
 WINDOWS = 8
@@ -50,13 +49,9 @@ def compare(model: Path, programs: Path, text_file: Path) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source", type=Path, help="a checkout of llama.cpp")
-    parser.add_argument("programs", type=Path, help="the folder of its built programs")
-    args = parser.parse_args()
-
+    args = parse_arguments(__doc__)
     with tempfile.TemporaryDirectory() as name:
-        (text_file := Path(name, "prose.txt")).write_bytes(PROSE.encode())
+        text_file = write_prose(Path(name))
         held = [
             compare(model, args.programs, text_file) for model in make_models(args.source, args.programs, Path(name))
         ]
