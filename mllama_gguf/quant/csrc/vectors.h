@@ -64,7 +64,7 @@ INLINE float sum_lanes(Floats values) {
   typedef float Four __attribute__((vector_size(16)));
   Four parts[kLanes / 4];
   write(parts, values);
-  UNROLL for (int i = 1; i < kLanes / 4; ++i)* parts += parts[i];
+  UNROLL for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
