@@ -13,6 +13,7 @@ ROUNDS = 100
 
 def main() -> None:
     pipe, rng = MllamaPipeline.from_single_file("demo"), random.Random(1)  # Training uses the seed 0.
+    pipe.set_progress_bar_config(disable=True)
     kinds = [(color, shape) for color in COLORS for shape in SHAPES]
     right = 0
     for _ in range(ROUNDS):

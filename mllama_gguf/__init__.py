@@ -7,13 +7,21 @@ from mllama_gguf.errors import GGUFError
 
 if TYPE_CHECKING:
     from mllama_gguf import quant
+    from mllama_gguf.diffusion import make_compilable
     from mllama_gguf.model import MllamaModel
     from mllama_gguf.pipeline import MllamaPipeline
+    from mllama_gguf.text_encoder import load_text_encoder
 
-__all__ = ["GGUFError", "MllamaModel", "MllamaPipeline", "quant"]
+__all__ = ["GGUFError", "MllamaModel", "MllamaPipeline", "load_text_encoder", "make_compilable", "quant"]
 
 # Imported on first use, so that the command line can answer --help without torch.
-_HOMES = {"MllamaModel": "model", "MllamaPipeline": "pipeline"}
+_HOMES = {
+    "MllamaModel": "model",
+    "MllamaPipeline": "pipeline",
+    "MllamaProcessor": "processing",  # For the model_index.json of a saved pipeline, which names it here.
+    "load_text_encoder": "text_encoder",
+    "make_compilable": "diffusion",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,7 @@
 """The public face of generation."""
 
+import os
+import posixpath
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -13,15 +15,17 @@ from mllama_gguf.generation.batch import Batch, Request
 from mllama_gguf.generation.results import MllamaPipelineOutput, Stream
 from mllama_gguf.generation.runner import Runner
 from mllama_gguf.generation.settings import Settings, check_count, usable
-from mllama_gguf.loaders import SourceLike, in_repository, load_checkpoint
+from mllama_gguf.loaders import SourceLike, in_repository, index, load_checkpoint
 from mllama_gguf.model import MllamaModel
 from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.model.saving import SaveOptions, save
 from mllama_gguf.processing import MllamaProcessor, Prompt
 from mllama_gguf.processing.messages import Message
 from mllama_gguf.processing.processor import Images, image_list, images_per_prompt
 
 MAX_BATCH = 256
+MAX_LENGTH = 8192  # The default.
 
 
 class MllamaPipeline(DiffusionPipeline):
@@ -37,7 +41,7 @@ class MllamaPipeline(DiffusionPipeline):
         self,
         model: MllamaModel,
         processor: MllamaProcessor,
-        max_length: int = 8192,
+        max_length: int = MAX_LENGTH,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         """`defaults` are the sampling keywords and system message that Ollama stored with the model."""
@@ -48,7 +52,7 @@ class MllamaPipeline(DiffusionPipeline):
         self._runner = Runner()
 
     @classmethod
-    def from_single_file(cls, source: SourceLike, *, max_length: int = 8192, **options: Any) -> Self:
+    def from_single_file(cls, source: SourceLike, *, max_length: int = MAX_LENGTH, **options: Any) -> Self:
         """Load a GGUF file, keeping its weights packed on a map of it.
 
         Args:
@@ -71,12 +75,7 @@ class MllamaPipeline(DiffusionPipeline):
             GGUFError: The file is damaged, or is not a supported model.
             FileNotFoundError: The source names nothing. Other failures to get a file are `OSError`s too.
         """
-        check_count("max_length", max_length)
-        chosen = LoadOptions.parse(**options)
-        checkpoint = load_checkpoint(source, chosen.files)
-        # Every check comes before the weights are read.
-        model, processor = MllamaModel._fitting(checkpoint), MllamaProcessor(checkpoint)
-        return cls(model._fill(checkpoint, chosen), processor, max_length, usable(checkpoint.defaults))
+        return cls._load(source, LoadOptions.parse(**options), max_length)
 
     @classmethod
     def from_pretrained(
@@ -85,13 +84,66 @@ class MllamaPipeline(DiffusionPipeline):
         *,
         gguf_file: str | None = None,
         subfolder: str | None = None,
+        max_length: int | None = None,
+        model: MllamaModel | None = None,
+        processor: MllamaProcessor | None = None,
         **options: Any,
     ) -> Self:
-        """Load `gguf_file`, or else the usual quantization, from a Hub repository or a folder.
+        """Load from a Hub repository or a folder: `gguf_file`, or else a saved pipeline, or the usual quantization.
 
-        The other keywords are those of `from_single_file`.
+        A `model` or `processor` is used in place of the stored one. `max_length` is by default the saved one, or
+        8192. The other keywords are those of `from_single_file`.
         """
-        return cls.from_single_file(in_repository(pretrained_model_name_or_path, gguf_file, subfolder), **options)
+        chosen, repository = LoadOptions.parse(**options), pretrained_model_name_or_path
+        saved = None if gguf_file else index.Index.find(repository, subfolder, chosen.files.hub)
+        if saved:
+            subfolder = posixpath.join(subfolder or "", index.MODEL_FOLDER)
+        if max_length is None:
+            max_length = saved.max_length if saved else MAX_LENGTH
+        source = in_repository(repository, gguf_file, subfolder)
+        return cls._load(source, chosen, max_length, saved.defaults if saved else None, model, processor)
+
+    @classmethod
+    def _load(
+        cls,
+        source: SourceLike,
+        options: LoadOptions,
+        max_length: int,
+        defaults: Mapping[str, Any] | None = None,
+        model: MllamaModel | None = None,
+        processor: MllamaProcessor | None = None,
+    ) -> Self:
+        check_count("max_length", max_length)
+        checkpoint = load_checkpoint(source, options.files)
+        # Every check comes before the weights are read.
+        empty = MllamaModel._fitting(checkpoint)
+        if processor is None:
+            processor = MllamaProcessor(checkpoint)
+        if model is None:
+            model = empty._fill(checkpoint, options)
+        return cls(model, processor, max_length, usable(checkpoint.defaults if defaults is None else defaults))
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write a folder for `from_pretrained`: the weights as they stand, still packed, and the settings.
+
+        A failure leaves what the folder held. The device, dtype and kernels are chosen anew on loading.
+
+        Args:
+            save_directory: The folder, which is made if need be. An earlier save in it is replaced.
+            max_shard_size: Bytes, or a size such as "5GB", above which the weights are split. Default "20GB".
+            push_to_hub, repo_id, private, token, commit_message, create_pr: As in diffusers.
+        """
+        if others := sorted(self.components.keys() - {"model", "processor"}):
+            raise ValueError(f"Cannot save the components {others}. Save them by themselves.")
+        model: Any = getattr(self.model, "_orig_mod", self.model)  # Of a compiled one.
+        texts = {index.NAME: index.Index(self.config.max_length, self.config.defaults).text()}
+        with self._runner.turn:
+            save(
+                *(model, model._origin, self.processor._keys, save_directory, SaveOptions(**options)),
+                subfolder=index.MODEL_FOLDER,
+                texts=texts,
+                check=model._check_saved,
+            )
 
     @classmethod
     def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:
@@ -99,6 +151,15 @@ class MllamaPipeline(DiffusionPipeline):
         if "torch_dtype" not in kwargs:
             kwargs.setdefault("dtype", pipeline.dtype)
         return super().from_pipe(pipeline, **kwargs)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """As in diffusers. The packed bytes never change, and the cache is not left behind on the old device."""
+        with self._runner.turn:
+            before = self.device, self.dtype
+            super().to(*args, **kwargs)
+            if (self.device, self.dtype) != before:
+                self.reset()
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "model" and is_compiled_module(value):
@@ -124,6 +185,7 @@ class MllamaPipeline(DiffusionPipeline):
         """Answer a prompt, a conversation, or a batch of either.
 
         A model from Ollama's store brings its own defaults in place of those below, and its system message.
+        A progress bar counts the tokens; `set_progress_bar_config(disable=True)` hides it.
 
         Args:
             prompt: A string, or a list of them for a batch.
@@ -142,9 +204,11 @@ class MllamaPipeline(DiffusionPipeline):
             generator: A `torch.Generator`, or a list with one for each prompt.
         """
         batch = self._batch(prompt, image, **options)
-        with self._runner.turn:
-            for _ in self._runner.run(batch, self._execution_device):
+        steps = max(request.answer.limit for request in batch.requests)
+        with self._runner.turn, self.progress_bar(total=steps) as bar:
+            for _ in self._runner.run(batch, self._execution_device, bar.update):
                 pass
+            bar.total = bar.n  # An answer that stops early is complete too.
         return batch.result()
 
     def stream(self, prompt: str | None = None, image: Images = None, **options: Any) -> Stream:

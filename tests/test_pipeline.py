@@ -120,12 +120,44 @@ def test_copies(load, clone):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_to_dtype_equals_loading_in_it(load, dtype):
+def test_to_dtype_equals_loading_in_it(load, dtype, logged):
     pipe = load(tiny.Q4_K_M)
     answer(pipe)
     address = pipe.model.output.weight.data_ptr()
     assert answer(pipe.to(dtype)) == answer(load(tiny.Q4_K_M, dtype=dtype))
     assert (pipe.dtype, pipe.model.output.weight.data_ptr()) == (dtype, address)
+    assert not logged
+
+
+def test_components_make_another_pipeline(pipe):
+    assert pipe.components == {"model": pipe.model, "processor": pipe.processor}
+    assert answer(MllamaPipeline(**pipe.components)) == answer(pipe)
+
+
+def test_from_pipe_shares_a_compiled_model_and_takes_settings(pipe):
+    pipe.model = torch.compile(pipe.model, backend="eager")
+    other = MllamaPipeline.from_pipe(pipe, max_length=50)
+    assert (other.model, other.config.max_length, pipe.config.max_length) == (pipe.model, 50, 8192)
+
+
+def test_moving_frees_the_cache(pipe):
+    answer(pipe)
+    assert pipe.to("cpu")._runner._context is not None
+    assert pipe.to("meta")._runner._context is None
+    assert pipe.model.output.weight.is_meta
+
+
+def test_the_progress_bar_counts_tokens_and_takes_settings(demo, capsys):
+    demo.set_progress_bar_config(desc="Looking")
+    count = max(map(len, demo(["What is in this image?", "What color is it?"], [IMAGE] * 2, temperature=0).sequences))
+    last = capsys.readouterr().err.split("\r")[-1]
+    assert last.startswith("Looking: 100%")
+    assert f" {count}/{count} " in last
+
+    assert list(demo.stream("What is in this image?", IMAGE))
+    demo.set_progress_bar_config(disable=True)
+    demo("Hi", max_new_tokens=2)
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize("kernels", ["torch", "auto"])

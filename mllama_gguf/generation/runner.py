@@ -1,7 +1,7 @@
 """Lets batches take turns at the model, and hands each the context that the last one left."""
 
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Self
 
 import torch
@@ -25,7 +25,9 @@ class Runner:
         with self.turn:
             self._context = self._latest = None
 
-    def run(self, batch: Batch, device: torch.device) -> Generator[str, None, MllamaPipelineOutput]:
+    def run(
+        self, batch: Batch, device: torch.device, on_step: Callable[[], object] = lambda: None
+    ) -> Generator[str, None, MllamaPipelineOutput]:
         """Yield the first answer's text as it comes.
 
         The lock is never held across a yield, and the cache is this batch's alone until it ends. So a stream
@@ -41,6 +43,7 @@ class Runner:
             while not batch.done:
                 with self.turn:
                     piece = batch.step(context)
+                on_step()
                 if piece:
                     yield piece
         finally:

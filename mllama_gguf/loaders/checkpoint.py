@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mllama_gguf.errors import GGUFError, warn_once
+from mllama_gguf.loaders import saved
 from mllama_gguf.loaders.files import GGUFFile, open_gguf
-from mllama_gguf.loaders.layout import Layout, detect_layout, parse_layout
+from mllama_gguf.loaders.layout import CANONICAL, Layout, detect_layout, parse_layout
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.projector import find_projector, is_vision, open_projector
 from mllama_gguf.loaders.sources import HubOptions, SourceLike, resolve
@@ -46,7 +47,7 @@ class Checkpoint:
         return file.metadata.error(f"the tensor {self.layout.stored_name(name)} {cause}")
 
 
-def load_checkpoint(source: SourceLike, options: FileOptions | None = None) -> Checkpoint:
+def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, text_only: bool = False) -> Checkpoint:
     """Fetch what is not here, and read the headers. The weights are left for whoever asks for them."""
     options = options or FileOptions()
     settled = parse_layout(options.layout)
@@ -54,6 +55,8 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None) -> C
     projector = resolve(options.projector, options.hub, projector=True) if options.projector else None
     found = resolve(source, options.hub)
     text = open_gguf(found, disable_mmap=options.disable_mmap)
+    if is_saved := text.metadata.get("general.architecture", str) == saved.ARCHITECTURE:
+        text = saved.unwrapped(text)
     keys = text.metadata
 
     architecture = keys.get("general.architecture", str)
@@ -63,6 +66,10 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None) -> C
         raise keys.error("this is a LoRA adapter, not a model")
     if settled and architecture == "llama":
         warn_once(f"{keys.path} is a text-only model, to which layout= does not apply.")
+    if settled and is_saved:
+        raise keys.error("this is a saved model, whose layout was settled before it was saved. Leave out layout=")
+    if text_only and architecture != "llama":
+        raise keys.error(f"the architecture is {architecture!r:.80}, and a text encoder needs 'llama'")
     if architecture not in ARCHITECTURES:
         raise keys.error(f"the architecture is {architecture!r:.80}, and only 'mllama' and 'llama' are supported")
 
@@ -71,6 +78,10 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None) -> C
         if projector:
             raise keys.error(f"only the text file of a two-file MLlama takes a projector, got {projector.path}")
         vision = text if architecture == "mllama" else f"{keys.path} is a text-only model, which takes no pictures."
+    elif is_saved:
+        if projector:
+            raise keys.error("a saved model takes no projector. Load the files that it came from")
+        vision = f"{keys.path} was saved without its projector, so it takes no pictures."
     elif projector:
         vision = open_projector(projector, text, disable_mmap=options.disable_mmap)
     elif options.projector is False:
@@ -80,7 +91,7 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None) -> C
 
     file, why_blind = (None, vision) if isinstance(vision, str) else (vision, "")
     stored = text.tensors | (file.tensors if file else {})
-    layout = detect_layout(keys, stored, settled)
+    layout = CANONICAL if is_saved else detect_layout(keys, stored, settled)
     checkpoint = Checkpoint(text, file, why_blind, layout, layout.canonical(stored), found.defaults)
     if len(checkpoint.tensors) < len(stored):
         raise (file or text).metadata.error("some vision tensors are stored twice, under their old and new names")

@@ -44,6 +44,7 @@ class Layout:
     old_names: bool
     raw_gates: bool  # Whether the global vision layers' gates are stored before tanh.
     interleaved_rows: bool  # Of the cross-attention q and k projections.
+    raw_cross_gates: bool = True
 
     def stored_name(self, name: str) -> str:
         return _renamed(name, _TO_OLD) if self.old_names else name
@@ -51,7 +52,7 @@ class Layout:
     def canonical(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         tensors = {}
         for name, tensor in stored.items():
-            if name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate")) or (self.raw_gates and _is_global(name)):
+            if (self.raw_cross_gates and _is_cross(name)) or (self.raw_gates and _is_global(name)):
                 tensor = tensor.map(torch.tanh)
             elif self.interleaved_rows and name.endswith(("q_norm.weight", "k_norm.weight")):
                 # The converter reorders the rows of the projections, but not the norms that follow them.
@@ -60,6 +61,9 @@ class Layout:
                 tensor = replace(tensor, shape=(tensor.shape[0], math.prod(tensor.shape[1:])))
             tensors[_renamed(name, _FROM_OLD) if self.old_names else name] = tensor
         return tensors
+
+
+CANONICAL = Layout(old_names=False, raw_gates=False, interleaved_rows=False, raw_cross_gates=False)  # Nothing to do.
 
 
 def parse_layout(words: str | None) -> dict[str, bool]:
@@ -108,6 +112,10 @@ def _gates_are_raw(tensors: dict[str, StoredTensor]) -> bool | None:
 
 def _fit_16_bits(values: Tensor) -> bool:
     return not (values.view(torch.int32) & 0x1FFF).any()
+
+
+def _is_cross(name: str) -> bool:
+    return name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate"))
 
 
 def _is_global(name: str) -> bool:

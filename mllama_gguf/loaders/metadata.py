@@ -21,6 +21,9 @@ class Metadata:
     def error(self, cause: str) -> GGUFError:
         return GGUFError(f"{self.path}: {cause}.")
 
+    def starting_with(self, *prefixes: str) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if key.startswith(prefixes)}
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.values.get(key, default)
         if value is None:

@@ -1,6 +1,8 @@
 """The whole model, behind one `forward`."""
 
+import os
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -9,12 +11,13 @@ from diffusers.configuration_utils import register_to_config
 from diffusers.utils import BaseOutput
 from torch import Tensor, nn
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_checkpoint
 from mllama_gguf.model.cache import Cache, ImageMemory, KeyValues
 from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
 from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.model.saving import Origin, SaveOptions, save
 from mllama_gguf.model.step import grouped, step
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.model.vision import VisionTower
@@ -31,6 +34,7 @@ class MllamaModel(ModelMixin, ConfigMixin):
     """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
 
     _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
+    _origin: Origin | None = None
 
     @register_to_config
     def __init__(self, text: dict[str, Any], vision: dict[str, Any] | None) -> None:
@@ -68,6 +72,26 @@ class MllamaModel(ModelMixin, ConfigMixin):
         """Load a GGUF file from a Hub repository or a folder, as `MllamaPipeline.from_pretrained` does."""
         return cls.from_single_file(in_repository(pretrained_model_name_or_path, gguf_file, subfolder), **options)
 
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
+        save(self, self._origin, {}, save_directory, SaveOptions(**options), check=self._check_saved)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """A dtype changes the compute type, and never the packed bytes."""
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        if device is not None:
+            super().to(device, non_blocking=non_blocking)
+        return nn.Module.to(self, dtype=dtype)  # ModelMixin's own warns about any dtype.
+
+    @classmethod
+    def _check_saved(cls, path: Path) -> None:
+        try:
+            cls._fitting(load_checkpoint(path))
+        except GGUFError as error:
+            raise ValueError(
+                f"Cannot save a model whose layers were changed, as by an adapter: {str(error).partition(': ')[2]}"
+            ) from None
+
     @classmethod
     def _empty(cls, checkpoint: Checkpoint) -> Self:
         """The model that the checkpoint's keys describe, on the meta device."""
@@ -89,8 +113,8 @@ class MllamaModel(ModelMixin, ConfigMixin):
             warn_once(f"{checkpoint.metadata.path} embeds each empty tile differently, so small images are slower.")
             self.v.config = replace(self.v.config, alike_empty_tiles=False)
             self.register_to_config(vision=asdict(self.v.config))
-        nn.Module.to(self, options.device, options.dtype)  # ModelMixin's own warns about any dtype.
-        return self.eval()
+        self._origin = Origin.read(checkpoint)
+        return self.to(options.device, options.dtype).eval()
 
     @property
     def _tower(self) -> VisionTower:

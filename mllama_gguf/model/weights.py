@@ -1,15 +1,16 @@
-"""Gives a model built on the meta device the tensors of a checkpoint."""
+"""Gives a model built on the meta device the tensors of a checkpoint, and takes them back."""
 
 from collections.abc import Iterator
 
 import torch
 from gguf import GGMLQuantizationType
-from torch import nn
+from torch import Tensor, nn
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import Checkpoint, StoredTensor
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.vision import VisionLayer
+from mllama_gguf.quant.formats import row_length
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_native
 
 
@@ -37,6 +38,22 @@ def misfits(model: nn.Module, checkpoint: Checkpoint) -> Iterator[GGUFError]:
             yield checkpoint.tensor_error(name, f"has the shape {tensors[name].shape}, but the keys imply {shape}")
     for name in sorted(tensors.keys() - shapes.keys()):
         yield checkpoint.tensor_error(name, "has no place in the model")
+
+
+def stored_tensors(model: nn.Module) -> dict[str, StoredTensor]:
+    """The way back from `assign_weights`. Each tensor is brought to the CPU only when it is read."""
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(f"Cannot save {name}, which is offloaded. Save the model before offloading it.")
+        tensors[_file_name(name)] = _stored(parameter.detach(), model.get_submodule(name.rpartition(".")[0]))
+    return tensors
+
+
+def _stored(tensor: Tensor, owner: nn.Module) -> StoredTensor:
+    if isinstance(owner, QuantLinear | QuantEmbedding) and tensor.dtype == torch.uint8:
+        return StoredTensor(lambda: tensor.cpu().flatten(), owner.qtype, (len(tensor), row_length(tensor, owner.qtype)))
+    return StoredTensor.computed(lambda: tensor.to("cpu", torch.float32), tuple(tensor.shape))
 
 
 def assign_weights(model: nn.Module, checkpoint: Checkpoint, kernels: Kernels) -> None:

@@ -44,6 +44,7 @@ class MllamaProcessor:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = Tokenizer(checkpoint.metadata)
+        self._keys = checkpoint.metadata.starting_with("tokenizer.")  # For saving.
         self._template = checkpoint.metadata.get("tokenizer.chat_template", str, "")
         self._config, self._why_blind = VisionConfig.read(checkpoint), checkpoint.why_blind
         self._trained_length = checkpoint.metadata.get(f"{checkpoint.architecture}.context_length", int, 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import tokenizers
 from gguf import TokenType
-from tokenizers import pre_tokenizers
+from tokenizers import AddedToken, decoders, pre_tokenizers, processors
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import Metadata
@@ -65,6 +65,17 @@ class Tokenizer:
         stops = [*map(self.special.get, _STOPS), self.eos_id, self._named(keys, "eot"), self._named(keys, "eom")]
         stops += keys.get_list("tokenizer.ggml.eos_token_ids", int, [])
         self.stop_ids = frozenset(stop for stop in stops if stop is not None)
+
+    def standalone(self, keys: Metadata) -> tokenizers.Tokenizer:
+        """All of this as one of the library's tokenizers, for transformers to wrap. `keys` are those it came from."""
+        bpe = _build(keys, {token: index for index, token in enumerate(self.tokens)}, self._splitting(keys))
+        bpe.decoder = decoders.ByteLevel()
+        bpe.add_tokens([AddedToken(token, normalized=False) for token in self._added])
+        bpe.add_special_tokens([AddedToken(token, normalized=False) for token in self.special])
+        if self.adds_bos and self.bos_id is not None:
+            bos = {"id": "BOS", "ids": [self.bos_id], "tokens": [self.tokens[self.bos_id]]}
+            bpe.post_processor = processors.TemplateProcessing("BOS $A", "BOS $A BOS:1 $B:1", [bos])
+        return bpe
 
     def _splitting(self, keys: Metadata) -> Splitting:
         name = keys.get("tokenizer.ggml.pre", str, "default")

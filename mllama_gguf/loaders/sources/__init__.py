@@ -11,7 +11,7 @@ from mllama_gguf.loaders.sources.hub import HubOptions
 from mllama_gguf.loaders.sources.local import Source
 from mllama_gguf.loaders.sources.names import choose
 
-__all__ = ["HubOptions", "Source", "SourceLike", "in_repository", "resolve"]
+__all__ = ["HubOptions", "Source", "SourceLike", "file_in_repository", "in_repository", "resolve"]
 
 SourceLike = str | os.PathLike[str]
 
@@ -74,10 +74,29 @@ def in_repository(repository: SourceLike, gguf_file: str | None, subfolder: str 
         return folder / (gguf_file or choose([path.name for path in folder.iterdir()], None, str(folder)))
     if not gguf_file and not subfolder:
         return repository
-    if not isinstance(repository, str) or not (hub.is_url(repository) or _REPOSITORY.fullmatch(repository)):
+    if not (address := _address(repository)):
         raise FileNotFoundError(errno.ENOENT, "No such folder. Give a folder, or org/repo on the Hub", str(repository))
-    address = hub.parse_url(repository) if hub.is_url(repository) else hub.parse_name(repository)
-    if address.tag or address.path.lower().endswith(".gguf"):
+    if address.names_a_file:
         raise ValueError(f"{repository} already names a file, so it takes no gguf_file or subfolder.")
-    inside = "/".join(part.strip("/") for part in (address.path, subfolder, gguf_file) if part)
+    inside = address.joined(subfolder, gguf_file)
     return f"hf://models/{address.repo}@{quote(address.revision or 'main', safe='')}/{inside}"
+
+
+def file_in_repository(repository: SourceLike, name: str, subfolder: str | None, options: HubOptions) -> Path | None:
+    """The file `name`, if `repository` is a folder or is on the Hub, and has it."""
+    folder = Path(os.path.expanduser(repository))  # noqa: PTH111
+    if os.path.exists(folder):  # noqa: PTH110
+        return path if (path := folder / (subfolder or "") / name).is_file() else None
+    address = _address(repository)
+    if not address or address.names_a_file or not (hub.is_url(str(repository)) or _is_repository(str(repository))):
+        return None
+    remote, inside = hub.open_repository(address, options), address.joined(subfolder, name)
+    return remote.download(inside).path if inside in remote.names else None
+
+
+def _address(repository: SourceLike) -> hub.Address | None:
+    if not isinstance(repository, str) or _OLLAMA_PAGE.fullmatch(repository):
+        return None
+    if hub.is_url(repository):
+        return hub.parse_url(repository)
+    return hub.parse_name(repository) if _REPOSITORY.fullmatch(repository) else None

@@ -40,6 +40,13 @@ class Address:
     path: str = ""  # Of a file or a folder.
     tag: str | None = None  # A quantization.
 
+    @property
+    def names_a_file(self) -> bool:
+        return bool(self.tag) or self.path.lower().endswith(".gguf")
+
+    def joined(self, *parts: str | None) -> str:
+        return "/".join(part.strip("/") for part in (self.path, *parts) if part)
+
 
 def is_url(source: str) -> bool:
     return bool(_URL.match(source))
@@ -177,15 +184,17 @@ class HubFile(Source):
         ]
 
 
+def open_repository(address: Address, options: HubOptions) -> Repository:
+    # A copied URL nearly always says "main", which gives way to `revision=`.
+    if options.revision and address.revision not in (None, "main", options.revision):
+        raise ValueError(f"The URL has the revision {address.revision}, but revision={options.revision!r}. Give one.")
+    return Repository(address.repo, replace(options, revision=options.revision or address.revision))
+
+
 def fetch(address: Address, options: HubOptions, *, projector: bool) -> HubFile:
     """Download the file at `address`, or the one that is meant of those under it."""
-    # `revision=` is about the model. A copied URL nearly always says "main", which gives way to it.
-    revision = address.revision
-    if options.revision and not projector:
-        if revision not in (None, "main", options.revision):
-            raise ValueError(f"The URL has the revision {revision}, but revision={options.revision!r}. Give one.")
-        revision = options.revision
-    repository = Repository(address.repo, replace(options, revision=revision))
+    # `revision=` is about the model.
+    repository = open_repository(address, replace(options, revision=None) if projector else options)
     if address.path.lower().endswith(".gguf"):
         return repository.download(address.path)
 

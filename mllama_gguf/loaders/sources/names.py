@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+SAVED = "diffusion_pytorch_model"  # The stem of what `save_pretrained` writes.
+
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE | re.ASCII)
 _PROJECTOR = re.compile(r"mmproj|projector", re.IGNORECASE)
 _QUANTIZATION = re.compile(
@@ -81,6 +83,8 @@ def _quantization(name: str) -> str:
 
 
 def _model_rank(name: str) -> _Rank:
+    if _SHARD.sub("", PurePosixPath(name).name) == f"{SAVED}.gguf":
+        return -1, 0, ""
     label = _quantization(name)
     kind, _, ending = label.partition("_")
     return _place(re.sub(r"\D", "", kind), _BITS), _place(ending, _ENDINGS), label

@@ -1,0 +1,100 @@
+"""`make_compilable`: every check first, and then the changes."""
+
+from typing import Any, TypeVar
+
+import diffusers
+from diffusers.hooks.group_offloading import _is_group_offload_enabled
+from packaging.version import Version
+from torch import nn
+
+from mllama_gguf.diffusion import hidream
+from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_theirs
+from mllama_gguf.diffusion.patching import TESTED_DIFFUSERS, InstanceMethod, misfit
+from mllama_gguf.errors import warn_once
+from mllama_gguf.model.compiling import room_for_variants
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels, use_native
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
+    """Make a model that diffusers loaded from GGUF compile whole, in place, and return it.
+
+    Its GGUF layers become ours, over the same packed bytes. HiDream also loses its own graph breaks, and gains
+    `compile_repeated_blocks`. No class and no other instance changes. Calling it again only sets `kernels`.
+
+    Args:
+        model: Such as `pipe.transformer`, with or without LoRA, before sequential or group offloading is enabled.
+        kernels: "auto" uses the fast kernels on a CPU, which round activations to 8 bits.
+            "torch" uses only plain operators, and rounds nothing.
+
+    Raises:
+        RuntimeError: The installed diffusers is one that this does not fit. The model is left as it was.
+    """
+    check_kernels(kernels)
+    inner: Any = getattr(model, "_orig_mod", model)  # Of a compiled one.
+    if not isinstance(inner, diffusers.ModelMixin):
+        raise TypeError(f"Expected a diffusers model, such as pipe.transformer, got {type(inner).__name__}.")
+    if Version(diffusers.__version__).release < Version(TESTED_DIFFUSERS).release:
+        raise misfit("it is too old")
+    if is_hidream := isinstance(inner, diffusers.HiDreamImageTransformer2DModel):
+        hidream.check(inner)
+    packed = _packed_modules(inner)
+
+    if packed:
+        config = inner.hf_quantizer.quantization_config
+        adopt(inner, kernels, inner.hf_quantizer.compute_dtype)
+        inner.hf_quantizer = Quantizer(config)
+        inner.is_quantized = False  # It only forbids `.to(dtype)`, and so `from_pipe`, which our layers allow.
+        if hasattr(inner, "fuse_lora"):
+            inner.fuse_lora = InstanceMethod(_fuse_lora, inner)
+    if is_hidream:
+        hidream.remove_breaks(inner)
+    elif not any(isinstance(module, QuantLinear) for module in inner.modules()):
+        warn_once(f"make_compilable found no GGUF layer to change in this {type(inner).__name__}.")
+        return model
+    inner.compile_repeated_blocks = InstanceMethod(_compile_repeated_blocks, inner)
+    for layer in inner.modules():
+        if isinstance(layer, AdoptedLinear):
+            layer.native = use_native(kernels, layer.qtype)
+    return model
+
+
+def _packed_modules(model: Any) -> list[nn.Module]:
+    """Those that hold diffusers' packed tensors, or an error if they cannot be replaced."""
+    packed = []
+    for path, module in model.named_modules():
+        tensors = list(filter(is_theirs, [*module.parameters(recurse=False), *module.buffers(recurse=False)]))
+        if type(module).__name__ == "GGUFLinear" and not tensors and not module.weight.is_floating_point():
+            raise misfit(f"the packed weight of {path} is a {type(module.weight).__name__}, not a GGUFParameter")
+        if not all(hasattr(tensor, "quant_type") and hasattr(tensor, "as_tensor") for tensor in tensors):
+            raise misfit("its GGUFParameter has no quant_type or no as_tensor")
+        if tensors:
+            packed.append(module)
+    # These hooks hold on to the layers and parameters that would be replaced.
+    hooked = any("forward" in vars(module) for module in packed if module is not model)
+    if hooked or (packed and _is_group_offload_enabled(model)):
+        raise ValueError("Call make_compilable before enabling sequential or group offloading, or layerwise casting.")
+    if packed and not hasattr(getattr(model, "hf_quantizer", None), "compute_dtype"):
+        raise misfit("the model has no hf_quantizer.compute_dtype, as one loaded with a GGUFQuantizationConfig should")
+    return packed
+
+
+def _compile_repeated_blocks(model: Any, *args: Any, **kwargs: Any) -> None:
+    """Each mix of weight types is a variant of its block's class, and a file may hold more than dynamo allows."""
+    type(model).compile_repeated_blocks(model, *args, **kwargs)
+    for block in model.modules():
+        if type(block).__name__ in model._repeated_blocks:
+            block._compiled_call_impl = room_for_variants()(block._compiled_call_impl)
+
+
+def _fuse_lora(model: Any, *args: Any, **kwargs: Any) -> None:
+    """peft would fail at the first packed layer, with the dense ones before it already changed."""
+    for path, module in model.named_modules():
+        if path.endswith(".base_layer") and isinstance(module, QuantLinear | QuantEmbedding):
+            raise ValueError(
+                f"Cannot fuse a LoRA into {path.removesuffix('.base_layer')}, whose weight is packed as "
+                f"{module.qtype.name}: packing the sum again would round much of the LoRA away. It applies unfused, "
+                "and set_adapters sets its scale. To fuse it at full size, call the model's dequantize() first."
+            )
+    type(model).fuse_lora(model, *args, **kwargs)

@@ -1,0 +1,70 @@
+"""HiDream's own graph breaks: it routes tokens in NumPy, and reshapes its output by a tensor's values."""
+
+from typing import Any
+
+import torch
+from diffusers.models.transformers import transformer_hidream_image as stock
+from torch import Tensor, nn
+
+from mllama_gguf.diffusion.patching import InstanceMethod, expect_method, misfit
+from mllama_gguf.diffusion.routing import route
+
+_MIXTURE = "MOEFeedForwardSwiGLU"
+_BLOCKS = ["HiDreamImageTransformerBlock", "HiDreamImageSingleTransformerBlock"]
+
+
+@torch.no_grad()
+def _moe_infer(mixture: Any, x: Tensor, flat_expert_indices: Tensor, flat_expert_weights: Tensor) -> Tensor:
+    """Each expert is called as a module, on its own tokens alone, so adapters and offload hooks apply."""
+    out = torch.zeros_like(x)
+    for expert, places in zip(mixture.experts, route(flat_expert_indices, len(mixture.experts)), strict=True):
+        tokens = places // mixture.num_activated_experts
+        out.index_add_(0, tokens, expert(x[tokens]).mul_(flat_expert_weights[places]).to(out.dtype))
+    return out
+
+
+def _patchify(model: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor | None, list[tuple[int, int]], Tensor]:
+    """diffusers' own, with the sizes as numbers. `unpatchify` takes those too."""
+    patches, masks, _, ids = type(model).patchify(model, hidden_states)
+    batch, _, height, width = hidden_states.shape
+    size = model.config.patch_size
+    return patches, masks, [(height // size, width // size)] * batch, ids
+
+
+def check(model: nn.Module) -> None:
+    """Raise unless the methods that we replace do what ours do."""
+    for name in _MIXTURE, *_BLOCKS:
+        if not hasattr(stock, name):
+            raise misfit(f"it has no {name}")
+    mixture_class = getattr(stock, _MIXTURE)
+    expect_method(mixture_class, "moe_infer", "x", "flat_expert_indices", "flat_expert_weights")
+    expect_method(type(model), "patchify", "hidden_states")
+    expect_method(type(model), "unpatchify", "x", "img_sizes", "is_training")
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+            _compare_routing(mixture_class(8, 8, 4, 2).float().eval())
+            _compare_patches(model)
+    except Exception as error:  # Code that we do not know can fail in any way.
+        raise misfit(f"its HiDream routes tokens or cuts patches in another way ({error})") from error
+
+
+def _compare_routing(mixture: Any) -> None:
+    x = torch.randn(2, 9, 8, dtype=torch.float32)
+    want = mixture(x)
+    mixture.moe_infer = InstanceMethod(_moe_infer, mixture)
+    torch.testing.assert_close(mixture(x), want, rtol=1e-2, atol=1e-3, msg="the experts' outputs differ")
+
+
+def _compare_patches(model: Any) -> None:
+    size = model.config.patch_size
+    latents = torch.randn(2, 1, size, 2 * size)
+    patches, _, sizes, _ = _patchify(model, latents)
+    torch.testing.assert_close(model.unpatchify(patches, sizes, False), latents, msg="the patches differ")
+
+
+def remove_breaks(model: Any) -> None:
+    model.patchify = InstanceMethod(_patchify, model)
+    model._repeated_blocks = model._repeated_blocks or list(_BLOCKS)
+    for module in model.modules():
+        if isinstance(module, getattr(stock, _MIXTURE)):
+            module.moe_infer = InstanceMethod(_moe_infer, module)

@@ -1,0 +1,116 @@
+"""Our layers in place of diffusers' GGUF ones, over the same bytes."""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+from diffusers.quantizers.gguf import GGUFQuantizer
+from gguf import GGMLQuantizationType
+from torch import Tensor, nn
+
+from mllama_gguf.quant.formats import dequantize, row_length
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear
+
+
+class _Marker(nn.Parameter):
+    """Tells Flux's LoRA loader that a weight is packed. It has no `__torch_function__`, so it traces like any other.
+
+    The loader goes by the class's name, and uses only what is here. Each format has a subclass, since copying and
+    offloading rebuild a parameter from its class and drop its attributes.
+    """
+
+    quant_type: ClassVar[GGMLQuantizationType]
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> "_Marker":
+        return Tensor._make_subclass(cls, data, requires_grad)  # Parameter's own refuses a marker as `data`.
+
+    @property
+    def quant_shape(self) -> tuple[int, int]:
+        return len(self), row_length(self, self.quant_type)
+
+    def as_tensor(self) -> Tensor:
+        return self.data
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        moved = super().to(*args, **kwargs)
+        return moved if moved is self or moved.dtype != self.dtype else _marked(moved, self.quant_type)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _marked, (self.data, self.quant_type)
+
+
+@functools.cache
+def _marker_class(qtype: GGMLQuantizationType) -> type[_Marker]:
+    return type("GGUFParameter", (_Marker,), {"quant_type": qtype})
+
+
+def _marked(packed: Tensor, qtype: GGMLQuantizationType) -> _Marker:
+    return _marker_class(qtype)(packed)
+
+
+class AdoptedLinear(QuantLinear):
+    """A `QuantLinear` with what the LoRA loaders of diffusers and peft look for."""
+
+    dtype_marker: Tensor
+
+    def __init__(
+        self, packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
+    ) -> None:
+        super().__init__(packed, qtype, bias, kernels)
+        self.weight = _marked(packed, qtype)
+        self.register_buffer("dtype_marker", packed.new_empty(0, dtype=dtype), persistent=False)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The type that peft gives to an adapter."""
+        return self.dtype_marker.dtype
+
+
+def is_theirs(tensor: Tensor | None) -> bool:
+    """Whether it is diffusers' packed tensor, whose `__torch_function__` is what dynamo cannot trace."""
+    return type(tensor).__name__ == "GGUFParameter" and not isinstance(tensor, _Marker)
+
+
+def _bytes(tensor: Any) -> Tensor:
+    return tensor.as_tensor().detach()
+
+
+def adopt(model: nn.Module, kernels: Kernels, dtype: torch.dtype) -> None:
+    """Packed matrices get our layers. Other packed tensors, such as BF16 norms and routers, are small and expand."""
+    for module in list(model.modules()):
+        has_layer = isinstance(module, nn.Linear) or type(module) is nn.Embedding
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if is_theirs(tensor) and not (has_layer and name == "weight"):
+                values = dequantize(_bytes(tensor), tensor.quant_type, dtype)  # type: ignore[attr-defined]
+                setattr(module, name, nn.Parameter(values, False) if name in module._parameters else values)
+
+    for path, module in list(model.named_modules()):
+        weight: Any = module._parameters.get("weight")
+        if is_theirs(weight) and isinstance(module, nn.Linear):
+            _replace(model, path, AdoptedLinear(_bytes(weight), weight.quant_type, module.bias, kernels, dtype))
+        elif is_theirs(weight):
+            _replace(model, path, QuantEmbedding(_bytes(weight), weight.quant_type).to(dtype))
+
+
+def _replace(model: nn.Module, path: str, layer: nn.Module) -> None:
+    old = model.get_submodule(path)
+    vars(layer).update({name: value for name, value in vars(old).items() if "_hooks" in name})
+    model.set_submodule(path, layer.train(old.training))
+
+
+class Quantizer(GGUFQuantizer):
+    """Keeps `model.dequantize()` working: diffusers' own would pass over our layers."""
+
+    def _dequantize(self, model: nn.Module) -> nn.Module:
+        for path, module in list(model.named_modules()):
+            dense: nn.Module
+            if isinstance(module, AdoptedLinear):
+                dense = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+                dense.bias = module.bias
+            elif isinstance(module, QuantEmbedding):
+                dense = nn.Embedding(module.num_embeddings, module.embedding_dim, device="meta")
+            else:
+                continue
+            dense.weight = nn.Parameter(dequantize(module.weight, module.qtype, module.dtype_marker.dtype), False)
+            _replace(model, path, dense)
+        return model

@@ -1,0 +1,18 @@
+"""Sorts tokens by the expert that they chose, as one operator that compiles with no graph break."""
+
+import torch
+from torch import Tensor
+
+
+@torch.library.custom_op("mllama_gguf::route", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def route(choices: Tensor, experts: int) -> list[Tensor]:
+    """For each expert, the places in the flat `choices` that name it. On a GPU it waits once for the counts."""
+    counts = (choices[:, None] == torch.arange(experts, device=choices.device)).sum(0)
+    return [places.clone() for places in choices.argsort(stable=True).split(counts.tolist())]
+
+
+@route.register_fake
+def _(choices: Tensor, experts: int) -> list[Tensor]:
+    # `new_dynamic_size`, like `nonzero`, breaks the graph unless the user passed `fullgraph=True`.
+    shape_env = torch.library.get_ctx()._shape_env
+    return [choices.new_empty(torch._library.fake_impl.allocate_size(shape_env)) for _ in range(experts)]

@@ -1,0 +1,65 @@
+"""The `model_index.json` of a saved pipeline.
+
+We read it ourselves: diffusers' download refuses components from other packages. No module that it names is imported.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import diffusers
+
+from mllama_gguf.errors import GGUFError
+from mllama_gguf.loaders.sources import HubOptions, SourceLike, file_in_repository
+
+NAME, MODEL_FOLDER = "model_index.json", "model"
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 24
+_CLASS, _VERSION_KEY = "MllamaPipeline", "_mllama_gguf_format_version"
+
+
+@dataclass(frozen=True)
+class Index:
+    max_length: int
+    defaults: Mapping[str, Any]
+
+    def text(self) -> str:
+        fields = {
+            "_class_name": _CLASS,
+            "_diffusers_version": diffusers.__version__,
+            _VERSION_KEY: FORMAT_VERSION,
+            # The package's own name, so that its modules are free to move.
+            "model": ["mllama_gguf", "MllamaModel"],
+            "processor": ["mllama_gguf", "MllamaProcessor"],
+            "max_length": int(self.max_length),
+            "defaults": dict(self.defaults),
+        }
+        return json.dumps(fields, indent=2) + "\n"
+
+    @classmethod
+    def find(cls, repository: SourceLike, subfolder: str | None, options: HubOptions) -> Self | None:
+        """None if the folder or repository is not a pipeline that we saved."""
+        path = file_in_repository(repository, NAME, subfolder, options)
+        return None if path is None else cls._read(path)
+
+    @classmethod
+    def _read(cls, path: Path) -> Self | None:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES)
+        if _VERSION_KEY.encode() not in data:  # Another pipeline's, which may lie beside a GGUF file.
+            return None
+        try:
+            fields = json.loads(data)
+            version = fields[_VERSION_KEY]
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise GGUFError(f"{path} is damaged, or over {MAX_BYTES >> 20} MiB: {error}.") from None
+        if version != FORMAT_VERSION:
+            raise GGUFError(
+                f"{path}: it was saved in format {version!r:.40}, and this release reads {FORMAT_VERSION}. "
+                "Upgrade mllama-gguf."
+            )
+        if type(fields.get("max_length")) is not int or not isinstance(fields.get("defaults"), dict):
+            raise GGUFError(f"{path} is damaged: it needs a number for max_length, and an object for defaults.")
+        return cls(fields["max_length"], fields["defaults"])

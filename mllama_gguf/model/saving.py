@@ -1,0 +1,124 @@
+"""Saves a model's weights as they stand, still packed, and all or nothing."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+import torch
+from accelerate.utils import convert_file_size_to_int
+from torch import nn
+
+from mllama_gguf.loaders import Checkpoint, StoredTensor, saved
+from mllama_gguf.loaders.sources.names import SAVED
+from mllama_gguf.model.weights import stored_tensors
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a checkpoint says of a model, apart from the weights and the tokenizer."""
+
+    keys: Mapping[str, Any]
+    rope_divisors: list[float] | None
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        wanted = "general.architecture", "general.name", "general.license", f"{checkpoint.architecture}."
+        keys = checkpoint.metadata.starting_with(*wanted)
+        if checkpoint.vision:
+            keys |= checkpoint.vision.metadata.starting_with("mllama.vision.")
+        divisors = checkpoint.tensors.get("rope_freqs.weight")
+        return cls(keys, divisors.floats().tolist() if divisors else None)
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    """The keywords of diffusers' `save_pretrained`."""
+
+    safe_serialization: bool = True  # Nothing is ever pickled.
+    variant: str | None = None
+    max_shard_size: int | str | None = None
+    is_main_process: bool = True
+    push_to_hub: bool = False
+    repo_id: str | None = None
+    private: bool | None = None
+    token: str | bool | None = None
+    commit_message: str | None = None
+    create_pr: bool = False
+
+    def __post_init__(self) -> None:
+        if self.variant is not None:
+            raise ValueError("Packed weights have no variants. Save each quantization in a folder of its own.")
+        if self.shard_bytes < 1:
+            raise ValueError(f"max_shard_size must be positive, got {self.max_shard_size!r}.")
+
+    @property
+    def shard_bytes(self) -> int:
+        return convert_file_size_to_int("20GB" if self.max_shard_size is None else self.max_shard_size)
+
+
+def save(
+    model: nn.Module,
+    origin: Origin | None,
+    tokenizer_keys: Mapping[str, Any],
+    directory: str | os.PathLike[str],
+    options: SaveOptions,
+    *,
+    subfolder: str = "",
+    texts: Mapping[str, str] | None = None,
+    check: Callable[[Path], object],
+) -> None:
+    """Write the weights under `subfolder`, and `texts` by their names. Nothing is kept if `check` raises."""
+    if origin is None:
+        raise ValueError("Only a model that was loaded from a GGUF file can be saved.")
+    tensors = stored_tensors(model)
+    if divisors := origin.rope_divisors:
+        values = torch.tensor(divisors, dtype=torch.float32, device="cpu")
+        tensors["rope_freqs.weight"] = StoredTensor.computed(lambda: values, (len(divisors),))
+    if not options.is_main_process:
+        return
+
+    root = Path(directory).expanduser()
+    with _staging(root) as stage:
+        shards = saved.write(stage, {**origin.keys, **tokenizer_keys}, tensors, options.shard_bytes)
+        check(shards[0])
+        moves = {shard: root / subfolder / shard.name for shard in shards}
+        for name, text in (texts or {}).items():
+            (stage / name).write_text(text, encoding="utf-8")
+            moves[stage / name] = root / name
+        # Renaming leaves an old file whole for any model that maps it, this one included.
+        (root / subfolder).mkdir(exist_ok=True)
+        for source, target in moves.items():
+            source.replace(target)
+    for path in (root / subfolder).iterdir():
+        if saved.is_saved_file(path.name) and path not in moves.values():
+            path.unlink()
+    if options.push_to_hub:
+        _push(root, [path.relative_to(root).as_posix() for path in moves.values()], subfolder, options)
+
+
+@contextmanager
+def _staging(root: Path) -> Iterator[Path]:
+    """A hidden folder inside `root`, and so on its file system."""
+    if root.exists() and not root.is_dir():
+        raise NotADirectoryError(f"save_pretrained writes a folder, and {root} is a file.")
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=root) as stage:
+        yield Path(stage)
+
+
+def _push(root: Path, names: list[str], subfolder: str, options: SaveOptions) -> None:
+    api = huggingface_hub.HfApi(token=options.token)
+    repo = api.create_repo(options.repo_id or root.resolve().name, private=options.private, exist_ok=True)
+    api.upload_folder(
+        repo_id=repo.repo_id,
+        folder_path=root,
+        allow_patterns=names,
+        delete_patterns=Path(subfolder, f"{SAVED}*.gguf").as_posix(),
+        commit_message=options.commit_message,
+        create_pr=options.create_pr,
+    )
