@@ -15,7 +15,7 @@ from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf import make_compilable
 from mllama_gguf.quant import QuantEmbedding, QuantLinear
-from support import diffusion
+from support import diffusion, relative_error
 from support.blocks import random_matrix
 from support.diffusion import TOLERANCE, error, inputs
 
@@ -61,6 +61,15 @@ def test_bfloat16(stock, name):
         ours = model(**given).sample
         assert ours.dtype == torch.bfloat16
         assert (ours - exact).norm() < 1.5 * (theirs - exact).norm()
+
+
+@each_model
+def test_with_stronger_layers_rounding_costs_no_more_than_bfloat16(name, tmp_path):
+    file, given = diffusion.make(name, tmp_path, gain=1), inputs(name, batch=2, height=4, width=12)
+    reference, narrow = diffusion.load(name, file), diffusion.load(name, file, torch.bfloat16)
+    in_bfloat16 = relative_error(narrow(**inputs(name, 2, 4, 12, torch.bfloat16)).sample, reference(**given).sample)
+    assert error(make_compilable(diffusion.load(name, file)), reference, given) < in_bfloat16
+    assert error(make_compilable(diffusion.load(name, file), "torch"), reference, given) < TOLERANCE
 
 
 def test_the_tolerance_shows_wrong_routing(stock):

@@ -16,6 +16,7 @@ from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.messages import Turn
 from mllama_gguf.processing.prompt import image_spans
 from mllama_gguf.processing.tokenizer import Tokenizer
+from mllama_gguf.text_encoder.tokenizer import make_tokenizer
 from support import picture
 
 
@@ -25,7 +26,7 @@ def meta():
 
 
 @pytest.fixture(scope="module")
-def ours(meta):
+def keys(meta):
     """Meta's vocabulary as a GGUF file holds it: every split of a token into two others is a merge."""
     words = [meta.model.decode_single_token_bytes(index) for index in range(128000)]
     alphabet = bytes_to_unicode()
@@ -44,7 +45,12 @@ def ours(meta):
         "tokenizer.ggml.merges": [f"{tokens[a]} {tokens[b]}" for _, a, b in merges],
         "tokenizer.ggml.eos_token_id": 128009,
     }
-    return Tokenizer(Metadata(Path("llama"), keys))
+    return Metadata(Path("llama"), keys)
+
+
+@pytest.fixture(scope="module")
+def ours(keys):
+    return Tokenizer(keys)
 
 
 def test_every_token_of_the_vocabulary(meta, ours):
@@ -60,6 +66,14 @@ def test_every_token_of_the_vocabulary(meta, ours):
 @example("### It's 12345,  they'LL say:\r\n\n\t #include <|eot_id|><|image|>")
 def test_any_text(meta, ours, text):
     assert ours.encode(text) == meta.encode(text, bos=False, eos=False)
+
+
+def test_the_text_encoders_tokenizer(meta, keys):
+    tokenizer = make_tokenizer(keys)
+    texts = ["### It's 12345,  they'LL say:\r\n\n\t #include <|eot_id|> 日本語🙂", ""]
+    texts += [meta.decode(list(range(start, 128000, 1999))) for start in range(99)]
+    assert tokenizer(texts).input_ids == [meta.encode(text, bos=True, eos=False) for text in texts]
+    assert tokenizer("", padding="max_length", max_length=3).input_ids == [128000, 128009, 128009]
 
 
 def test_stop_tokens_are_found_by_name(meta, ours):
