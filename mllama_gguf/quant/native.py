@@ -12,6 +12,7 @@ from mllama_gguf.quant.formats import dequantize, row_length
 _FLOATS = GGMLQuantizationType.F16, GGMLQuantizationType.BF16
 _FEW_TOKENS = 32  # Up to here, expanding floats for torch's matmul costs more than it can gain.
 _SLICE = 1 << 22  # Weights expanded at a time.
+_WIDENED_TOKENS = 512  # At a time, so that the float32 copies of 16-bit activations stay small.
 _TYPES = {qtype.value: qtype for qtype in GGMLQuantizationType}
 
 
@@ -51,18 +52,28 @@ def _multiply_by_slices(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> N
         torch.mm(x, weights.T, out=out[:, start : start + step])
 
 
+def _multiply(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> None:
+    """Contiguous float32 `x` `[tokens, length]`, into `out` `[tokens, rows]`."""
+    if len(x) > _FEW_TOKENS and qtype in _FLOATS and not library.multiplies_floats_best():
+        _multiply_by_slices(x, packed, qtype, out)
+    elif len(x):
+        library.run("mllama_linear", qtype, packed, x, out, len(packed), x.shape[1], len(x))
+
+
 @torch.library.custom_op("mllama_gguf::linear", mutates_args=(), device_types="cpu")
 def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
     """`x @ dequantize(packed).T`. For a block format, `x` is first rounded to 8 bits."""
     rows, length = _check(x, packed, qtype)
-    wide, packed = x.float().contiguous(), packed.contiguous()
-    tokens = x.numel() // length
-    out = wide.new_empty((*x.shape[:-1], rows))
-    if tokens > _FEW_TOKENS and qtype in _FLOATS and not library.multiplies_floats_best():
-        _multiply_by_slices(wide.view(tokens, length), packed, qtype, out.view(tokens, rows))
-    elif tokens:
-        library.run("mllama_linear", qtype, packed, wide, out, rows, length, tokens)
-    return out if wide is x else out.to(x.dtype)
+    out, packed = x.new_empty((*x.shape[:-1], rows)), packed.contiguous()
+    tokens, results = x.reshape(-1, length), out.view(-1, rows)
+    if x.dtype == torch.float32:
+        _multiply(tokens.contiguous(), packed, qtype, results)
+        return out
+    for part, result in zip(tokens.split(_WIDENED_TOKENS), results.split(_WIDENED_TOKENS), strict=True):
+        wide = torch.empty_like(result, dtype=torch.float32)
+        _multiply(part.float().contiguous(), packed, qtype, wide)
+        result.copy_(wide)
+    return out
 
 
 @linear.register_fake

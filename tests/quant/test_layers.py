@@ -72,3 +72,12 @@ def test_bad_arguments_are_named():
         QuantLinear(packed, Q.Q8_0)(torch.zeros(1, 32))
     with pytest.raises(ValueError, match="bytes per row"):
         QuantEmbedding(packed[0], Q.Q8_0)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 1100])
+def test_16_bit_activations_give_the_float32_result_rounded(tokens):
+    layer, x = (
+        QuantLinear(random_matrix(Q.Q4_K, 5, 256)[0], Q.Q4_K),
+        torch.randn(256, tokens, 1).bfloat16().permute(2, 1, 0),
+    )
+    assert torch.equal(layer(x), layer(x.float()).bfloat16())
