@@ -75,7 +75,12 @@ class MllamaPipeline(DiffusionPipeline):
             GGUFError: The file is damaged, or is not a supported model.
             FileNotFoundError: The source names nothing. Other failures to get a file are `OSError`s too.
         """
-        return cls._load(source, LoadOptions.parse(**options), max_length)
+        check_count("max_length", max_length)
+        chosen = LoadOptions.parse(**options)
+        checkpoint = load_checkpoint(source, chosen.files)
+        # Every check comes before the weights are read.
+        model, processor = MllamaModel._fitting(checkpoint), MllamaProcessor(checkpoint)
+        return cls(model._fill(checkpoint, chosen), processor, max_length, usable(checkpoint.defaults))
 
     @classmethod
     def from_pretrained(
@@ -94,34 +99,23 @@ class MllamaPipeline(DiffusionPipeline):
         A `model` or `processor` is used in place of the stored one. `max_length` is by default the saved one, or
         8192. The other keywords are those of `from_single_file`.
         """
-        chosen, repository = LoadOptions.parse(**options), pretrained_model_name_or_path
-        saved = None if gguf_file else index.Index.find(repository, subfolder, chosen.files.hub)
+        files, repository = LoadOptions.parse(**options).files, pretrained_model_name_or_path
+        saved = None if gguf_file else index.Index.find(repository, subfolder, files.hub)
         if saved:
             subfolder = posixpath.join(subfolder or "", index.MODEL_FOLDER)
         if max_length is None:
             max_length = saved.max_length if saved else MAX_LENGTH
         source = in_repository(repository, gguf_file, subfolder)
-        return cls._load(source, chosen, max_length, saved.defaults if saved else None, model, processor)
-
-    @classmethod
-    def _load(
-        cls,
-        source: SourceLike,
-        options: LoadOptions,
-        max_length: int,
-        defaults: Mapping[str, Any] | None = None,
-        model: MllamaModel | None = None,
-        processor: MllamaProcessor | None = None,
-    ) -> Self:
-        check_count("max_length", max_length)
-        checkpoint = load_checkpoint(source, options.files)
-        # Every check comes before the weights are read.
-        empty = MllamaModel._fitting(checkpoint)
-        if processor is None:
-            processor = MllamaProcessor(checkpoint)
         if model is None:
-            model = empty._fill(checkpoint, options)
-        return cls(model, processor, max_length, usable(checkpoint.defaults if defaults is None else defaults))
+            pipe = cls.from_single_file(source, max_length=max_length, **options)
+        else:
+            checkpoint = load_checkpoint(source, files)
+            pipe = cls(model, MllamaProcessor(checkpoint), max_length, usable(checkpoint.defaults))
+        if processor is not None:
+            pipe.processor = processor
+        if saved:
+            pipe.register_to_config(defaults=usable(saved.defaults))
+        return pipe
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write a folder for `from_pretrained`: the weights as they stand, still packed, and the settings.
@@ -137,13 +131,10 @@ class MllamaPipeline(DiffusionPipeline):
             raise ValueError(f"Cannot save the components {others}. Save them by themselves.")
         model: Any = getattr(self.model, "_orig_mod", self.model)  # Of a compiled one.
         texts = {index.NAME: index.Index(self.config.max_length, self.config.defaults).text()}
+        origin = model._origin and model._origin.with_keys(self.processor._keys, replacing="tokenizer.")
+        chosen, check = SaveOptions.parse(options), model._check_saved
         with self._runner.turn:
-            save(
-                *(model, model._origin, self.processor._keys, save_directory, SaveOptions(**options)),
-                subfolder=index.MODEL_FOLDER,
-                texts=texts,
-                check=model._check_saved,
-            )
+            save(model, origin, save_directory, chosen, subfolder=index.MODEL_FOLDER, texts=texts, check=check)
 
     @classmethod
     def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:

@@ -119,6 +119,12 @@ def test_the_model_alone(pipe, tmp_path):
         torch.testing.assert_close(model.state_dict(), pipe.model.state_dict(), rtol=0, atol=0)
 
 
+def test_saving_the_model_into_its_pipelines_folder_keeps_the_tokenizer(pipe, tmp_path):
+    pipe.save_pretrained(tmp_path)
+    pipe.model.save_pretrained(tmp_path / "model")
+    assert_equal(again(tmp_path, kernels="torch"), pipe)
+
+
 def test_shards_and_saving_over_the_folder_that_is_mapped(load, tmp_path):
     pipe = load(tiny.Q4_K_M)
     pipe.save_pretrained(tmp_path, max_shard_size="300KB")

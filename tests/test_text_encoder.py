@@ -83,6 +83,17 @@ def test_the_tokenizer_adds_a_bos_where_the_model_expects_one(made, tmp_path):
     assert tokenizer("").input_ids == [1]
 
 
+def test_a_saved_encoder_is_a_source_only_for_an_encoder(made, load, tmp_path):
+    encoder, tokenizer = load_text_encoder(made[0], device="cpu")
+    encoder.save_pretrained(tmp_path)
+    (file,) = tmp_path.iterdir()
+    other, other_tokenizer = load_text_encoder(file, device="cpu")
+    given = [each(PROMPTS, padding=True, return_tensors="pt") for each in (tokenizer, other_tokenizer)]
+    assert torch.equal(states(encoder, given[0]), states(other, given[1]))
+    with pytest.raises(GGUFError, match="saved text encoder"):
+        load(file)
+
+
 def test_bad_arguments(made):
     with pytest.raises(GGUFError, match="'mllama', and a text encoder needs 'llama'"):
         load_text_encoder(tiny.F16)

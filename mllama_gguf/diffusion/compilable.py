@@ -50,7 +50,7 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
             inner.fuse_lora = InstanceMethod(_fuse_lora, inner)
     if is_hidream:
         hidream.remove_breaks(inner)
-    elif not any(isinstance(module, QuantLinear) for module in inner.modules()):
+    elif not any(isinstance(module, AdoptedLinear) for module in inner.modules()):
         warn_once(f"make_compilable found no GGUF layer to change in this {type(inner).__name__}.")
         return model
     inner.compile_repeated_blocks = InstanceMethod(_compile_repeated_blocks, inner)
@@ -88,13 +88,18 @@ def _compile_repeated_blocks(model: Any, *args: Any, **kwargs: Any) -> None:
             block._compiled_call_impl = room_for_variants()(block._compiled_call_impl)
 
 
-def _fuse_lora(model: Any, *args: Any, **kwargs: Any) -> None:
+def _fuse_lora(
+    model: Any, lora_scale: float = 1.0, safe_fusing: bool = False, adapter_names: list[str] | None = None
+) -> None:
     """peft would fail at the first packed layer, with the dense ones before it already changed."""
-    for path, module in model.named_modules():
-        if path.endswith(".base_layer") and isinstance(module, QuantLinear | QuantEmbedding):
+    for path, wrapper in model.named_modules():
+        module = wrapper._modules.get("base_layer")
+        if not isinstance(module, QuantLinear | QuantEmbedding):
+            continue
+        if set(wrapper._all_available_adapter_names()) & set(adapter_names or wrapper.active_adapters):
             raise ValueError(
-                f"Cannot fuse a LoRA into {path.removesuffix('.base_layer')}, whose weight is packed as "
+                f"Cannot fuse a LoRA into {path}, whose weight is packed as "
                 f"{module.qtype.name}: packing the sum again would round much of the LoRA away. It applies unfused, "
                 "and set_adapters sets its scale. To fuse it at full size, call the model's dequantize() first."
             )
-    type(model).fuse_lora(model, *args, **kwargs)
+    type(model).fuse_lora(model, lora_scale, safe_fusing, adapter_names)

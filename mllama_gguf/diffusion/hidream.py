@@ -1,6 +1,6 @@
 """HiDream's own graph breaks: it routes tokens in NumPy, and reshapes its output by a tensor's values."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers.models.transformers import transformer_hidream_image as stock
@@ -23,12 +23,26 @@ def _moe_infer(mixture: Any, x: Tensor, flat_expert_indices: Tensor, flat_expert
     return out
 
 
-def _patchify(model: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor | None, list[tuple[int, int]], Tensor]:
-    """diffusers' own, with the sizes as numbers. `unpatchify` takes those too."""
+class _Grid(NamedTuple):
+    """The patches of every picture in a batch. A list with an entry for each would fix the batch's size."""
+
+    rows: int
+    columns: int
+
+
+def _patchify(model: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor | None, _Grid, Tensor]:
+    """diffusers' own, with the sizes as numbers."""
     patches, masks, _, ids = type(model).patchify(model, hidden_states)
-    batch, _, height, width = hidden_states.shape
     size = model.config.patch_size
-    return patches, masks, [(height // size, width // size)] * batch, ids
+    return patches, masks, _Grid(hidden_states.shape[2] // size, hidden_states.shape[3] // size), ids
+
+
+def _unpatchify(model: Any, x: Tensor, img_sizes: Any, is_training: bool) -> Tensor:
+    if not isinstance(img_sizes, _Grid) or (is_training and not model.config.force_inference_output):
+        return type(model).unpatchify(model, x, img_sizes, is_training)
+    (rows, columns), size = img_sizes, model.config.patch_size
+    patches = x[:, : rows * columns].reshape(x.shape[0], rows, columns, size, size, -1)
+    return patches.permute(0, 5, 1, 3, 2, 4).reshape(x.shape[0], -1, rows * size, columns * size)
 
 
 def check(model: nn.Module) -> None:
@@ -57,13 +71,13 @@ def _compare_routing(mixture: Any) -> None:
 
 def _compare_patches(model: Any) -> None:
     size = model.config.patch_size
-    latents = torch.randn(2, 1, size, 2 * size)
-    patches, _, sizes, _ = _patchify(model, latents)
-    torch.testing.assert_close(model.unpatchify(patches, sizes, False), latents, msg="the patches differ")
+    patches, _, grid, _ = _patchify(model, torch.randn(2, 3, size, 2 * size))
+    want = type(model).unpatchify(model, patches, [tuple(grid)] * 2, False)
+    torch.testing.assert_close(_unpatchify(model, patches, grid, False), want, msg="the patches differ")
 
 
 def remove_breaks(model: Any) -> None:
-    model.patchify = InstanceMethod(_patchify, model)
+    model.patchify, model.unpatchify = InstanceMethod(_patchify, model), InstanceMethod(_unpatchify, model)
     model._repeated_blocks = model._repeated_blocks or list(_BLOCKS)
     for module in model.modules():
         if isinstance(module, getattr(stock, _MIXTURE)):

@@ -1,7 +1,8 @@
 """Our layers in place of diffusers' GGUF ones, over the same bytes."""
 
 import functools
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import torch
 from diffusers.quantizers.gguf import GGUFQuantizer
@@ -51,19 +52,18 @@ def _marked(packed: Tensor, qtype: GGMLQuantizationType) -> _Marker:
 class AdoptedLinear(QuantLinear):
     """A `QuantLinear` with what the LoRA loaders of diffusers and peft look for."""
 
-    dtype_marker: Tensor
-
     def __init__(
         self, packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
     ) -> None:
         super().__init__(packed, qtype, bias, kernels)
         self.weight = _marked(packed, qtype)
-        self.register_buffer("dtype_marker", packed.new_empty(0, dtype=dtype), persistent=False)
+        self.compute_dtype = dtype  # peft gives it to an adapter.
 
-    @property
-    def compute_dtype(self) -> torch.dtype:
-        """The type that peft gives to an adapter."""
-        return self.dtype_marker.dtype
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows `.to(dtype)`, but not into the 8-bit types that layerwise casting only stores in."""
+        if (dtype := fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype).itemsize > 1:
+            self.compute_dtype = dtype
+        return super()._apply(fn, recurse)
 
 
 def is_theirs(tensor: Tensor | None) -> bool:
@@ -106,11 +106,12 @@ class Quantizer(GGUFQuantizer):
             dense: nn.Module
             if isinstance(module, AdoptedLinear):
                 dense = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-                dense.bias = module.bias
+                dense.bias, dtype = module.bias, module.compute_dtype
             elif isinstance(module, QuantEmbedding):
                 dense = nn.Embedding(module.num_embeddings, module.embedding_dim, device="meta")
+                dtype = module.dtype_marker.dtype
             else:
                 continue
-            dense.weight = nn.Parameter(dequantize(module.weight, module.qtype, module.dtype_marker.dtype), False)
+            dense.weight = nn.Parameter(dequantize(module.weight, module.qtype, dtype), False)
             _replace(model, path, dense)
         return model

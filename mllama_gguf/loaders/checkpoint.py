@@ -47,7 +47,7 @@ class Checkpoint:
         return file.metadata.error(f"the tensor {self.layout.stored_name(name)} {cause}")
 
 
-def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, text_only: bool = False) -> Checkpoint:
+def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, encoder: bool = False) -> Checkpoint:
     """Fetch what is not here, and read the headers. The weights are left for whoever asks for them."""
     options = options or FileOptions()
     settled = parse_layout(options.layout)
@@ -68,7 +68,9 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, t
         warn_once(f"{keys.path} is a text-only model, to which layout= does not apply.")
     if settled and is_saved:
         raise keys.error("this is a saved model, whose layout was settled before it was saved. Leave out layout=")
-    if text_only and architecture != "llama":
+    if keys.values.get(saved.ENCODER_KEY) and not encoder:
+        raise keys.error("this is a saved text encoder, which has no output matrix. Only load_text_encoder takes it")
+    if encoder and architecture != "llama":
         raise keys.error(f"the architecture is {architecture!r:.80}, and a text encoder needs 'llama'")
     if architecture not in ARCHITECTURES:
         raise keys.error(f"the architecture is {architecture!r:.80}, and only 'mllama' and 'llama' are supported")

@@ -20,6 +20,7 @@ from mllama_gguf.loaders.tensors import StoredTensor
 FORMAT_VERSION = 1
 ARCHITECTURE = "mllama-gguf"
 VERSION_KEY, _ARCHITECTURE_KEY = "mllama-gguf.format_version", "mllama-gguf.architecture"
+ENCODER_KEY = "mllama-gguf.encoder"  # True if the output matrix was left out.
 _WIDEST = {int: GGUFValueType.INT64, float: GGUFValueType.FLOAT64}
 
 

@@ -74,7 +74,7 @@ class MllamaModel(ModelMixin, ConfigMixin):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
-        save(self, self._origin, {}, save_directory, SaveOptions(**options), check=self._check_saved)
+        save(self, self._origin, save_directory, SaveOptions.parse(options), check=self._check_saved)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """A dtype changes the compute type, and never the packed bytes."""
@@ -84,9 +84,9 @@ class MllamaModel(ModelMixin, ConfigMixin):
         return nn.Module.to(self, dtype=dtype)  # ModelMixin's own warns about any dtype.
 
     @classmethod
-    def _check_saved(cls, path: Path) -> None:
+    def _check_saved(cls, path: Path, *, encoder: bool = False) -> None:
         try:
-            cls._fitting(load_checkpoint(path))
+            cls._fitting(load_checkpoint(path, encoder=encoder))
         except GGUFError as error:
             raise ValueError(
                 f"Cannot save a model whose layers were changed, as by an adapter: {str(error).partition(': ')[2]}"

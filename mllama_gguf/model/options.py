@@ -40,7 +40,7 @@ class LoadOptions:
         **unknown: object,
     ) -> Self:
         if unknown:
-            raise TypeError(f"from_single_file() got an unexpected keyword argument {next(iter(unknown))!r}")
+            raise TypeError(f"Loading a GGUF model got an unexpected keyword argument {next(iter(unknown))!r}")
         check_kernels(kernels)
         if dtype and torch_dtype and dtype != torch_dtype:
             raise ValueError(f"dtype={dtype} and torch_dtype={torch_dtype} disagree. Pass one of them.")

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,19 +20,24 @@ from mllama_gguf.model.weights import stored_tensors
 
 @dataclass(frozen=True)
 class Origin:
-    """What a checkpoint says of a model, apart from the weights and the tokenizer."""
+    """What a checkpoint says of a model, apart from the weights."""
 
     keys: Mapping[str, Any]
     rope_divisors: list[float] | None
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        wanted = "general.architecture", "general.name", "general.license", f"{checkpoint.architecture}."
+        wanted = "general.architecture", "general.name", "general.license", "tokenizer.", f"{checkpoint.architecture}."
         keys = checkpoint.metadata.starting_with(*wanted)
         if checkpoint.vision:
             keys |= checkpoint.vision.metadata.starting_with("mllama.vision.")
         divisors = checkpoint.tensors.get("rope_freqs.weight")
         return cls(keys, divisors.floats().tolist() if divisors else None)
+
+    def with_keys(self, keys: Mapping[str, Any], *, replacing: str) -> Self:
+        """`keys` in place of all that start with `replacing`."""
+        kept = {key: value for key, value in self.keys.items() if not key.startswith(replacing)}
+        return replace(self, keys=kept | dict(keys))
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,12 @@ class SaveOptions:
     commit_message: str | None = None
     create_pr: bool = False
 
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        if unknown := sorted(options.keys() - {field.name for field in fields(cls)}):
+            raise TypeError(f"save_pretrained() got an unexpected keyword argument {unknown[0]!r}")
+        return cls(**options)
+
     def __post_init__(self) -> None:
         if self.variant is not None:
             raise ValueError("Packed weights have no variants. Save each quantization in a folder of its own.")
@@ -64,7 +75,6 @@ class SaveOptions:
 def save(
     model: nn.Module,
     origin: Origin | None,
-    tokenizer_keys: Mapping[str, Any],
     directory: str | os.PathLike[str],
     options: SaveOptions,
     *,
@@ -84,7 +94,7 @@ def save(
 
     root = Path(directory).expanduser()
     with _staging(root) as stage:
-        shards = saved.write(stage, {**origin.keys, **tokenizer_keys}, tensors, options.shard_bytes)
+        shards = saved.write(stage, origin.keys, tensors, options.shard_bytes)
         check(shards[0])
         moves = {shard: root / subfolder / shard.name for shard in shards}
         for name, text in (texts or {}).items():

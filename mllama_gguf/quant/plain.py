@@ -27,9 +27,12 @@ def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
 def _linear_by_slices(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     # Each slice reads all of `x`, so a slice is never the smaller of the two.
     step = max(max(_CPU_SLICE if x.is_cpu else _ACCELERATOR_SLICE, x.numel()) // x.shape[-1], 1)
+    first = F.linear(x, dequantize(packed[:step], qtype, x.dtype))
     if step >= len(packed):
-        return F.linear(x, dequantize(packed, qtype, x.dtype))
-    out = x.new_empty(*x.shape[:-1], len(packed))
-    for start in range(0, len(packed), step):
+        return first
+    out = first.new_empty(*x.shape[:-1], len(packed))
+    out[..., :step] = first
+    del first
+    for start in range(step, len(packed), step):
         out[..., start : start + step] = F.linear(x, dequantize(packed[start : start + step], qtype, x.dtype))
     return out

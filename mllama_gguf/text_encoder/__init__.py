@@ -23,6 +23,6 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
         from mllama_gguf.text_encoder.tokenizer import make_tokenizer
     except ImportError as error:
         raise ImportError("load_text_encoder needs transformers: pip install 'mllama-gguf[diffusion]'") from error
-    checkpoint = load_checkpoint(source, chosen.files, text_only=True)
+    checkpoint = load_checkpoint(source, chosen.files, encoder=True)
     tokenizer = make_tokenizer(checkpoint.metadata)  # Every check comes before the weights are read.
     return LlamaTextEncoder._from_checkpoint(checkpoint, chosen), tokenizer

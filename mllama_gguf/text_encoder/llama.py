@@ -5,6 +5,7 @@ base class. So the path, `LlamaTextEncoder` and the import of `PreTrainedModel` 
 """
 
 import os
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_checkpoint
+from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_checkpoint, saved
 from mllama_gguf.model import MllamaModel
 from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.model.options import LoadOptions
@@ -65,11 +66,13 @@ class LlamaTextEncoder(LlamaForCausalLM):
         """Load what `save_pretrained` wrote. diffusers calls this, with None for each option that is not in use."""
         chosen = LoadOptions.parse(**{name: value for name, value in options.items() if value is not None})
         source = in_repository(pretrained_model_name_or_path, None, subfolder)
-        return cls._from_checkpoint(load_checkpoint(source, chosen.files, text_only=True), chosen)
+        return cls._from_checkpoint(load_checkpoint(source, chosen.files, encoder=True), chosen)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:  # type: ignore[override]
         """Write the weights, still packed."""
-        save(self, self._origin, {}, save_directory, SaveOptions(**options), check=MllamaModel._check_saved)
+        origin = self._origin and self._origin.with_keys({saved.ENCODER_KEY: True}, replacing=saved.ENCODER_KEY)
+        check = partial(MllamaModel._check_saved, encoder=True)
+        save(self, origin, save_directory, SaveOptions.parse(options), check=check)
 
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.token_embd

@@ -72,6 +72,25 @@ def test_with_stronger_layers_rounding_costs_no_more_than_bfloat16(name, tmp_pat
     assert error(make_compilable(diffusion.load(name, file), "torch"), reference, given) < TOLERANCE
 
 
+def test_hidreams_batch_size_is_not_compiled_in(stock, dynamo):
+    reference, compiled = (
+        stock("hidream"),
+        torch.compile(make_compilable(stock("hidream")), fullgraph=True, backend="eager"),
+    )
+    for batch in 2, 3, 4, 6, 7:
+        assert error(compiled, reference, inputs("hidream", batch)) < TOLERANCE
+    assert dynamo() == 2
+
+
+def test_hidream_still_takes_patches_and_trains(stock):
+    reference, model, given = stock("hidream"), make_compilable(stock("hidream")), inputs("hidream", 2, 4, 12)
+    names = "hidden_states", "hidden_states_masks", "img_sizes", "img_ids"
+    assert (
+        error(model, reference, given | dict(zip(names, reference.patchify(given[names[0]]), strict=True))) < TOLERANCE
+    )
+    assert error(model.train(), reference.train(), given) < TOLERANCE
+
+
 def test_the_tolerance_shows_wrong_routing(stock):
     model = make_compilable(stock("hidream"))
     experts = model.single_stream_blocks[0].block.ff_i.experts

@@ -69,6 +69,14 @@ def test_an_adapter_has_the_compute_type(stock):
     assert model.transformer_blocks[0].attn.to_q.lora_A["style"].weight.dtype == torch.bfloat16
 
 
+def test_a_lora_after_layerwise_casting(stock):
+    reference, model = stock("flux"), make_compilable(stock("flux"))
+    for each in reference, model:
+        each.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+        adapted("flux", each, targets=("to_q", "to_v"))
+    assert error(model, reference, inputs("flux")) < TOLERANCE
+
+
 def test_a_control_lora_widens_a_packed_layer(stock):
     options = {"targets": ("x_embedder",), "extra_inputs": 32}
     reference, model = (adapted("flux", each, **options) for each in (stock("flux"), make_compilable(stock("flux"))))
@@ -107,6 +115,16 @@ def test_a_lora_on_dense_layers_alone_fuses(stock):
     pipe.fuse_lora()
     pipe.unload_lora_weights()
     torch.testing.assert_close(model(**inputs("flux")).sample, want)
+
+
+def test_only_the_named_adapters_stand_in_the_way_of_fusing(stock):
+    model = adapted("flux", make_compilable(stock("flux")))
+    pipe = around("flux", model)
+    pipe.load_lora_weights(lora(stock("flux"), ("context_embedder",)), adapter_name="dense")
+    pipe.fuse_lora(adapter_names=["dense"])
+    assert model.context_embedder.merged_adapters == ["dense"]
+    with pytest.raises(ValueError, match="Cannot fuse"):
+        pipe.fuse_lora(adapter_names=["style"])
 
 
 def test_a_lora_trains(stock):

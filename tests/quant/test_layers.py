@@ -81,3 +81,11 @@ def test_16_bit_activations_give_the_float32_result_rounded(tokens):
         torch.randn(256, tokens, 1).bfloat16().permute(2, 1, 0),
     )
     assert torch.equal(layer(x), layer(x.float()).bfloat16())
+
+
+def test_plain_slices_follow_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (
+            QuantLinear(random_matrix(Q.Q4_K, 2100, 512)[0], Q.Q4_K, kernels="torch")(torch.randn(2, 512)).dtype
+            == torch.bfloat16
+        )
