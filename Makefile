@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard mllama_gguf/quant/csrc/*)
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: $(VENV)/.package
 	$(BIN)/mllama-gguf generate demo --image examples/red-circle.png --prompt "What is in this image?" --temperature 0
@@ -11,6 +11,9 @@ demo: $(VENV)/.package
 # Compiling is most of the time, and runs on one core. Idle threads must sleep, or the two workers starve each other.
 test: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+
+gpu: $(VENV)/.dev
+	$(BIN)/python benchmarks/on_gpu.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ from mllama_gguf.generation.batch import Batch, Request
 from mllama_gguf.generation.results import Stats
 from mllama_gguf.generation.settings import Settings
 from mllama_gguf.pipeline import MllamaPipeline
-from mllama_gguf.quant import QuantLinear, library
+from mllama_gguf.quant import QuantLinear, gpu, library
 
 REPORT_VERSION = 1
 SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, BATCH, ROUNDS = 16, 256, 17, 4, 3
@@ -44,7 +44,7 @@ class Bench:
             requests.append(Request(processor._prompt(ids, [picture] if picture else []), answer, None))
         greedy = Settings.parse({}, {"temperature": 0}).sampler
         batch = Batch(self.pipe.model, requests, greedy, time.perf_counter() - start)
-        for _ in self.pipe._runner.run(batch, self.pipe._execution_device):
+        for _ in self.pipe._run(batch):
             pass
         return batch.result().stats
 
@@ -79,7 +79,7 @@ class Bench:
 
     def read_rate(self, streams: int) -> float | None:
         """Bytes a second, only reading the weights of a decoding step, in `streams` places at once on each thread."""
-        if self.pipe.device.type != "cpu" or library.why_unavailable():
+        if not all(weight.is_cpu for weight in self.pipe.model.parameters()) or library.why_unavailable():
             return None
         weights = [weight.contiguous() for weight in self.pipe.model._weights_of_a_step(with_images=False)]
         start = time.perf_counter()
@@ -100,8 +100,14 @@ def peak_memory() -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _kernels(pipe: MllamaPipeline) -> str:
+    layers = [layer for layer in pipe.model.modules() if isinstance(layer, QuantLinear) and layer.kernels == "auto"]
+    if (device := pipe._execution_device).type == "cpu":
+        return library.instruction_set() if any(layer.native for layer in layers) else "torch"
+    return "torch" if all(gpu.why_unavailable(layer.qtype, device) for layer in layers) else "triton"
+
+
 def setting(pipe: MllamaPipeline) -> Report:
-    native = pipe.device.type == "cpu" and any(isinstance(m, QuantLinear) and m.native for m in pipe.model.modules())
     return {
         "mllama_gguf": version("mllama-gguf"),
         "torch": torch.__version__,
@@ -109,7 +115,7 @@ def setting(pipe: MllamaPipeline) -> Report:
         "device": str(pipe.device),
         "dtype": str(pipe.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
-        "kernels": library.instruction_set() if native else "torch",
+        "kernels": _kernels(pipe),
     }
 
 

@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--no-projector", dest="projector", action="store_const", const=False, help="load only its text half")
         add("--layout", metavar="NAME", help="override what is detected: two-files, ollama-0.7.0, ollama-0.7.1, ...")
         add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: %(default)s)")
+        add("--device-map", metavar="MAP", help="'auto' offloads what the GPUs cannot hold; or a device, such as cpu")
         add("--kernels", choices=["auto", "torch"], default="auto", help="'torch' is plain operators: exact but slow")
         return own.add_argument
 
@@ -68,7 +69,7 @@ def _inspect(args: argparse.Namespace) -> None:
     from mllama_gguf.model.options import LoadOptions
 
     check_count("--max-length", args.max_length)
-    options = LoadOptions.parse(**_given(args, "projector", "layout", "kernels"))
+    options = LoadOptions.parse(**_given(args, "projector", "layout", "device_map", "kernels"))
     report = describe(load_checkpoint(args.source, options.files), options, args.max_length)
     print(json.dumps(report, indent=2) if args.json else render(report), flush=True)
     if report["errors"]:
@@ -78,7 +79,9 @@ def _inspect(args: argparse.Namespace) -> None:
 def _load(args: argparse.Namespace) -> "MllamaPipeline":
     from mllama_gguf.pipeline import MllamaPipeline
 
-    return MllamaPipeline.from_single_file(args.source, **_given(args, "projector", "layout", "kernels", "max_length"))
+    return MllamaPipeline.from_single_file(
+        args.source, **_given(args, "projector", "layout", "device_map", "kernels", "max_length")
+    )
 
 
 @contextmanager

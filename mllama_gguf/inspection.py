@@ -13,9 +13,15 @@ from mllama_gguf.model import MllamaModel, TextConfig, VisionConfig
 from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.model.weights import misfits
 from mllama_gguf.processing import MllamaProcessor
-from mllama_gguf.quant import library
+from mllama_gguf.quant import gpu, library
 
 REPORT_VERSION = 1  # Fields may be added within a version, and none removed or changed.
+_KERNELS = {
+    "native": "native CPU kernels",
+    "triton": "Triton kernels",
+    "dense": "torch's matmul",
+    "torch": "plain operators",
+}
 Report = dict[str, Any]
 
 
@@ -105,7 +111,8 @@ def _types(tensors: list[StoredTensor], options: LoadOptions) -> list[Report]:
         elif options.kernels == "torch":
             kernel, why = "torch", "they were turned off"
         elif options.device.type != "cpu":
-            kernel, why = "torch", f"there are none for {options.device.type}"
+            why = gpu.why_unavailable(qtype, options.device)
+            kernel = "torch" if why else "triton"
         elif why := library.why_unavailable(qtype):
             kernel = "torch"
         rows.append({"type": qtype.name, "tensors": len(sizes), "bytes": sum(sizes), "kernel": kernel, "why": why})
@@ -151,7 +158,7 @@ def render(report: Report) -> str:
     if defaults := report["defaults"]:
         rows.append(("Defaults", ", ".join(f"{name}={value!r:.200}" for name, value in defaults.items())))
     for row in report["types"]:
-        kernel = {"native": "native CPU kernels", "dense": "torch's matmul", "torch": "plain operators"}[row["kernel"]]
+        kernel = _KERNELS[row["kernel"]]
         why = f" (no fast kernels: {row['why']})" * bool(row["why"])
         rows.append((row["type"], f"{row['tensors']:4} tensors, {_size(row['bytes']):>9}, {kernel}{why}"))
     if memory := report["memory"]:

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -17,7 +17,8 @@ from mllama_gguf.generation.runner import Runner
 from mllama_gguf.generation.settings import Settings, check_count, usable
 from mllama_gguf.loaders import SourceLike, in_repository, index, load_checkpoint
 from mllama_gguf.model import MllamaModel
-from mllama_gguf.model.compiling import room_for_variants
+from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
+from mllama_gguf.model.offloading import drop_cpu_index
 from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.model.saving import SaveOptions, save
 from mllama_gguf.processing import MllamaProcessor, Prompt
@@ -49,6 +50,7 @@ class MllamaPipeline(DiffusionPipeline):
         check_count("max_length", max_length)
         self.register_modules(model=model, processor=processor)
         self.register_to_config(max_length=max_length, defaults=dict(defaults or {}))
+        self.hf_device_map = getattr(model, "hf_device_map", None)  # diffusers refuses to move or offload over one.
         self._runner = Runner()
 
     @classmethod
@@ -64,8 +66,12 @@ class MllamaPipeline(DiffusionPipeline):
                 question each, "raw-gates" or "tanh-gates" and "plain-rows" or "interleaved-rows", with a comma.
             max_length: The most tokens that a prompt and its answer may have together.
             device: By default the GPU if there is one.
-            dtype: The compute type, also spelled `torch_dtype`. By default bfloat16 on a GPU that has it,
-                and otherwise float32.
+            device_map: In place of `device`. "auto" or "balanced" share the model evenly among the GPUs, and
+                "sequential" fills them in turn; what does not fit is offloaded. Or a dict from the model's parts
+                ("token_embd", "blk.0", "v", "" for the rest) to devices and "disk".
+            max_memory: For a strategy: the bytes of weights on each device, as in `{0: "6GB", "cpu": "30GB"}`.
+            dtype: The compute type, also spelled `torch_dtype`. By default bfloat16 on a CUDA card that has it,
+                float16 on Volta and Turing, and otherwise float32.
             kernels: "auto" for the fastest that work here, which may round activations to 8 bits.
                 "torch" for plain PyTorch operators only.
             disable_mmap: Read the file into memory instead of mapping it.
@@ -147,6 +153,8 @@ class MllamaPipeline(DiffusionPipeline):
         """As in diffusers. The packed bytes never change, and the cache is not left behind on the old device."""
         with self._runner.turn:
             before = self.device, self.dtype
+            if not args and kwargs == {"dtype": self.dtype}:  # `from_pipe` asks this even of an offloaded model.
+                return self
             super().to(*args, **kwargs)
             if (self.device, self.dtype) != before:
                 self.reset()
@@ -161,9 +169,13 @@ class MllamaPipeline(DiffusionPipeline):
     def compile(self, **options: Any) -> Self:
         """Compile each kind of repeated layer, which is far quicker than compiling the whole model.
 
-        The work happens on first use. `options` go to `torch.compile`.
+        The work happens on first use. `options` go to `torch.compile`. With CUDA graphs, as in
+        `mode="reduce-overhead"`, the decoding step is compiled whole and becomes one graph.
         """
-        self.model.compile_repeated_blocks(**{"fullgraph": True} | options)
+        options = {"fullgraph": True} | options
+        if (plain := without_cuda_graphs(options)) != options:
+            self.model._compile_step(**options)
+        self.model.compile_repeated_blocks(**plain)
         return self
 
     def reset(self) -> None:
@@ -197,7 +209,7 @@ class MllamaPipeline(DiffusionPipeline):
         batch = self._batch(prompt, image, **options)
         steps = max(request.answer.limit for request in batch.requests)
         with self._runner.turn, self.progress_bar(total=steps) as bar:
-            for _ in self._runner.run(batch, self._execution_device, bar.update):
+            for _ in self._run(batch, bar.update):
                 pass
             bar.total = bar.n  # An answer that stops early is complete too.
         return batch.result()
@@ -207,7 +219,17 @@ class MllamaPipeline(DiffusionPipeline):
         batch = self._batch(prompt, image, **options)
         if len(batch.requests) != 1:
             raise ValueError(f"stream() takes one prompt, got {len(batch.requests)}. Call the pipeline for a batch.")
-        return Stream(self._runner.run(batch, self._execution_device))
+        return Stream(self._run(batch))
+
+    def _run(
+        self, batch: Batch, on_step: Callable[[], object] = lambda: None
+    ) -> Generator[str, None, MllamaPipelineOutput]:
+        if self._execution_device == torch.device("cpu:0"):
+            drop_cpu_index(self.model)
+        result = yield from self._runner.run(batch, self._execution_device, on_step)
+        with self._runner.turn:
+            self.maybe_free_model_hooks()
+        return result
 
     def _batch(
         self,

@@ -12,7 +12,7 @@ from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_the
 from mllama_gguf.diffusion.patching import TESTED_DIFFUSERS, InstanceMethod, misfit
 from mllama_gguf.errors import warn_once
 from mllama_gguf.model.compiling import room_for_variants
-from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels, use_native
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,7 +56,7 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
     inner.compile_repeated_blocks = InstanceMethod(_compile_repeated_blocks, inner)
     for layer in inner.modules():
         if isinstance(layer, AdoptedLinear):
-            layer.native = use_native(kernels, layer.qtype)
+            layer._use(kernels)
     return model
 
 

@@ -8,7 +8,7 @@ import torch
 from mllama_gguf.generation.answer import Answer
 from mllama_gguf.generation.context import Context
 from mllama_gguf.generation.results import MllamaPipelineOutput, Stats
-from mllama_gguf.generation.sampling import Sampler
+from mllama_gguf.generation.sampling import Sampler, fetch
 from mllama_gguf.model import ImageMemory, MllamaModel
 from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.processing import Prompt
@@ -46,10 +46,11 @@ class Batch:
             else:
                 logits = context.decode(self.model, [r.answer.tokens[-1] for r in self._active], self._images)
                 self._bytes_read += self._step_bytes
-            pieces = [
-                request.answer.add(self._sampler(row, request.prompt.ids + request.answer.tokens, request.generator))
+            draws = [
+                self._sampler(row, request.prompt.ids + request.answer.tokens, request.generator)
                 for request, row in zip(self._active, logits, strict=True)
             ]
+            pieces = [request.answer.add(token) for request, token in zip(self._active, fetch(draws), strict=True)]
             if first or any(request.answer.finish_reason for request in self._active):
                 self._regroup(context)
         if first:
@@ -58,6 +59,9 @@ class Batch:
             self._decode_seconds += time.perf_counter() - start
         return pieces[0]
 
+    def free(self) -> None:
+        self._images = None
+
     def _regroup(self, context: Context) -> None:
         """Take finished rows out of the batch, and lay out the images of the rest."""
         for row in reversed(range(len(self._active))):
@@ -65,10 +69,10 @@ class Batch:
                 context.swap(row, len(self._active) - 1)
                 self._active[row] = self._active[-1]
                 self._active.pop()
-        self._images = None  # Freed before its successor is built.
+        self.free()  # Before its successor is built.
         # Every token of an answer sees what its first one sees.
         rows = [(r.prompt, range(len(r.prompt.ids), len(r.prompt.ids) + 1)) for r in self._active]
-        self._images = context.images.memory(self.model, rows)
+        self._images = context.images.memory(self.model, rows, context.space)
         weights = self.model._weights_of_a_step(with_images=self._images is not None)
         self._step_bytes = sum(weight.nbytes for weight in weights)
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from mllama_gguf.generation.images import ImageStore
-from mllama_gguf.model import Cache, ImageMemory, MllamaModel
-from mllama_gguf.model.cache import allocate_cache
+from mllama_gguf.generation.space import space_for, upload
+from mllama_gguf.model import Cache, ImageMemory, KeyValues, MllamaModel
 from mllama_gguf.model.compiling import varying
+from mllama_gguf.model.offloading import device_of
+from mllama_gguf.model.text import SelfAttentionLayer
 from mllama_gguf.processing import Prompt
 
 PREFILL_CHUNK = 512  # Tokens at a time, which bounds the memory for activations.
-_SLOT_STEP = 256
 
 Content = list[int | bytes]  # Token ids, with each image's digest in place of its token.
 
@@ -29,6 +30,7 @@ class Context:
     def __init__(self, model: MllamaModel, device: torch.device) -> None:
         self.images = ImageStore(device)
         self._model, self._dtype, self.device = weakref.ref(model), model.dtype, device
+        self.space = space_for(device)
         self._cache: Cache = []
         self._rows: list[Content] = []
 
@@ -38,8 +40,15 @@ class Context:
     def without_cache(self) -> Self:
         """A context that shares this one's images."""
         other = copy.copy(self)
-        other._cache, other._rows = [], []
+        other._drop_cache()
         return other
+
+    def free(self) -> None:
+        self._drop_cache()
+        self.images.clear()
+
+    def _drop_cache(self) -> None:
+        self._cache, self._rows, self.space = [], [], space_for(self.device)
 
     def prefill(self, model: MllamaModel, prompts: list[Prompt], length: int) -> Tensor:
         """Read each prompt into a row with room for `length` tokens, and return the logits of what comes next.
@@ -55,12 +64,12 @@ class Context:
             self.swap(0, row)  # Read in the first row, since dynamo compiles anew for a slice at another offset.
             for chunk in _chunks(prompt, unread[row]):
                 self.images.keep_for(prompts, unread)
-                images = self.images.memory(model, [(prompt, chunk)])
+                images = self.images.memory(model, [(prompt, chunk)], self.space)
                 last = self._forward(model, [prompt.ids[chunk.start : chunk.stop]], images)
                 self._rows[0] += content[chunk.start : chunk.stop]
                 unread[row] = chunk.stop
             self.swap(0, row)
-            logits.append(last)
+            logits.append(self.space.keep(last, self.device))
         return torch.cat(logits)
 
     def decode(self, model: MllamaModel, tokens: list[int], images: ImageMemory | None) -> Tensor:
@@ -85,26 +94,48 @@ class Context:
             max(((_shared_start(content, old), row) for row, old in enumerate(self._rows)), default=(0, 0))
             for content in contents
         ]
-        old, self._rows = self._cache, []
-        # One slot stays spare: attending to all of them would be another compiled variant.
-        if len(contents) > 1 or not old or len(old[0].keys) > 1 or old[0].keys.shape[2] <= length:
-            slots = (length // _SLOT_STEP + 1) * _SLOT_STEP
-            self._cache = allocate_cache(model.text_config, len(contents), slots, self._dtype, self.device)
-            for source, target in zip(_tensors(old), _tensors(self._cache), strict=False):
-                for row, (count, old_row) in enumerate(matches):
-                    target[row, :, :count] = source[old_row, :, :count]
+        self._rows, slots = [], self.space.slots(length)
+        shape = self._cache[0].keys.shape if self._cache else (0, 0, 0)
+        # A window of fixed size reaches past what is filled, where an earlier failure may have left NaN.
+        if self.space.fixed or len(contents) > 1 or shape[0] != 1 or shape[2] <= length:
+            self._lay_out(model, matches, slots)
         self._rows = [content[:count] for content, (count, _) in zip(contents, matches, strict=True)]
 
+    def _lay_out(self, model: MllamaModel, matches: list[tuple[int, int]], slots: int) -> None:
+        """A new cache, in which each row begins with a count of slots from an old row. The rest are zeros."""
+        most, (counts, rows) = max(matches)[0], torch.tensor(matches).T
+        unwanted = (torch.arange(most) >= counts[:, None])[:, None, :, None]
+        # Copied out first, since the new cache may lie where the old one does.
+        starts = [
+            old[upload(rows, old.device), :, :most].masked_fill_(upload(unwanted, old.device), 0)
+            for old in _tensors(self._cache)
+        ]
+        self._cache, config = [], model.text_config
+        shape = len(matches), config.kv_heads, slots, config.head_size
+        devices = [device_of(layer, self.device) for layer in model.blk if isinstance(layer, SelfAttentionLayer)]
+        cache = [
+            KeyValues(*(self.space.zeros((part, index), shape, self._dtype, device) for part in KeyValues._fields))
+            for index, device in enumerate(devices)
+        ]
+        for start, target in zip(starts, _tensors(cache), strict=False):
+            target[:, :, :most] = start
+        self._cache = cache
+
     def _forward(self, model: MllamaModel, ids: list[list[int]], images: ImageMemory | None) -> Tensor:
-        count, starts = len(ids[0]), [len(content) for content in self._rows[: len(ids)]]
-        window = max(max(starts) + count, 2)  # A size of 1 would be another compiled variant.
-        positions = [range(start, start + count) for start in starts]
+        space, count, starts = self.space, len(ids[0]), [len(content) for content in self._rows[: len(ids)]]
+        inputs = {
+            "input_ids": torch.tensor(ids),
+            "attention_mask": torch.ones(len(ids), space.window(max(starts) + count), dtype=torch.bool),
+            "positions": torch.tensor([range(start, start + count) for start in starts]),
+        }
+
+        def in_use(tensor: Tensor) -> Tensor:
+            rows = varying(tensor[: len(ids)].detach(), 0, 2)  # Detached, or dynamo traces it back to the whole.
+            return space.static(rows) if count == 1 else rows  # A prefill is not worth a graph for each length.
+
         return model(
-            input_ids=varying(torch.tensor(ids, device=self.device), 0, 1),
-            attention_mask=varying(torch.ones(len(ids), window, dtype=torch.bool, device=self.device), 0, 1),
-            positions=varying(torch.tensor(positions, device=self.device), 0, 1),
-            # Detached, so that dynamo does not trace each slice back to the whole cache.
-            cache=[layer.map(lambda tensor: varying(tensor[: len(ids)].detach(), 0, 2)) for layer in self._cache],
+            **{name: varying(space.hold(name, tensor, self.device), 0, 1) for name, tensor in inputs.items()},
+            cache=[layer.map(in_use) for layer in self._cache],
             images=images,
         ).logits[:, -1]
 

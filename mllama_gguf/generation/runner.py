@@ -9,6 +9,12 @@ import torch
 from mllama_gguf.generation.batch import Batch
 from mllama_gguf.generation.context import Context
 from mllama_gguf.generation.results import MllamaPipelineOutput
+from mllama_gguf.model.memory import SPREAD, with_advice
+
+_ADVICE = (
+    "Ran out of memory while answering. The cache has been freed, and the pipeline can be called again. Ask for "
+    f"fewer prompts at once, fewer pictures or a lower max_new_tokens. On a GPU, {SPREAD}, or lower its max_memory."
+)
 
 
 class Runner:
@@ -26,7 +32,7 @@ class Runner:
             self._context = self._latest = None
 
     def run(
-        self, batch: Batch, device: torch.device, on_step: Callable[[], object] = lambda: None
+        self, batch: Batch, device: torch.device, on_step: Callable[[], object]
     ) -> Generator[str, None, MllamaPipelineOutput]:
         """Yield the first answer's text as it comes.
 
@@ -39,10 +45,15 @@ class Runner:
                 context = Context(batch.model, device)
             self._context = context.without_cache()
             self._latest = ticket = object()
+
+        def free() -> None:
+            batch.free()
+            context.free()
+
         try:
             while not batch.done:
                 with self.turn:
-                    piece = batch.step(context)
+                    piece = with_advice(lambda: batch.step(context), _ADVICE, free)
                 on_step()
                 if piece:
                     yield piece

@@ -20,13 +20,14 @@ class Attention(nn.Module):
         """
         if self._is_native(memory) and takes(q) and (bias is None or takes(bias)):
             return attention(q, *memory, visible, bias).flatten(2)
-        mask = visible[:, None] if visible is not None else bias[:, None, None] if bias is not None else None
-        if q.shape[1] == 1:
-            # The queries that share a key head are the rows of one product, so its keys are read once.
-            rows = q[:, 0].unflatten(1, (memory.keys.shape[1], -1))
-            return F.scaled_dot_product_attention(rows, *memory, mask).flatten(1).unsqueeze(1)
-        out = F.scaled_dot_product_attention(q.transpose(1, 2), *memory, mask, enable_gqa=True)
-        return out.transpose(1, 2).flatten(2)
+        # The queries that share a key head are the rows of one product, so its keys are read once. Of a GPU's fused
+        # kernels, those that take a mask also need as many query heads as key heads.
+        rows = q.unflatten(2, (memory.keys.shape[1], -1)).transpose(1, 2)  # [B, K, S, H / K, E]
+        mask = None if bias is None else bias[:, None, None]
+        if visible is not None:
+            mask = visible[:, None] if q.shape[1] == 1 else visible.repeat_interleave(rows.shape[3], dim=1)[:, None]
+        out = F.scaled_dot_product_attention(rows.flatten(2, 3), *memory, mask)
+        return out.unflatten(2, rows.shape[2:4]).transpose(1, 2).flatten(2)
 
     def compact(self, memory: KeyValues) -> KeyValues:
         """In 16 bits where the kernels read that as it is, which halves what each step reads."""

@@ -9,6 +9,7 @@ An unbacked batch size would merge the two decodes, but attention's choice of ke
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +34,13 @@ def varying(tensor: Tensor, *dims: int) -> Tensor:
     if not torch.compiler.is_compiling():
         torch._dynamo.maybe_mark_dynamic(tensor, dims)
     return tensor
+
+
+def without_cuda_graphs(options: dict[str, Any]) -> dict[str, Any]:
+    """The same keywords of `torch.compile`, but for that."""
+    modes = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+    if options.get("mode") in modes:
+        return options | {"mode": modes[options["mode"]]}
+    if (options.get("options") or {}).get("triton.cudagraphs"):
+        return options | {"options": options["options"] | {"triton.cudagraphs": False}}
+    return options

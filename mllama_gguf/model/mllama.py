@@ -1,6 +1,7 @@
 """The whole model, behind one `forward`."""
 
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +17,15 @@ from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_chec
 from mllama_gguf.model.cache import Cache, ImageMemory, KeyValues
 from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
+from mllama_gguf.model.narrow import normed, widened
+from mllama_gguf.model.offloading import in_group, visiting
 from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.model.saving import Origin, SaveOptions, save
 from mllama_gguf.model.step import grouped, step
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.model.vision import VisionTower
 from mllama_gguf.model.weights import assign_weights, misfits
+from mllama_gguf.quant.layers import Kernels
 
 
 @dataclass
@@ -34,7 +38,9 @@ class MllamaModel(ModelMixin, ConfigMixin):
     """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
 
     _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
+    _group_offload_block_modules = ("v",)  # Or the tower would be fetched for every token.
     _origin: Origin | None = None
+    _compiled_step: Callable[..., Tensor] | None = None
 
     @register_to_config
     def __init__(self, text: dict[str, Any], vision: dict[str, Any] | None) -> None:
@@ -108,13 +114,24 @@ class MllamaModel(ModelMixin, ConfigMixin):
         return model
 
     def _fill(self, checkpoint: Checkpoint, options: LoadOptions) -> Self:
-        assign_weights(self, checkpoint, options.kernels)
+        self._assign(checkpoint, options.kernels)
+        return options.place(self.eval())
+
+    def _assign(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        assign_weights(self, checkpoint, kernels)
         if self.v is not None and not self.v.empty_tiles_are_alike():
             warn_once(f"{checkpoint.metadata.path} embeds each empty tile differently, so small images are slower.")
             self.v.config = replace(self.v.config, alike_empty_tiles=False)
             self.register_to_config(vision=asdict(self.v.config))
         self._origin = Origin.read(checkpoint)
-        return self.to(options.device, options.dtype).eval()
+
+    def _compile_step(self, **options: Any) -> None:
+        """Compile a decoding step whole, whatever else is compiled."""
+        self._compiled_step = torch.compile(MllamaModel._decode, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Like torch's own modules, a copy is not compiled."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_compiled_step"}
 
     @property
     def _tower(self) -> VisionTower:
@@ -164,12 +181,11 @@ class MllamaModel(ModelMixin, ConfigMixin):
                     raise ValueError("pixel_values needs aspect_ratio_ids and aspect_ratio_mask.")
                 if input_ids is None and positions is not None:
                     features = self._see(pixel_values, aspect_ratio_ids, aspect_ratio_mask, positions)
-                    layers = [layer.attend.compact(layer.remember(features)) for layer in self._cross_layers]
-                    return MllamaModelOutput(image_layers=layers)
+                    return MllamaModelOutput(image_layers=self._remember(features, compact=True))
                 if input_ids is None or cross_attention_mask is None:
                     raise ValueError("pixel_values needs input_ids and a cross_attention_mask.")
                 features = self._see(pixel_values, aspect_ratio_ids, aspect_ratio_mask)
-                layers = [layer.remember(features) for layer in self._cross_layers]
+                layers = self._remember(features, compact=False)
                 tiles = cross_attention_mask.bool().flatten(2)
                 images = ImageMemory(layers, tiles.repeat_interleave(self._tower.config.tile_tokens, dim=2))
             if input_ids is None:
@@ -178,7 +194,10 @@ class MllamaModel(ModelMixin, ConfigMixin):
             present = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
             if positions is None:
                 positions = (present.cumsum(-1) - 1).clamp(min=0)
-            return MllamaModelOutput(logits=self._decode(input_ids, present, positions, cache, images))
+            decode: Callable[..., Tensor] = MllamaModel._decode
+            if not torch.compiler.is_compiling() and cache is not None and input_ids.shape[1] == 1:
+                decode = self._compiled_step or decode
+            return MllamaModelOutput(logits=decode(self, input_ids, present, positions, cache, images))
 
     def _see(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor, positions: Tensor | None = None) -> Tensor:
         """The projected features `[B, images * tiles * tokens, D]`, or only those at `positions`."""
@@ -189,6 +208,15 @@ class MllamaModel(ModelMixin, ConfigMixin):
         if positions is not None:
             features = features[:, positions]
         return self.mm(features)
+
+    def _remember(self, features: Tensor, *, compact: bool) -> list[KeyValues]:
+        memories = []
+        for layer in self.blk:
+            with visiting(layer):
+                if isinstance(layer, CrossAttentionLayer):
+                    memory = layer.remember(features)
+                    memories.append(layer.attend.compact(memory) if compact else memory)
+        return memories
 
     def _decode(
         self, ids: Tensor, present: Tensor, positions: Tensor, cache: Cache | None, images: ImageMemory | None
@@ -202,12 +230,20 @@ class MllamaModel(ModelMixin, ConfigMixin):
         x = self.token_embd(ids)
         # The marks serve layers that are compiled one by one.
         context = varying(positions, 0, 1), varying(rotation, 0, 1), varying(visible, 0, 1, 2)
-        layers = [layer for layer in self.blk if images is not None or isinstance(layer, SelfAttentionLayer)]
-        for part in layers if cache is None else grouped(layers, x):
+        layers = [
+            layer
+            for layer in self.blk
+            if images is not None or isinstance(layer, SelfAttentionLayer) or in_group(layer)
+        ]
+        parts, x = layers if cache is None else grouped(layers, x), widened(x)
+        for part in parts:
             if isinstance(part, list):
                 x = step(part, [next(caches) for _ in part], x, *context)
             elif isinstance(part, SelfAttentionLayer):
                 x = part(varying(x, 0, 1), *context, next(caches, None))
             elif images is not None:
                 x = part(varying(x, 0, 1), next(image_layers), images.visible)
-        return self.output(self.output_norm(x if cache is None else x[:, -1:])).float()
+            else:
+                with visiting(part):
+                    pass
+        return self.output(normed(self.output_norm, x if cache is None else x[:, -1:])).float()

@@ -1,14 +1,20 @@
 """The keywords of `from_single_file`."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from functools import partial
+from typing import Literal, Self, TypeVar
 
 import torch
+from torch import nn
 
-from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import FileOptions, HubOptions, SourceLike
+from mllama_gguf.model.memory import SPREAD, with_advice
+from mllama_gguf.model.placement import Place, Placement, check_device
 from mllama_gguf.quant.layers import Kernels, check_kernels
+
+Model = TypeVar("Model", bound=nn.Module)
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -19,6 +25,7 @@ class LoadOptions:
     dtype: torch.dtype
     kernels: Kernels
     files: FileOptions
+    placement: Placement | None
 
     @classmethod
     def parse(
@@ -26,6 +33,9 @@ class LoadOptions:
         *,
         dtype: torch.dtype | None = None,
         device: str | int | torch.device | None = None,
+        device_map: str | int | torch.device | Mapping[str, Place | torch.device] | None = None,
+        max_memory: Mapping[Place, int | str] | None = None,
+        offload_folder: str | os.PathLike[str] | None = None,  # Never needed: what is offloaded stays in its file.
         kernels: Kernels = "auto",
         projector: SourceLike | Literal[False] | None = None,
         layout: str | None = None,
@@ -44,20 +54,33 @@ class LoadOptions:
         check_kernels(kernels)
         if dtype and torch_dtype and dtype != torch_dtype:
             raise ValueError(f"dtype={dtype} and torch_dtype={torch_dtype} disagree. Pass one of them.")
-        if device is None:
+        placement = Placement.parse(device_map, max_memory)
+        if placement:
+            if device is not None:
+                raise ValueError("Give device or device_map, not both.")
+            device = placement.main_device
+        elif device is None:
             device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         device = torch.device(device)
+        check_device(device)
         dtype = dtype or torch_dtype or _fastest_dtype(device)
         if dtype not in _DTYPES:
             raise ValueError(f"dtype must be one of {_DTYPES}, got {dtype!r}.")
-        if kernels == "auto" and device.type != "cpu":
-            warn_once(f"mllama_gguf has no fast kernels for {device.type}, and is using plain PyTorch operators.")
         hub = HubOptions(revision, token, cache_dir, local_files_only, force_download)
-        return cls(device, dtype, kernels, FileOptions(projector, layout, disable_mmap, hub))
+        return cls(device, dtype, kernels, FileOptions(projector, layout, disable_mmap, hub), placement)
+
+    def place(self, model: Model) -> Model:
+        """Give a model on the CPU its dtype and its devices."""
+        model.to(self.dtype)
+        advice = f"The weights do not fit on {self.device}. Use a smaller quantization, or "
+        advice += "lower max_memory." if self.placement else f"{SPREAD}."
+        move = partial(self.placement.apply, model) if self.placement else partial(model.to, self.device)
+        with_advice(move, advice, free=partial(model.to_empty, device="meta"))
+        return model
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
-    """Never float16, which the model's activations can overflow."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
-        return torch.bfloat16
-    return torch.float32
+    if device.type != "cuda":
+        return torch.float32
+    major, _ = torch.cuda.get_device_capability(device)
+    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32

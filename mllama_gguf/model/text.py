@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.cache import KeyValues
 from mllama_gguf.model.config import TextConfig
+from mllama_gguf.model.narrow import normed, projected
 
 
 def rotations(positions: Tensor, config: TextConfig) -> Tensor:
@@ -40,8 +41,8 @@ class DecoderLayer(nn.Module):
         return x.unflatten(-1, (-1, self.head_size))
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        x = self.ffn_norm(x)
-        return self.ffn_down(F.silu(self.ffn_gate(x)) * self.ffn_up(x))
+        x = normed(self.ffn_norm, x)
+        return projected(self.ffn_down, F.silu(self.ffn_gate(x)), self.ffn_up(x))
 
 
 class SelfAttentionLayer(DecoderLayer):
@@ -55,7 +56,7 @@ class SelfAttentionLayer(DecoderLayer):
     def forward(
         self, x: Tensor, positions: Tensor, rotation: Tensor, visible: Tensor, cache: KeyValues | None
     ) -> Tensor:
-        h = self.attn_norm(x)
+        h = normed(self.attn_norm, x)
         q, k, v = (self.split_heads(project(h)) for project in (self.attn_q, self.attn_k, self.attn_v))
         q, k = rotate(torch.cat([q, k], dim=2), rotation).split([q.shape[2], k.shape[2]], dim=2)
         if cache is None:
@@ -90,6 +91,6 @@ class CrossAttentionLayer(DecoderLayer):
     def forward(self, x: Tensor, images: KeyValues, visible: Tensor) -> Tensor:
         # A token that sees no image passes unchanged. It attends to everything, as nothing would give NaN.
         blind = ~visible.any(-1, keepdim=True)
-        q = self.cross_attn_q_norm(self.split_heads(self.cross_attn_q_proj(self.attn_norm(x))))
+        q = self.cross_attn_q_norm(self.split_heads(self.cross_attn_q_proj(normed(self.attn_norm, x))))
         h = x + self.cross_attn_attn_gate * self.cross_attn_o_proj(self.attend(q, images, visible | blind))
         return torch.where(blind, x, h + self.cross_attn_mlp_gate * self.feed_forward(h))

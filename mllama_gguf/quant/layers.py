@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.quant import library, native, plain
+from mllama_gguf.quant import gpu, library, native, plain
 from mllama_gguf.quant.formats import dequantize, row_length
 
 Kernels = Literal["auto", "torch"]
@@ -44,8 +44,8 @@ class QuantLinear(nn.Linear):
         packed: uint8 `[out_features, bytes per row]`, in the file's layout. It is not copied.
         qtype: The format of `packed`.
         bias: `[out_features]`, or None.
-        kernels: "auto" uses the native kernels on a CPU, which may round activations to 8 bits.
-            "torch" uses only plain operators.
+        kernels: "auto" uses the native kernels on a CPU, which may round activations to 8 bits, and Triton
+            kernels on a CUDA card. "torch" uses only plain operators.
     """
 
     def __init__(
@@ -59,14 +59,18 @@ class QuantLinear(nn.Linear):
             raise ValueError(f"The bias must have the shape ({self.out_features},), got {tuple(bias.shape)}.")
         self.weight = nn.Parameter(packed, requires_grad=False)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+        self._use(kernels)
 
-        self.native = use_native(kernels, self.qtype)
+    def _use(self, kernels: Kernels) -> None:
+        self.kernels, self.native = kernels, use_native(kernels, self.qtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"Expected {self.in_features} input features, got the shape {tuple(x.shape)}.")
         if self.native and x.is_cpu:
             out = native.linear(x, self.weight, self.qtype.value)
+        elif self.kernels == "auto" and not x.is_cpu:
+            out = gpu.linear(x, self.weight, self.qtype)
         else:
             out = plain.linear(x, self.weight, self.qtype)
         return out if self.bias is None else out.add_(self.bias)

@@ -16,7 +16,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_checkpoint, saved
 from mllama_gguf.model import MllamaModel
 from mllama_gguf.model.compiling import room_for_variants
+from mllama_gguf.model.narrow import normed, widened
 from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.model.placement import STRATEGIES
 from mllama_gguf.model.saving import SaveOptions, save
 from mllama_gguf.model.text import rotations
 
@@ -51,7 +53,8 @@ class LlamaTextEncoder(LlamaForCausalLM):
     def _from_checkpoint(cls, checkpoint: Checkpoint, options: LoadOptions) -> Self:
         model = MllamaModel._fitting(checkpoint)
         del model.output  # Before it is read or moved.
-        return cls(model._fill(checkpoint, options))
+        model._assign(checkpoint, options.kernels)
+        return options.place(cls(model))
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -64,6 +67,8 @@ class LlamaTextEncoder(LlamaForCausalLM):
         **options: Any,
     ) -> Self:
         """Load what `save_pretrained` wrote. diffusers calls this, with None for each option that is not in use."""
+        if options.get("device_map") not in STRATEGIES:
+            options.pop("max_memory", None)  # The pipeline's, from which it chose our device.
         chosen = LoadOptions.parse(**{name: value for name, value in options.items() if value is not None})
         source = in_repository(pretrained_model_name_or_path, None, subfolder)
         return cls._from_checkpoint(load_checkpoint(source, chosen.files, encoder=True), chosen)
@@ -102,12 +107,12 @@ class LlamaTextEncoder(LlamaForCausalLM):
             visible = visible & attention_mask.bool()[:, None]
         rotation = rotations(positions, self.text_config)
 
-        x, states = self.token_embd(input_ids), []
+        x, states, dtype = widened(self.token_embd(input_ids)), [], self.output_norm.weight.dtype
         with room_for_variants():
             for layer in self.blk:
                 if output_hidden_states:
-                    states.append(x)
+                    states.append(x.to(dtype))
                 x = layer(x, positions, rotation, visible, None)
-        x = self.output_norm(x)
+        x = normed(self.output_norm, x)
         output = BaseModelOutputWithPast(x, hidden_states=(*states, x) if output_hidden_states else None)
         return output.to_tuple() if return_dict is False else output

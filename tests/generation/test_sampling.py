@@ -4,7 +4,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mllama_gguf.generation.sampling import Sampler
+from mllama_gguf.generation.sampling import Sampler, fetch
 
 
 @given(
@@ -43,6 +43,15 @@ def test_the_limits_are_greedy(temperature, top_p):
     assert Sampler(temperature, top_p, None, 0, 1)(torch.tensor([1.0, 30.0, 29.0]), [], None) == 1
 
 
-def test_nan_is_an_error_not_a_token():
+def test_a_seed_draws_what_multinomial_does():
+    sampler, logits = Sampler(1.0, 1.0, None, 0.0, 1.0), torch.randn(500)
+    ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
+    want = [int(torch.multinomial(logits.softmax(0), 1, generator=theirs)) for _ in range(200)]
+    assert fetch([sampler(logits, [], ours) for _ in range(200)]) == want
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_nan_is_an_error_not_a_token(temperature, bad):
     with pytest.raises(FloatingPointError, match="not finite"):
-        Sampler(0, 1, None, 0, 1)(torch.tensor([1.0, torch.nan]), [], None)
+        fetch([Sampler(temperature, 0.9, None, 0, 1)(torch.tensor([1.0, bad]), [], None)])

@@ -52,8 +52,8 @@ def logits_of_each_step(pipe, prompt, image, **options):
     steps = []
 
     def record(sampler, logits, history, generator):
-        steps.append(logits)
-        return len(history) % 200
+        steps.append(logits.clone())  # A CUDA graph writes over its outputs.
+        return torch.tensor(len(history) % 200)
 
     with mock.patch("mllama_gguf.generation.sampling.Sampler.__call__", record):
         pipe(prompt, image, max_new_tokens=4, **options)

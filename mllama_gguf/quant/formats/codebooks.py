@@ -22,10 +22,16 @@ TABLES = {
     name: _table(GGMLQuantizationType[name])
     for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "MXFP4")
 }
+_LISTS = {name: table.tolist() for name, table in TABLES.items()}
 
 
 def _look_up(table: str, codes: Tensor) -> Tensor:
-    return TABLES[table].to(codes.device)[codes.int()].flatten(-2).float()
+    # Traced, a table made on the device is a constant there. A copy from the host would not fit in a CUDA graph.
+    if torch.compiler.is_compiling() and not codes.is_cpu:
+        rows = torch.tensor(_LISTS[table], dtype=torch.int8, device=codes.device)
+    else:
+        rows = TABLES[table].to(codes.device, non_blocking=codes.is_cuda)
+    return rows[codes.int()].flatten(-2).float()
 
 
 def _flip(values: Tensor, sign_bytes: Tensor) -> Tensor:

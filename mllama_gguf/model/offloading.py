@@ -1,0 +1,47 @@
+"""What the model must know of the hooks that accelerate and diffusers put on its layers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def device_of(layer: nn.Module, default: torch.device) -> torch.device:
+    """Where the layer computes, which is where its cache must be."""
+    device = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
+    if isinstance(device, int):
+        return torch.device("cuda", device)
+    return default if device is None else torch.device(device)
+
+
+def drop_cpu_index(model: nn.Module) -> None:
+    """diffusers offloads to "cpu:0" when given the CPU. A move there is a copy, which loses the cache's writes."""
+    for module in model.modules():
+        hook: Any = getattr(module, "_hf_hook", None)
+        if getattr(hook, "execution_device", None) == torch.device("cpu:0"):
+            hook.execution_device = torch.device("cpu")
+
+
+def _group_hook(layer: nn.Module) -> Any:
+    registry = getattr(layer, "_diffusers_hook", None)
+    return None if registry is None else registry.get_hook("group_offloading")
+
+
+def in_group(layer: nn.Module) -> bool:
+    return _group_hook(layer) is not None
+
+
+@contextmanager
+def visiting(layer: nn.Module) -> Iterator[None]:
+    """Stands in for a call of the layer, in a pass that skips it or uses only its parts.
+
+    Group offloading fetches a group's weights when its first layer is called, and drops them after its last.
+    """
+    hook = _group_hook(layer)
+    if hook is not None:
+        hook.pre_forward(layer)
+    yield
+    if hook is not None:
+        hook.post_forward(layer, None)

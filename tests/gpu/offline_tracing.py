@@ -1,0 +1,114 @@
+"""Traces the CUDA path on fake tensors. `test_kernels.py` runs this with Triton's interpreter off.
+
+A fake tensor has a device and no values, so mixing up two devices is an error here, and so is reading one on the host.
+"""
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Q
+from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses import FakeTensorMode
+
+from mllama_gguf.generation.context import Context
+from mllama_gguf.generation.sampling import Sampler
+from mllama_gguf.quant import QuantLinear
+from mllama_gguf.quant.gpu import operators, trial  # noqa: F401 (The trial would import it.)
+from support import picture, tiny
+from support.blocks import random_matrix
+
+# torch's CPU builds cannot index even a fake CUDA tensor. Any device but the CPU takes the same path.
+DEVICE = torch.device("cuda:0" if torch.version.cuda else "meta")
+
+
+def made_then_moved(data, dtype=None, device="cpu"):
+    return torch.as_tensor(data, dtype=dtype).to(device)
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch, fixed):
+    monkeypatch.setattr(trial, "_verdict", lambda _, qtype, *__: qtype in trial.TYPES)
+    fixed()
+    if DEVICE.type == "meta":  # Made there at once, a constant would not be fake.
+        monkeypatch.setattr(torch, "tensor", made_then_moved)
+    with torch.no_grad():
+        yield
+
+
+def move(model):
+    for module in model.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=DEVICE)
+            setattr(module, name, torch.nn.Parameter(fake, False) if name in module._parameters else fake)
+    return model
+
+
+def recorder(graphs):
+    return lambda graph, inputs: graphs.append(graph) or graph
+
+
+def calls(graph, name):
+    return [node for node in graph.graph.nodes if node.op == "call_function" and name in str(node.target)]
+
+
+def assert_all_on_the_device(graph):
+    values = (node.meta.get("example_value") for node in graph.graph.nodes if node.target is not torch.as_tensor)
+    assert {value.device for value in values if isinstance(value, torch.Tensor)} == {DEVICE}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_whole_model(load, dynamo, dtype):
+    pipe, graphs = load(tiny.Q4_K_M, dtype=dtype), []
+    asked = [("<|image|>Hello", [picture(1, 2)]), ("<|image|>" + "long " * 70, [picture(2, 2)])]
+    prompts = [pipe.processor._from_raw(*each) for each in asked]
+    assert len({image.digest for prompt in prompts for image in prompt.images}) == 2
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = torch.compile(move(pipe.model), fullgraph=True, backend=recorder(graphs))
+        context = Context(model, DEVICE)
+        for prompt in prompts:
+            context.prefill(model, [prompt], len(prompt.ids) + 300)
+            images = context.images.memory(
+                model, [(prompt, range(len(prompt.ids), len(prompt.ids) + 1))], context.space
+            )
+            for _ in range(2):
+                logits = context.decode(model, [7], images)
+        for sampler in Sampler(0.6, 0.9, None, 0.05, 1.1), Sampler(0, 1, None, 0, 1), Sampler(1, 1, 5, 0, 1):
+            assert sampler(logits[0], [1, 2], None).device == DEVICE
+
+    encode, prefill, decode = graphs
+    assert calls(encode, "triton_expand")
+    assert (len(calls(prefill, "triton_product")), calls(decode, "triton_expand")) == (1, [])
+    assert len(calls(decode, "triton_product")) > 7 * len(pipe.model.blk) - 2 * len(pipe.model._cross_layers)
+
+    # A CUDA graph holds nothing from the host, and writes only to inputs whose addresses are promised.
+    assert_all_on_the_device(decode)
+    written = {node.args[0] for node in calls(decode, "setitem")}
+    assert len(written) == 2 * len(context._cache)
+    assert all(node.meta["tensor_dict"]["_dynamo_static_input_type"] == "unguarded" for node in written)
+
+    # What the memory-efficient kernel asks of attention.
+    for node in (node for graph in graphs for node in calls(graph, "scaled_dot_product_attention")):
+        q, k, v, mask = (argument.meta["example_value"] for argument in node.args)
+        assert not node.kwargs
+        assert (q.ndim, q.shape[1], q.dtype, mask.ndim) == (4, k.shape[1], dtype, 4)
+        assert q.stride(3) == k.stride(3) == v.stride(3) == 1
+
+
+@pytest.mark.parametrize("qtype", [Q.Q4_K, Q.F16, Q.IQ4_XS, Q.Q2_K], ids=lambda qtype: qtype.name)
+def test_a_layer_down_to_what_inductor_gets(qtype, dynamo):
+    layer, graphs = QuantLinear(random_matrix(qtype, 70, 512)[0], qtype, torch.zeros(70)), []
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        compiled = torch.compile(move(layer), fullgraph=True, backend=aot_autograd(fw_compiler=recorder(graphs)))
+        for shape in (1, 1), (3, 1), (50, 1), (1, 5), (1, 300):
+            x = torch.empty(*shape, 512, dtype=torch.bfloat16, device=DEVICE)
+            torch._dynamo.maybe_mark_dynamic(x, (0, 1))
+            assert compiled(x).shape == (*shape, 70)
+    assert len(graphs) == 3  # One token, a batch of steps, a prompt.
+    for graph in graphs:
+        assert len(calls(graph, "triton_kernel_wrapper")) == (qtype in trial.TYPES)
+
+
+def test_a_codebook_is_not_copied_from_the_host(dynamo):
+    layer, graphs = QuantLinear(random_matrix(Q.IQ4_XS, 70, 512)[0], Q.IQ4_XS), []
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        torch.compile(move(layer), fullgraph=True, backend=recorder(graphs))(torch.empty(1, 512, device=DEVICE))
+    assert_all_on_the_device(*graphs)

@@ -1,0 +1,149 @@
+"""Every Triton kernel against `gguf`'s values."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Q
+
+from mllama_gguf.quant import gpu
+from mllama_gguf.quant.gpu import choice, trial
+from support import relative_error
+from support.blocks import expanded, random_bytes, random_matrix
+
+each_type = pytest.mark.parametrize("qtype", sorted(gpu.TYPES), ids=lambda qtype: qtype.name)
+ops = torch.ops.mllama_gguf
+
+
+def shapes(qtype):
+    """One block, and sizes that no tile divides."""
+    block = GGML_QUANT_SIZES[qtype][0]
+    return [(1, block), (19, {1: 1067, 32: 1120, 256: 1280}[block])]
+
+
+def skip_unless_reliable(dtype, device):
+    if dtype == torch.bfloat16 and (device.type == "cpu" or torch.cuda.get_device_capability(device) < (8, 0)):
+        pytest.skip("needs a card with bfloat16: the interpreter's tl.dot is wrong for it")
+
+
+@each_type
+def test_expansion_equals_gguf_for_any_bytes(device, qtype):
+    for rows, length in shapes(qtype):
+        data = random_bytes(qtype, rows, length)
+        got, want = ops.triton_expand(torch.from_numpy(data).to(device), qtype, torch.float32), expanded(data, qtype)
+        torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_expansion_to_16_bits(device, dtype):
+    packed, weights = random_matrix(Q.Q6_K, 5, 512)
+    got = ops.triton_expand(packed.to(device), Q.Q6_K, dtype)
+    assert got.dtype == dtype
+    torch.testing.assert_close(got.cpu().float(), weights, rtol=torch.finfo(dtype).eps, atol=1e-7)
+
+
+@each_type
+@pytest.mark.parametrize("tokens", [1, 2, 17])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_product(device, qtype, tokens, dtype):
+    if tokens > 1:
+        skip_unless_reliable(dtype, device)
+    for rows, length in shapes(qtype):
+        (packed, weights), x = random_matrix(qtype, rows, length), torch.randn(tokens, 1, length).to(dtype)
+        got = ops.triton_product(x.to(device), packed.to(device), qtype).cpu()
+        want, size = x.double() @ weights.double().T, x.double().abs() @ weights.double().abs().T
+        assert (got.shape, got.dtype) == (want.shape, dtype)
+        # Rounding the weights costs half a step of each term, and rounding the sum at most a step.
+        assert ((got - want).abs() <= max(1.5 * torch.finfo(dtype).eps, 1e-6) * size).all()
+        assert rows == 1 or relative_error(got, want) < max(torch.finfo(dtype).eps, 1e-6)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3, 40])
+def test_the_choice_of_kernel_with_strided_tensors_and_slices(device, tokens, monkeypatch):
+    monkeypatch.setattr(choice, "_SLICE", 4 * 256)
+    (packed, weights), x = random_matrix(Q.Q4_K, 20, 256), torch.randn(256, tokens).T
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "mllama_gguf")
+        got = gpu.linear(x.to(device), packed.to(device)[::2], Q.Q4_K)
+    torch.testing.assert_close(got.cpu(), x @ weights[::2].T, rtol=1e-4, atol=1e-4)
+
+
+def test_gradients_reach_the_input(device):
+    (packed, weights), x = random_matrix(Q.Q5_K, 6, 256), torch.randn(1, 256, device=device, requires_grad=True)
+    gpu.linear(x, packed.to(device), Q.Q5_K).sum().backward()
+    assert relative_error(x.grad.cpu(), weights.sum(0, keepdim=True)) < 1e-6
+
+
+def test_bad_arguments_never_reach_a_kernel(device):
+    packed, x = random_matrix(Q.Q4_K, 4, 256)[0].to(device), torch.randn(1, 256, device=device)
+    for arguments, message in [
+        ((x[:, 1:], packed, Q.Q4_K), "Cannot multiply"),
+        ((x.int(), packed, Q.Q4_K), "Cannot multiply"),
+        ((x, packed[:, 1:], Q.Q4_K), "144-byte blocks"),
+        ((x, packed[0], Q.Q4_K), "No Triton kernel"),
+        ((x, packed, Q.Q2_K), "No Triton kernel"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ops.triton_product(*arguments)
+
+
+def assert_falls_back(device, qtype, *messages):
+    (packed, weights), x = random_matrix(qtype, 6, 256), torch.randn(1, 256)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [gpu.linear(x.to(device), packed.to(device), qtype).cpu() for _ in range(2)]
+    assert all(relative_error(result, x @ weights.T) < 1e-6 for result in results)
+    ours = [str(warning.message) for warning in caught if "mllama_gguf" in str(warning.message)]
+    assert len(ours) == len(messages)
+    assert all(message in text for message, text in zip(messages, ours, strict=True))
+
+
+@each_type
+def test_a_sound_kernel_passes_its_trial_and_leaves_the_seed_alone(device, qtype):
+    state = torch.get_rng_state()
+    for dtype in torch.float32, torch.float16:
+        assert trial.works("product", qtype.value, dtype, device)
+        assert trial.works("expand", qtype.value, dtype, device)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_kernel_that_disagrees_is_not_used(device, monkeypatch):
+    sound = ops.triton_product
+    monkeypatch.setattr(ops, "triton_product", lambda *arguments: sound(*arguments) * 1.001)
+    assert_falls_back(device, Q.Q4_K, "product for Q4_K in torch.float32 fails, so a slower way is used: it differs")
+
+
+def test_kernels_that_do_not_build_are_not_used(device, monkeypatch):
+    def fail(kernel):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr("mllama_gguf.quant.gpu.operators.wrap_triton", fail)
+    assert_falls_back(device, Q.Q4_K, "product for Q4_K", "expand for Q4_K in torch.float32 fails")
+
+
+def test_other_types_use_plain_operators(device):
+    assert_falls_back(device, Q.IQ4_XS, "there are none for IQ4_XS")
+
+
+def test_without_triton(device, monkeypatch):
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, find=importlib.util.find_spec: None if name == "triton" else find(name),
+    )
+    assert_falls_back(device, Q.Q4_K, "Triton is not installed")
+    assert gpu.why_unavailable(Q.Q4_K, torch.device("mps")) == "there are none for mps"
+
+
+@pytest.mark.parametrize("file", ["offline_targets.py", "offline_tracing.py"])
+def test_with_the_interpreter_off(device, file):
+    command = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", str(Path(__file__).with_name(file))]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-6000:]
+    assert " passed" in run.stdout

@@ -1,0 +1,216 @@
+"""Offloading and `device_map`. Without a GPU the hooks still take the weights away, to the meta device or the disk."""
+
+import weakref
+
+import pytest
+import torch
+from accelerate import dispatch_model
+from diffusers.hooks.group_offloading import ModuleGroup
+
+from mllama_gguf import MllamaModel, MllamaPipeline, load_text_encoder
+from mllama_gguf.cli import main
+from mllama_gguf.generation.context import Context
+from mllama_gguf.model.offloading import device_of
+from mllama_gguf.model.placement import _fill
+from support import llama, logits_of_each_step, picture, relative_error, tiny
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+EXACT = {"kernels": "torch", "dtype": torch.float32}
+REQUESTS = [
+    ("Text first", None),
+    ("What is this?", picture(1, 2)),
+    (["One", "two"], [None, picture(1, 1)]),
+    ("Hi", None),
+]
+
+
+@pytest.fixture(scope="module")
+def check(load):
+    want = [logits_of_each_step(load(**EXACT), *request) for request in REQUESTS]
+
+    def check(pipe):
+        for request, expected in zip(REQUESTS, want, strict=True):
+            assert relative_error(logits_of_each_step(pipe, *request).cpu(), expected) < 1e-4
+
+    return check
+
+
+def mapped(device_map, file=tiny.F16, **options):
+    return MllamaPipeline.from_single_file(file, device_map=device_map, **EXACT | options)
+
+
+def test_sequential_offload(load, check):
+    pipe = load(**EXACT)
+    pipe.enable_sequential_cpu_offload(device=DEVICE)
+    check(pipe)
+    assert all(weight.is_meta for weight in pipe.model.parameters())
+
+
+def test_model_offload_gives_the_device_back_after_each_answer(load, check, monkeypatch):
+    pipe, moves = load(**EXACT), []
+    pipe.enable_model_cpu_offload(device=DEVICE)
+    monkeypatch.setattr(
+        MllamaModel, "to", lambda model, *args, to=MllamaModel.to: moves.append(args[0]) or to(model, *args)
+    )
+    check(pipe)
+    list(pipe.stream("Hi", max_new_tokens=2))
+    assert str(moves[-1]) == "cpu"
+    assert pipe.device.type == "cpu"
+
+
+@pytest.mark.parametrize("blocks", [None, 1, 2, 3])
+def test_group_offload(load, check, tmp_path, blocks):
+    """Off to the disk, so that a layer that runs without its weights gets garbage."""
+    pipe = load(**EXACT)
+    how = {"offload_type": "block_level", "num_blocks_per_group": blocks} if blocks else {"offload_type": "leaf_level"}
+    pipe.enable_group_offload(DEVICE, offload_to_disk_path=str(tmp_path), **how)
+    check(pipe)
+
+
+def test_group_offload_leaves_the_tower_alone_for_text(load, monkeypatch):
+    pipe, fetched, onload = load(**EXACT), [], ModuleGroup.onload_
+    pipe.enable_group_offload(DEVICE, offload_type="block_level", num_blocks_per_group=2)
+    monkeypatch.setattr(ModuleGroup, "onload_", lambda group: fetched.extend(group.modules) or onload(group))
+    pipe("Hi", max_new_tokens=2)
+    assert set(fetched) >= set(pipe.model.blk)
+    assert not set(fetched) & set(pipe.model.v.modules())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+@pytest.mark.parametrize("kind", ["block_level", "leaf_level"])
+def test_group_offload_with_streams(load, check, kind):
+    pipe = load(**EXACT)
+    pipe.enable_group_offload(DEVICE, offload_type=kind, num_blocks_per_group=1, use_stream=True)
+    check(pipe)
+
+
+@pytest.mark.parametrize(
+    "device_map",
+    [
+        {"": DEVICE, "v": "disk", "blk.1": "disk", "blk.2": "cpu"},
+        {"blk": "disk", "": DEVICE},
+        {"token_embd": "disk", "output": "disk", "mm": "disk", "": "cpu"},
+        "disk",
+    ],
+    ids=str,
+)
+def test_a_device_map(check, device_map, tmp_path):
+    pipe = mapped(device_map, offload_folder=tmp_path)
+    check(pipe)
+    check(MllamaPipeline.from_pipe(pipe))
+    assert not any(tmp_path.iterdir())
+    assert "disk" in pipe.hf_device_map.values()
+    for part, place in pipe.hf_device_map.items():
+        away = place == "disk" or (place == "cpu" and pipe._execution_device.type != "cpu")
+        assert all(weight.is_meta == away for weight in pipe.model.get_submodule(part).parameters())
+
+
+def test_a_budget_keeps_the_text_layers_and_offloads_the_tower(load, check):
+    whole = load().model
+    text = sum(weight.nbytes for name, weight in whole.named_parameters() if not name.startswith("v."))
+    place = 0 if DEVICE.type == "cuda" else "cpu"
+    pipe = mapped("auto", max_memory={place: text})
+    assert pipe.hf_device_map == dict.fromkeys(pipe.hf_device_map, place) | {"v": "disk"}
+    check(pipe)
+    with pytest.raises(ValueError, match="device mapping"):
+        pipe.enable_model_cpu_offload(device=DEVICE)
+
+
+@pytest.mark.parametrize("device_map", ["auto", "sequential", "cpu", {"": "cpu"}], ids=str)
+def test_a_model_that_fits(check, device_map):
+    pipe = mapped(device_map)
+    check(pipe)
+    assert not any(weight.is_meta for weight in pipe.model.parameters())
+
+
+def test_the_fast_kernels_on_offloaded_weights(load):
+    pipe, request = mapped({"blk": "disk", "": "cpu"}, tiny.Q4_K_M, kernels="auto"), ("Hi", picture(1, 1))
+    assert relative_error(logits_of_each_step(pipe, *request), logits_of_each_step(load(tiny.Q4_K_M), *request)) < 2e-2
+
+
+def test_a_tied_matrix_and_the_text_encoder(tmp_path):
+    file, ids = tmp_path / "tied.gguf", torch.tensor([[5, 6, 7]])
+    want = llama.make(file, tie_word_embeddings=True)(ids, output_hidden_states=True)
+    assert relative_error(mapped("disk", file).model(ids).logits, want.logits) < 2e-5
+    encoder, _ = load_text_encoder(file, device_map={"blk.1": "disk", "": "cpu"})
+    assert relative_error(encoder(ids).last_hidden_state, want.hidden_states[-1]) < 2e-5
+    with pytest.raises(ValueError, match="share one matrix"):
+        mapped({"output": "disk", "": "cpu"}, file)
+
+
+def test_the_cache_lies_with_its_layer(pipe):
+    """The meta device stands for a second card."""
+    dispatch_model(
+        pipe.model, {"blk.0": "meta"} | {n: "cpu" for n in mapped("cpu").hf_device_map if n != "blk.0"}, "cpu"
+    )
+    assert [device_of(layer, None).type for layer in pipe.model.blk[:2]] == ["meta", "cpu"]
+    context = Context(pipe.model, torch.device("cpu"))
+    context._reuse(pipe.model, [[1]], 10)
+    assert [layer.keys.device.type for layer in context._cache[:2]] == ["meta", "cpu"]
+
+
+def test_plans_for_several_cards():
+    parts = {f"blk.{index}": 10 for index in range(8)} | {"v": 15}
+
+    def loads(budgets, evenly):
+        plan = _fill(parts, budgets, evenly=evenly)
+        return {place: sum(parts[part] for part in plan if plan[part] == place) for place in plan.values()}
+
+    assert loads({0: 100, 1: 100, "cpu": 500}, evenly=False) == {0: 95}
+    assert loads({0: 100, 1: 100, "cpu": 500}, evenly=True) == {0: 60, 1: 35}
+    assert loads({0: 35, 1: 25, "cpu": 30}, evenly=True) == {0: 30, 1: 20, "cpu": 30, "disk": 15}
+    assert loads({0: -5, "cpu": 500}, evenly=True) == {"cpu": 95}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device_map": "fastest"}, "device_map takes one of"),
+        ({"device_map": {"blk": "cpu"}}, "no device to 'token_embd'"),
+        ({"device_map": {"": "cpu", "blk.0.attn_q": "disk"}}, "names 'blk.0.attn_q'.*blk.N"),
+        ({"device_map": {"": "cpu", "v": 99}}, "no device cuda:99"),
+        ({"device_map": "auto", "device": "cpu"}, "not both"),
+        ({"max_memory": {"cpu": "1GB"}}, "max_memory needs a device_map"),
+        ({"device_map": "auto", "max_memory": {"cpu": "lots"}}, "lots"),
+    ],
+)
+def test_a_bad_map_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        MllamaPipeline.from_single_file(tiny.F16, **options)
+
+
+def test_the_command_line_takes_a_map(capsys):
+    assert main(["generate", "demo", "--prompt", "Hi", "--max-new-tokens", "2", "--device-map", "auto"]) == 0
+    assert main(["generate", "demo", "--prompt", "Hi", "--device-map", "nowhere"]) == 1
+    assert "device_map takes one of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("part", ["v.blk.0", "blk.1.ffn_up", "output"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_running_out_of_memory_gives_advice_frees_and_leaves_the_pipeline_usable(load, check, part, streamed):
+    pipe, held = load(**EXACT), []
+
+    def fail(_, args):
+        held.append(weakref.ref(args[0]))
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+    check(pipe)
+    held.append(weakref.ref(pipe._runner._context._cache[0].keys))
+    with (
+        pipe.model.get_submodule(part).register_forward_pre_hook(fail),
+        pytest.raises(torch.OutOfMemoryError) as caught,
+    ):
+        list(pipe.stream("Hi", picture(2, 2))) if streamed else pipe("Hi", picture(2, 2))
+    assert "device_map='auto'" in str(caught.value)
+    assert [ref() for ref in held] == [None, None]  # Though the error is still alive.
+    check(pipe)
+
+
+def test_running_out_of_memory_while_loading(load, monkeypatch):
+    def to(model, target):
+        if isinstance(target, torch.device):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(MllamaModel, "to", to)
+    with pytest.raises(torch.OutOfMemoryError, match=r"do not fit on cpu.*device_map='auto'"):
+        load()
