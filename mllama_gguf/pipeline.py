@@ -18,7 +18,7 @@ from mllama_gguf.generation.settings import Settings, check_count, usable
 from mllama_gguf.loaders import SourceLike, in_repository, index, load_checkpoint
 from mllama_gguf.model import MllamaModel
 from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
-from mllama_gguf.model.offloading import drop_cpu_index
+from mllama_gguf.model.offloading import drop_cpu_index, is_hooked, refuse_compiled_groups
 from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.model.saving import SaveOptions, save
 from mllama_gguf.processing import MllamaProcessor, Prompt
@@ -173,6 +173,10 @@ class MllamaPipeline(DiffusionPipeline):
         `mode="reduce-overhead"`, the decoding step is compiled whole and becomes one graph.
         """
         options = {"fullgraph": True} | options
+        if options["fullgraph"] and any(map(is_hooked, self.model.blk.modules())):
+            raise ValueError(
+                "The layers have offloading hooks, which break graphs. Pass fullgraph=False, or stay eager."
+            )
         if (plain := without_cuda_graphs(options)) != options:
             self.model._compile_step(**options)
         self.model.compile_repeated_blocks(**plain)
@@ -224,6 +228,7 @@ class MllamaPipeline(DiffusionPipeline):
     def _run(
         self, batch: Batch, on_step: Callable[[], object] = lambda: None
     ) -> Generator[str, None, MllamaPipelineOutput]:
+        refuse_compiled_groups(self.model)
         if self._execution_device == torch.device("cpu:0"):
             drop_cpu_index(self.model)
         result = yield from self._runner.run(batch, self._execution_device, on_step)

@@ -33,6 +33,18 @@ def in_group(layer: nn.Module) -> bool:
     return _group_hook(layer) is not None
 
 
+def is_hooked(module: nn.Module) -> bool:
+    return hasattr(module, "_hf_hook") or in_group(module)
+
+
+def refuse_compiled_groups(model: nn.Module) -> None:
+    """Compiled, diffusers' hooks confuse the layers of a group, and some run without their weights."""
+    layers = [module for module in model.modules() if in_group(module)]
+    compiled = hasattr(model, "_orig_mod") or any(module._compiled_call_impl for module in (model, *layers))
+    if compiled and any(_group_hook(layer).config.num_blocks_per_group not in (None, 1) for layer in layers):
+        raise ValueError("Compiling gives wrong results with groups of several blocks. Use num_blocks_per_group=1.")
+
+
 @contextmanager
 def visiting(layer: nn.Module) -> Iterator[None]:
     """Stands in for a call of the layer, in a pass that skips it or uses only its parts.

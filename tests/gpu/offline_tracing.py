@@ -8,12 +8,14 @@ import torch
 from gguf import GGMLQuantizationType as Q
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from mllama_gguf import make_compilable
 from mllama_gguf.generation.context import Context
 from mllama_gguf.generation.sampling import Sampler
 from mllama_gguf.quant import QuantLinear
 from mllama_gguf.quant.gpu import operators, trial  # noqa: F401 (The trial would import it.)
-from support import picture, tiny
+from support import diffusion, picture, tiny
 from support.blocks import random_matrix
 
 # torch's CPU builds cannot index even a fake CUDA tensor. Any device but the CPU takes the same path.
@@ -112,3 +114,17 @@ def test_a_codebook_is_not_copied_from_the_host(dynamo):
     with FakeTensorMode(allow_non_fake_inputs=True):
         torch.compile(move(layer), fullgraph=True, backend=recorder(graphs))(torch.empty(1, 512, device=DEVICE))
     assert_all_on_the_device(*graphs)
+
+
+def test_hidream(tmp_path, dynamo):
+    model, given = (
+        make_compilable(diffusion.load("hidream", diffusion.make("hidream", tmp_path))),
+        diffusion.inputs("hidream", 3),
+    )
+    graphs = []
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
+        given = {name: torch.empty_like(tensor, device=DEVICE) for name, tensor in given.items()}
+        assert torch.compile(move(model), backend=recorder(graphs))(**given).sample.shape == (3, 4, 8, 8)
+    (graph,) = graphs
+    assert len(calls(graph, "mllama_gguf.route")) == 2
+    assert calls(graph, "triton_expand")

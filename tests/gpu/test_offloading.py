@@ -67,6 +67,25 @@ def test_group_offload(load, check, tmp_path, blocks):
     check(pipe)
 
 
+def test_which_ways_compile(load, tmp_path):
+    torch.compiler.reset()
+    whole, single, several = (load(**EXACT) for _ in range(3))
+    want = logits_of_each_step(whole, "Hi", None)
+    whole.enable_model_cpu_offload(device=DEVICE)
+    for pipe, blocks in (single, 1), (several, 2):
+        folder = str(tmp_path / str(blocks))
+        pipe.enable_group_offload(
+            DEVICE, offload_type="block_level", num_blocks_per_group=blocks, offload_to_disk_path=folder
+        )
+        with pytest.raises(ValueError, match="fullgraph=False"):
+            pipe.compile()
+        pipe.compile(backend="eager", fullgraph=False)
+    for pipe in whole.compile(backend="eager"), single:
+        assert relative_error(logits_of_each_step(pipe, "Hi", None).cpu(), want) < 1e-4
+    with pytest.raises(ValueError, match="num_blocks_per_group=1"):
+        several("Hi")
+
+
 def test_group_offload_leaves_the_tower_alone_for_text(load, monkeypatch):
     pipe, fetched, onload = load(**EXACT), [], ModuleGroup.onload_
     pipe.enable_group_offload(DEVICE, offload_type="block_level", num_blocks_per_group=2)
