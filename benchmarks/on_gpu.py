@@ -59,7 +59,7 @@ def make_dense(model: nn.Module) -> None:
 
 
 def generate(stage: str, model: Path, device: torch.device) -> dict:
-    """Medians over fresh four-tile pictures, after two rounds that compile and record."""
+    """Medians over fresh four-tile pictures and prompts of new lengths, after two rounds that compile and record."""
     pipe = MllamaPipeline.from_single_file(model, device=device, kernels="torch" if stage == "plain" else "auto")
     if "dense" in stage:
         make_dense(pipe.model.to(torch.bfloat16))
@@ -72,7 +72,7 @@ def generate(stage: str, model: Path, device: torch.device) -> dict:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-    rounds = [bench.run(SHORT_PROMPT, new_tokens, picture=bench.picture(4)) for _ in range(3)]
+    rounds = [bench.run(SHORT_PROMPT + more, new_tokens, picture=bench.picture(4)) for more in (1, 2, 3)]
     names = "tokens_per_second", "bytes_per_second", "seconds_to_first_token"
     return {
         **{name: statistics.median(stats[name] for stats in rounds) for name in names},

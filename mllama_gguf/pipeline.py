@@ -160,6 +160,10 @@ class MllamaPipeline(DiffusionPipeline):
                 self.reset()
         return self
 
+    def reset_device_map(self) -> None:
+        super().reset_device_map()
+        self.model.hf_device_map = None
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "model" and is_compiled_module(value):
             # Generating uses most of dynamo's default limit, which would leave none for `pipe.model(**inputs)`.
@@ -233,7 +237,10 @@ class MllamaPipeline(DiffusionPipeline):
             drop_cpu_index(self.model)
         result = yield from self._runner.run(batch, self._execution_device, on_step)
         with self._runner.turn:
-            self.maybe_free_model_hooks()
+            # Not `maybe_free_model_hooks`, which moves the whole pipeline and so would drop the cache.
+            for hook in getattr(self, "_all_hooks", ()):
+                hook.offload()
+                torch.cuda.empty_cache()
         return result
 
     def _batch(

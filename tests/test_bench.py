@@ -3,6 +3,7 @@ import re
 from unittest import mock
 
 import pytest
+import torch
 
 from mllama_gguf import benchmark
 from mllama_gguf.cli import main
@@ -28,7 +29,8 @@ def test_without_a_picture_or_the_kernels(capsys):
 
 
 def test_a_stop_token_does_not_cut_a_run_short(demo):
-    with mock.patch("mllama_gguf.generation.sampling.Sampler.__call__", return_value=demo.processor._tokenizer.eos_id):
+    stop = torch.tensor(demo.processor._tokenizer.eos_id)
+    with mock.patch("mllama_gguf.generation.sampling.Sampler.__call__", return_value=stop):
         stats = benchmark.Bench(demo).run(10, 7, rows=2)
     assert (stats.prompt_tokens, stats.new_tokens) == (20, 14)
 

@@ -113,10 +113,13 @@ class Context:
         self._cache, config = [], model.text_config
         shape = len(matches), config.kv_heads, slots, config.head_size
         devices = [device_of(layer, self.device) for layer in model.blk if isinstance(layer, SelfAttentionLayer)]
-        cache = [
-            KeyValues(*(self.space.zeros((part, index), shape, self._dtype, device) for part in KeyValues._fields))
-            for index, device in enumerate(devices)
-        ]
+        try:
+            cache = [
+                KeyValues(*(self.space.zeros((part, index), shape, self._dtype, device) for part in KeyValues._fields))
+                for index, device in enumerate(devices)
+            ]
+        except RuntimeError as error:
+            raise torch.OutOfMemoryError(f"No memory for a cache of {len(matches)} x {slots} tokens.") from error
         for start, target in zip(starts, _tensors(cache), strict=False):
             target[:, :, :most] = start
         self._cache = cache

@@ -1,5 +1,6 @@
 """The whole model, behind one `forward`."""
 
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -38,7 +39,6 @@ class MllamaModel(ModelMixin, ConfigMixin):
     """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
 
     _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
-    _group_offload_block_modules = ("v",)  # Or the tower would be fetched for every token.
     _origin: Origin | None = None
     _compiled_step: Callable[..., Tensor] | None = None
 
@@ -88,6 +88,13 @@ class MllamaModel(ModelMixin, ConfigMixin):
         if device is not None:
             super().to(device, non_blocking=non_blocking)
         return nn.Module.to(self, dtype=dtype)  # ModelMixin's own warns about any dtype.
+
+    def enable_group_offload(self, *args: Any, **kwargs: Any) -> None:
+        """As in diffusers, with the vision tower in groups of its own, so that it is not fetched for every token."""
+        given = inspect.signature(super().enable_group_offload).bind(*args, **kwargs).arguments
+        # With a stream, diffusers cannot nest one set of groups in another.
+        nested = {} if given.get("use_stream") else {"block_modules": ["v"]}
+        super().enable_group_offload(**nested | given)
 
     @classmethod
     def _check_saved(cls, path: Path, *, encoder: bool = False) -> None:
@@ -206,7 +213,7 @@ class MllamaModel(ModelMixin, ConfigMixin):
         features = self._tower(pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1))
         features = features.reshape(pixels.shape[0], -1, features.shape[-1])
         if positions is not None:
-            features = features[:, positions]
+            features = features[:, positions.to(features.device)]  # The tower may be on another card.
         return self.mm(features)
 
     def _remember(self, features: Tensor, *, compact: bool) -> list[KeyValues]:

@@ -37,6 +37,12 @@ def is_hooked(module: nn.Module) -> bool:
     return hasattr(module, "_hf_hook") or in_group(module)
 
 
+def has_weights_away(model: nn.Module) -> bool:
+    """Groups that are offloaded to the disk leave uninitialised tensors in their place."""
+    hooks = filter(None, map(_group_hook, model.modules()))
+    return any(weight.is_meta for weight in model.parameters()) or any(h.config.offload_to_disk_path for h in hooks)
+
+
 def refuse_compiled_groups(model: nn.Module) -> None:
     """Compiled, diffusers' hooks confuse the layers of a group, and some run without their weights."""
     layers = [module for module in model.modules() if in_group(module)]

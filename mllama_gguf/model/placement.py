@@ -23,6 +23,8 @@ class Placement:
 
     @classmethod
     def parse(cls, device_map: object, max_memory: Mapping[Place, int | str] | None) -> Self | None:
+        if not isinstance(max_memory, Mapping | None):
+            raise ValueError(f"max_memory is a dict, such as {{0: '6GB', 'cpu': '30GB'}}, got {max_memory!r}.")
         if isinstance(device_map, str) and device_map in STRATEGIES:
             budgets = get_max_memory(None if max_memory is None else dict(max_memory))
             reserve = RESERVE if max_memory is None else 0
@@ -62,6 +64,8 @@ class Placement:
     def apply(self, model: nn.Module) -> None:
         """What is offloaded stays on the file's map, so "disk" writes nothing."""
         plan = self._plan(model)
+        if len(places := set(plan.values())) == 1 and "disk" not in places:
+            plan = {"": places.pop()}  # Then diffusers still lets it be moved.
         main = next((place for place in plan.values() if place not in _HOST), "cpu")
         away = tuple(f"{part}." for part, place in plan.items() if place in _HOST and place != main)
         offloaded = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(away)}

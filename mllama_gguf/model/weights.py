@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import Checkpoint, StoredTensor
 from mllama_gguf.model.attention import Attention
+from mllama_gguf.model.offloading import has_weights_away
 from mllama_gguf.model.vision import VisionLayer
 from mllama_gguf.quant.formats import row_length
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_native
@@ -42,10 +43,10 @@ def misfits(model: nn.Module, checkpoint: Checkpoint) -> Iterator[GGUFError]:
 
 def stored_tensors(model: nn.Module) -> dict[str, StoredTensor]:
     """The way back from `assign_weights`. Each tensor is brought to the CPU only when it is read."""
+    if has_weights_away(model):
+        raise ValueError("Cannot save a model whose weights are offloaded. Load it with device='cpu', and save that.")
     tensors = {}
     for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            raise ValueError(f"Cannot save {name}, which is offloaded. Save the model before offloading it.")
         tensors[_file_name(name)] = _stored(parameter.detach(), model.get_submodule(name.rpartition(".")[0]))
     return tensors
 

@@ -1,17 +1,20 @@
 """Offloading and `device_map`. Without a GPU the hooks still take the weights away, to the meta device or the disk."""
 
 import weakref
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from accelerate import dispatch_model
+from diffusers.hooks import group_offloading
 from diffusers.hooks.group_offloading import ModuleGroup
 
 from mllama_gguf import MllamaModel, MllamaPipeline, load_text_encoder
 from mllama_gguf.cli import main
 from mllama_gguf.generation.context import Context
 from mllama_gguf.model.offloading import device_of
-from mllama_gguf.model.placement import _fill
+from mllama_gguf.model.placement import _fill, _parts
 from support import llama, logits_of_each_step, picture, relative_error, tiny
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -57,6 +60,10 @@ def test_model_offload_gives_the_device_back_after_each_answer(load, check, monk
     assert str(moves[-1]) == "cpu"
     assert pipe.device.type == "cpu"
 
+    pipe("What is this?", picture(1, 1), max_new_tokens=1)
+    with mock.patch.object(MllamaModel, "_see", side_effect=AssertionError("The picture was encoded again.")):
+        pipe("And its colour?", picture(1, 1), max_new_tokens=1)
+
 
 @pytest.mark.parametrize("blocks", [None, 1, 2, 3])
 def test_group_offload(load, check, tmp_path, blocks):
@@ -65,6 +72,8 @@ def test_group_offload(load, check, tmp_path, blocks):
     how = {"offload_type": "block_level", "num_blocks_per_group": blocks} if blocks else {"offload_type": "leaf_level"}
     pipe.enable_group_offload(DEVICE, offload_to_disk_path=str(tmp_path), **how)
     check(pipe)
+    with pytest.raises(ValueError, match="offloaded"):
+        pipe.save_pretrained(tmp_path / "saved")
 
 
 def test_which_ways_compile(load, tmp_path):
@@ -95,11 +104,19 @@ def test_group_offload_leaves_the_tower_alone_for_text(load, monkeypatch):
     assert not set(fetched) & set(pipe.model.v.modules())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 @pytest.mark.parametrize("kind", ["block_level", "leaf_level"])
-def test_group_offload_with_streams(load, check, kind):
-    pipe = load(**EXACT)
-    pipe.enable_group_offload(DEVICE, offload_type=kind, num_blocks_per_group=1, use_stream=True)
+def test_group_offload_with_streams(load, check, kind, monkeypatch):
+    pipe, device = load(**EXACT), DEVICE
+    if DEVICE.type == "cpu":  # diffusers' hooks, over a stream that does nothing. It takes none for a CPU.
+        apply, device = group_offloading._apply_group_offloading, torch.device("meta")
+        monkeypatch.setattr(
+            group_offloading,
+            "_apply_group_offloading",
+            lambda model, config: apply(model, replace(config, onload_device=DEVICE)),
+        )
+        monkeypatch.setattr(group_offloading, "TorchDeviceBackend", mock.MagicMock())
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    pipe.enable_group_offload(device, offload_type=kind, num_blocks_per_group=1, use_stream=True)
     check(pipe)
 
 
@@ -139,6 +156,7 @@ def test_a_budget_keeps_the_text_layers_and_offloads_the_tower(load, check):
 def test_a_model_that_fits(check, device_map):
     pipe = mapped(device_map)
     check(pipe)
+    assert pipe.to(torch.bfloat16).dtype == torch.bfloat16
     assert not any(weight.is_meta for weight in pipe.model.parameters())
 
 
@@ -157,11 +175,29 @@ def test_a_tied_matrix_and_the_text_encoder(tmp_path):
         mapped({"output": "disk", "": "cpu"}, file)
 
 
-def test_the_cache_lies_with_its_layer(pipe):
+def on_two_devices(pipe, *parts):
     """The meta device stands for a second card."""
-    dispatch_model(
-        pipe.model, {"blk.0": "meta"} | {n: "cpu" for n in mapped("cpu").hf_device_map if n != "blk.0"}, "cpu"
-    )
+    dispatch_model(pipe.model, dict.fromkeys(_parts(pipe.model), "cpu") | dict.fromkeys(parts, "meta"), "cpu")
+
+
+def test_a_tower_on_another_card_is_indexed_there(pipe):
+    class OneDevice(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+                assert all(index.device == args[0].device for index in args[1] if isinstance(index, torch.Tensor))
+            return function(*args, **kwargs or {})
+
+    on_two_devices(pipe, "v", "mm")
+    given = pipe.processor(text="<|image|>", images=picture(1, 1))
+    with OneDevice():
+        seen = pipe.model._see(
+            given["pixel_values"], given["aspect_ratio_ids"], given["aspect_ratio_mask"], torch.arange(3)
+        )
+    assert (seen.is_meta, seen.shape[1]) == (True, 3)
+
+
+def test_the_cache_lies_with_its_layer(pipe):
+    on_two_devices(pipe, "blk.0")
     assert [device_of(layer, None).type for layer in pipe.model.blk[:2]] == ["meta", "cpu"]
     context = Context(pipe.model, torch.device("cpu"))
     context._reuse(pipe.model, [[1]], 10)
@@ -188,6 +224,7 @@ def test_plans_for_several_cards():
         ({"device_map": {"blk": "cpu"}}, "no device to 'token_embd'"),
         ({"device_map": {"": "cpu", "blk.0.attn_q": "disk"}}, "names 'blk.0.attn_q'.*blk.N"),
         ({"device_map": {"": "cpu", "v": 99}}, "no device cuda:99"),
+        ({"device_map": "auto", "max_memory": "6GB"}, "max_memory is a dict"),
         ({"device_map": "auto", "device": "cpu"}, "not both"),
         ({"max_memory": {"cpu": "1GB"}}, "max_memory needs a device_map"),
         ({"device_map": "auto", "max_memory": {"cpu": "lots"}}, "lots"),

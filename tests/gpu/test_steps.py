@@ -35,7 +35,7 @@ def steps(pipe, *request, **options):
 
 def test_a_whole_answer_through_the_kernels(load, device, fixed, through_triton, monkeypatch):
     if device.type == "cpu":  # The interpreter's time goes by the number of programs.
-        tiles = dict.fromkeys(["one_token", "few_tokens", "expand"], (256, 8))
+        tiles = dict.fromkeys(["one_token", "few_tokens", "expand_rows"], (256, 8))
         monkeypatch.setattr("mllama_gguf.quant.gpu.kernels.TILES", tiles)
     want = steps(load("demo", kernels="torch"), "Hi", None, raw=True)
     pipe = load("demo", device=device, dtype=torch.float32)

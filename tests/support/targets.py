@@ -10,6 +10,8 @@ from mllama_gguf.quant.gpu import kernels
 def build(name, qtype, dtype, capability, length=4096, kernel=None):
     """`dtype` is in Triton's spelling. Pointers are aligned, as torch's are."""
     kernel, (weights, size), (r, g) = kernel or getattr(kernels, name), GGML_QUANT_SIZES[qtype], kernels.TILES[name]
+    if name == "few_tokens" and dtype != "bf16":
+        g = kernels.G_WITHOUT_MATRIX_UNITS
     constants = {"row_bytes": length // weights * size, "length": length, "qtype": qtype.value, "R": r, "G": g}
     constants = {
         key: value for key, value in (constants | {"T": kernels.DOT_TOKENS}).items() if key in kernel.arg_names

@@ -9,7 +9,9 @@ import triton.language as tl
 from mllama_gguf.quant.gpu.formats import weights
 
 # (R, G) of each kernel.
-TILES = {"one_token": (4, 32), "few_tokens": (16, 8), "expand": (4, 32)}
+TILES = {"one_token": (4, 32), "few_tokens": (16, 8), "expand_rows": (4, 32)}
+# `tl.dot` has no matrix units before Ampere, or in float32, and a larger G then overflows the registers.
+G_WITHOUT_MATRIX_UNITS = 2
 DOT_TOKENS = 16  # The fewest that `tl.dot` takes.
 
 
@@ -71,7 +73,7 @@ def few_tokens(
 
 
 @triton.jit
-def expand(
+def expand_rows(
     packed: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,

@@ -11,6 +11,9 @@ from torch.library import triton_op, wrap_triton
 
 from mllama_gguf.quant.formats import row_length
 from mllama_gguf.quant.gpu import kernels
+
+# By their bare names, or torch leaves their source out of the key of its compile cache.
+from mllama_gguf.quant.gpu.kernels import expand_rows, few_tokens, one_token
 from mllama_gguf.quant.gpu.trial import TYPES
 
 
@@ -44,10 +47,11 @@ def product(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
     with _current(packed):
         if statically_known_true(tokens == 1):
             r, g = kernels.TILES["one_token"]
-            wrap_triton(kernels.one_token)[_count(rows, r),](x, packed, out, rows, row_bytes, length, qtype, r, g)
+            wrap_triton(one_token)[_count(rows, r),](x, packed, out, rows, row_bytes, length, qtype, r, g)
         else:
             (r, g), t = kernels.TILES["few_tokens"], kernels.DOT_TOKENS
-            launch = wrap_triton(kernels.few_tokens)[_count(rows, r), _count(tokens, t)]
+            g = g if x.dtype == torch.bfloat16 else kernels.G_WITHOUT_MATRIX_UNITS  # Only bfloat16 implies Ampere.
+            launch = wrap_triton(few_tokens)[_count(rows, r), _count(tokens, t)]
             launch(x, packed, out, tokens, rows, row_bytes, length, qtype, r, g, t)
     return out
 
@@ -56,8 +60,8 @@ def product(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
 def expand(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
     """`dequantize(packed, qtype, dtype)`, in one pass."""
     rows, row_bytes, length = _matrix(packed, qtype)
-    out, (r, g) = packed.new_empty(rows, length, dtype=dtype), kernels.TILES["expand"]
+    out, (r, g) = packed.new_empty(rows, length, dtype=dtype), kernels.TILES["expand_rows"]
     with _current(packed):
-        launch = wrap_triton(kernels.expand)[_count(rows, r), _count(length, 32 * g)]
+        launch = wrap_triton(expand_rows)[_count(rows, r), _count(length, 32 * g)]
         launch(packed.contiguous(), out, rows, row_bytes, length, qtype, r, g)
     return out
