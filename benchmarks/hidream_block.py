@@ -26,6 +26,7 @@ from gguf import GGMLQuantizationType as Q
 from mllama_gguf import make_compilable
 from random_weights import random_packed
 
+M_MMAP_THRESHOLD = -3
 CONFIG = {  # HiDream-I1's, with one block of its 48.
     "patch_size": 2,
     "in_channels": 16,
@@ -65,6 +66,8 @@ def resident(field: str) -> int:
 @torch.no_grad()
 def work(pipe: Connection, folder: str, kernels: str | None, compiled: bool, dtype: torch.dtype, tokens: int) -> None:
     """Send the output of a first call, and then for each request the seconds and the bytes of another."""
+    # glibc otherwise keeps some freed tensors of up to 32 MB, which moves any way's peak by a tenth from run to run.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
     config = GGUFQuantizationConfig(compute_dtype=dtype)
     model = HiDreamImageTransformer2DModel.from_single_file(
         f"{folder}/block.gguf", config=folder, quantization_config=config, dtype=dtype

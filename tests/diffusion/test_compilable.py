@@ -30,11 +30,13 @@ def packed(model):
 def test_compiles_whole_under_inductor(stock, name, dynamo):
     reference, model = stock(name), stock(name)
     before = packed(model)
-    compiled = torch.compile(make_compilable(model), fullgraph=True)
-    assert error(compiled, reference, inputs(name)) < TOLERANCE
-    assert error(compiled, reference, inputs(name, seed=1)) < TOLERANCE  # Other counts for each expert.
-    assert dynamo() == 1
-    assert error(compiled, reference, inputs(name, batch=2, height=4, width=12)) < TOLERANCE
+    compiled = torch.compile(make_compilable(model), fullgraph=True, dynamic=False)
+    # The example of a whole pipeline compiles HiDream for a square.
+    for shape in [(2, 4, 12)] + [(1, 8, 8)] * (name == "flux"):
+        graphs = dynamo()
+        for seed in 0, 1:  # Other counts for each expert.
+            assert error(compiled, reference, inputs(name, *shape, seed=seed)) < TOLERANCE
+        assert dynamo() == graphs + 1
     assert packed(model) == before
     assert len({layer.qtype for layer in model.modules() if isinstance(layer, QuantLinear)}) == 8
 

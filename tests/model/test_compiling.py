@@ -30,7 +30,9 @@ LATER = [
 @pytest.mark.parametrize(("kernels", "limit"), [("torch", 2e-5), ("auto", 2e-2)])
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "layers"])
 def test_one_compiled_pipeline_serves_everything(load, dynamo, whole, kernels, limit):
-    eager, pipe = load(tiny.Q4_K_M, kernels=kernels), load(tiny.Q4_K_M, kernels=kernels)
+    # Seven whole graphs of K-quant dequantization take Inductor five minutes. Compiling the layers covers it.
+    file = tiny.F16 if whole and kernels == "torch" else tiny.Q4_K_M
+    eager, pipe = load(file, kernels=kernels), load(file, kernels=kernels)
     if whole:
         pipe.model = torch.compile(pipe.model, fullgraph=True)
     else:
@@ -44,7 +46,7 @@ def test_one_compiled_pipeline_serves_everything(load, dynamo, whole, kernels, l
         check(*request)
     # Prefill, decode and batched decode for each mix of weight types in a text layer, and one graph for vision.
     mixes = {(type(layer), *(getattr(m, "qtype", None) for m in layer.children())) for layer in eager.model.blk}
-    assert len(mixes) > 2
+    assert len(mixes) > 2 or file == tiny.F16
     stepped = sum(kind is SelfAttentionLayer for kind, *_ in mixes) if kernels == "auto" else 0  # Prefill alone.
     graphs = 7 if whole else 3 * len(mixes) - 2 * stepped + 1
     assert dynamo() == graphs
