@@ -233,9 +233,10 @@ class MllamaPipeline(DiffusionPipeline):
         self, batch: Batch, on_step: Callable[[], object] = lambda: None
     ) -> Generator[str, None, MllamaPipelineOutput]:
         refuse_compiled_groups(self.model)
-        if self._execution_device == torch.device("cpu:0"):
+        if (device := self._execution_device) == torch.device("cpu:0"):
             drop_cpu_index(self.model)
-        result = yield from self._runner.run(batch, self._execution_device, on_step)
+            device = torch.device("cpu")
+        result = yield from self._runner.run(batch, device, on_step)
         with self._runner.turn:
             # Not `maybe_free_model_hooks`, which moves the whole pipeline and so would drop the cache.
             for hook in getattr(self, "_all_hooks", ()):

@@ -4,7 +4,6 @@ Its architecture has a name of our own, since a program that took its gates for 
 """
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,10 +21,6 @@ ARCHITECTURE = "mllama-gguf"
 VERSION_KEY, _ARCHITECTURE_KEY = "mllama-gguf.format_version", "mllama-gguf.architecture"
 ENCODER_KEY = "mllama-gguf.encoder"  # True if the output matrix was left out.
 _WIDEST = {int: GGUFValueType.INT64, float: GGUFValueType.FLOAT64}
-
-
-def is_saved_file(name: str) -> bool:
-    return bool(re.fullmatch(rf"{SAVED}(-\d{{5}}-of-\d{{5}})?\.gguf", name))
 
 
 def unwrapped(file: GGUFFile) -> GGUFFile:

@@ -14,7 +14,7 @@ from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
 from mllama_gguf.loaders import Checkpoint, StoredTensor, saved
-from mllama_gguf.loaders.sources.names import SAVED
+from mllama_gguf.loaders.sources.names import SAVED, is_saved_file
 from mllama_gguf.model.weights import stored_tensors
 
 
@@ -105,7 +105,7 @@ def save(
         for source, target in moves.items():
             source.replace(target)
     for path in (root / subfolder).iterdir():
-        if saved.is_saved_file(path.name) and path not in moves.values():
+        if is_saved_file(path.name) and path not in moves.values():
             path.unlink()
     if options.push_to_hub:
         _push(root, [path.relative_to(root).as_posix() for path in moves.values()], subfolder, options)

@@ -27,6 +27,10 @@ def shard_names(name: str) -> list[str]:
     return [_SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, int(match[2]) + 1)]
 
 
+def is_saved_file(name: str) -> bool:
+    return _SHARD.sub("", PurePosixPath(name).name) == f"{SAVED}.gguf"
+
+
 def model_name(name: str) -> str:
     """What a model's files have in common, whatever their kind and quantization."""
     stem = _SHARD.sub("", PurePosixPath(name).name).lower().removesuffix(".gguf")
@@ -83,7 +87,7 @@ def _quantization(name: str) -> str:
 
 
 def _model_rank(name: str) -> _Rank:
-    if _SHARD.sub("", PurePosixPath(name).name) == f"{SAVED}.gguf":
+    if is_saved_file(name):
         return -1, 0, ""
     label = _quantization(name)
     kind, _, ending = label.partition("_")
