@@ -1,10 +1,66 @@
-"""Builds the CPU kernels: a plain C++ library that ctypes loads, so it needs neither torch nor Python to build."""
+"""Builds the CPU kernels: a plain C++ library that ctypes loads, so it needs neither torch nor Python to build.
 
+Linux builds them with its own compiler. Windows, Apple silicon, and any wheel whose platform is named with
+`--plat-name`, use Zig's Clang, which comes from PyPI with the headers of every target.
+"""
+
+import platform
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 SOURCES = Path("mllama_gguf/quant/csrc")
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti"]
+ZIG_TARGETS = {
+    "manylinux_2_28_x86_64": "x86_64-linux-gnu.2.28",
+    "manylinux_2_28_aarch64": "aarch64-linux-gnu.2.28",
+    "win_amd64": "x86_64-windows-gnu",
+    "macosx_11_0_arm64": "aarch64-macos.11.0",
+}
+
+
+class BuildKernels(build_ext):
+    def zig_target(self) -> str | None:
+        """None where the system's compiler is used."""
+        if tag := self.distribution.get_option_dict("bdist_wheel").get("plat_name"):
+            return ZIG_TARGETS.get(tag[1])
+        if sysconfig.get_platform() == "win-amd64":
+            return ZIG_TARGETS["win_amd64"]
+        return ZIG_TARGETS["macosx_11_0_arm64"] if (sys.platform, platform.machine()) == ("darwin", "arm64") else None
+
+    def get_ext_filename(self, fullname: str) -> str:
+        if target := self.zig_target():
+            return str(Path(*fullname.split("."))) + (".pyd" if "windows" in target else ".abi3.so")
+        return super().get_ext_filename(fullname)
+
+    def build_extension(self, ext: Extension) -> None:
+        if not (target := self.zig_target()):
+            super().build_extension(ext)
+            return
+
+        def zig(driver: str, *arguments: str | Path) -> None:
+            if subprocess.run([sys.executable, "-m", "ziglang", driver, "-target", target, *arguments]).returncode:
+                raise CompileError(f"Zig cannot build the kernels for {target}.")
+
+        def compile_one(source: str) -> Path:
+            zig("c++", *FLAGS, "-fPIC", "-c", source, "-o", out := work / f"{Path(source).stem}.o")
+            return out
+
+        work, library = Path(self.build_temp, target), Path(self.get_ext_fullpath(ext.name))
+        work.mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor() as pool:
+            objects = list(pool.map(compile_one, ext.sources))
+        # Linked as C: the kernels call nothing in libc++, which Zig would take minutes to build.
+        zig("cc", "-O3", "-s", "-shared", *objects, "-o", work / library.name)
+        library.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(work / library.name), str(library))  # Without the import library that lies beside it.
+
 
 setup(
     ext_modules=[
@@ -12,10 +68,11 @@ setup(
             "mllama_gguf.quant._kernels",
             sources=sorted(source.as_posix() for source in SOURCES.glob("*.cpp")),
             depends=[header.as_posix() for header in SOURCES.glob("*.h")],
-            extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
+            extra_compile_args=FLAGS,
             py_limited_api=True,
             optional=True,  # Without a compiler the package still installs, and warns when it loads a model.
         )
     ],
+    cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import struct
+import sys
 
 import torch
 from gguf import GGMLQuantizationType
@@ -18,9 +19,11 @@ INSTRUCTION_SETS = ("vnni", "avx2", "neon", "portable")  # The first that runs h
 def _library() -> ctypes.CDLL:
     spec = importlib.util.find_spec("mllama_gguf.quant._kernels")
     if spec is None or spec.origin is None:
-        raise OSError("they were not built: reinstall mllama-gguf with GCC or Clang on the PATH")
-    # The search for a symbol goes on into the libraries that torch._C links, and libtorch_cpu is one.
-    parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
+        advice = " with GCC or Clang on the PATH" if sys.platform == "linux" else ", and `pip install -v` will say why"
+        raise OSError(f"they were not built: reinstall mllama-gguf{advice}")
+    # Windows finds a loaded DLL by its name. Elsewhere the search goes on into the libraries that torch._C links.
+    torch_cpu = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    parallel_for = getattr(torch_cpu, "torch_parallel_for", None)
     if parallel_for is None:
         raise OSError("this build of torch does not export torch_parallel_for")
 
@@ -58,6 +61,19 @@ def multiplies_floats_best() -> bool:
     """Whether large products of floats should be ours. Torch's may have wider vectors, or Apple's matrix unit."""
     ours, torchs = instruction_set(), torch.backends.cpu.get_cpu_capability()
     return ours == "vnni" or (ours == "avx2" and torchs != "AVX512")
+
+
+class View(ctypes.Structure):
+    """A read-only view of a file on Windows, as in `csrc/copy_on_write.cpp`."""
+
+    _fields_ = ("start", ctypes.c_void_p), ("size", ctypes.c_int64), ("next", ctypes.c_void_p)
+
+    def watch(self) -> bool:
+        """Whether a write to it now makes a private copy. Then this must live until `unwatch`."""
+        return not why_unavailable() and bool(_library().mllama_watch(ctypes.byref(self)))
+
+    def unwatch(self) -> None:
+        _library().mllama_unwatch(ctypes.byref(self))
 
 
 def heads(x: Tensor, slot_axis: int) -> tuple[Tensor, int, int, int]:

@@ -2,8 +2,9 @@
 #include "interface.h"
 
 #ifdef __x86_64__
-#include <cpuid.h>
 #include <immintrin.h>
+
+#include "x86_features.h"
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
@@ -39,11 +40,7 @@ INLINE Ints add_partial(Ints total, Partial sums) {
 #pragma GCC pop_options
 #endif
 
-const Kernels* avx2_kernels() {
-  unsigned a, b, c, d;
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c ? &kKernels : nullptr;
-}
+const Kernels* avx2_kernels() { return has_avx2() ? &kKernels : nullptr; }
 
 #else
 

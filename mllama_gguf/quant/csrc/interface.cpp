@@ -8,8 +8,6 @@
 #include <malloc.h>
 #endif
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
 // A large result is often fresh memory, and a fault for each small page would add a tenth to the time.
 static void want_huge_pages([[maybe_unused]] float* out, [[maybe_unused]] int64_t count) {
 #ifdef MADV_HUGEPAGE

@@ -11,6 +11,21 @@
 #include <cstring>
 #include <type_traits>
 
+#ifdef _WIN32
+#include <malloc.h>
+
+#define EXPORT extern "C" __declspec(dllexport)
+inline void* allocate_aligned(size_t bytes, size_t alignment) { return _aligned_malloc(bytes, alignment); }
+inline void free_aligned(void* data) { _aligned_free(data); }
+#else
+#define EXPORT extern "C" __attribute__((visibility("default")))
+inline void* allocate_aligned(size_t bytes, size_t alignment) {
+  void* data;
+  return posix_memalign(&data, alignment, bytes) ? nullptr : data;
+}
+inline void free_aligned(void* data) { std::free(data); }
+#endif
+
 constexpr int64_t kF32 = 0, kF16 = 1;  // GGML's numbers.
 
 // out[tokens, rows] = x[tokens, length] times the transpose of packed[rows, length]. `type` is GGML's number.

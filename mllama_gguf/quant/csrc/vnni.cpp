@@ -5,6 +5,8 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
+#include "x86_features.h"
+
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c,avx512vl,avx512bw,avx512vnni"))), apply_to = function)
 #else
@@ -37,10 +39,7 @@ INLINE Ints add_partial(Ints total, Partial sums) { return total + sums; }
 #pragma GCC pop_options
 #endif
 
-const Kernels* vnni_kernels() {
-  const bool avx512 = __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
-  return avx2_kernels() && avx512 && __builtin_cpu_supports("avx512vnni") ? &kKernels : nullptr;
-}
+const Kernels* vnni_kernels() { return has_avx512_vnni() ? &kKernels : nullptr; }
 
 #else
 

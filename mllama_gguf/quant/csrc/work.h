@@ -52,11 +52,9 @@ class Tasks {
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) {
-    if (posix_memalign(&data_, 64, count * sizeof(T))) data_ = nullptr;
-  }
+  explicit Scratch(int64_t count) : data_(allocate_aligned(count * sizeof(T), 64)) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { std::free(data_); }
+  ~Scratch() { free_aligned(data_); }
   operator T*() const { return static_cast<T*>(data_); }
 
  private:
