@@ -68,7 +68,7 @@ class MllamaPipeline(DiffusionPipeline):
             layout: Overrides what is detected: "two-files", "ollama-0.7.0" or "ollama-0.7.1". Or, for one
                 question each, "raw-gates" or "tanh-gates" and "plain-rows" or "interleaved-rows", with a comma.
             max_length: The most tokens that a prompt and its answer may have together.
-            device: By default the GPU if there is one.
+            device: By default a CUDA GPU that torch can run, or else the CPU, also on a Mac.
             device_map: In place of `device`. "auto" or "balanced" share the model evenly among the GPUs, and
                 "sequential" fills them in turn; what does not fit is offloaded. Or a dict from the model's parts
                 ("token_embd", "blk.0", "v", "" for the rest) to devices and "disk".

@@ -55,7 +55,8 @@ class AdoptedLinear(QuantLinear):
     def __init__(
         self, packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
     ) -> None:
-        super().__init__(packed, qtype, bias, kernels)
+        super().__init__(packed, qtype, bias, "torch")
+        self._use(kernels)
         self.weight = _marked(packed, qtype)
         self.compute_dtype = dtype  # peft gives it to an adapter.
 

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from mllama_gguf.loaders import FileOptions
+from mllama_gguf.model.devices import check_device, default_device, fastest_dtype
 from mllama_gguf.model.memory import SPREAD, with_advice
-from mllama_gguf.model.placement import Place, Placement, check_device
-from mllama_gguf.quant.layers import Kernels, check_kernels
+from mllama_gguf.model.placement import Place, Placement
+from mllama_gguf.quant.layers import Kernels, check_kernels, warn_of_slow_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -50,26 +51,21 @@ class LoadOptions:
                 raise ValueError("Give device or device_map, not both.")
             device = placement.main_device
         elif device is None:
-            device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+            device = default_device()
         device = torch.device(device)
         check_device(device)
-        dtype = dtype or torch_dtype or _fastest_dtype(device)
+        dtype = dtype or torch_dtype or fastest_dtype(device)
         if dtype not in _DTYPES:
             raise ValueError(f"dtype must be one of {_DTYPES}, got {dtype!r}.")
         return cls(device, dtype, kernels, files, placement)
 
     def place(self, model: Model) -> Model:
         """Give a model on the CPU its dtype and its devices."""
+        if self.kernels == "auto":
+            warn_of_slow_layers(model, self.device)
         model.to(self.dtype)
         advice = f"The weights do not fit on {self.device}. Use a smaller quantization, or "
         advice += "lower max_memory." if self.placement else f"{SPREAD}."
         move = partial(self.placement.apply, model) if self.placement else partial(model.to, self.device)
         with_advice(move, advice, free=partial(model.to_empty, device="meta"))
         return model
-
-
-def _fastest_dtype(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    major, _ = torch.cuda.get_device_capability(device)
-    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32

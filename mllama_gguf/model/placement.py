@@ -9,6 +9,8 @@ from accelerate import dispatch_model
 from accelerate.utils import get_max_memory
 from torch import nn
 
+from mllama_gguf.model.devices import check_device, usable_gpus
+
 Place = str | int  # A CUDA card's number, "cpu", "disk", or the name of another device.
 
 STRATEGIES = ("auto", "balanced", "sequential")
@@ -26,9 +28,8 @@ class Placement:
         if not isinstance(max_memory, Mapping | None):
             raise ValueError(f"max_memory is a dict, such as {{0: '6GB', 'cpu': '30GB'}}, got {max_memory!r}.")
         if isinstance(device_map, str) and device_map in STRATEGIES:
-            budgets = get_max_memory(None if max_memory is None else dict(max_memory))
-            reserve = RESERVE if max_memory is None else 0
-            return cls(device_map, {at: size - reserve for at, size in budgets.items() if at != "disk"})
+            budgets = _free_memory() if max_memory is None else get_max_memory(dict(max_memory))
+            return cls(device_map, {at: size for at, size in budgets.items() if at != "disk"})
         if max_memory is not None:
             raise ValueError(f"max_memory needs a device_map of {' or '.join(map(repr, STRATEGIES))}.")
         if device_map is None:
@@ -73,9 +74,12 @@ class Placement:
         dispatch_model(model, plan, main, state_dict=offloaded, offload_index={}, skip_keys=["cache", "images"])
 
 
-def check_device(device: torch.device) -> None:
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"There is no device {device}: torch sees {torch.cuda.device_count()} CUDA cards.")
+def _free_memory() -> dict[Place, int]:
+    """Of the devices that have fast kernels. accelerate lists every GPU, and on a Mac calls all memory the GPU's."""
+    gpus, free = usable_gpus(), get_max_memory()
+    if "mps" in free:
+        free["cpu"] = free.pop("mps")
+    return {place: size - RESERVE for place, size in free.items() if place == "cpu" or place in gpus}
 
 
 def _place(device: Any) -> Place:

@@ -83,7 +83,8 @@ def assign_weights(model: nn.Module, checkpoint: Checkpoint, kernels: Kernels) -
             if isinstance(module, nn.Embedding):
                 layer = QuantEmbedding(weight, qtype)
             else:
-                layer = QuantLinear(weight, qtype, load(own["bias"]) if "bias" in own else None, kernels)
+                layer = QuantLinear(weight, qtype, load(own["bias"]) if "bias" in own else None, "torch")
+                layer._use(kernels)
             layer.weight = weight
             model.set_submodule(path, layer)
         elif isinstance(module, Attention):

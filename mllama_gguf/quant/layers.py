@@ -20,15 +20,30 @@ def check_kernels(kernels: str) -> None:
 
 
 def use_native(kernels: Kernels, qtype: GGMLQuantizationType = GGMLQuantizationType.F16) -> bool:
-    """Whether the CPU kernels are wanted and can run. It warns once of anything slower than what was wanted."""
-    if kernels != "auto":
-        return False
-    if reason := library.why_unavailable(qtype):
+    """Whether the CPU kernels are wanted and can run."""
+    return kernels == "auto" and not library.why_unavailable(qtype)
+
+
+@torch.compiler.assume_constant_result
+def _warn_if_slow_on_cpu(qtype: int) -> bool:
+    """Dynamo runs this while it traces, and keeps it out of the graph. Returns whether it is slow."""
+    if reason := library.why_unavailable(GGMLQuantizationType(qtype)):
         warn_once(f"mllama_gguf is using plain PyTorch operators, far slower than its CPU kernels: {reason}.")
-        return False
-    if library.instruction_set() == "portable":
+    elif library.instruction_set() == "portable":
         warn_once("mllama_gguf is using its slower, portable kernels: this CPU has neither AVX2 nor NEON dot products.")
+    else:
+        return False
     return True
+
+
+def warn_of_slow_layers(model: nn.Module, device: torch.device) -> None:
+    """Say now what its first call on `device` would. The kernels of other devices are no concern of this one."""
+    qtypes = {layer.qtype for layer in model.modules() if isinstance(layer, QuantLinear)}
+    for qtype in sorted(qtypes) or [GGMLQuantizationType.F16]:  # Attention needs the library too.
+        if device.type == "cpu":
+            _warn_if_slow_on_cpu(qtype.value)
+        elif qtypes:
+            gpu.warn_if_unavailable(qtype, device)
 
 
 def _matrix_shape(packed: Tensor, qtype: GGMLQuantizationType) -> tuple[int, int]:
@@ -48,6 +63,8 @@ class QuantLinear(nn.Linear):
             kernels on a CUDA card. "torch" uses only plain operators.
     """
 
+    _slow_on_cpu = False
+
     def __init__(
         self, packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None = None, kernels: Kernels = "auto"
     ) -> None:
@@ -60,13 +77,19 @@ class QuantLinear(nn.Linear):
         self.weight = nn.Parameter(packed, requires_grad=False)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
         self._use(kernels)
+        if self._slow_on_cpu and packed.is_cpu:
+            _warn_if_slow_on_cpu(self.qtype.value)
 
     def _use(self, kernels: Kernels) -> None:
+        """It gives no warning, so a layer that may be bound for a GPU is made with "torch" and then given this."""
         self.kernels, self.native = kernels, use_native(kernels, self.qtype)
+        self._slow_on_cpu = kernels == "auto" and (not self.native or library.instruction_set() == "portable")
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"Expected {self.in_features} input features, got the shape {tuple(x.shape)}.")
+        if self._slow_on_cpu and x.is_cpu:
+            _warn_if_slow_on_cpu(self.qtype.value)
         if self.native and x.is_cpu:
             out = native.linear(x, self.weight, self.qtype.value)
         elif self.kernels == "auto" and not x.is_cpu:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import sys
 from typing import Literal
 
 import torch
@@ -25,8 +26,18 @@ def why_unavailable(qtype: GGMLQuantizationType, device: torch.device) -> str | 
     if device.type not in DEVICE_TYPES:
         return f"there are none for {device.type}"
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
+        return f"Triton is not installed (pip install {'triton-windows' if sys.platform == 'win32' else 'triton'})"
     return None if qtype in TYPES else f"there are none for {qtype.name}"
+
+
+def warn_if_unavailable(qtype: GGMLQuantizationType, device: torch.device) -> bool:
+    """Returns whether they are."""
+    if (reason := why_unavailable(qtype, device)) and device.type != "meta":
+        warn_once(
+            f"mllama_gguf is using plain PyTorch operators, far slower than its GPU kernels: {reason}. "
+            "The CPU kernels may decode faster: load with device='cpu' (--device-map cpu)."
+        )
+    return reason is not None
 
 
 @torch.compiler.assume_constant_result
@@ -37,9 +48,7 @@ def works(operator: Operator, qtype: int, dtype: torch.dtype, device: torch.devi
 
 @functools.cache
 def _verdict(operator: Operator, qtype: GGMLQuantizationType, dtype: torch.dtype, device: torch.device) -> bool:
-    if reason := why_unavailable(qtype, device):
-        if device.type != "meta":
-            warn_once(f"mllama_gguf is using plain PyTorch operators, far slower than its GPU kernels: {reason}.")
+    if warn_if_unavailable(qtype, device):
         return False
     try:
         with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):

@@ -1,0 +1,157 @@
+"""The default device, and what people are told about theirs, on machines that are described to torch."""
+
+import importlib.util
+import shutil
+import sys
+import warnings
+
+import pytest
+import torch
+
+from mllama_gguf.model import placement
+from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.quant import library
+from support import logits, tiny
+
+CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def describe(accelerator=None, gpus=(), built=CUDA_13, system="linux", nvidia=False):
+        found = accelerator and torch.device(accelerator)
+        free = dict.fromkeys([*range(len(gpus)), "mps" if accelerator == "mps" else "cpu"], 10**10)
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: found)
+        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: accelerator == "cuda")
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+        monkeypatch.setattr(
+            torch.cuda,
+            "get_device_capability",
+            lambda at: gpus[(at.index if isinstance(at, torch.device) else at) or 0],
+        )
+        monkeypatch.setattr(placement, "get_max_memory", lambda: dict(free))
+        monkeypatch.setattr(shutil, "which", lambda name: name if nvidia else None)
+        monkeypatch.setattr(sys, "platform", system)
+
+    return describe
+
+
+@pytest.fixture
+def told():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield lambda: [str(warning.message) for warning in caught]
+
+
+@pytest.fixture
+def staying_on_the_cpu(monkeypatch):
+    """Loading goes as for the device that is named, but for the last move."""
+    monkeypatch.setattr("mllama_gguf.model.options.with_advice", lambda *_, **__: None)
+
+
+def chosen(**options):
+    return str(LoadOptions.parse(**options).device)
+
+
+@pytest.mark.parametrize("options", [{}, {"device_map": "auto"}])
+def test_a_mac_defaults_to_its_cpu(machine, told, options):
+    machine("mps", system="darwin")
+    assert chosen(**options) == "cpu"
+    assert not told()
+
+
+def test_a_macs_memory_is_the_cpus_budget(machine):
+    machine("mps", system="darwin")
+    assert LoadOptions.parse(device_map="auto").placement.budgets == {"cpu": 10**10 - placement.RESERVE}
+
+
+def test_mps_is_taken_when_asked_for_and_warns_once(load, told, staying_on_the_cpu):
+    assert chosen(device="mps") == "mps"
+    load(tiny.Q4_K_M, device="mps")
+    (message,) = told()
+    assert "none for mps" in message
+    assert "device='cpu'" in message
+
+
+@pytest.mark.parametrize(
+    ("gpu", "built", "runs"),
+    [
+        ((7, 5), CUDA_13, True),
+        ((8, 9), CUDA_13, True),
+        ((13, 0), CUDA_13, True),
+        ((6, 1), CUDA_13, False),
+        ((7, 0), CUDA_13, False),
+        ((6, 1), ["sm_50", "sm_60", "sm_90"], True),
+        ((12, 0), ["sm_50", "sm_60", "sm_90"], False),
+        ((9, 0), ["sm_90a"], True),
+        ((10, 0), ["compute_90a"], False),
+    ],
+)
+def test_only_a_gpu_that_torch_has_code_for_is_the_default(machine, told, gpu, built, runs):
+    machine("cuda", [gpu], built)
+    assert [chosen(), chosen(device_map="auto")] == (["cuda", "cuda:0"] if runs else ["cpu", "cpu"])
+    assert [f"which is sm_{gpu[0]}{gpu[1]}" in message for message in told()] == ([] if runs else [True])
+
+
+def test_an_old_gpu_beside_a_new_one(machine, told):
+    machine("cuda", [(6, 1), (8, 6)])
+    assert chosen() == "cuda:1"
+    assert list(LoadOptions.parse(device_map="auto").placement.budgets) == [1, "cpu"]
+    assert len(told()) == 1
+    for options in {"device": "cuda:0"}, {"device_map": {"": 1, "v": 0}}:
+        with pytest.raises(ValueError, match="cannot run cuda:0, which is sm_61"):
+            chosen(**options)
+
+
+def test_windows_with_a_gpu_and_a_cpu_only_torch_is_told_once(machine, told):
+    machine(system="win32", nvidia=True)
+    assert chosen(device="cpu") == "cpu"
+    assert not told()
+    assert chosen() == chosen() == chosen(device_map="auto") == "cpu"
+    (message,) = told()
+    assert "CUDA build" in message
+    assert "triton-windows" in message
+    with pytest.raises(ValueError, match=r"CPU only.*CUDA build"):
+        chosen(device="cuda")
+
+
+@pytest.mark.parametrize(("system", "nvidia"), [("win32", False), ("linux", True)])
+def test_others_are_told_nothing(machine, told, system, nvidia):
+    machine(system=system, nvidia=nvidia)
+    assert chosen() == "cpu"
+    assert not told()
+
+
+@pytest.mark.parametrize(("system", "package"), [("win32", "triton-windows"), ("linux", "triton")])
+def test_a_gpu_without_triton_is_told_once_and_nothing_about_the_cpu(
+    load, machine, told, monkeypatch, staying_on_the_cpu, system, package
+):
+    model = load(tiny.Q4_K_M).model
+    machine("cuda", [(8, 6)], system=system)
+    monkeypatch.setattr(library, "why_unavailable", lambda *_: "they were not built")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    LoadOptions.parse().place(model)
+    (message,) = told()
+    assert f"(pip install {package})" in message
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_missing_cpu_kernels_matter_only_once_a_model_runs_on_the_cpu(
+    load, thin, told, monkeypatch, staying_on_the_cpu, dynamo, compiled
+):
+    monkeypatch.setattr(library, "why_unavailable", lambda *qtype: "they were not built" if qtype else None)
+    pipe = load(thin, device="meta")
+    assert not told()
+    if compiled:
+        pipe.model.output.compile(fullgraph=True, backend="eager")
+        pipe.model.output(torch.zeros(1, 64))
+    else:
+        logits(pipe)
+    assert ["CPU kernels: they were not built" in message for message in told()] == [True]
+
+
+def test_a_model_for_the_cpu_is_told_as_it_loads(load, monkeypatch):
+    monkeypatch.setattr(library, "instruction_set", lambda: "portable")
+    with pytest.warns(UserWarning, match="slower, portable"):
+        load()
