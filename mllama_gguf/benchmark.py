@@ -6,12 +6,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 import torch
 from PIL import Image
 
+from mllama_gguf._version import VERSION
 from mllama_gguf.generation.answer import Answer
 from mllama_gguf.generation.batch import Batch, Request
 from mllama_gguf.generation.results import Stats
@@ -109,7 +109,7 @@ def _kernels(pipe: MllamaPipeline) -> str:
 
 def setting(pipe: MllamaPipeline) -> Report:
     return {
-        "mllama_gguf": version("mllama-gguf"),
+        "mllama_gguf": VERSION,
         "torch": torch.__version__,
         "machine": platform.machine(),
         "device": str(pipe.device),

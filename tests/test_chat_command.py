@@ -9,8 +9,9 @@ import pexpect
 import pytest
 
 from mllama_gguf.cli.chat import Chat, split_source
-from support import heed_ctrl_c, tiny
+from support import tiny
 from support.scenes import QUESTION, scene
+from support.system import heed_ctrl_c, posix_only
 
 
 @pytest.fixture
@@ -38,11 +39,11 @@ def talk(monkeypatch, capsys):
         ("red circle.png", "red circle.png", ""),
         ("'red circle.png'", "red circle.png", ""),
         ('"red circle.png" What\'s this?', "red circle.png", "What's this?"),
-        (r"red\ circle.png And?", "red circle.png", "And?"),
+        pytest.param(r"red\ circle.png And?", "red circle.png", "And?", marks=posix_only),
         ("red circle.png And this?", "red circle.png", "And this?"),
         ("it's.png", "it's.png", ""),
         ("it's.png What's that?", "it's.png", "What's that?"),
-        ("file:///some/a%20b.png", "/some/a b.png", ""),
+        ("file:///some/a%20b.png", os.path.normpath("/some/a b.png"), ""),
         ("http://127.0.0.1/a's.png#top Why?", "http://127.0.0.1/a's.png#top", "Why?"),
         ("no such file.png", "no such file.png", ""),
     ],
@@ -92,6 +93,7 @@ def test_a_turn_costs_only_its_new_tokens(demo, pictures, talk):
     assert sum(call for call in calls if call != "image") == prompt + new - 1  # Each token was read once.
 
 
+@posix_only
 def test_on_a_terminal(pictures):
     # A schema that never lets the answer end.
     flags = "--json-schema", '{"type": "string", "pattern": "^a{4000}$"}', "--max-new-tokens", "4000"

@@ -2,12 +2,15 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
 from mllama_gguf.cli import main
+from mllama_gguf.cli.streams import show
 from support import tiny
+from support.system import WINDOWS
 
 PICTURE = str(Path(__file__).parent.parent / "examples" / "red-circle.png")
 ASK = ["generate", "demo", "--prompt", "What is in this image?", "--image", PICTURE]
@@ -15,13 +18,16 @@ FIGURES = r"first token in [\d.]+ s, [\d.]+ tokens/s, [\d.]+ GB/s"
 
 
 def test_the_installed_command(tmp_path):
-    command = Path(sys.executable).with_name("mllama-gguf")
+    command = Path(sysconfig.get_path("scripts"), "mllama-gguf")
     run = subprocess.run([command, *ASK], capture_output=True, text=True, check=True, cwd=tmp_path)
     assert run.stdout == "A red circle.\n"
     assert re.search(f"{FIGURES}\n$", run.stderr)
 
 
-@pytest.mark.parametrize("flags", [["--kernels", "torch"], ["--compile"]])
+@pytest.mark.parametrize(
+    "flags",
+    [["--kernels", "torch"], pytest.param(["--compile"], marks=pytest.mark.skipif(WINDOWS, reason="needs MSVC"))],
+)
 def test_flags(capsys, dynamo, flags):
     assert main([*ASK, "--temperature", "0", "--max-new-tokens", "2", *flags]) == 0
     out, err = capsys.readouterr()
@@ -38,6 +44,30 @@ def test_compiling_without_a_compiler_gives_one_message(tmp_path):
     assert run.returncode == 1
     assert "Traceback" not in run.stderr
     assert re.search(r"error: --compile failed.*C\+\+ compiler", run.stderr)
+
+
+SAY = ["generate", str(tiny.F16), "--prompt", "Hi", "--json-schema", '{"const": "\\u7ea2 \\u00e9"}']
+
+
+@pytest.mark.parametrize(("encoding", "want"), [(None, '"红 é"'.encode()), ("cp1252", b'"\\u7ea2 \xe9"')])
+def test_any_answer_can_be_redirected(encoding, want):
+    env = os.environ | ({"PYTHONIOENCODING": encoding} if encoding else {"LC_ALL": "C.UTF-8"})
+    run = subprocess.run([sys.executable, "-m", "mllama_gguf", *SAY], capture_output=True, check=True, env=env)
+    assert run.stdout.rstrip() == want
+
+
+def test_control_characters_do_not_reach_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    show("\x1b[2Ja")
+    assert capsys.readouterr().out == "\ufffd[2Ja\n"
+
+
+def test_a_reader_that_leaves_is_no_error():
+    command = [sys.executable, "-m", "mllama_gguf", *ASK]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        run.stdout.close()
+        assert run.stderr.read() == b""
+    assert run.returncode == 141
 
 
 def test_a_seed_repeats_the_answer(capsys):

@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from mllama_gguf import staging
 from mllama_gguf.captioning.outcome import Outcome
 from mllama_gguf.captioning.pictures import SUFFIXES, Found
 
 LINES_VERSION = 1
 
 _LINE_START = b'{"file_name": '
+_LOCKED_BYTE = 1 << 40  # Past the end of any file, since Windows keeps others from reading what is locked.
 _MOST_SHOWN = 1 << 16  # Bytes of a caption file that someone else wrote.
 
 
@@ -40,7 +42,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         with contextlib.suppress(OSError):  # There may be no old file, or no modes on this disk.
             shutil.copymode(path, draft)
-        draft.replace(path)
+        staging.replace(draft, path)
     except BaseException as error:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -104,20 +106,12 @@ class JsonLines:
         self._offsets: dict[str, int] = {}  # Of each picture's last line.
         self._replaced: set[str] = set()
         try:
-            self._lock()
+            if not _locked(self._file):
+                raise OSError(f"Another run is writing {self._path}.")
             self._index()
         except BaseException:
             self._file.close()
             raise
-
-    def _lock(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OSError(f"Another run is writing {self._path}.") from None
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         offset = self._file.seek(0)
@@ -178,8 +172,32 @@ class JsonLines:
             if self._replaced:
                 with replacing(self._path) as file:
                     file.writelines(line for offset, line in self._lines() if self._stays(offset, line))
+                    self._let_go()
             elif self._made and not self._offsets:
+                self._let_go()
                 self._path.unlink()
+
+    def _let_go(self) -> None:
+        """Windows replaces or deletes no open file. That also protects a run that takes the lock in between."""
+        if sys.platform == "win32":
+            self._file.close()
+
+
+def _locked(file: BinaryIO) -> bool:
+    """Take the lock, unless another has it. The system frees it when the file closes or its process ends."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            file.seek(_LOCKED_BYTE)
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
 
 def _parsed(line: bytes) -> Any:

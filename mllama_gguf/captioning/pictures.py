@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -41,12 +43,19 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def _is_hidden(entry: os.DirEntry[str]) -> bool:
+    """Windows has an attribute for it too, as on the recycle bin."""
+    if sys.platform == "win32" and entry.stat(follow_symlinks=False).st_file_attributes & stat.FILE_ATTRIBUTE_HIDDEN:
+        return True
+    return entry.name.startswith(".")
+
+
 def _listing(directory: Path) -> tuple[list[str], list[str], list[str]]:
     """The names of its pictures, its directories, and its links to directories."""
     names, directories, links = [], list[str](), list[str]()
     with os.scandir(directory) as entries:
         for entry in entries:
-            if entry.name.startswith("."):
+            if _is_hidden(entry):
                 continue
             if os.path.isdir(entry):  # noqa: PTH112 (It is false for a loop of links, where `entry.is_dir` raises.)
                 (links if entry.is_symlink() else directories).append(entry.name)

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from mllama_gguf.cli import streams
 from mllama_gguf.cli.arguments import make_parser
 from mllama_gguf.cli.reporting import MISTAKES, describe
 
@@ -14,6 +15,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    streams.prepare()
     args = make_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():

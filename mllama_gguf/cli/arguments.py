@@ -2,8 +2,8 @@
 
 import argparse
 from collections.abc import Callable
-from importlib.metadata import version
 
+from mllama_gguf._version import VERSION
 from mllama_gguf.cli import commands
 
 _KERNELS = "auto", "torch"
@@ -41,7 +41,7 @@ def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mllama-gguf", description="Run GGUF files of Llama 3.2 Vision.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('mllama-gguf')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], int | None], summary: str, *, runs: bool = True) -> _Add:

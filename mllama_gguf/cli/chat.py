@@ -13,17 +13,21 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mllama_gguf.cli.reporting import MISTAKES, describe, running_the_model, show_figures
+from mllama_gguf.cli.streams import show
 from mllama_gguf.errors import LimitError, warn_once
 from mllama_gguf.paths import typed_path
 from mllama_gguf.pipeline import MllamaPipeline
 from mllama_gguf.processing.tiling import TiledImage
 from mllama_gguf.terminal import printable
 
-HELP = """\
+_WINDOWS = sys.platform == "win32"
+_END_OF_INPUT = "Ctrl-Z and Enter" if _WINDOWS else "Ctrl-D"
+
+HELP = f"""\
 /image PATH_OR_URL [TEXT]  attach a picture to the next message, or to TEXT
 /system [TEXT]             show or set the system message; /system "" removes it
 /reset                     start again, with the same system message
-/exit                      leave, as Ctrl-D does
+/exit                      leave, as with {_END_OF_INPUT}
 Ctrl-C stops an answer. Begin with // to send a line that starts with /."""
 
 
@@ -59,9 +63,13 @@ class Chat:
             except KeyboardInterrupt:
                 if not interactive:
                     raise
-                _say("\nCtrl-D or /exit leaves.")
+                _say(f"\nTo leave, type /exit or {_END_OF_INPUT}.")
             except BrokenPipeError:
                 raise
+            except UnicodeDecodeError as error:  # The lines that were read with the bad one are lost too.
+                if not interactive:
+                    raise ValueError(f"The input is not {error.encoding} text. Save it as that.") from None
+                _say(f"error: {error}")
             except LimitError as error:
                 _say(f"error: {error}" + " /reset starts again." * bool(self._messages))
             except MISTAKES as error:
@@ -74,6 +82,10 @@ class Chat:
         elif command and not line.startswith("//") and (command[1] == "/" or self._resembles_one(command[2])):
             advice = "To attach it, type /image first" if _is_there(split_source(line)[0]) else "/help lists them"
             raise ValueError(f"There is no command {line.split()[0]:.80}. {advice}.")
+        elif _WINDOWS and re.match(r'"?[A-Za-z]:[\\/]', line) and _is_there(split_source(line)[0]):
+            raise ValueError("That begins with a file's path. To attach it, type /image first.")
+        elif line == "\x04":  # Ctrl-D, which Windows' console passes on as text.
+            raise EOFError
         elif line:
             self._ask(line.removeprefix("/") if line.startswith("//") else line)
 
@@ -116,14 +128,14 @@ class Chat:
             with stream, running_the_model():
                 for piece in stream:
                     answer += piece
-                    print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+                    show(piece, end="")
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
         finally:
             if answer or stream.result:
                 self._messages, self._attached = [*asked, {"role": "assistant", "content": answer}], []
-            print(flush=True)
+            show()
         if stream.result:
             show_figures(stream.result)
         else:
@@ -136,6 +148,8 @@ def split_source(rest: str) -> tuple[str, str]:
         return rest, ""
     words = shlex.shlex(unread := io.StringIO(rest), posix=True)
     words.whitespace_split, words.commenters = True, ""
+    if _WINDOWS:  # A backslash separates folders there.
+        words.escape = ""
     with suppress(ValueError):  # A quote that is not closed is part of the name.
         plain = rest.split()[0]
         first = plain if re.match(r"(?i)(https?|file)://", plain) else words.get_token() or ""
@@ -154,6 +168,8 @@ def _is_there(path: str) -> bool:
 
 
 def _edit_lines() -> None:
+    if sys.platform == "win32":  # Its console edits lines and recalls them.
+        return
     try:
         import readline
     except ImportError:

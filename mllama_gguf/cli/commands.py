@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mllama_gguf.cli.reporting import running_the_model, show_figures
+from mllama_gguf.cli.streams import show
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.paths import typed_path
 
@@ -38,7 +39,7 @@ def inspect(args: argparse.Namespace) -> None:
     check_count("--max-length", args.max_length)
     options = LoadOptions.parse(**_given(args, "projector", "layout", "device_map", "kernels"))
     report = describe(load_checkpoint(args.source, options.files), options, args.max_length)
-    print(json.dumps(report, indent=2) if args.json else render(report), flush=True)
+    show(json.dumps(report, indent=2) if args.json else render(report))
     if report["errors"]:
         raise GGUFError(report["errors"][0])
 
@@ -79,13 +80,13 @@ def bench(args: argparse.Namespace) -> None:
 
     with running_the_model():
         report = measure(_load(args), args.tiles, compiled=args.compile, say=partial(print, file=sys.stderr))
-    print(json.dumps(report, indent=2) if args.json else render(report), flush=True)
+    show(json.dumps(report, indent=2) if args.json else render(report))
 
 
 @contextmanager
 def _writing_files() -> Iterator[None]:
     """Being told to end raises, as Ctrl-C does, so that what is half written gets removed."""
-    ending = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    ending = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
     ending = [each for each in ending if signal.getsignal(each) == signal.SIG_DFL]  # nohup ignores one.
     for each in ending:
         signal.signal(each, lambda number, _: sys.exit(128 + number))
@@ -102,7 +103,7 @@ def convert(args: argparse.Namespace) -> None:
     names = "type", "vision_type", "lora", "lora_scale", "overwrite", "projector", "layout"
     with _writing_files():
         path = convert_checkpoint(args.source, args.out, **_given(args, *names))
-    print(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
+    show(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
 
 
 def export(args: argparse.Namespace) -> None:
@@ -112,10 +113,11 @@ def export(args: argparse.Namespace) -> None:
     with _writing_files(), running_the_model("Compiling"):
         path = export_programs(args.source, args.out, **_given(args, *names, "verify", "verify_only"))
     if not args.verify_only:
-        print(f"Wrote {path}")
+        show(f"Wrote {path}")
         programs = json.loads(path.read_bytes())["programs"].values()
         if commands := [line for program in programs for line in program.get("commands", {}).values()]:
-            print(f"cd {shlex.quote(str(path.parent))}", *commands, sep="\n")
+            folder = f'"{path.parent}"' if sys.platform == "win32" else shlex.quote(str(path.parent))
+            show("\n".join([f"cd {folder}", *commands]))
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -123,8 +125,8 @@ def generate(args: argparse.Namespace) -> None:
     stream = _load(args, compiled=args.compile).stream(args.prompt, args.image, **options)
     with running_the_model():
         for piece in stream:
-            print(piece, end="", flush=True)
-    print(flush=True)
+            show(piece, end="")
+    show()
     assert stream.result is not None
     show_figures(stream.result, " (compiling included)" * args.compile)
 
@@ -209,7 +211,7 @@ def caption(args: argparse.Namespace) -> int:
             else:
                 run.caption(lambda batches: Captioner(task).caption(batches), args.batch_size)
         run.write_report()
-    print(run.summary())
+    show(run.summary())
     return int(bool(run.failures))
 
 

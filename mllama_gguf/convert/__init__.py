@@ -11,6 +11,7 @@ from typing import Any
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType
 from tqdm.auto import tqdm
 
+from mllama_gguf import staging
 from mllama_gguf.convert import drafts, mixes
 from mllama_gguf.convert.drafts import Draft
 from mllama_gguf.convert.encoding import encoded
@@ -24,7 +25,6 @@ from mllama_gguf.loaders.writing import write_gguf
 from mllama_gguf.model.lora import check_scale, fitted
 from mllama_gguf.paths import typed_path
 from mllama_gguf.quant.quantizing import FLOATS, WRITABLE
-from mllama_gguf.staging import check_room, staging
 
 
 def convert_checkpoint(
@@ -62,7 +62,7 @@ def convert_checkpoint(
         raise IsADirectoryError(f"{out} names a folder. Name the GGUF file to write.")
     _check_vacant(path, overwrite)
 
-    with staging(path.parent) as stage:
+    with staging.staging(path.parent) as stage:
         adapter = None if lora is None else Adapter.read(lora, replace(files.hub, revision=None))
         if not isinstance(found := drafts.find(source, files, with_adapter=lora is not None), Folder):
             draft = drafts.from_gguf(found, files)
@@ -79,14 +79,14 @@ def convert_checkpoint(
         stored = {name: tensor.qtype for name, tensor in draft.tensors.items()}
         updates = {} if adapter is None else _adopt(draft, adapter, lora_scale)
         types = _types(draft, stored, mix, vision_mix, updates)
-        check_room(path.parent, sum(replace(draft.tensors[name], qtype=types[name]).nbytes for name in types))
+        staging.check_room(path.parent, sum(replace(draft.tensors[name], qtype=types[name]).nbytes for name in types))
         try:
             _write(stage / "model", draft, types, updates, mix)
         except OSError as error:
             error.filename = error.filename or (error.errno and str(path))  # A failed write names no file.
             raise
         _check_vacant(path, overwrite)
-        (stage / "model").replace(path)
+        staging.replace(stage / "model", path)
     return path
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from mllama_gguf._version import VERSION
 from mllama_gguf.export import manifest
 from mllama_gguf.export.driving import Sizes, drive, placed_images, slots_per_image
 from mllama_gguf.export.programs import Decode, Encode, Prefill
@@ -80,7 +81,7 @@ def _fill(
 
     body = head | {
         "imports": sorted(imports),
-        "written_by": {package: version(package) for package in ("mllama-gguf", "torch")},
+        "written_by": {"mllama-gguf": VERSION, "torch": version("torch")},
         "sizes": asdict(sizes),
         "ranges": sizes.ranges(model),
         "slots_per_image": slots_per_image(model) if sizes.images_per_row else 0,

@@ -1,9 +1,6 @@
 """Opens one GGUF file, or all the shards of a split one."""
 
-import contextlib
 import functools
-import mmap
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +10,13 @@ from torch import Tensor
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders.header import TensorInfo, read_header
+from mllama_gguf.loaders.mapping import Mapped, map_file, open_to_map
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.sources import Source
 from mllama_gguf.loaders.tensors import StoredTensor
 from mllama_gguf.quant.formats import FORMATS
 
 MAX_SHARDS = 4096
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
 
 
 @dataclass(frozen=True)
@@ -58,12 +55,12 @@ def open_gguf(source: Source, *, disable_mmap: bool) -> GGUFFile:
 
 def _open_one(path: Path, disable_mmap: bool) -> GGUFFile:
     read: Callable[[TensorInfo], Tensor]
-    with path.open("rb") as file:
+    with open_to_map(path) as file:
         try:
             values, infos = read_header(file)
         except GGUFError as error:
             raise GGUFError(f"{path}: {error}.") from None
-        read = functools.partial(_copy, path) if disable_mmap else functools.partial(_view, _map(file.fileno()))
+        read = functools.partial(_copy, path) if disable_mmap else functools.partial(_view, map_file(file))
 
     metadata, tensors = Metadata(path, values), {}
     for name, info in infos.items():
@@ -73,19 +70,7 @@ def _open_one(path: Path, disable_mmap: bool) -> GGUFFile:
     return GGUFFile([path], metadata, tensors)
 
 
-def _map(descriptor: int) -> mmap.mmap:
-    """A copy-on-write map, which closes when the last tensor on it is freed."""
-    if sys.platform != "linux":
-        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
-    # Linux otherwise refuses to map a file larger than its memory.
-    data = mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    # In small pages each matrix flushes the processor's address cache, which slows all the work between matrices.
-    with contextlib.suppress(OSError):
-        data.madvise(mmap.MADV_HUGEPAGE)
-    return data
-
-
-def _view(data: mmap.mmap, info: TensorInfo) -> Tensor:
+def _view(data: Mapped, info: TensorInfo) -> Tensor:
     # One storage each: views of a shared one would look aliased to the compiler and to savers.
     return torch.frombuffer(data, dtype=torch.uint8, offset=info.offset, count=info.nbytes)
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,9 +32,10 @@ def mapped_bytes(path: Path, offset: int, count: int) -> Tensor:
             raise GGUFError(f"{path}: the file was cut short while it was being read.")
         before = offset % mmap.ALLOCATIONGRANULARITY
         data = mmap.mmap(file.fileno(), before + count, access=mmap.ACCESS_COPY, offset=offset - before)
-    with contextlib.suppress(OSError, AttributeError):
-        data.madvise(mmap.MADV_SEQUENTIAL)
-        data.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError, AttributeError):  # Only Linux has the second.
+            data.madvise(mmap.MADV_SEQUENTIAL)
+            data.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(data, dtype=torch.uint8, offset=before)
     return tensor.clone() if offset % 4 else tensor
 

@@ -11,11 +11,11 @@ import torch
 from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
+from mllama_gguf import staging
 from mllama_gguf.loaders import Checkpoint, StoredTensor, saved
 from mllama_gguf.loaders.sources.names import SAVED, is_saved_file
 from mllama_gguf.model.weights import stored_tensors
 from mllama_gguf.paths import typed_path
-from mllama_gguf.staging import staging
 
 
 @dataclass(frozen=True)
@@ -97,20 +97,19 @@ def save(
     root = typed_path(directory)
     if root.exists() and not root.is_dir():
         raise NotADirectoryError(f"save_pretrained writes a folder, and {root} is a file.")
-    with staging(root) as stage:
+    with staging.staging(root) as stage:
         shards = saved.write(stage, origin.keys, tensors, options.shard_bytes)
         check(shards[0])
         moves = {shard: root / subfolder / shard.name for shard in shards}
         for name, text in (texts or {}).items():
-            (stage / name).write_text(text, encoding="utf-8")
+            (stage / name).write_text(text, encoding="utf-8", newline="\n")
             moves[stage / name] = root / name
-        # Renaming leaves an old file whole for any model that maps it, this one included.
         (root / subfolder).mkdir(exist_ok=True)
         for source, target in moves.items():
-            source.replace(target)
+            staging.replace(source, target)
     for path in (root / subfolder).iterdir():
         if is_saved_file(path.name) and path not in moves.values():
-            path.unlink()
+            staging.remove(path)
     if options.push_to_hub:
         _push(root, [path.relative_to(root).as_posix() for path in moves.values()], subfolder, options)
 

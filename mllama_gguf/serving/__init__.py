@@ -1,6 +1,8 @@
 """An HTTP server that speaks OpenAI's and Ollama's protocols. It needs the `serve` extra."""
 
+import asyncio
 import socket
+import sys
 from collections.abc import Sequence
 
 try:
@@ -20,6 +22,7 @@ from mllama_gguf.serving.failures import Failure
 from mllama_gguf.serving.gate import Gate, origin_pattern
 from mllama_gguf.serving.jobs import Preparer
 from mllama_gguf.serving.pictures import Access
+from mllama_gguf.serving.sockets import listen
 
 __all__ = ["Access", "Card", "Engine", "Preparer", "Server", "listen", "make_app", "without_a_team"]
 
@@ -54,24 +57,20 @@ def make_app(engine: Engine, card: Card, *, api_key: str | None, origins: Sequen
     return CORSMiddleware(gate, allow_origin_regex=pattern, allow_methods=["*"], allow_headers=["*"])
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Done before loading, so that an address in use is found out at once. Early clients wait for their answer."""
-    try:
-        # IPv4 first, for a name such as localhost that has both.
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
-        listener = socket.create_server(address, family=family)
-    except OSError as error:
-        raise OSError(f"Cannot listen on {host} at port {port}: {error.strerror}. Set --host or --port.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # Connections inherit it. A piece is small.
-    return listener
-
-
 class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, engine: Engine) -> None:
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_GRACE)
         )
         self._engine = engine
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        if sys.platform != "win32":
+            super().run(sockets)
+            return
+        # The default loop there stops listening for good if one client leaves before it is accepted.
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(self.serve(sockets))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._engine.stop()

@@ -37,8 +37,10 @@ class Access:
         if not self.folders:
             raise Failure(400, "This server reads no file without --allow-files. Send the picture in base64.")
         try:
-            path = Path(url2pathname(urlsplit(url).path)).resolve()
-            if any(map(path.is_relative_to, self.folders)) and path.is_file():
+            named = Path(url2pathname(urlsplit(url).path))
+            # Merely resolving a path on another machine makes Windows log in to it.
+            near = not named.drive.startswith("\\\\") or any(map(named.is_relative_to, self.folders))
+            if near and any(map((path := named.resolve()).is_relative_to, self.folders)) and path.is_file():
                 return path
         except (OSError, RuntimeError):  # Such as a name too long, or a loop of links.
             pass

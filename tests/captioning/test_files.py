@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import subprocess
+import sys
 from html.parser import HTMLParser
 from unittest import mock
 
@@ -12,13 +14,17 @@ from mllama_gguf.captioning import JsonLines
 from mllama_gguf.captioning.prompts import PRESETS, Template
 from support import tiny
 from support.scenes import scene
+from support.system import WINDOWS, needs_links, posix_only
 
 WANT = {"a": "A red circle.", "b.v2": "A blue square.", "deep/er/ç d": "A green triangle."}
 
 
 def captions(folder, extension=".txt"):
     found = (path for path in folder.rglob(f"*{extension}") if path.is_file())
-    return {str(path.relative_to(folder).with_suffix("")): path.read_text().removesuffix("\n") for path in found}
+    return {
+        path.relative_to(folder).with_suffix("").as_posix(): path.read_text("utf-8").removesuffix("\n")
+        for path in found
+    }
 
 
 def lines(path):
@@ -37,6 +43,13 @@ def test_it_resumes_and_overwrites_only_when_asked(folder, caption):
 def test_another_folder_and_extension(folder, caption, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo").mkdir()  # It is no model.
+    caption("--out", tmp_path / "out", "--extension", "caption")
+    assert captions(tmp_path / "out", ".caption") == WANT
+    assert not captions(folder)
+
+
+@needs_links
+def test_links_are_followed(folder, caption, tmp_path):
     (folder / "loop").symlink_to(folder)
     (tmp_path / "more").mkdir()
     (tmp_path / "more" / "e.png").write_bytes(scene("yellow circle"))
@@ -49,19 +62,24 @@ def test_another_folder_and_extension(folder, caption, tmp_path, monkeypatch):
 def test_bad_pictures_and_clashes_are_listed_and_skipped(folder, caption, tmp_path):
     (folder / "a.webp").write_bytes(scene("blue circle"))
     (folder / "cut.png").write_bytes(scene("blue circle")[:100])
-    (folder / "gone.png").symlink_to("absent")
-    os.mkfifo(folder / "pipe.png")
     printed = caption(status=1)
     assert captions(folder) == {name: WANT[name] for name in list(WANT)[1:]}
     for line in (
         "a.png: It would share a.txt with a.webp",
         "a.webp: It would",
         "cut.png: It cannot be read",
-        "gone.png: No such",
-        "pipe.png: It is not",
     ):
         assert printed.count(f"Skipped {line}") == 1
-    assert "4 captioned, 0 had a caption, 3 skipped" in caption("--jsonl", tmp_path / "all.jsonl", status=1)
+    assert "4 captioned, 0 had a caption, 1 skipped" in caption("--jsonl", tmp_path / "all.jsonl", status=1)
+
+
+@posix_only
+def test_a_broken_link_and_a_pipe_are_listed_and_skipped(folder, caption):
+    (folder / "gone.png").symlink_to("absent")
+    os.mkfifo(folder / "pipe.png")
+    printed = caption(status=1)
+    assert captions(folder) == WANT
+    assert printed.count("Skipped gone.png: No such") == printed.count("Skipped pipe.png: It is not") == 1
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")], ids=["stop", "full"])
@@ -75,7 +93,7 @@ def test_a_failed_write_leaves_whole_files(folder, caption, error):
 
 
 def test_json_lines(folder, caption, tmp_path):
-    path, odd = tmp_path / "new" / "metadata.jsonl", os.fsdecode(b"\xff.png")
+    path, odd = tmp_path / "new" / "metadata.jsonl", "\xff.png" if WINDOWS else os.fsdecode(b"\xff.png")
     (folder / odd).write_bytes(scene("red circle"))
     caption("--jsonl", path)
     whole, records = path.read_bytes(), lines(path)
@@ -102,7 +120,7 @@ def test_lines_that_it_was_not_asked_to_replace_stay(caption, tmp_path):
     assert [record["text"] for record in lines(path)][:4] == ["1", "2", "1", "2"]
     caption("--jsonl", path, "--overwrite")
     assert [record["text"] for record in lines(path)] == ["1", "2", *WANT.values()]
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert path.stat().st_mode & 0o777 == (0o666 if WINDOWS else 0o600)
 
 
 def test_a_file_that_is_not_ours_or_is_in_use_is_left_alone(caption, tmp_path):
@@ -115,8 +133,22 @@ def test_a_file_that_is_not_ours_or_is_in_use_is_left_alone(caption, tmp_path):
     held.close()
 
 
+def test_a_killed_run_frees_its_lock_and_others_can_read_meanwhile(caption, tmp_path):
+    (path := tmp_path / "busy.jsonl").write_text('{"file_name": "a.png", "text": "Mine"}\n')
+    program = (
+        "import pathlib, sys; from mllama_gguf.captioning import JsonLines\n"
+        "held = JsonLines(pathlib.Path(sys.argv[1])); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", program, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        assert run.stdout.readline()
+        assert "Another run" in caption("--jsonl", path, status=1)
+        assert len(lines(path)) == 1
+        run.kill()
+    assert "2 captioned, 1 had a caption" in caption("--jsonl", path)
+
+
 def test_variables_are_filled_once(folder):
-    (folder / "a.txt").write_text("\ufeff{name}, <|image|>\n")
+    (folder / "a.txt").write_text("\ufeff{name}, <|image|>\n", "utf-8")
     with pytest.warns(UserWarning, match="stays as it is"):
         template = Template('{name}|{filename}|{folder}|{tags}|{other}|{"a": 1}')
     assert template.filled(folder / "a.png") == 'a|a.png|set|{name}, <|image|>|{other}|{"a": 1}'
@@ -159,7 +191,7 @@ def test_a_seed_samples_each_picture_the_same_in_any_batch(caption, tmp_path):
 def test_the_report_shows_everything_as_text(folder, caption, tmp_path):
     hostile, page = "<script>alert(1)</script> & more", tmp_path / "report.html"
     (folder / "a.txt").write_text(hostile)
-    (folder / "<img src=x>.png").write_text("junk")
+    (folder / (name := "&lt;b&gt;.png" if WINDOWS else "<img src=x>.png")).write_text("junk")
     for _ in range(2):
         caption("--report", page, status=1)
     tags, texts, parser = [], [], HTMLParser()
@@ -167,8 +199,8 @@ def test_the_report_shows_everything_as_text(folder, caption, tmp_path):
         lambda tag, attributes: tags.append((tag, dict(attributes))),
         texts.append,
     )
-    parser.feed(page.read_text())
-    assert {hostile, "<img src=x>.png", "A green triangle.", "deep/er/ç d.png"} <= set(texts)
+    parser.feed(page.read_text("utf-8"))
+    assert {hostile, name, "A green triangle.", "deep/er/ç d.png"} <= set(texts)
     assert [attributes["src"][:15] for tag, attributes in tags if tag in ("img", "script")] == ["data:image/jpeg"] * 3
 
 

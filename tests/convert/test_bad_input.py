@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import signal
 from unittest import mock
 
@@ -15,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from mllama_gguf import convert_checkpoint
 from mllama_gguf.cli import main
 from support import adapters, files, tiny
+from support.system import WINDOWS, posix_only
 
 UP = "language_model.model.layers.2.mlp.up_proj.weight"
 
@@ -120,20 +120,27 @@ def test_an_existing_file_is_not_overwritten_unasked(tmp_path):
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
 
 
-def test_a_full_disk_or_an_interrupt_leaves_nothing(out, capsys):
-    with mock.patch("shutil.disk_usage", lambda _: mock.Mock(free=1000)):
-        assert "GB free" in refused(capsys, out, tiny.F16)
+@posix_only
+def test_a_write_that_fails_names_the_file_and_leaves_nothing(out, capsys):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
     try:
         assert f"{out}: File too large" in refused(capsys, out, tiny.F16)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not out.parent.exists()
+
+
+def test_a_full_disk_or_an_interrupt_leaves_nothing(out, capsys):
+    with mock.patch("shutil.disk_usage", lambda _: mock.Mock(free=1000)):
+        assert "GB free" in refused(capsys, out, tiny.F16)
     with mock.patch("os.fsync", side_effect=KeyboardInterrupt):
         assert main(["convert", str(tiny.F16), str(out)]) == 130
-    for ending in signal.SIGTERM, signal.SIGHUP:
+    for ending in signal.SIGTERM, signal.SIGBREAK if WINDOWS else signal.SIGHUP:
         before = signal.signal(ending, signal.SIG_DFL)  # nohup would have one ignored.
-        with mock.patch("os.fsync", lambda _, sent=ending: os.kill(os.getpid(), sent)), pytest.raises(SystemExit):
+        with mock.patch("os.fsync", lambda _, sent=ending: signal.raise_signal(sent)), pytest.raises(SystemExit):
             main(["convert", str(tiny.F16), str(out)])
         signal.signal(ending, before)
     assert not out.parent.exists()

@@ -1,5 +1,6 @@
 import copy
 import json
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from mllama_gguf.cli import main
 from mllama_gguf.loaders.sources import ollama
 from support import llama, logits, tiny
 from support.store import add_model
+from support.system import links_to, set_home
 
 
 @pytest.fixture
@@ -40,8 +42,8 @@ def test_names(load, store, tiny_logits, stored, name):
 def test_two_files_by_name_and_by_blob(load, store, halves, tiny_logits):
     manifest = add_model(store, "old/latest", model=halves[0], projector=halves[1])
     blob = store / "blobs" / json.loads(manifest.read_text())["layers"][0]["digest"].replace(":", "-")
-    (link := store.parent / "link.gguf").symlink_to(blob)
-    for pipe in load("ollama:old"), load(blob), load(link), load(halves[0], projector="ollama:old"):
+    links = links_to(blob, store.parent / "link.gguf")
+    for pipe in load("ollama:old"), load(blob), *map(load, links), load(halves[0], projector="ollama:old"):
         assert torch.equal(logits(pipe), tiny_logits)
     next(path for path in blob.parent.iterdir() if path != blob).unlink()
     pipe = load("ollama:old")
@@ -68,11 +70,13 @@ def test_an_unfit_setting_is_dropped_with_a_warning(load, store):
 
 def test_the_usual_places(load, tmp_path, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS", raising=False)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    set_home(monkeypatch, tmp_path)
     monkeypatch.setattr(ollama, "_SYSTEM_STORE", tmp_path / "system")
     add_model(tmp_path / ".ollama" / "models", "mine/latest", model=tiny.F16)
     add_model(tmp_path / "system", "shared/latest", model=tiny.Q4_K_M)
-    assert [load(f"ollama:{name}").model.text_config.width for name in ("mine", "shared")] == [64, 256]
+    assert load("ollama:mine").model.text_config.width == 64
+    if sys.platform == "linux":
+        assert load("ollama:shared").model.text_config.width == 256
 
 
 def test_the_store_is_only_read(load, store):

@@ -8,6 +8,7 @@ from mllama_gguf import GGUFError, MllamaModel
 from mllama_gguf.cli import main
 from support import logits, picture, tiny
 from support.files import projector_half, rewrite
+from support.system import needs_links
 
 WIDER = {"mm.0.weight": np.zeros((128, 192), np.float16)}
 CLOSED = {"mm.0.weight": np.zeros((64, 192), np.float16)}
@@ -26,6 +27,7 @@ def test_it_is_found_beside_the_model(load, text, halves, tiny_logits, name):
     assert torch.equal(logits(load(text)), tiny_logits)
 
 
+@needs_links
 def test_it_is_found_beside_the_target_of_a_link(load, text, halves, tiny_logits, tmp_path_factory):
     shutil.copy(halves[1], text.parent)
     (link := tmp_path_factory.mktemp("links") / "model").symlink_to(text)

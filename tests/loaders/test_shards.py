@@ -6,6 +6,7 @@ import torch
 from mllama_gguf import GGUFError
 from support import logits, tiny
 from support.files import rewrite, text_half
+from support.system import links_to
 
 
 def split(folder, half=rewrite, tensors=50, **options):
@@ -18,8 +19,7 @@ def split(folder, half=rewrite, tensors=50, **options):
 def test_any_shard_opens_the_whole(load, tmp_path, tiny_logits, small_first_shard):
     shards = split(tmp_path, small_first_shard=small_first_shard)
     assert len(shards) > 2
-    (link := tmp_path / "link.gguf").symlink_to(shards[1].name)
-    for shard in shards[0], shards[-1], link:
+    for shard in shards[0], shards[-1], *links_to(shards[1].name, tmp_path / "link.gguf"):
         assert torch.equal(logits(load(shard)), tiny_logits)
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from mllama_gguf import GGUFError, MllamaPipeline
 from mllama_gguf.loaders.sources.names import choose
 from support import logits, tiny
+from support.system import WINDOWS, posix_only, set_home
 
 
 @pytest.fixture(autouse=True)
@@ -16,10 +18,13 @@ def in_a_new_folder(tmp_path, monkeypatch):
     Path("models").mkdir()
 
 
-@pytest.mark.parametrize("name", ["demo", "ollama:x", "models/repo", "models/repo:Q4_K_M"])
+@pytest.mark.parametrize(
+    "name",
+    ["demo", "models/repo", *(pytest.param(name, marks=posix_only) for name in ("ollama:x", "models/repo:Q4_K_M"))],
+)
 def test_an_existing_file_comes_first(load, hub, name):
     Path(name).touch()
-    with pytest.raises(GGUFError, match=f"{name}: the file is empty"):
+    with pytest.raises(GGUFError, match=re.escape(f"{Path(name)}: the file is empty")):
         load(name)
     assert not hub.requests
 
@@ -40,7 +45,7 @@ def test_a_missing_path_makes_no_request(load, hub, source):
 
 
 def test_local_files_make_no_request(load, hub, halves, monkeypatch):
-    monkeypatch.setenv("HOME", str(halves[0].parent))
+    set_home(monkeypatch, halves[0].parent)
     for source in tiny.F16, "demo", f"~/{halves[0].name}":
         assert load(source)("Hi", max_new_tokens=1).sequences
     assert not hub.requests
@@ -49,9 +54,10 @@ def test_local_files_make_no_request(load, hub, halves, monkeypatch):
 def test_what_is_no_file(load):
     with pytest.raises(IsADirectoryError):
         load("models")
-    os.mkfifo("pipe")
+    if not WINDOWS:
+        os.mkfifo("pipe")
     with pytest.raises(OSError, match="pipe or a device"):
-        load("pipe")
+        load("NUL" if WINDOWS else "pipe")
     with pytest.raises(TypeError, match="got NoneType"):
         load(None)
 

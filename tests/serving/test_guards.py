@@ -6,7 +6,6 @@ import http.server
 import io
 import os
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -17,8 +16,8 @@ import pytest
 from PIL import Image
 
 from mllama_gguf.cli import main
-from support import heed_ctrl_c
 from support.scenes import QUESTION, scene
+from support.system import INTERRUPTIBLE, links_to, press_ctrl_c
 
 PICTURE = base64.b64encode(scene("red circle")).decode()
 
@@ -53,7 +52,7 @@ def test_no_path_or_url_is_opened_unless_allowed(knowing, start, site, tmp_path)
 
     (allowed := tmp_path / "allowed").mkdir()
     (allowed / "in.png").write_bytes(path.read_bytes())
-    (allowed / "link.png").symlink_to(path)
+    links_to(path, allowed / "link.png")
     with start("demo", urls=True, folders=[allowed]) as server:
         for source in url, (allowed / "in.png").as_uri():
             assert post(server, source).json()["response"] == "A red circle."
@@ -130,7 +129,7 @@ def test_the_command(capsys):
     command = [sys.executable, "-m", "mllama_gguf", "serve", "demo", "--port", "0", "--max-new-tokens", "2"]
     with subprocess.Popen(
         command,
-        preexec_fn=heed_ctrl_c,
+        **INTERRUPTIBLE,
         stderr=subprocess.PIPE,
         text=True,
         env=os.environ | {"MLLAMA_GGUF_API_KEY": "k"},
@@ -147,9 +146,9 @@ def test_the_command(capsys):
                     == "A red"
                 )
             assert main(["serve", "demo", "--port", port]) == 1
-            assert "already in use" in capsys.readouterr().err
+            assert re.search(f"Cannot listen.* {port}: .*(in use|socket address)", capsys.readouterr().err)
         finally:
-            server.send_signal(signal.SIGINT)
+            press_ctrl_c(server)
         log = server.stderr.read()
     assert server.returncode == 130
     assert "temprature" in log

@@ -1,6 +1,5 @@
 """Helpers that the tests share."""
 
-import signal
 from contextlib import contextmanager
 from unittest import mock
 
@@ -19,11 +18,6 @@ SIZES = {
     (3, 1): (50, 150),
     (4, 1): (40, 220),
 }
-
-
-def heed_ctrl_c():
-    """For `preexec_fn`. Children of a shell's background job are born ignoring it."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def noise(size, seed=0):

@@ -6,6 +6,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -108,7 +109,7 @@ def _manifest_of(name: str) -> Path | None:
 def _stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip(" \"'"):
         return [typed_path(chosen)]
-    return [Path.home() / ".ollama" / "models", _SYSTEM_STORE]
+    return [Path.home() / ".ollama" / "models", *[_SYSTEM_STORE] * (sys.platform == "linux")]
 
 
 def _manifests(*stores: Path) -> list[Path]:

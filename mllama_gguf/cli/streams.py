@@ -1,0 +1,29 @@
+"""The standard streams, which behave alike on every system."""
+
+import errno
+import io
+import os
+import sys
+
+from mllama_gguf.terminal import printable
+
+
+def prepare() -> None:
+    """On Windows a pipe or a file would get the ANSI code page, which lacks most characters. Its console has all."""
+    utf_8 = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            errors = "backslashreplace" if stream.errors == "strict" else stream.errors
+            stream.reconfigure(encoding="utf-8" if utf_8 else None, errors=errors)
+    if utf_8 and isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")  # PowerShell begins a pipe with a BOM.
+
+
+def show(text: str = "", end: str = "\n") -> None:
+    """Print a result at once. Raises `BrokenPipeError` if the reader has left."""
+    try:
+        print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+    except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # Its C library's word for that.
+            raise BrokenPipeError from error
+        raise

@@ -1,0 +1,65 @@
+"""Maps a whole file copy-on-write, without reserving memory for copies that are seldom made."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.quant import library
+
+Mapped = mmap.mmap | ctypes.Array[ctypes.c_uint8]  # The map closes when the last tensor on it is freed.
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    _SHARE_ALL = 7  # Reading, writing, and deleting, which covers renaming.
+
+    def open_to_map(path: Path) -> BinaryIO:
+        """Unlike `open`, this lets the file be renamed while it is mapped, so a model can be saved over it."""
+        # Python 3.11 has CreateFile only for the ANSI code page.
+        create = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+        create.restype = ctypes.c_ssize_t
+        access = ctypes.c_uint32(_winapi.GENERIC_READ)
+        if (handle := create(os.fspath(path), access, _SHARE_ALL, None, _winapi.OPEN_EXISTING, 0, None)) == -1:
+            code = ctypes.get_last_error()
+            raise OSError(None, ctypes.FormatError(code).rstrip("."), os.fspath(path), code)
+        return os.fdopen(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT), "rb")
+
+    def map_file(file: BinaryIO) -> Mapped:
+        """torch has no read-only tensors, so the library turns a write to a read-only view into a private copy."""
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        view = library.View(np.frombuffer(data, np.uint8).ctypes.data, len(data))
+        if not view.watch():
+            warn_once(f"Without the native library, a map of {len(data) / 1e9:.1f} GB counts against the commit limit.")
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        writable = (ctypes.c_uint8 * view.size).from_address(view.start)
+        weakref.finalize(writable, _unmap, view, data).atexit = False  # Other threads may still be reading then.
+        return writable
+
+    def _unmap(view: library.View, data: mmap.mmap) -> None:
+        view.unwatch()
+        data.close()
+
+else:
+    _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
+
+    def open_to_map(path: Path) -> BinaryIO:
+        return path.open("rb")
+
+    def map_file(file: BinaryIO) -> Mapped:
+        if sys.platform != "linux":
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        # Linux otherwise refuses to map a file larger than its memory.
+        data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        # In small pages each matrix flushes the TLB, which slows all the work between matrices.
+        with contextlib.suppress(OSError):
+            data.madvise(mmap.MADV_HUGEPAGE)
+        return data
