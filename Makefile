@@ -2,26 +2,52 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard mllama_gguf/quant/csrc/*)
+WHEEL_INPUTS := $(BUILD_INPUTS) README.md tools/wheels.py $(shell find mllama_gguf -name '*.py' -o -name '*.gguf')
+DEMO := generate demo --image examples/red-circle.png --prompt "What is in this image?" --temperature 0
+WINDOWS_TESTS := $(addprefix tests/,test_windows.py test_cli.py test_chat_command.py test_saving.py loaders serving convert \
+	captioning/test_files.py model/test_devices.py model/test_step.py \
+	quant/test_native.py quant/test_attention.py quant/test_quantize.py)
 
-.PHONY: demo test slow lint gpu
+.PHONY: demo test slow lint wheels windows gpu gpu-wheels
 
 demo: $(VENV)/.package
-	$(BIN)/mllama-gguf generate demo --image examples/red-circle.png --prompt "What is in this image?" --temperature 0
+	$(BIN)/mllama-gguf $(DEMO)
 
 # Compiling is most of the time, and runs on one core. Idle threads must sleep, or the two workers starve each other.
-test: $(VENV)/.dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+test slow windows: export OMP_WAIT_POLICY = passive
 
-slow: $(VENV)/.dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -m slow
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+slow: wheels
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+wheels: dist/.built
+
+windows: wheels
+	$(BIN)/python tools/wine.py setup $$(ls -t dist/*-win_amd64.whl | head -n 1)
+	$(BIN)/python tools/wine.py run -m mllama_gguf $(DEMO)
+	$(BIN)/python tools/wine.py run -m pytest -n 2 --dist worksteal -m "not slow" -p no:cacheprovider $(WINDOWS_TESTS)
 
 gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/on_gpu.py
+
+# What a GPU machine with no network may lack, beside torch and transformers.
+gpu-wheels: | $(BIN)/pip
+	rm -rf build/gpu-wheels
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest build/gpu-wheels --python-version 3.11 \
+		--platform manylinux_2_31_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		diffusers gguf importlib-metadata llguidance "setuptools>=77,<82" zipp
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32
+
+dist/.built: $(WHEEL_INPUTS) | $(VENV)/.dev
+	$(BIN)/python tools/wheels.py
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 import gc
 import logging
-import shutil
+import platform
+import sys
 import threading
 
 import hypothesis
@@ -115,18 +116,21 @@ def hub(tmp_path, monkeypatch):
 RUNNABLE = [name for name in library.INSTRUCTION_SETS if not library.why_unavailable() and library._kernels(name)]
 
 
-@pytest.fixture(scope="session", params=[*RUNNABLE, *(f"sanitized {name}" for name in RUNNABLE), "emulated neon"])
+IN_DRIVERS = [*(f"sanitized {name}" for name in RUNNABLE), "emulated neon"]
+IN_WHEELS = ["aarch64-wheel neon", "aarch64-wheel portable"]
+IN_WHEELS += [f"x86-wheel {name}" for name in RUNNABLE if platform.machine() == "x86_64"]
+ON_LINUX = [*IN_DRIVERS, *(pytest.param(name, marks=pytest.mark.slow) for name in IN_WHEELS)]
+
+
+@pytest.fixture(scope="session", params=RUNNABLE + ON_LINUX * (sys.platform == "linux"))
 def _kernel_build(request, tmp_path_factory, worker_id):
     """An instruction set, and the driver that runs it if that is not this process."""
-    *how, name = request.param.split()
-    if not how:
+    kind, _, name = request.param.rpartition(" ")
+    if not kind:
         yield name, None
         return
-    kind, emulator = ("arm", ["qemu-aarch64"]) if how == ["emulated"] else ("sanitized", [])
-    if missing := [program for program in (driver.BUILDS[kind][0], *emulator) if not shutil.which(program)]:
-        pytest.skip(f"needs {missing}")
     shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
-    running = driver.Driver([*map(shutil.which, emulator), driver.build(kind, shared), name])
+    running = driver.Driver([*driver.command(kind, shared), name])
     yield name, running
     running.close()
 

@@ -50,6 +50,7 @@ PLATFORMS = {
 
 
 def read_library(data: bytes) -> Library:
+    lief.logging.disable()  # It remarks on parts of the macOS library that are not checked here.
     binary = lief.parse(data)
     exports = {function.name for function in binary.exported_functions}
     if isinstance(binary, lief.ELF.Binary):

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / ".wine"
 PYTHON = HOME / "python"
 # At the versions that the tests run with on Linux, so that only the system differs.
-PACKAGES = "torch diffusers transformers peft ollama openai hypothesis jsonschema pytest pytest-xdist"
+PACKAGES = "torch diffusers transformers peft ollama openai hypothesis jsonschema pexpect pytest pytest-xdist"
 
 # Extensions written in Rust import this function, which Wine has only from 8.9 on.
 _PROCESS_PRNG = """

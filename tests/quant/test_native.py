@@ -149,14 +149,22 @@ def test_threads_and_concurrent_callers_change_nothing(each_build, qtype, tokens
 
 @pytest.mark.parametrize("_kernel_build", ["emulated neon"], indirect=True)
 def test_an_arm_processor_without_dot_products_gets_the_portable_kernels(_kernel_build):
-    program = _kernel_build[1].process.args[1]
+    program = _kernel_build[1].process.args[-2]
     for name, status in ("neon", 3), ("avx2", 3), ("vnni", 3), ("portable", 0):
         command = [shutil.which("qemu-aarch64"), "-cpu", "cortex-a53", program, name]
         assert subprocess.run(command, stdin=subprocess.DEVNULL).returncode == status
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
-@pytest.mark.parametrize(("processor", "want"), [("Haswell", b"avx2 portable"), ("Nehalem", b"portable")])
+@pytest.mark.parametrize(
+    ("processor", "want"),
+    [
+        ("Haswell", b"avx2 portable"),
+        ("Haswell,-xsave", b"portable"),
+        ("Haswell,-avx2", b"portable"),
+        ("Nehalem", b"portable"),
+    ],
+)
 def test_an_older_x86_processor_gets_only_what_it_can_run(processor, want):
     program = (
         "import ctypes, sys; kernels = ctypes.CDLL(sys.argv[1]).mllama_kernels;"

@@ -5,7 +5,17 @@
 #include <thread>
 #include <vector>
 
-#include "interface.cpp"
+#include "interface.h"
+
+extern "C" {
+void mllama_init(ParallelFor, const Tables*);
+const Kernels* mllama_kernels(const char*);
+int mllama_linear(const Kernels*, const Product*);
+int mllama_expand(const Kernels*, const Product*);
+int mllama_attend(const Kernels*, const Attention*);
+int mllama_step(const Kernels*, const Step*);
+int mllama_quantize(const Kernels*, const Search*);
+}
 
 static int64_t word() {
   int64_t value;

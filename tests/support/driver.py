@@ -1,34 +1,62 @@
 """Builds `driver.cpp` with the kernels, and stands in for `library.run` by talking to it."""
 
 import ctypes
+import shutil
 import struct
 import subprocess
 import threading
+import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
+import pytest
 import torch
 from filelock import FileLock
 
+from mllama_gguf._version import VERSION
 from mllama_gguf.quant.formats.codebooks import TABLES
-from mllama_gguf.quant.library import INSTRUCTION_SETS
 
-SOURCES = Path(__file__).parents[2] / "mllama_gguf" / "quant" / "csrc"
+ROOT = Path(__file__).parents[2]
+SOURCES = ROOT / "mllama_gguf" / "quant" / "csrc"
 FUNCTIONS = ["mllama_init", "mllama_linear", "mllama_expand", "mllama_attend", "mllama_step", "mllama_quantize"]
+_QEMU = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
+
+
+class Build(NamedTuple):
+    compiler: tuple[str, ...]
+    emulator: tuple[str, ...] = ()
+    wheel: str | None = None  # The platform of the wheel whose library it runs, in place of the sources.
+
+
 BUILDS = {
-    "arm": ["aarch64-linux-gnu-g++", "-O3", "-static"],
-    "sanitized": ["g++", "-O1", "-fsanitize=address", "--param=asan-instrumentation-with-call-threshold=0"],
+    "emulated": Build(("aarch64-linux-gnu-g++", "-O3", "-static"), _QEMU),
+    "sanitized": Build(("g++", "-O1", "-fsanitize=address", "--param=asan-instrumentation-with-call-threshold=0")),
+    "aarch64-wheel": Build(("aarch64-linux-gnu-g++",), _QEMU, "manylinux_2_28_aarch64"),
+    "x86-wheel": Build(("g++",), (), "manylinux_2_28_x86_64"),
 }
 
 
-def build(kind, folder):
-    """Once, however many workers ask."""
-    program = folder / f"driver-{kind}"
+def wheel_for(platform):
+    if not (wheel := next((ROOT / "dist").glob(f"mllama_gguf-{VERSION}-*-{platform}.whl"), None)):
+        pytest.skip("needs `make wheels`")
+    return wheel
+
+
+def command(kind, folder):
+    """What runs the driver, but for the instruction set. It is built once, however many workers ask."""
+    (compiler, emulator, wheel), program = BUILDS[kind], folder / f"driver-{kind}"
+    if missing := [name for name in (compiler[0], *emulator[:1]) if not shutil.which(name)]:
+        pytest.skip(f"needs {missing}")
     with FileLock(f"{program}.lock"):
         if not program.exists():
-            sources = [Path(__file__).with_suffix(".cpp"), *(SOURCES / f"{name}.cpp" for name in INSTRUCTION_SETS)]
+            if wheel:
+                library = zipfile.ZipFile(wheel_for(wheel)).extract("mllama_gguf/quant/_kernels.abi3.so", folder / kind)
+                kernels = [library, f"-Wl,-rpath,{Path(library).parent}"]
+            else:
+                kernels = SOURCES.glob("*.cpp")
             flags = "-std=c++17", "-ffp-contract=off", "-pthread", "-Wall", "-Werror", f"-I{SOURCES}"
-            subprocess.run([*BUILDS[kind], *flags, *sources, "-o", program], check=True)
-    return program
+            subprocess.run([*compiler, *flags, Path(__file__).with_suffix(".cpp"), *kernels, "-o", program], check=True)
+    return [*map(shutil.which, emulator[:1]), *emulator[1:], program]
 
 
 class Driver:
