@@ -1,174 +1,153 @@
-"""Run the GPU tests and the GPU benchmark within a time limit, and write the results as JSON.
+"""Run the GPU benchmark and the GPU tests within a time limit, and write each figure to a JSON file as it comes.
 
-    python benchmarks/on_gpu.py [--model FILE] [--out gpu-results.json] [--minutes 9.5]
+    python benchmarks/on_gpu.py [--model SOURCE] [--out gpu-results.json] [--minutes 9.5] [--only STAGE]...
+    python benchmarks/on_gpu.py --wheels build/gpu-wheels  # With no network, after `make gpu-wheels` elsewhere.
 
-Without --model it writes a random file of the 11B's shapes, which takes 8 GB of temporary disk. Each stage is a
-process of its own, so one that fails or runs out of memory or time does not stop the others. The file of results is
-complete after every stage. The exit status is 1 unless every stage finished.
+It measures the package in this tree, which need not be installed. The stages run one at a time, the cheapest first.
+Each is a process of its own, so one that fails or runs out of memory or time does not stop the others. With --only,
+the other stages keep the figures that --out already has. The exit status is 1 unless every stage that ran finished.
 """
 
 import argparse
+import contextlib
 import json
 import os
-import signal
-import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-from torch import nn
+import psutil
 
-from mllama_gguf import MllamaPipeline
-from mllama_gguf.benchmark import SHORT_PROMPT, Bench, setting
-from mllama_gguf.quant import QuantLinear, dequantize
-
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent
 RESULTS_VERSION = 1
 GOAL = {"tokens_per_second": 150, "seconds_to_first_token": 0.25, "peak_bytes": 10e9}  # On an H100, with a picture.
-# In order, with the most that each may take of the time limit.
-STAGES = {"copy": 0.1, "eager": 0.15, "tests": 0.35, "compiled": 0.5, "plain": 0.15, "dense": 0.15, "dense compiled": 1}
+# In order, with the most that each may take of the time limit. A stage that runs alone may take all of it.
+STAGES = {"copy": 0.15, "eager": 0.25, "dense": 0.2, "plain": 0.2, "tests": 0.5, "compiled": 1, "dense compiled": 1}
+INSTALL = "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--upgrade", "--target"
+BUILD_KERNELS = "-c", f"import os, runpy; os.chdir({str(ROOT)!r}); runpy.run_path('setup.py')", "build_ext", "--inplace"
 
 
-def wait_for(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+def _end(process: subprocess.Popen) -> None:
+    """With the workers of the compiler and of pytest."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for each in [*(first := psutil.Process(process.pid)).children(recursive=True), first]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
 
 
-def copy_rate(device: torch.device) -> dict:
-    """A copy reads and writes each byte, and both count."""
-    source = torch.ones(1 << (29 if device.type == "cuda" else 24), dtype=torch.uint8, device=device)
-    target, seconds = source.clone(), []
-    for _ in range(20):
-        start = wait_for(device)
-        target.copy_(source)
-        seconds.append(wait_for(device) - start)
-    return {"bytes_per_second": 2 * source.nbytes / statistics.median(seconds)}
-
-
-def make_dense(model: nn.Module) -> None:
-    for path in [path for path, layer in model.named_modules() if isinstance(layer, QuantLinear)]:
-        layer = model.get_submodule(path)
-        dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-        rows = [dequantize(part, layer.qtype, model.dtype) for part in layer.weight.split(4096)]
-        dense.weight, dense.bias = nn.Parameter(torch.cat(rows), requires_grad=False), layer.bias
-        model.set_submodule(path, dense)
-
-
-def generate(stage: str, model: Path, device: torch.device) -> dict:
-    """Medians over fresh four-tile pictures and prompts of new lengths, after two rounds that compile and record."""
-    pipe = MllamaPipeline.from_single_file(model, device=device, kernels="torch" if stage == "plain" else "auto")
-    if "dense" in stage:
-        make_dense(pipe.model.to(torch.bfloat16))
-    if "compiled" in stage:
-        pipe.compile(mode="reduce-overhead")
-    bench, start, new_tokens = Bench(pipe), time.perf_counter(), 5 if stage == "plain" else 65
-    for _ in range(2):
-        bench.run(SHORT_PROMPT, 4, picture=bench.picture(4))
-    warm_up = time.perf_counter() - start
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-    rounds = [bench.run(SHORT_PROMPT + more, new_tokens, picture=bench.picture(4)) for more in (1, 2, 3)]
-    names = "tokens_per_second", "bytes_per_second", "seconds_to_first_token"
-    return {
-        **{name: statistics.median(stats[name] for stats in rounds) for name in names},
-        "peak_bytes": torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
-        "warm_up_seconds": warm_up,
-        **setting(pipe),
-    }
-
-
-def run(command: list[object], seconds: float) -> dict:
-    """The process's last line is its result, if that is JSON. Its warnings are kept, as they name any fallback."""
-    start, pipes = time.perf_counter(), dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+def run(arguments: list[object], seconds: float, path: list[Path]) -> Iterator[dict]:
+    """Each line of JSON that Python prints, and then how it ended. Warnings are kept, as they name any fallback."""
     if seconds <= 0:
-        return {"status": "out of time"}
-    with subprocess.Popen([sys.executable, *map(str, command)], text=True, start_new_session=True, **pipes) as process:
-        try:
-            process.communicate(timeout=seconds)
-            status = "failed" if process.returncode else "ok"
-        except subprocess.TimeoutExpired:
-            status = "out of time"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # With the compiler's workers.
-        out, errors = process.communicate()
-    last = out.rstrip().rpartition("\n")[2]
-    found = json.loads(last) if last.startswith("{") else {"output": out[-8000:]}
-    return {"status": status, "seconds": time.perf_counter() - start, **found, "stderr": errors[-4000:]}
+        yield {"status": "out of time"}
+        return
+    start, output = time.perf_counter(), ""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*map(str, path), os.environ.get("PYTHONPATH", "")])}
+    yield {"status": "running"}
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        streams = {"stdout": subprocess.PIPE, "stderr": errors, "text": True, "errors": "replace"}
+        with subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **streams) as process:
+            (timer := threading.Timer(seconds, _end, [process])).start()
+            try:
+                for line in process.stdout:
+                    if line.startswith('{"'):
+                        yield json.loads(line)
+                    else:
+                        output = (output + line.lstrip("\n"))[-8000:]
+                process.wait()
+            finally:
+                timer.cancel()
+                if process.poll() is None:
+                    _end(process)
+        errors.seek(0)
+        spent = time.perf_counter() - start
+        status = "ok" if process.returncode == 0 else "out of time" if spent >= seconds else "failed"
+        yield {"status": status, "seconds": spent, "output": output, "stderr": errors.read()[-4000:]}
 
 
 def summary(result: dict, copy: dict) -> str:
     text = result["status"]
+    if "passed" in result:
+        text += f", {result['passed']} passed, {len(result['failures'])} failed"
     if "tokens_per_second" in result:
         text += ", {tokens_per_second:.1f} tokens/s, first token in {seconds_to_first_token:.3f} s".format_map(result)
     if "bytes_per_second" in result and "bytes_per_second" in copy:
         share = result["bytes_per_second"] / copy["bytes_per_second"]
         text += f", {result['bytes_per_second'] / 1e9:.1f} GB/s ({share:.0%} of the copy rate)"
-    return text + (f", {result['peak_bytes'] / 1e9:.1f} GB" if result.get("peak_bytes") else "")
+    if result.get("peak_bytes"):
+        text += f", {result['peak_bytes'] / 1e9:.1f} GB"
+    if result["status"] == "failed" and "passed" not in result:
+        text += ": " + result["stderr"].rstrip().rpartition("\n")[2]
+    return text
+
+
+class Results:
+    def __init__(self, path: Path, model: str, *, keep: bool) -> None:
+        self.path = path
+        self.report = {"version": RESULTS_VERSION, "card": None, "model": model, "goal": GOAL, "stages": {}}
+        if keep and path.exists():
+            self.report = json.loads(path.read_bytes())
+            if (self.report.get("version"), self.report.get("model")) != (RESULTS_VERSION, model):
+                raise SystemExit(f"{path} does not hold results for the model {model}. Name another file with --out.")
+        self.stages = self.report["stages"]
+
+    def record(self, stage: str, figures: Iterator[dict]) -> bool:
+        """Returns whether the stage finished."""
+        result = self.stages[stage] = {}
+        for found in figures:
+            self.report["card"] = found.get("card", self.report["card"])
+            result |= found
+            partial = self.path.with_name(f".{self.path.name}.partial")
+            partial.write_text(json.dumps(self.report, indent=2) + "\n")
+            partial.replace(self.path)
+        print(f"{stage:15}{summary(result, self.stages.get('copy', {}))}", flush=True)
+        return result["status"] == "ok"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="any source, of a model that takes pictures")
+    parser.add_argument("--model", help="any source that takes pictures; by default a random file of the 11B's shapes")
     parser.add_argument("--out", type=Path, default=Path("gpu-results.json"))
     parser.add_argument("--minutes", type=float, default=9.5)
     parser.add_argument("--only", action="append", choices=STAGES, help="run this stage alone; repeat for several")
-    parser.add_argument("--device", type=torch.device, default="cuda:0", help="'cpu' only checks this script")
-    parser.add_argument("--stage", help=argparse.SUPPRESS)
+    parser.add_argument("--wheels", type=Path, help="a folder of the wheels that this Python lacks")
+    parser.add_argument(
+        "--work", type=Path, default=ROOT / "build" / "gpu", help="keeps those and the 8 GB random file"
+    )
+    parser.add_argument("--device", default="cuda:0", help="'cpu' only checks this script")
     args = parser.parse_args()
-    if args.device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA card")
-    if args.stage:
-        print(
-            json.dumps(
-                copy_rate(args.device) if args.stage == "copy" else generate(args.stage, args.model, args.device)
-            )
-        )
-        return 0
+    wheels = sorted(args.wheels.glob("*.whl")) if args.wheels else []
+    if args.wheels and not wheels:
+        parser.error(f"{args.wheels} holds no wheel. `make gpu-wheels` downloads them, on a machine with a network.")
 
-    limit, stages = 60 * args.minutes, {}
-    deadline = time.perf_counter() + limit
-    card = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else str(args.device)
-    results = {
-        "version": RESULTS_VERSION,
-        "card": card,
-        "model": args.model or "random",
-        "goal": GOAL,
-        "stages": stages,
-    }
+    limit, site = 60 * args.minutes, args.work.resolve() / "site"
+    deadline, model = time.perf_counter() + limit, args.model or args.work / "11b.gguf"
+    results = Results(args.out, args.model or "random", keep=bool(args.only))
+    stages = [stage for stage in STAGES if stage in (args.only or STAGES)]
+    args.work.mkdir(parents=True, exist_ok=True)
 
-    def record(stage: str, command: list[object], share: float) -> None:
-        stages[stage] = run(command, min(share * limit, deadline - time.perf_counter()))
-        print(f"{stage:15}{summary(stages[stage], stages.get('copy', {}))}", flush=True)
-        partial = args.out.with_name(f".{args.out.name}.partial")
-        partial.write_text(json.dumps(results, indent=2) + "\n")
-        partial.replace(args.out)
+    def record(stage: str, *arguments: object, share: float = 1) -> bool:
+        seconds = min(share * limit, deadline - time.perf_counter())
+        return results.record(stage, run(list(arguments), seconds, [ROOT, site] if wheels else [ROOT]))
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = args.model or Path(folder, "11b.gguf")
-        if not args.model:
-            record("file", [HERE / "make_full_size.py", model], 0.3)
-        for stage in args.only or STAGES:
-            command = [__file__, "--stage", stage, "--model", model, "--device", args.device]
-            if stage == "tests":  # The files that need no card are left to the usual tests.
-                workers = min(os.cpu_count() or 1, 8)
-                command = [
-                    "-m",
-                    "pytest",
-                    "-q",
-                    "-n",
-                    workers,
-                    "-k",
-                    "not interpreter_off",
-                    HERE.parent / "tests" / "gpu",
-                ]
-            record(stage, command, STAGES[stage])
-    return int(any(result["status"] != "ok" for result in stages.values()))
+    if wheels and not record("wheels", *INSTALL, site, *wheels):
+        return 1
+    finished = True
+    for stage in stages:
+        if stage == "tests" and wheels:  # They compare with the CPU kernels, which a bare tree lacks.
+            finished &= record("CPU kernels", *BUILD_KERNELS)
+        needs_file = stage not in ("copy", "tests") and not args.model and not model.exists()
+        if needs_file and not record("file", HERE / "make_full_size.py", model):
+            return 1
+        share = STAGES[stage] if len(stages) > 1 else 1
+        finished &= record(stage, HERE / "gpu_stages.py", stage, model, args.device, share=share)
+        if stage == "copy" and not finished:  # No card, or no torch for it.
+            break
+    return int(not finished)
 
 
 if __name__ == "__main__":

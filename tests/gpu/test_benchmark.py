@@ -2,40 +2,105 @@
 
 import json
 import sys
+import zipfile
 
+import psutil
 import pytest
 import torch
 
+import gpu_stages
 import on_gpu
 from mllama_gguf.quant import QuantLinear
 from support import logits, relative_error, tiny
 
 
-def test_results_are_written_for_stages_that_finish_and_those_that_fail(tmp_path, monkeypatch, capsys):
-    options = "--device", "cpu", "--model", tmp_path / "absent.gguf", "--out", tmp_path / "out.json"
-    monkeypatch.setattr(sys, "argv", ["on_gpu.py", *map(str, options), "--only", "copy", "--only", "eager"])
-    assert on_gpu.main() == 1
-    stages = json.loads((tmp_path / "out.json").read_text())["stages"]
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Returns the exit status, and the stages in the file of results."""
+
+    def run(*options):
+        usual = "--device", "cpu", "--out", tmp_path / "out.json", "--work", tmp_path / "work"
+        monkeypatch.setattr(sys, "argv", ["on_gpu.py", *map(str, usual + options)])
+        return on_gpu.main(), json.loads((tmp_path / "out.json").read_text())["stages"]
+
+    return run
+
+
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    """Call it with the text of a program that takes the place of every stage."""
+
+    def use(program):
+        (tmp_path / "gpu_stages.py").write_text(program)
+        (tmp_path / "make_full_size.py").write_text("import sys; open(sys.argv[1], 'x').close()")
+        monkeypatch.setattr(on_gpu, "HERE", tmp_path)
+
+    return use
+
+
+def test_results_are_written_for_stages_that_finish_and_those_that_fail(command, tmp_path, capsys):
+    status, stages = command("--model", tmp_path / "absent.gguf", "--only", "eager", "--only", "copy")
+    assert (status, list(stages)) == (1, ["copy", "eager"])
     assert (stages["copy"]["status"], stages["eager"]["status"]) == ("ok", "failed")
     assert stages["copy"]["bytes_per_second"] > 0
-    assert "No such file" in stages["eager"]["stderr"]
-    assert "100% of the copy rate" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "100% of the copy rate" in out
+    assert "No such file" in out
 
 
-def test_a_stage_is_ended_at_its_limit():
-    assert on_gpu.run(["-c", "import time; time.sleep(600)"], 0.1)["status"] == "out of time"
+def test_a_figure_is_in_the_file_before_its_stage_ends(command, stand_ins, tmp_path):
+    stand_ins(f"""
+import pathlib, time
+print('{{"rounds": 1}}', flush=True)
+while '"rounds": 1' not in pathlib.Path({str(tmp_path / "out.json")!r}).read_text():
+    time.sleep(0.01)
+""")
+    assert command("--only", "copy", "--minutes", 1)[0] == 0
+
+
+def test_a_later_call_keeps_the_other_stages_and_the_random_file(command, stand_ins, tmp_path):
+    stand_ins("import json, sys; print(json.dumps({'ran': sys.argv[1]}))")
+    command("--only", "eager")
+    status, stages = command("--only", "dense")
+    assert (status, list(stages)) == (0, ["file", "eager", "dense"])
+    assert (stages["eager"]["ran"], stages["dense"]["ran"]) == ("eager", "dense")
+    with pytest.raises(SystemExit, match="does not hold results for the model other"):
+        command("--only", "dense", "--model", "other")
+
+
+def test_the_stages_import_the_wheels(command, stand_ins, tmp_path):
+    with zipfile.ZipFile(tmp_path / "carried-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("carried.py", "print('{\"carried\": true}')")
+        wheel.writestr("carried-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: carried\nVersion: 1\n")
+        wheel.writestr("carried-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("carried-1.dist-info/RECORD", "")
+    stand_ins("import carried")
+    status, stages = command("--wheels", tmp_path, "--only", "copy")
+    assert (status, stages["copy"]["carried"]) == (0, True)
+
+
+def test_a_stage_is_ended_at_its_limit_with_its_workers_and_keeps_its_figures():
+    program = """
+import json, subprocess, sys
+worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+print(json.dumps({"worker": worker.pid}), flush=True)
+worker.wait()
+"""
+    _, figures, ending = on_gpu.run(["-c", program], 5, [])
+    assert ending["status"] == "out of time"
+    assert not psutil.pid_exists(figures["worker"]) or psutil.Process(figures["worker"]).status() == "zombie"
 
 
 @pytest.mark.parametrize("stage", ["plain", "dense"])
 def test_a_stage_measures(stage):
-    result = on_gpu.generate(stage, tiny.F16, torch.device("cpu"))
+    loaded, *_, result = gpu_stages.generate(stage, tiny.F16, torch.device("cpu"))
     assert result["tokens_per_second"] > 0
-    assert (result["kernels"], result["dtype"]) == ("torch", "bfloat16" if stage == "dense" else "float32")
+    assert (loaded["kernels"], loaded["dtype"]) == ("torch", "bfloat16" if stage == "dense" else "float32")
 
 
 def test_the_dense_model_is_the_same_model(load):
     pipe = load(tiny.Q4_K_M, kernels="torch")
     want = logits(pipe)
-    on_gpu.make_dense(pipe.model)
+    gpu_stages.make_dense(pipe.model)
     assert not any(isinstance(layer, QuantLinear) for layer in pipe.model.modules())
     assert relative_error(logits(pipe), want) < 1e-5

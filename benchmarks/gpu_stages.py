@@ -1,0 +1,111 @@
+"""One stage of `on_gpu.py`. It prints a line of JSON whenever it has a new figure.
+
+python benchmarks/gpu_stages.py STAGE SOURCE DEVICE
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from mllama_gguf import MllamaPipeline
+from mllama_gguf.benchmark import SHORT_PROMPT, Bench, setting
+from mllama_gguf.quant import QuantLinear, dequantize
+
+TESTS = Path(__file__).resolve().parents[1] / "tests" / "gpu"
+
+
+def emit(figures: dict) -> None:
+    print(f"\n{json.dumps(figures)}", flush=True)
+
+
+def wait_for(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def copy_rate(device: torch.device) -> dict:
+    """A copy reads and writes each byte, and both count."""
+    source = torch.ones(1 << (29 if device.type == "cuda" else 24), dtype=torch.uint8, device=device)
+    target, seconds = source.clone(), []
+    for _ in range(20):
+        start = wait_for(device)
+        target.copy_(source)
+        seconds.append(wait_for(device) - start)
+    return {"bytes_per_second": 2 * source.nbytes / statistics.median(seconds)}
+
+
+def make_dense(model: nn.Module) -> None:
+    for path in [path for path, layer in model.named_modules() if isinstance(layer, QuantLinear)]:
+        layer = model.get_submodule(path)
+        dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+        rows = [dequantize(part, layer.qtype, model.dtype) for part in layer.weight.split(4096)]
+        dense.weight, dense.bias = nn.Parameter(torch.cat(rows), requires_grad=False), layer.bias
+        model.set_submodule(path, dense)
+
+
+def generate(stage: str, model: str | Path, device: torch.device) -> Iterator[dict]:
+    """Medians over fresh four-tile pictures and prompts of new lengths, after two rounds that compile and record."""
+    start = time.perf_counter()
+    pipe = MllamaPipeline.from_single_file(model, device=device, kernels="torch" if stage == "plain" else "auto")
+    if "dense" in stage:
+        make_dense(pipe.model.to(torch.bfloat16))
+    yield {"load_seconds": wait_for(device) - start, **setting(pipe)}
+
+    bench, start, rounds = Bench(pipe), time.perf_counter(), []
+    if "compiled" in stage:
+        pipe.compile(mode="reduce-overhead")
+    for _ in range(2):
+        bench.run(SHORT_PROMPT, 4, picture=bench.picture(4))
+        yield {"warm_up_seconds": time.perf_counter() - start}
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    for more in 1, 2, 3:
+        rounds.append(bench.run(SHORT_PROMPT + more, 5 if stage == "plain" else 65, picture=bench.picture(4)))
+        names = "tokens_per_second", "bytes_per_second", "seconds_to_first_token"
+        yield {
+            "rounds": len(rounds),
+            **{name: statistics.median(stats[name] for stats in rounds) for name in names},
+            "peak_bytes": torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
+        }
+
+
+class Tally:
+    """A plugin for pytest, whose own account of a failure comes only if there is time for every test."""
+
+    def __init__(self) -> None:
+        self.passed, self.failures = 0, {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            self.failures[report.nodeid] = report.longreprtext[-2000:]
+        elif report.passed and report.when == "call":
+            self.passed += 1
+        else:
+            return
+        emit(vars(self))
+
+
+def main(stage: str, model: str, device: torch.device) -> int:
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise SystemExit(f"torch {torch.__version__} sees no CUDA card")
+    emit({"card": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)})
+    if stage == "tests":  # Those that need no card are left to the usual tests.
+        options = "-q", "--tb=short", "-n", str(min(os.cpu_count() or 1, 8)), "-k", "not (interpreter_off or benchmark)"
+        return pytest.main([*options, str(TESTS)], plugins=[Tally()])
+    for figures in [copy_rate(device)] if stage == "copy" else generate(stage, model, device):
+        emit(figures)
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main(sys.argv[1], sys.argv[2], torch.device(sys.argv[3])))
