@@ -35,14 +35,14 @@ if sys.platform == "win32":
 
     def map_file(file: BinaryIO) -> Mapped:
         """torch has no read-only tensors, so the library turns a write to a read-only view into a private copy."""
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        view = library.View(np.frombuffer(data, np.uint8).ctypes.data, len(data))
-        if not view.watch():
-            warn_once(f"Without the native library, a map of {len(data) / 1e9:.1f} GB counts against the commit limit.")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        writable = (ctypes.c_uint8 * view.size).from_address(view.start)
-        weakref.finalize(writable, _unmap, view, data).atexit = False  # Other threads may still be reading then.
-        return writable
+        for access in mmap.ACCESS_READ, mmap.ACCESS_COPY:  # Wine 8 can do that only to the second kind.
+            data = mmap.mmap(file.fileno(), 0, access=access)
+            if (view := library.View(np.frombuffer(data, np.uint8).ctypes.data, len(data))).watch():
+                writable = (ctypes.c_uint8 * view.size).from_address(view.start)
+                weakref.finalize(writable, _unmap, view, data).atexit = False  # Threads may still be reading then.
+                return writable
+        warn_once("Without the native library, the whole map of a model's file counts against the commit limit.")
+        return data
 
     def _unmap(view: library.View, data: mmap.mmap) -> None:
         view.unwatch()

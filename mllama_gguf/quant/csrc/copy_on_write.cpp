@@ -44,13 +44,18 @@ LONG CALLBACK on_exception(EXCEPTION_POINTERS* exception) {
 
 }  // namespace
 
-// Returns whether the view can be written from now on. The first part, which is the file's header, is the trial.
+// Makes the view read-only, and returns whether a write to it will be allowed. The first part, which is the file's
+// header, is the trial.
 EXPORT int mllama_watch(View* view) {
   static void* handler;
   AcquireSRWLockExclusive(&lock);
   if (!handler) handler = AddVectoredExceptionHandler(true, on_exception);
   const bool works = handler && allow_writing(*view, 0);
-  if (works) view->next = views, views = view;
+  if (works) {
+    DWORD before;
+    VirtualProtect(view->start, view->size, PAGE_READONLY, &before);
+    view->next = views, views = view;
+  }
   ReleaseSRWLockExclusive(&lock);
   return works;
 }
