@@ -26,7 +26,10 @@ def running_the_model(compiling: str = "--compile") -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise MemoryError(error) from error
     except ShortenTraceback as error:  # Any failure of the compiler, such as the lack of one for C++.
-        raise OSError(f"{compiling} failed. {str(error).splitlines()[0]}") from error
+        cause = str(error).splitlines()[0]
+        if sys.platform == "win32" and "InvalidCxxCompiler" in cause:
+            cause += " torch needs Visual Studio's C++ compiler, and its x64 Native Tools prompt."
+        raise OSError(f"{compiling} failed. {cause}") from error
 
 
 def show_figures(result: "MllamaPipelineOutput", note: str = "") -> None:

@@ -14,7 +14,7 @@ from diffusers.utils import BaseOutput
 from torch import Tensor, nn
 
 from mllama_gguf.errors import GGUFError, warn_once
-from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_checkpoint
+from mllama_gguf.loaders import Checkpoint, FileOptions, SourceLike, in_repository, load_checkpoint
 from mllama_gguf.model.cache import Cache, ImageMemory, KeyValues
 from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
@@ -99,7 +99,8 @@ class MllamaModel(ModelMixin, ConfigMixin):
     @classmethod
     def _check_saved(cls, path: Path, *, encoder: bool = False) -> None:
         try:
-            cls._fitting(load_checkpoint(path, encoder=encoder))
+            # Not mapped: an error would keep the map, and Windows could not delete the file.
+            cls._fitting(load_checkpoint(path, FileOptions(disable_mmap=True), encoder=encoder))
         except GGUFError as error:
             raise ValueError(
                 f"Cannot save a model whose layers were changed, as by an adapter: {str(error).partition(': ')[2]}"
