@@ -27,7 +27,8 @@ wheels: dist/.built
 windows: wheels
 	$(BIN)/python tools/wine.py setup $$(ls -t dist/*-win_amd64.whl | head -n 1)
 	$(BIN)/python tools/wine.py run -m mllama_gguf $(DEMO)
-	$(BIN)/python tools/wine.py run -m pytest -n 2 --dist worksteal -m "not slow" -p no:cacheprovider $(WINDOWS_TESTS)
+	$(BIN)/python tools/wine.py run -m pytest -n 2 --dist worksteal -m "not slow" -p no:cacheprovider \
+		-o pythonpath="benchmarks examples tests tools .wine/references" $(WINDOWS_TESTS)
 
 gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/on_gpu.py

@@ -95,6 +95,7 @@ def hub(tmp_path, monkeypatch):
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        settings["HF_HUB_ETAG_TIMEOUT"] = "10"
         for name, value in (settings | {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}).items():
             monkeypatch.setenv(name, value)
         for name in "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE":
@@ -106,6 +107,7 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
             "HF_TOKEN_PATH": str(tmp_path / "hf" / "token"),
             "HF_HUB_OFFLINE": False,
+            "HF_HUB_ETAG_TIMEOUT": 10,
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)

@@ -1,6 +1,7 @@
 """`save_pretrained`, and then `from_pretrained`."""
 
 import errno
+import gc
 import importlib
 import json
 import subprocess
@@ -18,6 +19,7 @@ from mllama_gguf import GGUFError, MllamaModel, MllamaPipeline, staging
 from mllama_gguf.cli import main
 from support import llama, logits, picture, tiny
 from support.files import rewrite
+from support.system import WINDOWS
 
 WEIGHTS = "model/diffusion_pytorch_model.gguf"
 FORMAT_1 = Path(__file__).parent / "data" / "saved-1"
@@ -132,9 +134,12 @@ def test_shards_and_saving_over_the_folder_that_is_mapped(load, tmp_path):
     assert len(contents(tmp_path)) > 5
     mapped = again(tmp_path)
     mapped.save_pretrained(tmp_path)
-    assert contents(tmp_path).keys() == {"model_index.json", WEIGHTS, "model/notes.txt"}
     assert_equal(mapped, pipe)
     assert_equal(again(tmp_path), pipe)
+    if WINDOWS:  # The old files go only with their last map.
+        del mapped
+        gc.collect()
+    assert contents(tmp_path).keys() == {"model_index.json", WEIGHTS, "model/notes.txt"}
 
 
 @pytest.mark.parametrize("subfolder", [None, "in/here"])

@@ -50,7 +50,7 @@ def test_only_what_is_written_can_count_against_the_commit_limit(load, tmp_path)
     pipe = load(path)
     logits(pipe)
     weights = sorted((weight for weight in pipe.model.parameters() if weight.ndim == 2), key=torch.Tensor.data_ptr)
-    first, last = next(w for w in weights if w.data_ptr() > weights[0].data_ptr() + (1 << 20)), weights[-1]
+    first, last = weights[0], weights[-1]
     addresses = first.data_ptr(), last.data_ptr()
     assert list(map(protection, addresses)) == [READ_ONLY, READ_ONLY]
     last.zero_()

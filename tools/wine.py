@@ -20,7 +20,9 @@ ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / ".wine"
 PYTHON = HOME / "python"
 # At the versions that the tests run with on Linux, so that only the system differs.
-PACKAGES = "torch diffusers transformers peft ollama openai hypothesis jsonschema pexpect pytest pytest-xdist"
+PACKAGES = "torch diffusers ollama openai hypothesis jsonschema pexpect pytest pytest-xdist"
+# Only pytest is shown these. diffusers imports them wherever it finds them, which doubles the time to start a command.
+REFERENCES = "transformers peft"
 
 # Extensions written in Rust import this function, which Wine has only from 8.9 on.
 _PROCESS_PRNG = """
@@ -47,6 +49,7 @@ def environment() -> dict[str, str]:
         "WINEDEBUG": "-all",
         # No download of Mono or Gecko, no debugger's window, no menu entries, and Microsoft's own C runtime.
         "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe,winemenubuilder.exe=;ucrtbase=n,b",
+        "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine says that it made a link, and makes none.
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks for a topology that Wine does not give.
         "LC_ALL": "C.UTF-8",  # How Wine spells the names of files on Linux. Windows' code page stays 1252.
         "PYTHONSAFEPATH": "1",  # Import the wheel, and not the tree that may be the current directory.
@@ -71,6 +74,9 @@ def setup(wheel: Path) -> None:
     def linux(*words: object) -> None:
         subprocess.run(list(map(str, words)), check=True)
 
+    def pinned(names: str) -> list[str]:
+        return [f"{name}=={Version(version(name)).public}" for name in names.split()]
+
     _program("wine64", "wine")
     if not (PYTHON / "bcryptprimitives.dll").exists():
         shutil.rmtree(PYTHON, ignore_errors=True)
@@ -85,9 +91,9 @@ def setup(wheel: Path) -> None:
     # Unlike pip, uv can resolve for another platform. Under Wine, compiling the bytecode would take minutes.
     target = "--python-platform", "x86_64-pc-windows-msvc", "--python-version", "3.11", "--compile-bytecode"
     wanted = "-r", ROOT / "pyproject.toml", "--extra", "serve", "pip"
-    pins = (f"{name}=={Version(version(name)).public}" for name in PACKAGES.split())
     uv = sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable
-    linux(*uv, *target, "--target", PYTHON / "Lib" / "site-packages", *wanted, *pins)
+    linux(*uv, *target, "--target", PYTHON / "Lib" / "site-packages", *wanted, *pinned(PACKAGES))
+    linux(*uv, *target, "--target", HOME / "references", "--no-deps", *pinned(REFERENCES))
     pip = "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--force-reinstall", "--no-warn-script-location"
     if run(*pip, f"Z:{wheel.resolve()}"):
         raise SystemExit(f"Windows' pip cannot install {wheel}.")

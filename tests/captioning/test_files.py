@@ -1,6 +1,7 @@
 """`mllama-gguf caption` on one machine."""
 
 import errno
+import importlib.util
 import json
 import os
 import subprocess
@@ -214,7 +215,7 @@ def test_the_report_shows_everything_as_text(folder, caption, tmp_path):
         (["--report", f"{__file__}/report.html"], "Cannot write under"),
         (["--prefix", "ohwx", "--json-schema", "{}"], "would break the JSON"),
         (["--workers", 2], "needs --ray"),
-        (["--ray", "local"], "HOST:PORT"),
+        (["--ray", "local"], "HOST:PORT" if importlib.util.find_spec("ray") else "`ray` extra"),
         (["--top-p", 7], "top_p"),
         (["--json-schema", '{"type": "colour"}'], "colour"),
         (["--max-length", 5], "max_length=5"),

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mllama_gguf import GGUFError
+from mllama_gguf import GGUFError, staging
 from mllama_gguf.inspection import describe, render
 from mllama_gguf.loaders import load_checkpoint
 from mllama_gguf.model.options import LoadOptions
@@ -42,12 +42,23 @@ def path(tmp_path_factory):
 
 def check(load, path):
     try:
+        check_loading(load, path)
+        check_inspecting(path)
+    finally:
+        staging.remove(path)  # Windows would not let the next example write over a file that is still mapped.
+
+
+def check_loading(load, path):
+    try:
         pipe = load(path)
     except GGUFError as error:
         assert str(error).startswith(f"{path}: ")
     else:
         logits = pipe.model(**pipe.processor(text="<|image|>Hi", images=picture(1, 1))).logits
         assert logits.shape[-1] == pipe.model.text_config.vocab_size
+
+
+def check_inspecting(path):
     try:
         report = describe(load_checkpoint(path), LoadOptions.parse(device="cpu"), 8192)
     except GGUFError:

@@ -9,6 +9,7 @@ from mllama_gguf.model.cache import KeyValues
 from mllama_gguf.quant import library
 from mllama_gguf.quant.attention import attention
 from support import relative_error, threads
+from support.system import WINE
 
 
 def inputs(queries, keys, heads, key_heads, size, dtype=torch.float32):
@@ -82,6 +83,7 @@ def test_concurrent_callers_change_nothing():
     assert all(torch.equal(result.result(), attention(*call)) for result, call in zip(results, calls, strict=True))
 
 
+@pytest.mark.skipif(WINE, reason="any error in a backward pass crashes torch under Wine 8")
 def test_asking_for_a_gradient_is_an_error():
     q, k, v = inputs(3, 5, 4, 2, 8)
     with pytest.raises(RuntimeError, match="no autograd formula"):

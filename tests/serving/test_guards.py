@@ -146,7 +146,8 @@ def test_the_command(capsys):
                     == "A red"
                 )
             assert main(["serve", "demo", "--port", port]) == 1
-            assert re.search(f"Cannot listen.* {port}: .*(in use|socket address)", capsys.readouterr().err)
+            in_use = "in use|socket address|0x2740"  # As Linux, Windows and Wine say it.
+            assert re.search(f"Cannot listen.* {port}: .*({in_use})", capsys.readouterr().err)
         finally:
             press_ctrl_c(server)
         log = server.stderr.read()

@@ -1,5 +1,6 @@
 """What tests need of the operating system, where Windows differs."""
 
+import ctypes
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 windows_only = pytest.mark.skipif(not WINDOWS, reason="needs Windows: `make windows` runs it under Wine")
 posix_only = pytest.mark.skipif(WINDOWS, reason="Windows has no such thing")
 
