@@ -12,6 +12,7 @@ from mllama_gguf.captioning.cluster import plan
 from support import noise, tiny
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_captions_though_a_worker_dies(folder, caption, tmp_path):
     for index in range(45):
         noise((50, 50), index).save(folder / f"{index}.png")

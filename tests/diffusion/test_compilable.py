@@ -26,6 +26,7 @@ def packed(model):
     return {name: (p.data_ptr(), p.nbytes) for name, p in model.named_parameters() if p.dtype == torch.uint8}
 
 
+@pytest.mark.slow
 @each_model
 def test_compiles_whole_under_inductor(stock, name, dynamo):
     reference, model = stock(name), stock(name)

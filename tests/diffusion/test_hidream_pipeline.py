@@ -62,6 +62,7 @@ def run_example(name, monkeypatch, *arguments):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_the_example_compiles_whole_and_draws_the_same(folder, files, stock, tmp_path, monkeypatch, dynamo):
     sources = "--pipeline", folder, "--transformer", files["hidream"], "--encoder", folder / "llama.gguf"
     run_example("hidream.py", monkeypatch, PROMPT, tmp_path / "out.png", *sources, "--steps", 2)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from iree.compiler import compile_str
 from safetensors.torch import save_file
@@ -29,6 +30,7 @@ torch.testing.assert_close([logits], read(entry["samples"][0]["expected"]), atol
 """
 
 
+@pytest.mark.slow
 def test_aoti(tmp_path, load):
     export_programs(tiny.Q4_K_M, tmp_path, target="aoti", **REQUEST)
     exports.assert_generates_as_eager(tmp_path, load(tiny.Q4_K_M))
@@ -36,6 +38,7 @@ def test_aoti(tmp_path, load):
     subprocess.run([sys.executable, "-c", START], cwd=tmp_path, env=os.environ | no_compiler, check=True)
 
 
+@pytest.mark.slow
 def test_iree(tmp_path, thin, pipe):
     export_programs(thin, tmp_path, target="iree", **REQUEST)
     exports.assert_generates_as_eager(tmp_path, pipe)

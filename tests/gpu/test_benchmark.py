@@ -1,7 +1,9 @@
 """The command for a GPU, as far as it runs without one."""
 
+import contextlib
 import json
 import sys
+import time
 import zipfile
 
 import psutil
@@ -88,7 +90,11 @@ worker.wait()
 """
     _, figures, ending = on_gpu.run(["-c", program], 5, [])
     assert ending["status"] == "out of time"
-    assert not psutil.pid_exists(figures["worker"]) or psutil.Process(figures["worker"]).status() == "zombie"
+    deadline = time.monotonic() + 30  # A killed process takes a moment to end.
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(figures["worker"]).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 @pytest.mark.parametrize("stage", ["plain", "dense"])

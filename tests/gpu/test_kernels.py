@@ -141,6 +141,7 @@ def test_without_triton(device, monkeypatch):
     assert gpu.why_unavailable(Q.Q4_K, torch.device("mps")) == "there are none for mps"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["offline_targets.py", "offline_tracing.py"])
 def test_with_the_interpreter_off(device, file):
     command = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", str(Path(__file__).with_name(file))]

@@ -156,6 +156,7 @@ def test_float16_costs_little_at_usual_sizes(load, tmp_path):
 def test_the_default_dtype(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_60", "sm_75", "sm_90"])
     assert LoadOptions.parse(device="cuda").dtype == getattr(torch, dtype)
     with pytest.raises(ValueError, match="no device cuda:1"):
         LoadOptions.parse(device="cuda:1")

@@ -66,6 +66,7 @@ def test_one_compiled_pipeline_serves_everything(load, thin, dynamo, whole, kern
     assert torch._dynamo.config.recompile_limit == 8
 
 
+@pytest.mark.slow
 def test_calling_the_compiled_model_directly(load, thin, dynamo):
     pipe = load(thin, kernels="torch")
     inputs = pipe.processor(text=["Hi", "See <|image|> here"], images=[None, picture(1, 2)])
