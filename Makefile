@@ -24,8 +24,7 @@ slow: wheels
 
 wheels: dist/.built
 
-windows: wheels
-	$(BIN)/python tools/wine.py setup $$(ls -t dist/*-win_amd64.whl | head -n 1)
+windows: .wine/.installed
 	$(BIN)/python tools/wine.py run -m mllama_gguf $(DEMO)
 	$(BIN)/python tools/wine.py run -m pytest -n 2 --dist worksteal -m "not slow" -p no:cacheprovider \
 		-o pythonpath="benchmarks examples tests tools .wine/references" $(WINDOWS_TESTS)
@@ -48,6 +47,10 @@ lint: $(VENV)/.dev
 
 dist/.built: $(WHEEL_INPUTS) | $(VENV)/.dev
 	$(BIN)/python tools/wheels.py
+	touch $@
+
+.wine/.installed: dist/.built tools/wine.py
+	$(BIN)/python tools/wine.py setup $$(ls -t dist/*-win_amd64.whl | head -n 1)
 	touch $@
 
 $(BIN)/pip:

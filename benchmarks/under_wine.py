@@ -40,7 +40,7 @@ def work(source: str) -> None:
         "picture": lambda: bench.run(SHORT_PROMPT, 1, picture=bench.picture(1)).seconds_to_first_token,
     }
     for task in map(json.loads, sys.stdin):
-        result = tasks[task]() if task in tasks else pipe(task, temperature=0, max_new_tokens=128).text
+        result = tasks[task]() if task in tasks else pipe(task, temperature=0, max_new_tokens=128).texts[0]
         print(json.dumps(result), flush=True)
 
 
