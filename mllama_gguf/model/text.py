@@ -21,7 +21,8 @@ def rotations(positions: Tensor, config: TextConfig) -> Tensor:
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """Rotary embedding of `[B, S, heads, E]`, on adjacent pairs as the file's rows are ordered."""
     pairs, (cos, sin) = x.unflatten(-1, (-1, 2)), rotation.chunk(2, dim=2)
-    return torch.addcmul(pairs * cos, pairs.flip(-1), sin).flatten(-2).to(x.dtype)
+    # Not `addcmul`, which torch fuses on Linux and not on Windows. That last bit changes greedy answers.
+    return (pairs * cos + pairs.flip(-1) * sin).flatten(-2).to(x.dtype)
 
 
 class DecoderLayer(nn.Module):
