@@ -174,4 +174,7 @@ bool attend_with(const Attention& a) {
 }
 
 inline bool few_queries(const Attention& a) { return attend_with<Attender<1, 8>>(a); }
-inline bool many_queries(const Attention& a) { return attend_with<Attender<3, kRegisters / 4>>(a); }
+
+// A tile of 3 x 4 would take all of 16 registers, and Clang then keeps one of its sums in memory.
+using WideTile = std::conditional_t<kRegisters == 16, Attender<2, 6>, Attender<3, kRegisters / 4>>;
+inline bool many_queries(const Attention& a) { return attend_with<WideTile>(a); }

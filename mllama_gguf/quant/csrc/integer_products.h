@@ -10,7 +10,8 @@ INLINE void add_spans(const Spans<Span>& w, const Spans<Span>* x, Floats (&total
   UNROLL for (int first = 0; first < Span / 4; first += run) {
     Partial partials[N] = {};
     UNROLL for (int i = first; i < first + run; ++i) {
-      UNROLL for (int n = 0; n < N; ++n) partials[n] = accumulate<Top>(partials[n], w.quants[i], x[n].quants[i]);
+      const Bytes weights = w.quants[i];  // Or Clang loads them again after each `in_order`.
+      UNROLL for (int n = 0; n < N; ++n) partials[n] = accumulate<Top>(partials[n], weights, x[n].quants[i]);
     }
     UNROLL for (int n = 0; n < N; ++n) sums[n] = add_partial(sums[n], partials[n]);
   }
