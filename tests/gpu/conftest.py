@@ -12,10 +12,11 @@ from mllama_gguf.quant.gpu import trial
 @pytest.fixture
 def device(monkeypatch):
     """Where the Triton kernels run. None has been tried yet."""
-    pytest.importorskip("mllama_gguf.quant.gpu.operators", exc_type=ImportError)
+    operators = pytest.importorskip("mllama_gguf.quant.gpu.operators", exc_type=ImportError)
     trial._verdict.cache_clear()
     if not torch.cuda.is_available():
         monkeypatch.setattr(trial, "DEVICE_TYPES", ("cpu",))
+        monkeypatch.setattr(operators, "wrap_triton", lambda kernel: kernel)  # torch 2.11's refuses interpreted ones.
     yield torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     trial._verdict.cache_clear()
 
