@@ -1,6 +1,6 @@
 """Builds the CPU kernels: a plain C++ library that ctypes loads, so it needs neither torch nor Python to build.
 
-Linux builds them with its own compiler. Windows, Apple silicon, and any wheel whose platform is named with
+Linux and older Macs use their own compiler. Windows, other Macs, and any wheel whose platform is named with
 `--plat-name`, use Zig's Clang, which comes from PyPI with the headers of every target.
 """
 
@@ -23,6 +23,10 @@ ZIG_TARGETS = {
     "win_amd64": "x86_64-windows-gnu",
     "macosx_11_0_arm64": "aarch64-macos.11.0",
 }
+# Zig itself needs macOS 15, which is Darwin 24. No marker in pyproject.toml can compare that safely on other systems.
+ZIG_ON_THIS_MAC = (sys.platform, platform.machine()) == ("darwin", "arm64") and int(
+    platform.release().split(".")[0]
+) >= 24
 
 
 class BuildKernels(build_ext):
@@ -32,7 +36,7 @@ class BuildKernels(build_ext):
             return ZIG_TARGETS.get(tag[1])
         if sysconfig.get_platform() == "win-amd64":
             return ZIG_TARGETS["win_amd64"]
-        return ZIG_TARGETS["macosx_11_0_arm64"] if (sys.platform, platform.machine()) == ("darwin", "arm64") else None
+        return ZIG_TARGETS["macosx_11_0_arm64"] if ZIG_ON_THIS_MAC else None
 
     def get_ext_filename(self, fullname: str) -> str:
         if target := self.zig_target():
@@ -73,6 +77,7 @@ setup(
             optional=True,  # Without a compiler the package still installs, and warns when it loads a model.
         )
     ],
+    setup_requires=["ziglang>=0.17,<0.18"] * ZIG_ON_THIS_MAC,
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
