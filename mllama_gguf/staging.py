@@ -1,6 +1,7 @@
 """Where files are written before they get their names, and how they get them."""
 
 import contextlib
+import os
 import secrets
 import shutil
 import sys
@@ -73,6 +74,8 @@ def _set_aside(path: Path) -> Path:
 def _delete_set_aside(folder: Path) -> None:
     for path in folder.glob(_SET_ASIDE + "[0-9a-f]" * 16):
         try:
+            if not os.access(path, os.W_OK):  # Windows deletes no read-only file.
+                path.chmod(0o666)
             path.unlink()
         except PermissionError:
             warn_once(f"Windows keeps the replaced file {path} while it is in use. Delete it afterwards.")

@@ -41,7 +41,7 @@ if sys.platform == "win32":
                 writable = (ctypes.c_uint8 * view.size).from_address(view.start)
                 weakref.finalize(writable, _unmap, view, data).atexit = False  # Threads may still be reading then.
                 return writable
-        warn_once("Without the native library, the whole map of a model's file counts against the commit limit.")
+        warn_once("The model's file cannot be mapped read-only, so all of it counts against the commit limit.")
         return data
 
     def _unmap(view: library.View, data: mmap.mmap) -> None:

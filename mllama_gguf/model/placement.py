@@ -28,6 +28,8 @@ class Placement:
         if not isinstance(max_memory, Mapping | None):
             raise ValueError(f"max_memory is a dict, such as {{0: '6GB', 'cpu': '30GB'}}, got {max_memory!r}.")
         if isinstance(device_map, str) and device_map in STRATEGIES:
+            if max_memory is None and not usable_gpus():  # "disk" would be the same map of the file, behind hooks.
+                return cls({"": "cpu"}, {})
             budgets = _free_memory() if max_memory is None else get_max_memory(dict(max_memory))
             return cls(device_map, {at: size for at, size in budgets.items() if at != "disk"})
         if max_memory is not None:
@@ -75,10 +77,8 @@ class Placement:
 
 
 def _free_memory() -> dict[Place, int]:
-    """Of the devices that have fast kernels. accelerate lists every GPU, and on a Mac calls all memory the GPU's."""
+    """Of the devices that have fast kernels. accelerate lists every GPU."""
     gpus, free = usable_gpus(), get_max_memory()
-    if "mps" in free:
-        free["cpu"] = free.pop("mps")
     return {place: size - RESERVE for place, size in free.items() if place == "cpu" or place in gpus}
 
 

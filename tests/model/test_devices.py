@@ -61,9 +61,10 @@ def test_a_mac_defaults_to_its_cpu(machine, told, options):
     assert not told()
 
 
-def test_a_macs_memory_is_the_cpus_budget(machine):
+def test_without_a_gpu_nothing_is_offloaded_however_little_memory_is_free(machine, load, monkeypatch):
     machine("mps", system="darwin")
-    assert LoadOptions.parse(device_map="auto").placement.budgets == {"cpu": 10**10 - placement.RESERVE}
+    monkeypatch.setattr(placement, "RESERVE", 10**10)
+    assert load(device=None, device_map="auto").hf_device_map == {"": "cpu"}
 
 
 def test_mps_is_taken_when_asked_for_and_warns_once(load, told, staying_on_the_cpu):
