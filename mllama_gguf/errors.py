@@ -8,7 +8,11 @@ class GGUFError(ValueError):
     """A file is damaged, or is not a supported model."""
 
 
-class LimitError(ValueError):
+class InputError(ValueError):
+    """A prompt, an image or a setting is unfit. The server blames its client for these, and for no other error."""
+
+
+class LimitError(InputError):
     """Some input is past a stated limit of size or count."""
 
 

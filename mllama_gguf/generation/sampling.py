@@ -8,6 +8,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from mllama_gguf.errors import InputError
 from mllama_gguf.generation.space import upload
 
 # Sorting all 128,256 tokens takes about 10 ms on a CPU, and the nucleus is nearly always among the first few.
@@ -50,9 +51,9 @@ class Sampler:
         for name, (rule, holds) in rules.items():
             value = getattr(self, name)
             if not isinstance(value, Real) or not holds(float(value)):
-                raise ValueError(f"{name} must be a number {rule}, got {value!r}.")
+                raise InputError(f"{name} must be a number {rule}, got {value!r}.")
         if self.top_k is not None and (not isinstance(self.top_k, int | Integral) or self.top_k < 0):
-            raise ValueError(f"top_k must be a whole number, 0 or more, got {self.top_k!r}.")
+            raise InputError(f"top_k must be a whole number, 0 or more, got {self.top_k!r}.")
 
     def __call__(self, logits: Tensor, history: list[int], generator: torch.Generator | None) -> Tensor:
         """A draw for `fetch`, on the device. `logits` is `[vocabulary]`, and `history` the prompt and answer so far."""

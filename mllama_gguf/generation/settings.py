@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import InputError, warn_once
 from mllama_gguf.generation.sampling import Sampler
 
 DEFAULTS: Mapping[str, Any] = {
@@ -35,7 +35,7 @@ class Settings:
         check_count("max_new_tokens", limit)
         stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop] * (stop is not None)
         if not all(isinstance(text, str) and text for text in stops):
-            raise ValueError(f"stop must be a string or a list of strings, none of them empty, got {stop!r}.")
+            raise InputError(f"stop must be a string or a list of strings, none of them empty, got {stop!r}.")
         return cls(limit, stops, Sampler(**values))
 
 
@@ -53,4 +53,4 @@ def usable(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_count(name: str, value: object) -> None:
     if not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number, 1 or more, got {value!r}.")
+        raise InputError(f"{name} must be a whole number, 1 or more, got {value!r}.")

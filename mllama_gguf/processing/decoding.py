@@ -5,18 +5,21 @@ import io
 import re
 import threading
 import warnings
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
 from PIL import Image, ImageFile, UnidentifiedImageError
 
-from mllama_gguf.errors import LimitError
+from mllama_gguf.errors import InputError, LimitError, warn_once
+from mllama_gguf.processing.showing import spans
 
 MAX_PIXELS = 1 << 28  # 268 million. Phones take up to 200 million.
+MAX_SIDE = 1 << 20  # Each row and column has a cost of its own.
 
 _PILLOWS_DEFAULT = (1 << 30) // 12
-_PILLOWS_LIMIT = threading.Lock()
+_END_OF_JPEG = b"\xff\xd9"
 
 # A file's first bytes, its format, and the package and module that teach it to Pillow.
 _PLUGINS = (
@@ -36,49 +39,87 @@ _OTHER_FILES = (
 )
 
 
-class _Refused(ValueError):
-    """Its message is complete."""
-
-
 def check_size(size: tuple[int, int], name: str) -> None:
     if 0 in size:
-        raise _Refused(f"{name} is empty: its size is {size}.")
+        raise InputError(f"{name} is empty: its size is {size}.")
     if size[0] * size[1] > MAX_PIXELS:
         raise LimitError(f"{name} has {size[0]} x {size[1]} pixels, and the limit is {MAX_PIXELS:,}.")
+    if max(size) > MAX_SIDE:
+        raise LimitError(f"{name} has {size[0]} x {size[1]} pixels, and the limit for a side is {MAX_SIDE:,}.")
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """On a damaged file, Pillow fails in any way."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{name} cannot be read as a picture: {error}") from error
+
+
+def identify(file: BinaryIO, name: str) -> ImageFile.ImageFile:
+    """The picture with only its header read, and its size checked."""
+    file.seek(0)
+    start = file.read(512)
+    with reading(name):
+        try:
+            try:
+                return _open(file, name)
+            except UnidentifiedImageError:
+                _load_plugin(start, name)
+                return _open(file, name)
+        except UnidentifiedImageError:
+            known = (what for pattern, what in _OTHER_FILES if re.match(pattern, start, re.DOTALL))
+            raise InputError(f"{name} {next(known, 'is not a picture in a format that Pillow reads')}.") from None
 
 
 def decode(file: BinaryIO, name: str) -> Image.Image:
     """The picture as stored, or the first frame of an animation."""
     if not file.seekable():
         file = io.BytesIO(file.read())
-    start = file.read(512)
-    try:
-        try:
-            return _open(file, name)
-        except UnidentifiedImageError:
-            _load_plugin(start, name)
-            return _open(file, name)
-    except UnidentifiedImageError:
-        known = (what for pattern, what in _OTHER_FILES if re.match(pattern, start, re.DOTALL))
-        raise ValueError(f"{name} {next(known, 'is not a picture in a format that Pillow reads')}.") from None
-    except (_Refused, LimitError, MemoryError):
-        raise
-    except Exception as error:  # On a damaged file, Pillow's readers fail in any way.
-        raise ValueError(f"{name} cannot be read as a picture: {error}") from error
-
-
-def _open(file: BinaryIO, name: str) -> Image.Image:
-    Image.init()
-    file.seek(0)
-    with _our_limit(name):
-        # Pillow reads EPS by running Ghostscript on the file.
-        picture = Image.open(file, formats=[kind for kind in Image.ID if kind != "EPS"])
-        check_size(picture.size, name)
+    picture = identify(file, name)
+    with reading(name), _PILLOWS_LIMIT.raised(name):  # Some formats check the size again as they load.
         if picture.format == "PNG":
             _mend_png(picture)
-        if picture.width * picture.height > _PILLOWS_DEFAULT:  # Some formats check again as they load.
+        elif picture.format == "TIFF" and getattr(picture, "is_animated", False):
+            warn_once(f"{name} has several pages, and only the first is read.")
+        try:
             picture.load()
-    picture.load()
+        except OSError as error:
+            if picture.format not in ("JPEG", "MPO") or "truncated" not in str(error):
+                raise
+        else:
+            return picture
+        del picture
+        return _unended_jpeg(file, name)
+
+
+def _open(file: BinaryIO, name: str) -> ImageFile.ImageFile:
+    Image.init()
+    file.seek(0)
+    with _PILLOWS_LIMIT.raised(name):
+        # Pillow reads EPS by running Ghostscript on the file.
+        picture = Image.open(file, formats=[kind for kind in Image.ID if kind != "EPS"])
+    check_size(picture.size, name)
+    return picture
+
+
+def _unended_jpeg(file: BinaryIO, name: str) -> Image.Image:
+    """Some cameras leave out the end marker. If no pixel is missing, none depends on the bytes that are put after."""
+    file.seek(0)
+    data, checksums = file.read().removesuffix(_END_OF_JPEG[:1]), set()
+    for filler in b"\x00", b"\xaa":
+        picture = _open(io.BytesIO(data + filler * 64 + _END_OF_JPEG), name)
+        strips = (picture.crop((0, top, picture.width, bottom)) for top, bottom in spans(picture.size))
+        checksums.add(tuple(zlib.crc32(strip.tobytes()) for strip in strips))
+    # After a cut just before a restart marker, libjpeg skips the filler and leaves the rest grey.
+    corner = picture.crop((picture.width - 1, picture.height - 1, *picture.size)).tobytes()
+    if len(checksums) > 1 or (b"\xff\xdd\x00\x04" in data and set(corner) <= {127, 128}):
+        raise InputError(f"{name} cannot be read as a picture: it is truncated, and lacks some of its pixels.")
+    if picture.info.get("progressive"):
+        warn_once(f"{name} is a progressive JPEG with no end marker, so it may lack its finest detail.")
     return picture
 
 
@@ -93,18 +134,36 @@ def _mend_png(picture: ImageFile.ImageFile) -> None:
             picture.info["transparency"] = clear * 255 // top
 
 
-@contextmanager
-def _our_limit(name: str) -> Iterator[None]:
+class _PillowsLimit:
     """Pillow's own limit is a global, and too low for a phone's largest photos. One that was set on purpose stays."""
-    with _PILLOWS_LIMIT, warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-        before = Image.MAX_IMAGE_PIXELS
-        limit = Image.MAX_IMAGE_PIXELS = MAX_PIXELS if before == _PILLOWS_DEFAULT else before
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def raised(self, name: str) -> Iterator[None]:
+        """The first thread to come raises it, and the last to leave lowers it, so none waits for another's picture."""
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(
+                    warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning)
+                )
+                if Image.MAX_IMAGE_PIXELS == _PILLOWS_DEFAULT:
+                    self._undo.callback(setattr, Image, "MAX_IMAGE_PIXELS", _PILLOWS_DEFAULT)
+                    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+            self._users += 1
         try:
             yield
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-            raise LimitError(f"{name} has too many pixels, and the limit is {limit:,}.") from error
+            raise LimitError(f"{name} has too many pixels, and the limit is {Image.MAX_IMAGE_PIXELS:,}.") from error
         finally:
-            Image.MAX_IMAGE_PIXELS = before
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+
+_PILLOWS_LIMIT = _PillowsLimit()
 
 
 def _load_plugin(start: bytes, name: str) -> None:
@@ -113,7 +172,7 @@ def _load_plugin(start: bytes, name: str) -> None:
             try:
                 plugin = importlib.import_module(module)
             except ImportError:
-                raise _Refused(f"{name} is in {kind} format, which needs a plugin: pip install {package}") from None
+                raise InputError(f"{name} is in {kind} format, which needs a plugin: pip install {package}") from None
             if kind == "HEIC":  # The others register as they are imported.
                 plugin.register_heif_opener()
             return

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mllama_gguf.errors import InputError
 from mllama_gguf.processing.pictures import ImageLike
 
 Message = Mapping[str, Any]
@@ -30,7 +31,7 @@ def read_messages(
     `images` fill the image parts that carry no image. With no such part they open the last user turn.
     """
     if not isinstance(messages, list | tuple) or not messages:
-        raise ValueError("messages must be a list of at least one {'role': ..., 'content': ...}.")
+        raise InputError("messages must be a list of at least one {'role': ..., 'content': ...}.")
     turns: list[Turn] = []
     carried: list[list[ImageLike | None]] = []
     for message in [{"role": "system", "content": system}, *messages] if system else messages:
@@ -38,32 +39,32 @@ def read_messages(
         turns.append(turn)
         carried.append(own)
     if system and turns[1].role == "system":
-        raise ValueError("The messages already start with a system message. Leave out that one, or system=.")
+        raise InputError("The messages already start with a system message. Leave out that one, or system=.")
 
     empty = sum(image is None for own in carried for image in own)
     if images and not empty:
         last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
         if last is None:
-            raise ValueError("An image needs a user message to go with.")
+            raise InputError("An image needs a user message to go with.")
         turns[last].parts[:0] = [None] * len(images)
         carried[last][:0] = images
     elif empty != len(images):
-        raise ValueError(f"The messages have places for {empty} images, but {len(images)} were given.")
+        raise InputError(f"The messages have places for {empty} images, but {len(images)} were given.")
     spare = iter(images)
     return turns, [next(spare) if image is None else image for own in carried for image in own]
 
 
 def _read_message(message: Message) -> tuple[Turn, list[ImageLike | None]]:
     if not isinstance(message, Mapping) or message.get("role") not in tuple(_ROLES):
-        raise ValueError(f"A message is a mapping whose role is one of {', '.join(_ROLES)}, got {message!r:.200}.")
+        raise InputError(f"A message is a mapping whose role is one of {', '.join(_ROLES)}, got {message!r:.200}.")
     for key in ("images", "tool_calls"):
         if message.get(key):
-            raise ValueError(f"A message's {key!r} is not supported. Put text and images in its 'content'.")
+            raise InputError(f"A message's {key!r} is not supported. Put text and images in its 'content'.")
     content = message.get("content")
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list | tuple):
-        raise ValueError(f"A message's content is a string or a list of parts, got {content!r:.200}.")
+        raise InputError(f"A message's content is a string or a list of parts, got {content!r:.200}.")
 
     turn, images = Turn(_ROLES[message["role"]], []), []
     for part in content:
@@ -76,5 +77,5 @@ def _read_message(message: Message) -> tuple[Turn, list[ImageLike | None]]:
                 turn.parts.append(None)
                 images.append(source.get("url") if isinstance(source, Mapping) else source)
             case _:
-                raise ValueError(f"A part of a message has the type text, image or image_url, got {part!r:.200}.")
+                raise InputError(f"A part of a message has the type text, image or image_url, got {part!r:.200}.")
     return turn, images

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from mllama_gguf.model import VisionConfig
+from mllama_gguf.processing.showing import Shown
 
 # CLIP's statistics.
 MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -40,7 +41,7 @@ def choose_grid(width: int, height: int, config: VisionConfig) -> tuple[int, int
     return min(config.grids, key=cost)
 
 
-def tile_picture(picture: Image.Image, config: VisionConfig) -> TiledImage:
+def tile_picture(picture: Image.Image | Shown, config: VisionConfig) -> TiledImage:
     size, (width, height) = config.tile_size, picture.size
     rows, columns = choose_grid(width, height, config)
 

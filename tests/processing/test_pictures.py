@@ -2,6 +2,7 @@ import base64
 import functools
 import http.server
 import io
+import re
 import struct
 import sys
 import threading
@@ -12,9 +13,10 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps
 
-from mllama_gguf.processing import decoding, pictures
+from mllama_gguf.processing import decoding, pictures, showing
 from mllama_gguf.processing.pictures import open_picture
 from support import noise
+from support.sites import trickling
 
 PIXELS = np.array(noise((7, 5)))
 
@@ -213,3 +215,53 @@ def test_bad_downloads_are_named(tmp_path, site, monkeypatch):
     (tmp_path / "big.png").write_bytes(bytes(11))
     with pytest.raises(ValueError, match="larger than the limit"):
         open_picture(f"{site}/big.png")
+
+
+def test_a_download_that_trickles_ends_at_its_deadline(monkeypatch):
+    monkeypatch.setattr(pictures, "DOWNLOAD_SECONDS", 0.3)
+    for start in b"HTTP/1.1 200 OK\r\nServer: ", b"HTTP/1.1 200 OK\r\n\r\n":  # In its headers, and in its body.
+        with trickling(monkeypatch, start) as (url, _), pytest.raises(OSError, match=r"limit of 0\.3 s"):
+            open_picture(url)
+
+
+JPEGS = {"baseline": {}, "restarts": {"restart_marker_rows": 1}, "full colour": {"subsampling": 0, "quality": 98}}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", JPEGS)
+def test_a_jpeg_with_no_end_marker_is_read_only_if_it_has_every_pixel(kind):
+    data = encoded(noise((64, 48)), "JPEG", **JPEGS[kind])
+    for cut in 1, 2:
+        assert np.array_equal(open_picture(data[:-cut]), Image.open(io.BytesIO(data)))
+    markers = [match.start() + more for match in re.finditer(rb"\xff[\xd0-\xd7]", data) for more in range(3)]
+    for end in *range(700, len(data) - 4, 37), *markers:
+        with pytest.raises(ValueError, match="truncated"):
+            open_picture(data[:end])
+
+
+def test_a_progressive_jpeg_with_no_end_marker_may_lack_a_scan():
+    data = encoded(noise((64, 48)), "JPEG", progressive=True)
+    with pytest.warns(UserWarning, match="no end marker"):
+        assert np.array_equal(open_picture(data[:-2]), Image.open(io.BytesIO(data)))
+    with pytest.raises(ValueError, match="truncated"):
+        open_picture(data[:-200])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("mode", ["RGBA", "P", "F", "CMYK"])
+def test_a_large_picture_is_shrunk_by_strips_to_the_same_pixels(monkeypatch, mode, orientation):
+    picture = noise((90, 70)).convert(mode)
+    if mode == "RGBA":
+        picture.putalpha(noise((90, 70), 1).convert("L"))
+    picture.info |= {"P": {"transparency": 60}, "CMYK": {"icc_profile": ink_profile()}}.get(mode, {})
+    picture.getexif()[0x0112] = orientation
+    want, strips = open_picture(picture).resize((31, 17), Image.Resampling.BILINEAR), []
+    monkeypatch.setattr(showing, "STRIP_PIXELS", 1000)
+    got = showing.Shown(picture, lambda: strips.append(None)).resize((31, 17), Image.Resampling.BILINEAR)
+    assert np.array_equal(got, want)
+    assert len(strips) >= 5
+
+
+def test_past_the_limit_for_a_side():
+    with pytest.raises(ValueError, match="limit for a side is 1,048,576"):
+        open_picture(png(1, 200_000_000, 1, 0))
