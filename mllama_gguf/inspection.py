@@ -50,6 +50,7 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, max_length: int) -> R
         "name": name if isinstance(name, str) else None,
         "architecture": checkpoint.architecture,
         "layout": _layout(checkpoint),
+        "layout_is_a_guess": checkpoint.layout.guessed,
         "files": [
             {"role": role, "path": str(path), "bytes": path.stat().st_size}
             for role, file in files.items()
@@ -143,7 +144,9 @@ def render(report: Report) -> str:
     rows = [(file["role"].title(), f"{file['path']} ({_size(file['bytes'])})") for file in report["files"]]
     rows.append(("Architecture", report["architecture"] + (f", named {report['name']!r:.200}" * bool(report["name"]))))
     if layout := report["layout"]:
-        rows.append(("Layout", "{name} ({gates}, {rows})".format_map(layout)))
+        rows.append(
+            ("Layout", "{name} ({gates}, {rows})".format_map(layout) + ", a guess" * report["layout_is_a_guess"])
+        )
     if text := report["text"]:
         cross = f" ({len(text['cross_layers'])} cross-attention)" * bool(text["cross_layers"])
         shapes = "width {width}, feed-forward {ffn_width}, {heads} heads ({kv_heads} for keys) of {head_size}"

@@ -3,6 +3,8 @@ import logging
 import platform
 import sys
 import threading
+import time
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -111,6 +113,8 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("mllama_gguf.loaders.sources.hub._PAUSES", (0, 0, 0))
+        monkeypatch.setattr("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=lambda _: None))
         yield server
         server.shutdown()
 

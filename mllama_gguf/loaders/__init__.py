@@ -2,7 +2,7 @@
 
 from mllama_gguf.loaders.checkpoint import Checkpoint, FileOptions, load_checkpoint
 from mllama_gguf.loaders.metadata import Metadata
-from mllama_gguf.loaders.sources import HubOptions, SourceLike, in_repository
+from mllama_gguf.loaders.sources import HubOptions, SourceLike, in_repository, one_snapshot
 from mllama_gguf.loaders.tensors import StoredTensor
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "StoredTensor",
     "in_repository",
     "load_checkpoint",
+    "one_snapshot",
 ]

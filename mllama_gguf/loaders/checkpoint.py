@@ -10,7 +10,7 @@ from mllama_gguf.loaders.files import GGUFFile, open_gguf
 from mllama_gguf.loaders.layout import Layout, converted_layout, detect_layout, is_converted, parse_layout, saved_layout
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.projector import find_projector, is_vision, open_projector
-from mllama_gguf.loaders.sources import HubOptions, SourceLike, resolve
+from mllama_gguf.loaders.sources import HubOptions, SourceLike, one_snapshot, resolve
 from mllama_gguf.loaders.tensors import StoredTensor
 
 ARCHITECTURES = ("mllama", "llama")
@@ -55,6 +55,7 @@ class Checkpoint:
         return file.metadata.error(f"the tensor {self.layout.stored_name(name)} {cause}")
 
 
+@one_snapshot()
 def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, encoder: bool = False) -> Checkpoint:
     """Fetch what is not here, and read the headers. The weights are left for whoever asks for them."""
     options = options or FileOptions()

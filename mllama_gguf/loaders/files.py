@@ -41,6 +41,8 @@ def open_gguf(source: Source, *, disable_mmap: bool) -> GGUFFile:
     for number, (name, fetch) in enumerate(ways.items()):
         try:
             shard = given if name == source.path.name else _open_one(fetch().path, disable_mmap)
+        except ConnectionError:
+            raise
         except FileNotFoundError as error:
             raise keys.error(f"the shard {name} is missing") from error
         place = [shard.metadata.get(f"split.{key}", int) for key in ("no", "count", "tensors.count")]

@@ -19,7 +19,8 @@ from mllama_gguf.errors import GGUFError
 MAX_ENTRIES = 1 << 14  # Of keys, and of tensors. The 90B has 1,500 tensors.
 MAX_ITEMS = 1 << 21  # In all arrays together. Llama 3 has 665,000.
 MAX_TEXT_BYTES = 1 << 26  # In all strings together. Llama 3 has 4 million.
-MAX_NAME_LENGTH = 1024
+MAX_NAME_LENGTH = 65535  # The specification's, for a key.
+MAX_NESTING = 32  # Of arrays within arrays.
 
 _SCALARS: dict[int, str] = {
     GGUFValueType.UINT8: "B",
@@ -93,20 +94,24 @@ class _Reader:
             raise GGUFError(f"the header is damaged: {name[:40]!r} is no name for a key or a tensor")
         return name
 
-    def values(self, kind: int, count: int) -> list[Any]:
+    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         if kind == GGUFValueType.STRING:
             return self.strings(count)
+        if kind == GGUFValueType.ARRAY:
+            return [self.array(depth + 1) for _ in range(count)]
         if kind not in _SCALARS:
             raise GGUFError(f"the header holds a value of the unsupported type {kind}")
         return list(self.numbers(_SCALARS[kind], count))
 
-    def value(self) -> Any:
-        kind = self.number("I")
-        if kind != GGUFValueType.ARRAY:
-            return self.values(kind, 1)[0]
+    def array(self, depth: int) -> list[Any]:
+        if depth > MAX_NESTING:
+            raise GGUFError(f"the header nests arrays deeper than the limit of {MAX_NESTING}")
         kind, count = self.number("I"), self.count("Q", self._items_left, "more items in arrays")
         self._items_left -= count
-        return self.values(kind, count)
+        return self.values(kind, count, depth)
+
+    def value(self) -> Any:
+        return self.values(self.number("I"), 1)[0]
 
     def keys_and_values(self) -> Iterator[tuple[str, Any]]:
         return ((self.name(), self.value()) for _ in range(self._key_count))
@@ -164,7 +169,7 @@ def _unique(pairs: Iterator[tuple[str, Any]], what: str) -> dict[str, Any]:
     found = {}
     for name, value in pairs:
         if name in found:
-            raise GGUFError(f"the {what} {name} is listed twice")
+            raise GGUFError(f"the {what} {name:.200} is listed twice")
         found[name] = value
     return found
 

@@ -65,6 +65,7 @@ class Layout:
     raw_gates: bool  # Whether the global vision layers' gates are stored before tanh.
     interleaved_rows: bool | None  # Of the cross-attention q and k projections. None if it is not known.
     interleaved_vision_rows: bool | None
+    guessed: bool = False
 
     @property
     def raw_cross_gates(self) -> bool:
@@ -96,8 +97,8 @@ class Layout:
 def saved_layout(keys: Metadata) -> Layout:
     """It is canonical already. One that does not record its rows shows them only by the key of Ollama 0.7.1."""
     later = "interleaved" if _LATER_KEY in keys.values else ""
-    rows = (_ORDERS.get(keys.get(key, str, later)) for key in (CROSS_ROWS, VISION_ROWS))
-    return Layout("saved", False, False, *rows)
+    cross, vision = (_ORDERS.get(keys.get(key, str, later)) for key in (CROSS_ROWS, VISION_ROWS))
+    return Layout("saved", False, False, cross, vision)
 
 
 def is_converted(keys: Metadata) -> bool:
@@ -130,16 +131,18 @@ def parse_layout(words: str | None) -> dict[str, bool]:
 def detect_layout(keys: Metadata, tensors: dict[str, StoredTensor], settled: dict[str, bool]) -> Layout:
     old_names, later_key = _has_old_names(tensors), _LATER_KEY in keys.values
     raw = settled.get("raw_gates", False if old_names else _gates_are_raw(tensors))
-    if raw is None:
-        raw = not later_key
-        if raw:
-            warn_once(
-                f"{keys.path} does not show which version of Ollama wrote it, and is read as 0.7.0's. "
-                "If answers about pictures are poor, pass layout='ollama-0.7.1'."
-            )
+    # Ollama began to interleave the rows a day before it added that key, and left the gates raw.
+    guessed = not later_key and (raw is None or (raw and "interleaved_rows" not in settled))
+    if guessed:
+        other = "ollama-0.7.1" if raw is None else "raw-gates,interleaved-rows"
+        warn_once(
+            f"{keys.path} does not show which version of Ollama wrote it, and is read as 0.7.0's. If answers about "
+            f"pictures are poor, pass layout='{other}'. If they are good, layout='ollama-0.7.0' ends this warning."
+        )
+    raw = not later_key if raw is None else raw
     rows = settled.get("interleaved_rows", old_names or later_key or not raw)
     # Ollama began to interleave the vision tower's rows when it began to apply its gates.
-    return Layout("ollama", old_names, raw, rows, rows and not raw)
+    return Layout("ollama", old_names, raw, rows, rows and not raw, guessed)
 
 
 def _gates_are_raw(tensors: dict[str, StoredTensor]) -> bool | None:

@@ -6,6 +6,7 @@ from mllama_gguf.loaders.sources import Source
 from mllama_gguf.loaders.sources.names import model_name
 
 _PUBLISHED = "leafspark/Llama-3.2-11B-Vision-Instruct-GGUF/Llama-3.2-11B-Vision-Instruct-mmproj.f16.gguf"
+_WITHOUT = "To go without pictures, pass projector=False or --no-projector."
 
 
 class _OtherArchitecture(GGUFError):
@@ -34,15 +35,27 @@ def open_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGU
 def find_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGUFFile | str:
     """The projector that goes with `source`, or else what to tell someone who asks about a picture.
 
-    One that is absent or another model's does not stop the text from loading. Damage to the model's own does.
+    One that is absent or another model's does not stop the text from loading. A failure to fetch one does, and so
+    does damage to the model's own.
     """
+    try:
+        return _find(source, text, disable_mmap)
+    except OSError as error:
+        raise type(error)(f"Cannot get the model's projector. {str(error).rstrip('.')}. {_WITHOUT}") from error
+
+
+def _find(source: Source, text: GGUFFile, disable_mmap: bool) -> GGUFFile | str:
     candidates, reasons, fault = source.projectors(), [], None
     for index, (name, own, fetch) in enumerate(candidates):
         if fetch is None or (fault and not own):
             break
+        fetched = None
         try:
-            file = open_projector(fetch(), text, disable_mmap=disable_mmap)
+            file = open_projector(fetched := fetch(), text, disable_mmap=disable_mmap)
         except (GGUFError, OSError) as error:
+            absent = isinstance(error, FileNotFoundError | IsADirectoryError) and not isinstance(error, ConnectionError)
+            if isinstance(error, OSError) and not absent and (own or fetched is None):
+                raise
             reasons.append(f" Passed over {name} ({error})")
             if own and isinstance(error, GGUFError) and not isinstance(error, _OtherArchitecture):
                 fault = fault or error
@@ -51,7 +64,7 @@ def find_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGU
             warn_once(f"Using {name}, of several projectors with {source.path}. projector= names another.")
         return file
     if fault:
-        raise GGUFError(f"{fault} To go without pictures, pass projector=False or --no-projector.")
+        raise GGUFError(f"{fault} {_WITHOUT}")
     return (
         f"{source.path} is the text half of a two-file model, and pictures need its projector: the *mmproj*.gguf "
         f"file. Put that beside it, or name it with projector= or --projector. The 11B Instruct's is on the Hub, "

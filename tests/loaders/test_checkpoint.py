@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import shutil
@@ -10,8 +11,8 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
 
-from mllama_gguf import GGUFError, MllamaModel
-from mllama_gguf.loaders import files
+from mllama_gguf import GGUFError, MllamaModel, convert_checkpoint
+from mllama_gguf.loaders import files, load_checkpoint
 from mllama_gguf.quant import QuantLinear
 from support import logits, picture, relative_error, tiny
 from support.blocks import BLOCK_TYPES, random_matrix
@@ -135,3 +136,17 @@ def test_keywords(load):
     for bad in {"kernels": "fast"}, {"dtype": torch.int8}, {"max_length": 0}, {"layout": "new"}, {"layout": True}:
         with pytest.raises(ValueError, match=next(iter(bad))):
             load(**bad)
+
+
+def test_keys_that_the_specification_allows_and_we_do_not_use(load, tmp_path, tiny_logits):
+    keys = {"tokenizer.nested": [[[1, 2], [3]], [["a"]]], "k" * 65535: 1}
+    pipe = load(path := rewrite(tiny.F16, tmp_path / "m", keys))
+    assert load_checkpoint(path).metadata.values.items() >= keys.items()
+    with pytest.warns(UserWarning, match="tokenizer.nested.*left out"):
+        pipe.save_pretrained(tmp_path / "saved")
+        convert_checkpoint(path, tmp_path / "converted")
+    for each in pipe, pipe.from_pretrained(tmp_path / "saved", device="cpu"), load(tmp_path / "converted"):
+        assert torch.equal(logits(each), tiny_logits)
+    deep = functools.reduce(lambda inner, _: [inner], range(33), 1)
+    with pytest.raises(GGUFError, match="limit of 32"):
+        load(rewrite(tiny.F16, tmp_path / "deep", {"deep": deep}))

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mllama_gguf import GGUFError, staging
+from mllama_gguf import GGUFError
 from mllama_gguf.inspection import describe, render
 from mllama_gguf.loaders import load_checkpoint
 from mllama_gguf.model.options import LoadOptions
 from support import picture, tiny
 from support.files import rewrite
+from support.system import remove
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -45,7 +46,7 @@ def check(load, path):
         check_loading(load, path)
         check_inspecting(path)
     finally:
-        staging.remove(path)  # Windows would not let the next example write over a file that is still mapped.
+        remove(path)  # Windows would not let the next example write over a file that is still mapped.
 
 
 def check_loading(load, path):

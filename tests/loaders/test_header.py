@@ -54,7 +54,7 @@ BAD = {
     f"claims {2**60} keys": b"GGUF" + struct.pack("<IQQ", 3, 0, 2**60),
     "items in arrays": header([key(b"a", "IQ", 9, 6, 2**40)]),
     "more text than the limit": header([key(b"a", "Q", 8, 2**63)]),
-    "unsupported type 9": header([key(b"a", "IQ", 9, 9, 1)]),
+    "unsupported type 13": header([key(b"a", "IQ", 9, 13, 1)]),
     "key a is listed twice": header([key(b"a", "I", 4, 1)] * 2),
     "not UTF-8": header([key(b"\xff", "I", 4, 1)]),
     "no name": header([key(b"\x1b[2J", "I", 4, 1)]),

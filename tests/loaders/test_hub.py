@@ -213,3 +213,73 @@ def test_the_command_shows_progress_on_stderr(hub, commit):
     run = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ | {"TQDM_POSITION": "-1"})
     assert run.stdout.startswith("Model")
     assert f"{MODEL}: 100%" in run.stderr
+
+
+@pytest.mark.parametrize("source", ["org/repo", f"org/repo/{MODEL}"])
+@pytest.mark.parametrize(("method", "status"), [("HEAD", 503), ("GET", 500), ("HEAD", 403)])
+def test_a_projector_that_cannot_be_fetched_is_an_error(load, hub, commit, source, method, status):
+    hub.intercept = lambda asked, path: (status,) if asked == method and path.endswith(PROJECTOR) else None
+    with pytest.raises(OSError, match=f"projector.*({status}|refused).*projector=False"):
+        fetched(source)
+    assert load(source, projector=False).model.v is None
+    hub.intercept = lambda *_: None
+    assert fetched(source) == [MODEL, PROJECTOR]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("source", ["org/repo", f"org/repo/{MODEL}"])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_listing_is_asked_again(hub, commit, source, status):
+    answers = iter([(status,)])
+    hub.intercept = lambda _, path: next(answers, None) if path.startswith("/api/") else None
+    assert fetched(source) == [MODEL, PROJECTOR]
+
+
+@pytest.mark.filterwarnings("ignore:.*Using the files in the cache")
+def test_a_listing_that_keeps_failing_gives_no_blind_model(hub, commit):
+    hub.intercept = lambda _, path: (503,) if path.startswith("/api/") else None
+    with pytest.raises(ConnectionError, match=r"projector.*503"):
+        fetched(f"org/repo/{MODEL}")
+
+
+@pytest.mark.parametrize("source", ["org/repo", f"org/repo/{MODEL}"])
+def test_a_push_between_two_downloads(hub, commit, halves, source):
+    def push(method, path):
+        if method == "GET" and path.endswith(MODEL):
+            hub.add("org/repo", {MODEL: halves[0], PROJECTOR: b"Another model's"})
+
+    hub.intercept = push
+    assert fetched(source) == fetched(source, local_files_only=True) == [MODEL, PROJECTOR]
+
+
+def test_a_push_between_a_saved_pipelines_index_and_its_weights(load, hub, tmp_path):
+    load(max_length=77).save_pretrained(folder := tmp_path / "saved")
+    hub.add("org/saved", {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")})
+
+    def push(method, path):
+        if method == "GET" and path.endswith("model_index.json"):
+            hub.add("org/saved", {"README.md": b""})
+
+    hub.intercept = push
+    for offline in False, True:
+        assert (
+            MllamaPipeline.from_pretrained("org/saved", device="cpu", local_files_only=offline).config.max_length == 77
+        )
+
+
+@pytest.mark.parametrize("page", [b"<html>Log in to the network</html>", b"\xff\xfe", b"[]", b"{}"])
+def test_a_proxys_page_is_as_no_connection(hub, commit, page):
+    fetched("org/repo")
+    hub.intercept = lambda *_: (200, page)
+    with pytest.warns(UserWarning, match="proxy's page.*Using the files in the cache"):
+        assert fetched("org/repo") == [MODEL, PROJECTOR]
+    with pytest.raises(ConnectionError, match="proxy's page"):
+        fetched("org/other")
+
+
+@pytest.mark.parametrize("source", ["org/repo", f"org/repo/{MODEL}"])
+@pytest.mark.parametrize("reason", ["Access to this resource is disabled.", "Your token lacks the permission to read."])
+def test_a_refusal_gives_the_hubs_own_reason(hub, commit, source, reason):
+    hub.intercept = lambda *_: (403, b"", {"X-Error-Message": reason})
+    with pytest.raises(PermissionError, match=reason):
+        fetched(source)

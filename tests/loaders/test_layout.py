@@ -1,14 +1,21 @@
+import contextlib
+
 import gguf
 import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
 
+from mllama_gguf.cli import main
 from support import logits, relative_error, tiny
 from support.files import arrays, rewrite, text_half
 
 NO_KEY = {"tokenizer.ggml.eos_token_ids": None}
 pytestmark = pytest.mark.filterwarnings("error:.*does not show which version")
+
+
+def warning_if(guessed):
+    return pytest.warns(UserWarning, match="layout=") if guessed else contextlib.nullcontext()
 
 
 def stored_as(*, raw_gates, plain_rows):
@@ -28,7 +35,8 @@ def stored_as(*, raw_gates, plain_rows):
 )
 def test_each_kind_is_detected(load, tmp_path, tiny_logits, raw_gates, plain_rows, keys):
     path = rewrite(tiny.F16, tmp_path / "m", keys, stored_as(raw_gates=raw_gates, plain_rows=plain_rows))
-    assert relative_error(logits(load(path)), tiny_logits) < 1e-5
+    with warning_if(raw_gates and keys):
+        assert relative_error(logits(load(path)), tiny_logits) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -42,7 +50,8 @@ def test_each_kind_is_detected(load, tmp_path, tiny_logits, raw_gates, plain_row
 )
 def test_an_override_mends_what_cannot_be_detected(load, tmp_path, tiny_logits, raw_gates, plain_rows, keys, layout):
     path = rewrite(tiny.F16, tmp_path / "m", keys, stored_as(raw_gates=raw_gates, plain_rows=plain_rows))
-    assert relative_error(logits(load(path)), tiny_logits) > 1e-2
+    with warning_if(raw_gates and keys):
+        assert relative_error(logits(load(path)), tiny_logits) > 1e-2
     assert relative_error(logits(load(path, layout=layout)), tiny_logits) < 1e-5
 
 
@@ -68,3 +77,15 @@ def test_bfloat16_vectors_are_not_taken_for_raw_gates(load, tmp_path):
 
     with pytest.warns(UserWarning, match="read as 0.7.0's.*layout="):
         load(rewrite(tiny.F16, tmp_path / "unclear", NO_KEY, packed))
+
+
+def test_raw_gates_without_the_later_key_leave_the_rows_to_a_guess(load, tmp_path, capsys, recwarn):
+    path = rewrite(tiny.F16, tmp_path / "m", NO_KEY, stored_as(raw_gates=True, plain_rows=True))
+    for layout in "ollama-0.7.0", "plain-rows":
+        load(path, layout=layout)
+    assert not recwarn
+    load(path)
+    assert ["layout='raw-gates,interleaved-rows'" in str(each.message) for each in recwarn] == [True]
+    for flags, guess in ([], True), (["--layout", "ollama-0.7.0"], False):
+        assert main(["inspect", str(path), *flags]) == 0
+        assert ("plain-rows), a guess" in capsys.readouterr().out) == guess

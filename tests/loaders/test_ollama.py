@@ -5,12 +5,12 @@ import sys
 import pytest
 import torch
 
-from mllama_gguf import GGUFError, MllamaPipeline, staging
+from mllama_gguf import GGUFError, MllamaPipeline
 from mllama_gguf.cli import main
 from mllama_gguf.loaders.sources import ollama
 from support import llama, logits, tiny
 from support.store import add_model
-from support.system import links_to, set_home
+from support.system import links_to, remove, set_home
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_two_files_by_name_and_by_blob(load, store, halves, tiny_logits):
     links = links_to(blob, store.parent / "link.gguf")
     for pipe in load("ollama:old"), load(blob), *map(load, links), load(halves[0], projector="ollama:old"):
         assert torch.equal(logits(pipe), tiny_logits)
-    staging.remove(next(path for path in blob.parent.iterdir() if path != blob))  # It is mapped.
+    remove(next(path for path in blob.parent.iterdir() if path != blob))  # It is mapped.
     pipe = load("ollama:old")
     with pytest.raises(GGUFError, match="store lacks the file"):
         logits(pipe)

@@ -14,11 +14,12 @@ class Hub(http.server.ThreadingHTTPServer):
         self.repos = {}  # By name, then revision, then file name.
         self.gated, self.private, self.token = set(), set(), "hf_right"
         self.failure = None  # A status to answer everything with.
+        self.intercept = lambda method, path: None  # It may return a status, a body and headers to answer with.
         self.requests, self.downloads = [], []
 
     def add(self, repo, files, revision="main"):
         """`files` maps names to bytes or paths. Returns the commit."""
-        commit = hashlib.sha1(f"{repo}@{revision}".encode()).hexdigest()
+        commit = hashlib.sha1(f"{repo}@{revision} {len(self.repos.get(repo, ()))}".encode()).hexdigest()
         files = {name: data if isinstance(data, bytes) else data.read_bytes() for name, data in files.items()}
         self.repos.setdefault(repo, {}).update({revision: (commit, files), commit: (commit, files)})
         return commit
@@ -42,6 +43,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
+        if answer := hub.intercept(self.command, path):
+            return self.reply(*answer)
         if hub.failure:
             return self.reply(hub.failure)
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?", path)

@@ -1,6 +1,7 @@
 """What tests need of the operating system, where Windows differs."""
 
 import ctypes
+import secrets
 import signal
 import subprocess
 import sys
@@ -60,3 +61,8 @@ def press_ctrl_c(process):
         subprocess.run([sys.executable, "-c", _PRESS_IN_ITS_CONSOLE, str(process.pid)], check=True, capture_output=True)
     else:
         process.send_signal(signal.SIGINT)
+
+
+def remove(path):
+    """Free a file's name at once. Windows would keep it for as long as the file is mapped."""
+    path.rename(path.with_name(f".removed-{secrets.token_hex(8)}")).unlink()

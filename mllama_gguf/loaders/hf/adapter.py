@@ -8,15 +8,20 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
+from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders.hf.names import gguf_name
-from mllama_gguf.loaders.hf.weights import open_tensors, shard_names
-from mllama_gguf.loaders.sources import HubOptions, SourceLike, open_folder
+from mllama_gguf.loaders.hf.weights import PICKLED, open_tensors, shard_names
+from mllama_gguf.loaders.sources import HubOptions, SourceLike, one_snapshot, open_folder
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.tensors import StoredTensor
 from mllama_gguf.paths import typed_path
 
 CONFIG = "adapter_config.json"
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+# What a state dict keeps of the run that made it: wrappers for compiling and sharding, and the adapter's name.
+_WRAPPER = re.compile(r"^module\.|(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB]|\.modules_to_save)\.(?!weight$|bias$)[^.]+")
+_TRAINERS_OWN = re.compile(r"adapter_model\b|training_args|optimizer|scheduler|scaler|rng_state|random_states")
 # Settings under which an adapter is more than a product added to each matrix.
 _VARIANTS = "use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out"
 _STARTS = "True", "False", "gaussian", "eva", "orthogonal", "mica", "nora"  # The others, such as PiSSA, alter the base.
@@ -48,6 +53,7 @@ class Adapter:
         return ValueError(f"{self.label} is an adapter for another model: {cause}.{trained}")
 
     @classmethod
+    @one_snapshot()
     def read(cls, source: SourceLike, hub: HubOptions, subfolder: str | None = None, name: str | None = None) -> Self:
         """`source` is a folder or a repository, or the weights' file beside their configuration."""
         path = typed_path(source)
@@ -64,7 +70,7 @@ class Adapter:
         config = _checked_config(folder)
         adapter = cls(folder, str(config.get("base_model_name_or_path") or ""), {}, {}, {})
         factors: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in open_tensors(folder, shard_names(folder, stem), mapped=False).items():
+        for name, tensor in _tensors(folder, stem).items():
             if match := _FACTOR.fullmatch(name):
                 if not (values := tensor.floats()).isfinite().all():
                     raise ValueError(f"{folder.label}: the tensor {name:.200} holds a NaN or an infinity.")
@@ -77,6 +83,13 @@ class Adapter:
                 ours = adapter._name(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name))
                 frozen = ours in _EMBEDDINGS and _EMBEDDINGS[ours] not in str(config.get("modules_to_save"))
                 (adapter.copies if frozen else adapter.whole)[ours] = tensor
+        if idle := [module for module in factors if not _is_target(folder, config, module)]:
+            warn_once(
+                f"{folder.label}: as in peft, {len(idle)} layers that {CONFIG} does not target are left out, "
+                f"such as {idle[0].removeprefix('base_model.model.'):.200}."
+            )
+        for module in idle:
+            del factors[module]
         for module, pair in factors.items():
             if len(pair) < 2 or not 0 < pair["up"].shape[1] == len(pair["down"]):
                 raise ValueError(f"{folder.label}: the two matrices of {module:.200} are not a pair.")
@@ -90,6 +103,48 @@ class Adapter:
         if (found := gguf_name(name)) is None:
             raise self.misfit(f"a Llama has no {name.removeprefix('base_model.model.'):.200}")
         return found
+
+
+def _tensors(folder: Folder, stem: str) -> dict[str, StoredTensor]:
+    """Under the names that peft's own saving gives them."""
+    shards = shard_names(folder, stem)
+    stored = open_tensors(folder, shards, mapped=False)
+    tensors = {_ADAPTER_NAME.sub(r"\1", _WRAPPER.sub("", name)): tensor for name, tensor in stored.items()}
+    if len(tensors) < len(stored):
+        raise ValueError(f"{folder.label} holds several adapters in one file. Save the one that you want with peft.")
+    weights = (name for name in folder.names if name.endswith((".safetensors", *PICKLED)) and name not in shards)
+    if others := [name for name in weights if not (name.startswith(".") or _TRAINERS_OWN.match(name))]:
+        warn_once(
+            f"{folder.label} also holds {', '.join(others):.300}, which is not loaded. If those weights were trained "
+            "with the adapter, merge both into the model with the trainer's own script, and convert that."
+        )
+    return tensors
+
+
+def _is_target(folder: Folder, config: dict[str, Any], module: str) -> bool:
+    """By peft's rules, which `convert` follows without having peft."""
+    module = module.removeprefix("base_model.model.")
+
+    def matches(wanted: Any) -> bool:
+        if isinstance(wanted, str):
+            return bool(re.fullmatch(wanted, module))
+        return any(f".{module}".endswith(f".{each}") for each in wanted)
+
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    try:
+        if matches(config.get("exclude_modules") or []):
+            return False
+        if not targets or targets == "all-linear":
+            return True
+        if isinstance(targets, str) or module in targets or layers in (None, []):
+            return matches(targets)
+        stacks = config.get("layers_pattern") or ["[^.]*"]
+        stack = stacks if isinstance(stacks, str) else "|".join(stacks)
+        place = re.match(rf".*\.(?:{stack})\.(?P<layer>\d+)\.", module)
+        chosen = [layers] if isinstance(layers, int) else layers
+        return matches(targets) and place is not None and int(place["layer"]) in chosen
+    except (TypeError, re.error):
+        raise ValueError(f"{folder.label}: the settings in {CONFIG} that choose the layers are damaged.") from None
 
 
 def _checked_config(folder: Folder) -> dict[str, Any]:

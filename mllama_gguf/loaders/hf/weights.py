@@ -11,7 +11,7 @@ from torch import Tensor
 from mllama_gguf.loaders.sources.folder import Folder, is_pointer
 from mllama_gguf.loaders.tensors import StoredTensor, mapped_bytes
 
-_PICKLED = ".bin", ".pt", ".pth", ".ckpt"
+PICKLED = ".bin", ".pt", ".pth", ".ckpt"
 _OF_BITSANDBYTES = ".absmax", ".quant_map", ".SCB", ".bitsandbytes__nf4", ".bitsandbytes__fp4"
 
 
@@ -30,7 +30,7 @@ def shard_names(folder: Folder, stem: str) -> list[str]:
         return shards
     if any(name.startswith(f"{stem}-") and name.endswith(".safetensors") for name in folder.names):
         raise FileNotFoundError(f"{folder.label} has shards, but lacks their list, {index}.")
-    if pickled := [name for name in folder.names if name.endswith(_PICKLED) and name != "training_args.bin"]:
+    if pickled := [name for name in folder.names if name.endswith(PICKLED) and name != "training_args.bin"]:
         raise ValueError(
             f"{folder.label} has only pickled weights ({pickled[0]}), which could run any code and are never loaded. "
             "If you trust them, load them with transformers or peft and save them again as safetensors."

@@ -10,12 +10,12 @@ from urllib.parse import quote
 
 from mllama_gguf.loaders.sources import hub, ollama
 from mllama_gguf.loaders.sources.folder import Folder
-from mllama_gguf.loaders.sources.hub import HubOptions
+from mllama_gguf.loaders.sources.hub import HubOptions, one_snapshot
 from mllama_gguf.loaders.sources.local import Source
 from mllama_gguf.loaders.sources.names import choose
 from mllama_gguf.paths import typed_path
 
-__all__ = ["HubOptions", "Source", "SourceLike", "in_repository", "open_folder", "resolve"]
+__all__ = ["HubOptions", "Source", "SourceLike", "in_repository", "one_snapshot", "open_folder", "resolve"]
 
 SourceLike = str | os.PathLike[str]
 

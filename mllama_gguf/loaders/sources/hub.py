@@ -1,10 +1,13 @@
 """Files on the Hugging Face Hub, fetched by `huggingface_hub` into its cache."""
 
+import json
 import os
 import posixpath
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +23,23 @@ from mllama_gguf.loaders.sources.names import choose, model_name, rank_projector
 
 _URL = re.compile(r"[a-z][a-z0-9]+://|(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass token="
+_PAUSES = 0.5, 2, 5  # Seconds before each new try of a listing, when the Hub is busy.
+_BUSY = 408, 429, 500, 502, 503, 504
+_COMMITS = ContextVar[dict[tuple[str, str], str] | None]("commits", default=None)  # By repository and revision.
+
+
+class _NotFetched(FileNotFoundError, ConnectionError):
+    """The cache lacks a file, and the Hub does not give it."""
+
+
+@contextmanager
+def one_snapshot() -> Iterator[None]:
+    """Within this, all of a repository's files come from the commit of the first, whatever is pushed meanwhile."""
+    token = _COMMITS.set({} if (outer := _COMMITS.get()) is None else outer)
+    try:
+        yield
+    finally:
+        _COMMITS.reset(token)
 
 
 @dataclass(frozen=True)
@@ -82,6 +102,15 @@ class Repository:
     def __init__(self, repo: str, options: HubOptions) -> None:
         self.repo, self.options = repo, options
         self.offline = options.local_files_only or huggingface_hub.is_offline_mode()
+        self.failure: OSError | None = None  # Why it went offline, if that was not asked for.
+        self._commits = {} if (shared := _COMMITS.get()) is None else shared
+        self._key = repo, options.revision or "main"
+        self._listed_commit: str | None = None
+
+    @property
+    def _revision(self) -> str | None:
+        """The first download goes by the revision's name, which the cache then records for offline use."""
+        return self._commits.get(self._key, self.options.revision)
 
     def __str__(self) -> str:
         name = self.repo + (f" at {self.options.revision}" if self.options.revision else "")
@@ -94,17 +123,31 @@ class Repository:
             return self._cached_names()
         try:
             with self._explained("its list of files"):
-                # Not `list_repo_files`, which has no timeout and keeps retrying when there is no network.
-                info = huggingface_hub.HfApi(token=self.options.token).model_info(
-                    self.repo, revision=self.options.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
-                )
+                info = self._info()
+            self._listed_commit = info.sha
             return [file.rfilename for file in info.siblings or [] if _stays_inside(file.rfilename)]
         except OSError as error:
             if self.options.force_download or not (cached := self._cached_names()):
                 raise
             warn_once(f"{error} Using the files in the cache.")
-            self.offline = True
+            self.offline, self.failure = True, error
             return cached
+
+    def _info(self) -> huggingface_hub.ModelInfo:
+        """Not `list_repo_files`, which has no timeout and keeps retrying when there is no network."""
+        api, pauses = huggingface_hub.HfApi(token=self.options.token), iter(_PAUSES)
+        while True:
+            try:
+                return api.model_info(self.repo, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            except (errors.HfHubHTTPError, httpx.ReadError, httpx.RemoteProtocolError) as error:
+                busy = not isinstance(error, errors.HfHubHTTPError) or error.response.status_code in _BUSY
+                if not busy or (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+            except (json.JSONDecodeError, UnicodeDecodeError, TypeError, KeyError):
+                raise ConnectionError(
+                    f"Something other than the Hub, such as a proxy's page, answered for {self.repo}."
+                ) from None
 
     def download(self, name: str) -> "HubFile":
         if not _stays_inside(name):
@@ -113,13 +156,16 @@ class Repository:
             path = huggingface_hub.hf_hub_download(
                 self.repo,
                 name,
-                revision=self.options.revision,
+                revision=self._revision,
                 token=self.options.token,
                 cache_dir=self._cache_dir,
                 local_files_only=self.offline,
                 force_download=self.options.force_download,
                 library_name="mllama-gguf",
             )
+        commit = self._commits.setdefault(self._key, Path(path).parents[name.count("/")].name)
+        if self._listed_commit not in (None, commit):  # A push came between the listing and this.
+            self.__dict__.pop("names", None)
         return HubFile(Path(path), self, name)
 
     @property
@@ -130,7 +176,7 @@ class Repository:
         try:
             snapshot = huggingface_hub.snapshot_download(
                 self.repo,
-                revision=self.options.revision,
+                revision=self._revision,
                 cache_dir=self._cache_dir,
                 local_files_only=True,
                 allow_patterns=[],  # No file has to be there.
@@ -156,14 +202,26 @@ class Repository:
         except errors.RemoteEntryNotFoundError as error:
             raise FileNotFoundError(f"{self} has no file {what}.") from error
         except errors.LocalEntryNotFoundError as error:
-            why = "downloads are turned off" if self.offline else f"the Hub does not give it ({_brief(error)})"
-            raise FileNotFoundError(f"{what} of {self.repo} is not in the cache, and {why}.") from error
+            missing = f"{what} of {self.repo} is not in the cache, and"
+            if self.offline and not self.failure:
+                raise FileNotFoundError(f"{missing} downloads are turned off.") from error
+            raise self._refusal(error.__cause__) or _NotFetched(
+                f"{missing} the Hub does not give it ({_brief(self.failure or error)})."
+            ) from error
         except httpx.HTTPError as error:
-            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
-                raise PermissionError(
-                    f"The Hub refused the token for {self.repo}. With a valid one, {_LOG_IN}."
-                ) from error
-            raise ConnectionError(f"Cannot get {what} from {self.repo} on the Hub ({_brief(error)}).") from error
+            raise self._refusal(error) or ConnectionError(
+                f"Cannot get {what} from {self.repo} on the Hub ({_brief(error)})."
+            ) from error
+
+    def _refusal(self, error: BaseException | None) -> PermissionError | None:
+        if not isinstance(error, errors.HfHubHTTPError):
+            return None
+        if isinstance(error, errors.DisabledRepoError) or error.response.status_code == 403:
+            reason = error.server_message or error.response.headers.get("X-Error-Message") or "It gave no reason"
+            return PermissionError(f"The Hub refused access to {self.repo}: {reason.rstrip('.'):.500}.")
+        if error.response.status_code == 401:
+            return PermissionError(f"The Hub refused the token for {self.repo}. With a valid one, {_LOG_IN}.")
+        return None
 
 
 @dataclass(frozen=True)
@@ -178,9 +236,12 @@ class HubFile(Source):
     def projectors(self) -> list[Candidate]:
         """Only the likeliest is downloaded."""
         download, own = self.repository.download, model_name(self.name)
+        names = rank_projectors(self.repository.names, self.name)
+        if not names and self.repository.failure:  # The repository may well have one.
+            raise ConnectionError(str(self.repository.failure)) from self.repository.failure
         return [
             Candidate(name, model_name(name) == own, None if index else partial(download, name))
-            for index, name in enumerate(rank_projectors(self.repository.names, self.name))
+            for index, name in enumerate(names)
         ]
 
 
