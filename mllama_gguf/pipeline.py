@@ -13,11 +13,12 @@ from diffusers.utils.torch_utils import is_compiled_module
 from mllama_gguf.errors import LimitError
 from mllama_gguf.generation.answer import Answer
 from mllama_gguf.generation.batch import Batch, Request
-from mllama_gguf.generation.grammar import JsonGuide, Schema
+from mllama_gguf.generation.grammar import JsonGuide
 from mllama_gguf.generation.results import MllamaPipelineOutput, Stream
 from mllama_gguf.generation.runner import Runner
+from mllama_gguf.generation.schemas import Schema
 from mllama_gguf.generation.settings import Settings, check_count, usable
-from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint
+from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint, one_snapshot
 from mllama_gguf.loaders.hf.adapter import Adapter
 from mllama_gguf.model import MllamaModel, lora
 from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
@@ -92,6 +93,7 @@ class MllamaPipeline(DiffusionPipeline):
         return cls(model._fill(checkpoint, chosen), processor, max_length, usable(checkpoint.defaults))
 
     @classmethod
+    @one_snapshot()
     def from_pretrained(
         cls,
         pretrained_model_name_or_path: SourceLike,
@@ -259,6 +261,7 @@ class MllamaPipeline(DiffusionPipeline):
                 such an entry, or None, for each prompt.
             messages: In place of `prompt`, a conversation in the transformers or OpenAI format, or a list of them.
             system: A system message to put first. "" is none.
+            chat_template_kwargs: Variables for the file's chat template, such as Llama Guard's `categories`.
             raw: Skip the chat template and honour special tokens in `prompt`. Otherwise text is only text.
             max_new_tokens: The longest answer. Default 512.
             temperature: 0 is greedy. Default 0.6.
@@ -309,10 +312,13 @@ class MllamaPipeline(DiffusionPipeline):
         messages: Sequence[Message] | Sequence[Sequence[Message]] | None = None,
         system: str | None = None,
         raw: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Batch:
         start = time.perf_counter()
-        return self._batch_of(self._prompts(prompt, image, messages, system, raw), start, **options)
+        return self._batch_of(
+            self._prompts(prompt, image, messages, system, raw, chat_template_kwargs), start, **options
+        )
 
     def _batch_of(
         self,
@@ -347,11 +353,19 @@ class MllamaPipeline(DiffusionPipeline):
             )
         return room
 
-    def _prompts(self, prompt: Any, image: Any, messages: Any, system: str | None, raw: bool) -> list[Prompt]:
+    def _prompts(
+        self,
+        prompt: Any,
+        image: Any,
+        messages: Any,
+        system: str | None,
+        raw: bool,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[Prompt]:
         if (prompt is None) == (messages is None):
             raise ValueError("Give either a prompt or messages.")
-        if raw and (messages is not None or system is not None):
-            raise ValueError("raw=True takes only a prompt, without messages or system.")
+        if raw and (messages is not None or system is not None or variables):
+            raise ValueError("raw=True takes only a prompt, without messages, system or chat_template_kwargs.")
 
         given = prompt if messages is None else messages
         if isinstance(given, list | tuple) and (messages is None or (given and isinstance(given[0], list | tuple))):
@@ -368,4 +382,4 @@ class MllamaPipeline(DiffusionPipeline):
                 return [self.processor._from_raw(text, images) for text, images in entries]
             entries = [([{"role": "user", "content": text}], images) for text, images in entries]
         stored = self.config.defaults.get("system")
-        return [self.processor._from_messages(chat, images, system, stored) for chat, images in entries]
+        return [self.processor._from_messages(chat, images, system, stored, variables) for chat, images in entries]

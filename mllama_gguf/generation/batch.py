@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from mllama_gguf.generation.sampling import Sampler, fetch
 from mllama_gguf.model import ImageMemory, MllamaModel
 from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.processing import Prompt
+from mllama_gguf.processing.tiling import TiledImage
 
 Bias = Callable[[Tensor, list[int]], Tensor]  # From the logits and the answer's tokens so far to other logits.
 
@@ -39,6 +40,11 @@ class Batch:
         self._images: ImageMemory | None = None
         self._step_bytes = 0
         self._first_token_seconds, self._decode_seconds, self._bytes_read = preparation, 0.0, 0
+
+    def set_images(self, images: list[TiledImage], seconds: float) -> None:
+        """For the first request, whose prompt was made with stand-ins. `seconds` went into preparing them."""
+        self.requests[0].prompt = replace(self.requests[0].prompt, images=images)
+        self._first_token_seconds += seconds
 
     @property
     def done(self) -> bool:

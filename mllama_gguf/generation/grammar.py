@@ -1,14 +1,16 @@
 """Keeps an answer to a JSON schema, with llguidance."""
 
-import json
+import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
-from mllama_gguf.errors import LimitError
+from mllama_gguf.errors import InputError
+from mllama_gguf.generation.schemas import Schema, prepared
 from mllama_gguf.generation.space import upload
 from mllama_gguf.processing.tokenizer import Tokenizer
 
@@ -16,13 +18,13 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
     from llguidance._lib import JsonCompileOptions
 
-Schema = Mapping[str, Any] | str
+T = TypeVar("T")
 
-MAX_SCHEMA_BYTES = 1 << 20
 # One line, spaced as `json.dumps` does. Free white space costs tokens, and a model can write it without end.
 _SPELLING: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_JOINING, _OPENING = {"$ref", "anyOf", "oneOf"}, {"additionalProperties", "patternProperties", "minProperties"}
 _VOCABULARIES: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
+_STACK_BYTES = 1 << 26  # A schema at the limits takes over 5 MB, and a thread on Windows has 2 MB.
+_STACK_SIZE = threading.Lock()
 
 
 class JsonGuide:
@@ -31,8 +33,9 @@ class JsonGuide:
     def __init__(self, schema: Schema, tokenizer: Tokenizer) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        grammar, limits = _grammar(schema), LLParserLimits(verbose_errors=False)
-        self._matcher, self._followed = LLMatcher(_vocabulary(tokenizer), grammar, log_level=0, limits=limits), 0
+        grammar, vocabulary, limits = _grammar(schema), _vocabulary(tokenizer), LLParserLimits(verbose_errors=False)
+        self._matcher = _on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
+        self._followed = 0
         self._check()
 
     def __call__(self, logits: Tensor, answer: list[int]) -> Tensor:
@@ -52,64 +55,48 @@ def check_schema(schema: Schema) -> None:
     """What can be known without a model."""
     from llguidance import LLMatcher
 
-    failed, messages = LLMatcher.validate_grammar_with_warnings(_grammar(schema))
+    grammar = _grammar(schema)
+    failed, messages = _on_a_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar))
     if failed:
         raise _unfit(messages[0])
 
 
-def _unfit(message: str) -> ValueError:
+def _on_a_deep_stack(work: Callable[[], T]) -> T:
+    """llguidance recurses for each level and each property, and a stack that overflows ends the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SIZE:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                running = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return running.result()
+
+
+def _unfit(message: str) -> InputError:
+    first, *rest = message.splitlines()
     if "coerce_one_of" in message:
-        message = "the choices of its oneOf may overlap. Use anyOf"
-    return ValueError(f"The JSON schema cannot be followed: {message.splitlines()[0].rstrip('.'):.300}.")
+        first = "the choices of its oneOf may overlap. Use anyOf"
+    elif "regex parse error" in first and len(rest) > 2:
+        first = f"its pattern {rest[0].strip():.80} is not supported: {rest[2].removeprefix('error: ')}"
+    return InputError(f"The JSON schema cannot be followed: {first.rstrip('.'):.300}.")
 
 
 def _grammar(schema: Schema) -> str:
     from llguidance import LLMatcher
 
+    text = prepared(schema)
     try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        if not isinstance(parsed, Mapping):
-            raise TypeError(f"it must be a dict or the text of a JSON object, got {parsed!r:.80}")
-        text = json.dumps(dict(parsed), allow_nan=False)
-        closed = _closed(json.loads(text))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"The JSON schema cannot be read: {error}.") from None
-    if len(text) > MAX_SCHEMA_BYTES:
-        raise LimitError(f"The JSON schema is larger than the limit of {MAX_SCHEMA_BYTES >> 20} MiB.")
-    return LLMatcher.grammar_from_json_schema(json.dumps(closed), defaults=_SPELLING)
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Objects get only the properties that they list, unless they say otherwise, as in Ollama. It works in place."""
-    parts = list(_parts(schema))
-    listing = [part for part in parts if part.get("properties") and isinstance(part["properties"], dict)]
-    # Where parts add up to one object, closing each would rule out the others' properties.
-    if not any("allOf" in part for part in parts) and not any(part.keys() & _JOINING for part in listing):
-        for part in listing:
-            if not part.keys() & _OPENING and all(name in part["properties"] for name in part.get("required", [])):
-                part["additionalProperties"] = False
-    return schema
-
-
-def _parts(schema: object) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _parts(each)
-    elif isinstance(schema, dict):
-        yield schema
-        yield from _parts(
-            [schema.get(key) for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")]
-        )
-        for key in "properties", "$defs", "definitions":
-            if isinstance(named := schema.get(key), dict):
-                yield from _parts(list(named.values()))
+        return LLMatcher.grammar_from_json_schema(text, defaults=_SPELLING)
+    except ValueError as error:
+        raise InputError(f"The JSON schema cannot be read: {error!s:.300}.") from None
 
 
 def _vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
     from llguidance import LLTokenizer
 
     if not tokenizer.stop_ids:
-        raise ValueError(f"{tokenizer.path} names no token that ends an answer, which a JSON schema needs.")
+        raise InputError(f"{tokenizer.path} names no token that ends an answer, which a JSON schema needs.")
     if tokenizer not in _VOCABULARIES:
         # As JSON, not as a callback, in which Ctrl-C would become a panic.
         stops, slices = sorted(tokenizer.stop_ids), LLTokenizer.json_slices()

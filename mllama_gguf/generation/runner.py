@@ -1,11 +1,14 @@
 """Lets batches take turns at the model, and hands each the context that the last one left."""
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Generator
 from typing import Self
 
 import torch
 
+from mllama_gguf.errors import warn_once
 from mllama_gguf.generation.batch import Batch
 from mllama_gguf.generation.context import Context
 from mllama_gguf.generation.results import MllamaPipelineOutput
@@ -17,8 +20,17 @@ _ADVICE = (
 )
 
 
+_RUNNERS: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+
+
 class Runner:
+    _generating_process: int | None = None  # The one in which a model last ran.
+
     def __init__(self) -> None:
+        self._start()
+        _RUNNERS.add(self)
+
+    def _start(self) -> None:
         self.turn = threading.RLock()
         self._context: Context | None = None
         self._latest: object = None  # Only the latest batch since a reset may leave its cache behind.
@@ -45,6 +57,12 @@ class Runner:
         The lock is never held across a yield, and the cache is this batch's alone until it ends. So a stream
         that is left half read blocks no other call, and none disturbs it.
         """
+        if Runner._generating_process not in (None, os.getpid()) and torch.get_num_threads() > 1:
+            warn_once(
+                "A process that was forked after generating runs on one thread, since OpenMP would hang. Use spawn."
+            )
+            torch.set_num_threads(1)
+        Runner._generating_process = os.getpid()
         with self.turn:
             context = self._context
             if context is None or not context.suits(batch.model, device):
@@ -68,3 +86,13 @@ class Runner:
             if self._latest is ticket:
                 self._context = context
         return batch.result()
+
+
+def _start_anew() -> None:
+    """A forked child lacks the threads that held a turn, or were halfway through a step."""
+    for runner in _RUNNERS:
+        runner._start()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_anew)

@@ -1,42 +1,60 @@
 """Turns of a conversation to token ids. What people wrote is only ever text."""
 
-import functools
 import itertools
-import json
-import re
-import time
-from typing import Any, NoReturn
+from collections.abc import Container, Mapping
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import InputError, warn_once
+from mllama_gguf.processing import sandbox
 from mllama_gguf.processing.messages import Turn
 from mllama_gguf.processing.tokenizer import BOS, END_HEADER, END_OF_TURN, IMAGE, START_HEADER, Tokenizer
 
+_METAS_REFUSAL = "images is incompatible with system messages"
+# A template reads a turn's content as a string or as a list of parts. These are the roles that it may want lists for.
+_LISTED_ROLES = (), ("user",), ("user", "assistant", "ipython"), ("user", "assistant", "ipython", "system")
+_OUR_VARIABLES = {"messages", "add_generation_prompt", "bos_token", "eos_token", "tools", "documents"}
 
-class _Refusal(ValueError):
-    """The template called `raise_exception`."""
 
-
-def encode_chat(turns: list[Turn], tokenizer: Tokenizer, template: str) -> list[int]:
+def encode_chat(
+    turns: list[Turn], tokenizer: Tokenizer, template: str, variables: Mapping[str, Any] | None = None
+) -> list[int]:
     """Ids up to where the assistant's answer starts, by `template` or else by Llama 3's format."""
+    check_variables(variables)
     if not template:
         if not tokenizer.is_llama_3:
-            raise ValueError(f"{tokenizer.path} has no chat template. Give the whole prompt, with raw=True or --raw.")
+            raise InputError(f"{tokenizer.path} has no chat template. Give the whole prompt, with raw=True or --raw.")
+        if variables:
+            warn_once(f"{tokenizer.path} has no chat template, so chat_template_kwargs have no effect.")
         return _encode_built_in(turns, tokenizer)
-    images = sum(turn.parts.count(None) for turn in turns)
+
+    rendering = _Rendering(turns, tokenizer, template, variables or {})
     try:
-        ids = _encode_by_template(turns, tokenizer, template)
-    except _Refusal:
+        listed, left_out = rendering.best_form()
+        ids = rendering.ids(listed)
+    except sandbox.Refusal as refusal:
         # Meta's first template refuses a system message with an image, though the model takes one.
-        if images and any(turn.role == "system" for turn in turns):
+        if _METAS_REFUSAL in str(refusal):
             return _encode_built_in(turns, tokenizer)
         raise
-    if sum(token == tokenizer.image_id for token in ids) != images:
+    if sum(token == tokenizer.image_id for token in ids) != sum(turn.parts.count(None) for turn in turns):
         warn_once("The file's chat template does not place each image once. Using Llama 3's format instead.")
         return _encode_built_in(turns, tokenizer)
+
+    last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
+    if last_question in left_out:
+        raise InputError(f"{tokenizer.path}: the chat template leaves out the user's text. Use raw=True or --raw.")
+    for role in sorted({turns[index].role for index in left_out}):
+        warn_once(f"{tokenizer.path}: the chat template leaves out the text of some {role} messages.")
     return ids
+
+
+def check_variables(variables: object) -> None:
+    if variables is None:
+        return
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise InputError(f"chat_template_kwargs must map names to values, got {variables!r:.200}.")
+    if "messages" in variables:
+        raise InputError("chat_template_kwargs cannot replace the messages.")
 
 
 def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer) -> list[int]:
@@ -52,53 +70,104 @@ def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer) -> list[int]:
     return ids + header("assistant")
 
 
-def _encode_by_template(turns: list[Turn], tokenizer: Tokenizer, template: str) -> list[int]:
-    # While the template runs, each character that could open a special token is swapped for an unused one.
-    used = set(template).union(*(part for turn in turns for part in turn.parts if part))
-    unused = (chr(code) for code in itertools.count(0xF0000) if chr(code) not in used)
-    hide = {ord(opener): next(unused) for opener in {token[0] for token in tokenizer.special}}
+class _Rendering:
+    """While the template runs, each character that could open a special token is swapped for an unused one."""
 
-    def content(turn: Turn) -> str | list[dict[str, str]]:
-        if None not in turn.parts:
-            return "".join(filter(None, turn.parts)).translate(hide)
-        return [{"type": "image"} if p is None else {"type": "text", "text": p.translate(hide)} for p in turn.parts]
+    def __init__(self, turns: list[Turn], tokenizer: Tokenizer, template: str, variables: Mapping[str, Any]) -> None:
+        self._turns, self._tokenizer, self._template = turns, tokenizer, template
+        try:
+            used = set(template).union(*(part for turn in turns for part in turn.parts if part), *_strings(variables))
+            unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
+            openers = {token[0] for token in tokenizer.special}
+            self._mark, *stand_ins = itertools.islice(unused, len(openers) + 1)
+            self._hide = dict(zip(map(ord, openers), stand_ins, strict=True))
+            self._variables = self._hidden(variables)
+        except RecursionError:
+            raise InputError("chat_template_kwargs are nested too deeply.") from None
+        except ValueError:
+            raise InputError("The text holds nearly every private-use character of Unicode.") from None
 
-    def role(turn: Turn) -> str:
-        return "tool" if turn.role == "ipython" and not tokenizer.is_llama_3 else turn.role
+    def best_form(self) -> tuple[Container[str], set[int]]:
+        """The roles whose content goes in as lists, and the turns whose text the template leaves out even so.
 
-    def spelling(token: int | None) -> str:
-        return "" if token is None else tokenizer.tokens[token]
+        It is tried on marks in place of the text, which might be trimmed, escaped, or a word of the template's own.
+        """
+        marks = {
+            (index, place): f"{index}.{place}"
+            for index, turn in enumerate(self._turns)
+            for place, part in enumerate(turn.parts)
+            if part
+        }
+        marked = [
+            Turn(role, [part and f"{self._mark}{marks[index, place]}{self._mark}" for place, part in enumerate(parts)])
+            for index, (role, parts) in enumerate(self._turns)
+        ]
+        forms, errors = [], []
+        for listed in _LISTED_ROLES:
+            try:
+                shown = set(self._render(marked, listed).split(self._mark))
+            except InputError as error:
+                if isinstance(error.__cause__, sandbox.Overrun) or _METAS_REFUSAL in str(error):
+                    raise
+                errors.append(error)
+                continue
+            forms.append((listed, {index for (index, _), mark in marks.items() if mark not in shown}))
+            if not forms[-1][1]:
+                break
+        if not forms:
+            raise next((error for error in errors if isinstance(error, sandbox.Refusal)), errors[0])
+        return min(forms, key=lambda form: len(form[1]))
 
-    try:
-        text = _compile(template).render(
-            messages=[{"role": role(turn), "content": content(turn)} for turn in turns],
-            add_generation_prompt=True,
-            bos_token=spelling(tokenizer.bos_id),
-            eos_token=END_OF_TURN if tokenizer.image_id else spelling(tokenizer.eos_id),
-        )
-    except _Refusal:
-        raise
-    except Exception as error:  # A template is a program, and can fail in any way.
-        raise ValueError(f"{tokenizer.path}: the chat template failed: {error}. Use raw=True or --raw.") from error
-    return tokenizer.encode_raw(text, restore={ord(stand_in): chr(code) for code, stand_in in hide.items()})
+    def ids(self, listed: Container[str]) -> list[int]:
+        text = self._render([Turn(role, self._hidden(parts)) for role, parts in self._turns], listed)
+        read = sandbox.compiled(self._template).variables
+        if not self._variables.keys() <= read:
+            others = ", ".join(sorted(read - _OUR_VARIABLES)) or "none"
+            warn_once(f"Some chat_template_kwargs have no effect. The template's own variables are: {others:.500}.")
+        return self._tokenizer.encode_raw(text, restore={ord(new): chr(old) for old, new in self._hide.items()})
+
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return value.translate(self._hide)
+        if isinstance(value, Mapping):
+            return {self._hidden(key): self._hidden(each) for key, each in value.items()}
+        return list(map(self._hidden, value)) if isinstance(value, list | tuple | set) else value
+
+    def _render(self, turns: list[Turn], listed: Container[str]) -> str:
+        tokenizer = self._tokenizer
+
+        def content(turn: Turn) -> str | list[dict[str, str]]:
+            if None not in turn.parts and turn.role not in listed:
+                return "".join(filter(None, turn.parts))
+            return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in turn.parts]
+
+        def role(turn: Turn) -> str:
+            return "tool" if turn.role == "ipython" and not tokenizer.is_llama_3 else turn.role
+
+        def spelling(token: int | None) -> str:
+            return "" if token is None else tokenizer.tokens[token]
+
+        ours = {
+            "messages": [{"role": role(turn), "content": content(turn)} for turn in turns],
+            "add_generation_prompt": True,
+            "bos_token": spelling(tokenizer.bos_id),
+            "eos_token": END_OF_TURN if tokenizer.image_id else spelling(tokenizer.eos_id),
+            "tools": None,
+            "documents": None,
+        }
+        try:
+            return sandbox.compiled(self._template).render(ours | self._variables)
+        except sandbox.Refusal:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InputError(
+                f"{tokenizer.path}: the chat template failed: {error!s:.300}. Use raw=True or --raw."
+            ) from error
 
 
-def _refuse(message: str) -> NoReturn:
-    raise _Refusal(f"The file's chat template refuses this conversation: {message}")
-
-
-def _to_json(value: Any, indent: int | None = None) -> str:
-    """Jinja's own filter escapes HTML and all but ASCII, which the model was not trained on."""
-    return json.dumps(value, ensure_ascii=False, indent=indent)
-
-
-@functools.lru_cache(maxsize=8)
-def _compile(template: str) -> jinja2.Template:
-    """In a sandbox, with the settings and helpers that templates from transformers count on."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = _to_json
-    # transformers' `generation` block only marks the answers for training.
-    template = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", template)
-    return sandbox.from_string(template, globals={"raise_exception": _refuse, "strftime_now": time.strftime})
+def _strings(value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set):
+        return [text for each in value for text in _strings(each)]
+    return [value] if isinstance(value, str) else []

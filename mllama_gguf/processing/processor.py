@@ -1,16 +1,17 @@
 """The pipeline's `processor`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mllama_gguf.errors import GGUFError, LimitError, warn_once
+from mllama_gguf.errors import GGUFError, InputError, LimitError, warn_once
 from mllama_gguf.loaders import Checkpoint
 from mllama_gguf.model import VisionConfig
 from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.messages import Message, Turn, read_messages
-from mllama_gguf.processing.pictures import ImageLike, open_picture
+from mllama_gguf.processing.pictures import ImageLike, shown
 from mllama_gguf.processing.prompt import Prompt, image_spans
 from mllama_gguf.processing.tiling import TiledImage, image_inputs, tile_picture
 from mllama_gguf.processing.tokenizer import IMAGE, Tokenizer
@@ -30,13 +31,20 @@ def images_per_prompt(images: Images | Sequence[Images], prompts: int) -> list[l
     if images is None:
         return [[] for _ in range(prompts)]
     if not isinstance(images, list | tuple) or len(images) != prompts:
-        raise ValueError(f"A batch of {prompts} prompts needs a list of {prompts} entries: an image, a list or None.")
+        raise InputError(f"A batch of {prompts} prompts needs a list of {prompts} entries: an image, a list or None.")
     return [image_list(entry) for entry in images]
 
 
 class ModelInputs(dict[str, Tensor]):
-    def to(self, device: str | int | torch.device) -> "ModelInputs":
-        return ModelInputs({name: tensor.to(device) for name, tensor in self.items()})
+    def to(self, *args: Any, **kwargs: Any) -> "ModelInputs":
+        """As `Tensor.to`, except that ids and masks keep their types."""
+        device = torch.empty(0, device="cpu").to(*args, **kwargs).device
+        moves = any(not isinstance(each, torch.dtype | bool) for each in [*args, *kwargs.values()])
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(*args, **kwargs) if tensor.is_floating_point() else tensor.to(device if moves else None)
+
+        return ModelInputs({name: moved(tensor) for name, tensor in self.items()})
 
 
 class MllamaProcessor:
@@ -61,13 +69,13 @@ class MllamaProcessor:
             return_tensors: Only "pt", for code written against transformers.
         """
         if return_tensors != "pt":
-            raise ValueError(f"return_tensors must be 'pt', got {return_tensors!r}.")
+            raise InputError(f"return_tensors must be 'pt', got {return_tensors!r}.")
         if isinstance(text, str):
             prompts = [self._from_raw(text, image_list(images))]  # type: ignore[arg-type]
         elif isinstance(text, list | tuple) and text:
             prompts = list(map(self._from_raw, text, images_per_prompt(images, len(text))))
         else:
-            raise ValueError(f"text must be a string or a list of at least one, got {text!r:.200}.")
+            raise InputError(f"text must be a string or a list of at least one, got {text!r:.200}.")
 
         length = max(len(prompt.ids) for prompt in prompts)
         padding = [length - len(prompt.ids) for prompt in prompts]
@@ -95,27 +103,28 @@ class MllamaProcessor:
         images: list[ImageLike],
         system: str | None,
         default_system: str | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> Prompt:
         turns, images = read_messages(messages, images, system)
         if default_system and system is None and turns[0].role != "system":
             turns.insert(0, Turn("system", [default_system]))
         if images:
             self._vision()  # Its error is clearer than a template's.
-        return self._prompt(encode_chat(turns, self._tokenizer, self._template), images)
+        return self._prompt(encode_chat(turns, self._tokenizer, self._template, variables), images)
 
     def _prompt(self, ids: list[int], images: list[ImageLike]) -> Prompt:
         bos = self._tokenizer.bos_id
         if bos is not None and bos not in ids and (self._tokenizer.adds_bos or not ids):
             ids = [bos, *ids]
         if not ids:
-            raise ValueError("The prompt is empty, and this model has no BOS to begin from.")
+            raise InputError("The prompt is empty, and this model has no BOS to begin from.")
         if 0 < self._trained_length < len(ids):
             warn_once(f"A prompt is longer than the {self._trained_length} tokens that the model was trained on.")
         if images:
             self._vision()
         spans = image_spans(ids, self._tokenizer.image_id)
         if len(spans) != len(images):
-            raise ValueError(f"The text has {len(spans)} {IMAGE} tokens, but {len(images)} images were given.")
+            raise InputError(f"The text has {len(spans)} {IMAGE} tokens, but {len(images)} images were given.")
         if len(images) > MAX_IMAGES:
             raise LimitError(f"The prompt has {len(images)} images, and the limit is {MAX_IMAGES}.")
         return Prompt(ids, list(map(self._tiled, images)), spans)
@@ -123,7 +132,10 @@ class MllamaProcessor:
     def _tiled(self, image: ImageLike | TiledImage) -> TiledImage:
         """The result may stand for the picture in any call, which then does not open it again."""
         config = self._vision()
-        return image if isinstance(image, TiledImage) else tile_picture(open_picture(image), config)
+        if isinstance(image, TiledImage):
+            return image
+        with shown(image) as picture:
+            return tile_picture(picture, config)
 
     def _vision(self) -> VisionConfig:
         if self._config is None:

@@ -17,6 +17,10 @@ END_OF_TURN, START_HEADER, END_HEADER = "<|eot_id|>", "<|start_header_id|>", "<|
 _LLAMA_3_TOKENS = (BOS, END_OF_TURN, START_HEADER, END_HEADER)
 # Files often list only one of the tokens that end an answer.
 _STOPS = ("<|end_of_text|>", "<|eom_id|>", END_OF_TURN, "<|endoftext|>", "<|im_end|>")
+# Added tokens that are a conversation's markup or padding, though the file does not call them control tokens.
+_MARKUP = re.compile(
+    r"<[|\N{FULLWIDTH VERTICAL LINE}].*>|</?(s|unk|pad|think|tool_call|tool_response)>|\[(PAD\d*|/?INST)\]", re.DOTALL
+)
 
 # The vocabulary spells a printable byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -37,13 +41,13 @@ class Tokenizer:
             raise keys.error(f"the vocabulary has {len(self.tokens)} tokens but {len(types)} token types")
 
         ordinary: dict[str, int] = {}
-        self._added: dict[str, int] = {}  # Plain text that is matched before words are cut, such as runs of spaces.
+        self._added: dict[str, int] = {}  # Plain text that is matched before words are cut, such as <box>.
         self.special: dict[str, int] = {}
         for index, (token, token_type) in enumerate(zip(self.tokens, types, strict=True)):
             if token_type == TokenType.NORMAL:
                 ordinary[token] = index
             elif token and token_type != TokenType.UNUSED:
-                plain = token_type == TokenType.USER_DEFINED and not token.startswith(("<", "["))
+                plain = token_type == TokenType.USER_DEFINED and not _MARKUP.fullmatch(token)
                 (self._added if plain else self.special)[token] = index
         self._silent = frozenset(index for index in self.special.values() if types[index] != TokenType.USER_DEFINED)
         self._special_pattern, self._added_pattern = _any_of(self.special), _any_of(self._added)

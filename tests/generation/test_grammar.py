@@ -3,12 +3,17 @@
 import copy
 import gc
 import json
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
-from support import picture
+from mllama_gguf.cli import main
+from mllama_gguf.generation.grammar import check_schema
+from mllama_gguf.serving.penalties import Penalties
+from support import picture, tiny
 
 SCHEMA = {
     "type": "object",
@@ -82,3 +87,80 @@ def test_the_vocabulary_goes_with_its_pipeline(load):
 def test_a_bad_schema(pipe, schema, message):
     with pytest.raises(ValueError, match=message):
         pipe.stream("Hi", json_schema=schema)
+
+
+LINKS = {
+    "objects": lambda ref: {"type": "object", "properties": {"a": ref}, "required": ["a"]},
+    "a property named $defs": lambda ref: {"type": "object", "properties": {"$defs": ref}},
+    "references": lambda ref: ref,
+    "arrays": lambda ref: {"type": "array", "items": ref},
+    "choices": lambda ref: {"anyOf": [ref, {"type": "null"}]},
+}
+
+
+def chain(link, count, *, spelling="#/$defs/d{}", last=None):
+    links = {f"d{i}": {"$anchor": f"d{i}"} | LINKS[link]({"$ref": spelling.format(i + 1)}) for i in range(count)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{count}": {"$anchor": f"d{count}"} | (last or {"const": 1})}}
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize(
+    "how", [{}, {"spelling": "#d{}"}, {"spelling": "#/%24defs/d{}"}, {"last": {"items": {"$ref": "#/$defs/d0"}}}]
+)
+def test_depth_is_limited_however_it_is_spelled(pipe, link, how):
+    with pytest.raises(ValueError, match="limit of 1000 levels"):
+        pipe.stream("Hi", json_schema=chain(link, 1000, **how))
+    assert pipe("Hi", json_schema=chain(link, 150, **how), max_new_tokens=2).sequences[0]
+
+
+def test_schemas_at_the_limits_need_no_deep_stack_of_their_caller(pipe):
+    wide = {"type": "object", "properties": dict.fromkeys(map(str, range(10_000)), True)}
+    usual = threading.stack_size(1 << 20)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            list(thread.map(check_schema, [chain("references", 990), chain("objects", 330), wide]))
+    finally:
+        threading.stack_size(usual)
+    with pytest.raises(ValueError, match="limit of 10,000 properties"):
+        check_schema({"allOf": [wide, {"required": ["a"]}]})
+    for levels in 121, 5000:
+        with pytest.raises(ValueError, match="limit of 120 levels"):
+            check_schema('{"items": ' * levels + "{}" + "}" * levels)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "integer", "minimum": 0, "maximum": 2**64 - 1, "format": "uint64"},
+        {"type": "number", "minimum": -1.7976931348623157e308, "exclusiveMaximum": 1.7976931348623157e308},
+        {"type": "number", "minimum": 5e-324, "maximum": 3.4028235e38},
+        {"type": "array", "items": {"const": {"format": "path", "maximum": 1e19}}, "minItems": 1, "maxItems": 1},
+        {"allOf": [{"type": "string", "format": "path", "pattern": "^a$", "maxLength": 2**63 - 1}]},
+        {"type": "string", "format": "date"},
+    ],
+)
+def test_schemas_as_generators_write_them(pipe, schema):
+    ending = dict.fromkeys(pipe.processor._tokenizer.stop_ids, 100)
+    batch = pipe._batch("Hi", None, json_schema=schema, max_new_tokens=80)
+    batch.requests[0].biases += Penalties(offsets=ending).biases([])
+    answer = json.loads("".join(pipe._run(batch)))
+    jsonschema.validate(answer, schema, format_checker=jsonschema.FormatChecker(["date"]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_file(tmp_path, capsys, encoding):
+    command = ["generate", str(tiny.F16), "--prompt", "Hi", "--json-schema", str(path := tmp_path / "s.json")]
+    path.write_text('{"const": "é"}\r\n', encoding)
+    assert (main(command), capsys.readouterr().out) == (0, '"é"\n')
+    for text, cause in [
+        ('{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ('{"type": "string", "pattern": "(?=a)"}', "its pattern (?=a)"),
+        ('{"type": "integer", "minimum": 1e30}', "its minimum"),
+        ('{"properties": {"a": {}}, "required": 3}', "'required'"),
+        ("{'a': 1}", "not JSON"),
+    ]:
+        path.write_text(text, encoding)
+        assert main(command) == 1
+        assert f"{path}: " in (error := capsys.readouterr().err)
+        assert cause in error

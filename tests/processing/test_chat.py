@@ -1,8 +1,10 @@
 import pytest
+import tokenizers
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mllama_gguf.loaders import load_checkpoint
+from mllama_gguf.loaders import Metadata, load_checkpoint
 from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.messages import Turn, read_messages
 from mllama_gguf.processing.tokenizer import Tokenizer
@@ -11,7 +13,11 @@ from support.files import rewrite
 from toy.vocabulary import CHAT_TEMPLATE
 
 TOKENIZER = Tokenizer(load_checkpoint(tiny.F16).metadata)
-REFUSING = "{% if messages[0].role == 'system' %}{{ raise_exception('No system.') }}{% endif %}" + CHAT_TEMPLATE
+METAS_WORDS = "Prompting with images is incompatible with system messages."
+
+
+def refusing(words):
+    return f"{{% if messages[0].role == 'system' %}}{{{{ raise_exception('{words}') }}}}{{% endif %}}{CHAT_TEMPLATE}"
 
 
 def spelled(ids):
@@ -43,9 +49,10 @@ def test_raw_text_gets_one_bos(pipe, text):
 
 def test_a_template_that_refuses_a_system_message_with_an_image():
     turns = [Turn("system", ["Be brief."]), Turn("user", [None, "What?"])]
-    assert encode_chat(turns, TOKENIZER, REFUSING) == encode_chat(turns, TOKENIZER, CHAT_TEMPLATE)
-    with pytest.raises(ValueError, match="No system"):
-        encode_chat(turns[:1], TOKENIZER, REFUSING)
+    assert encode_chat(turns, TOKENIZER, refusing(METAS_WORDS)) == encode_chat(turns, TOKENIZER, CHAT_TEMPLATE)
+    for some in turns, turns[:1]:  # Any other refusal is meant.
+        with pytest.raises(ValueError, match="No system"):
+            encode_chat(some, TOKENIZER, refusing("No system."))
 
 
 def test_a_template_that_knows_no_images():
@@ -104,3 +111,28 @@ def test_bad_messages_are_named(pipe, messages, message):
 def test_raw_text_needs_a_token_for_each_image(pipe):
     with pytest.raises(ValueError, match=r"0 <\|image\|> tokens, but 1"):
         pipe("Hi", picture(1, 1), raw=True)
+
+
+def test_casting_the_inputs_leaves_ids_and_masks(pipe):
+    inputs = pipe.processor(text="<|image|>Hi", images=picture(1, 1))
+    for cast in inputs.to(torch.bfloat16), inputs.to("meta", torch.bfloat16), inputs.to(dtype=torch.bfloat16):
+        assert {name: each.dtype for name, each in cast.items()} == {
+            name: torch.bfloat16 if name == "pixel_values" else torch.long for name in inputs
+        }
+        assert len({each.device for each in cast.values()}) == 1
+    assert all(each.is_meta for each in inputs.to(device="meta").to(torch.half).values())
+
+
+def test_a_fine_tunes_added_tokens_are_encoded_as_the_library_does(tmp_path):
+    keys, added = load_checkpoint(tiny.F16).metadata.values, ["<box>", "</box>", "[x]", "<|meant_as_control|>"]
+    more = {
+        "tokenizer.ggml.tokens": keys["tokenizer.ggml.tokens"][: tiny.TOKENIZER.get_vocab_size()] + added,
+        "tokenizer.ggml.token_type": keys["tokenizer.ggml.token_type"][: tiny.TOKENIZER.get_vocab_size()] + [4] * 4,
+    }
+    ours = Tokenizer(Metadata(tmp_path, keys | more))
+    theirs = tokenizers.Tokenizer.from_str(tiny.TOKENIZER.to_str())
+    theirs.add_tokens(added[:3])
+    text = "a <box>1</box>[x] <box <|meant_as_control|>"
+    assert ours.encode(text) == theirs.encode(text, add_special_tokens=False).ids
+    assert theirs.token_to_id("<box>") in encode_chat([Turn("user", [text])], ours, CHAT_TEMPLATE)
+    assert b"".join(map(ours.token_bytes, ours.encode(text))).decode() == text
