@@ -2,34 +2,93 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from mllama_gguf.errors import warn_once
+from mllama_gguf.locking import try_lock
+from mllama_gguf.paths import naming, real_path
 
-_SET_ASIDE = ".replaced-"
+_STAGE, _LOCK, _SET_ASIDE = ".writing-", ".lock", ".replaced-"
+_LEFTOVER = re.compile(r"(\.writing-(?:[a-z0-9_]{8}|[0-9a-f]{16}))(?:\.lock)?")  # As any release names them.
 _PAUSES = 0.01, 0.05, 0.2, 0.75  # Seconds.
 
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """A hidden folder inside `folder`, and so on its file system. A failure also removes the folders made for it."""
+    real_path(folder)  # A loop of links fails here, under its own name.
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        # Not tempfile's, which is for its owner alone: on Windows the files would take that along.
-        (stage := folder / f".writing-{secrets.token_hex(4)}").mkdir(parents=True)
-        try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _claimed(folder) as stage:
+            stage.mkdir()  # Not tempfile's, which is for its owner alone: on Windows the files would take that along.
             yield stage
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
     except BaseException:
         for path in made:
             with contextlib.suppress(OSError):
                 path.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[Path]:
+    """A new name, beside a locked file that keeps `sweep` away while this process lives."""
+    while True:
+        stage = folder / f"{_STAGE}{secrets.token_hex(4)}"
+        lock = stage.with_name(stage.name + _LOCK)
+        try:
+            with lock.open("xb") as file:
+                # A file system without locks refuses the sweep's too.
+                with contextlib.suppress(OSError):
+                    if not (try_lock(file) and lock.exists()):  # A sweep came first.
+                        continue
+                try:
+                    yield stage
+                finally:
+                    shutil.rmtree(stage, ignore_errors=True)
+                return
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()
+
+
+def sweep(folder: Path) -> None:
+    """Remove what killed runs were writing there."""
+    with contextlib.suppress(OSError):
+        for name in {match[1] for each in folder.iterdir() if (match := _LEFTOVER.fullmatch(each.name))}:
+            stage, lock = folder / name, folder / (name + _LOCK)
+            with contextlib.suppress(OSError), lock.open("ab") as file:
+                if not try_lock(file):
+                    continue
+                shutil.rmtree(stage) if stage.is_dir() else stage.unlink(missing_ok=True)
+                if sys.platform == "win32":  # It deletes no open file.
+                    file.close()
+                lock.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all, with the mode of the one that it replaces."""
+    try:
+        with staging(path.parent) as stage, naming(path):
+            with (draft := stage / "draft").open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            with contextlib.suppress(OSError):  # There may be no old file, or no modes on this disk.
+                shutil.copymode(path, draft)
+            replace(draft, path)
+    except OSError as error:
+        if _STAGE in str(error.filename):
+            error.filename = str(path)
         raise
 
 
@@ -58,17 +117,38 @@ def replace(source: Path, target: Path) -> None:
         _delete_set_aside(target.parent)
 
 
-def remove(path: Path) -> None:
-    """Free the name at once, even if a model maps the file."""
-    if sys.platform != "win32":
-        path.unlink()
+def replace_together(moves: Mapping[Path, Path], obsolete: Sequence[Path]) -> None:
+    """Rename each source to its target in order, and remove the obsolete files. Old and new are never there together.
+
+    An error or Ctrl-C brings the old files back. A kill leaves them under hidden names, until the next such change.
+    """
+    if len(moves) == 1 and not obsolete:
+        replace(*next(iter(moves.items())))
         return
-    _set_aside(path)
-    _delete_set_aside(path.parent)
+    old = {path: _aside(path) for path in [*reversed(list(moves.values())), *obsolete] if os.path.lexists(path)}
+    try:
+        for path, aside in old.items():
+            _patiently(partial(path.replace, aside))
+        for source, target in moves.items():
+            _patiently(partial(source.replace, target))
+    except BaseException:
+        for source, target in reversed(list(moves.items())):
+            if not source.exists():
+                target.unlink()
+        for path, aside in reversed(old.items()):
+            if os.path.lexists(aside):
+                aside.replace(path)
+        raise
+    for folder in {path.parent for path in [*moves.values(), *obsolete]}:
+        _delete_set_aside(folder)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f"{_SET_ASIDE}{secrets.token_hex(8)}")
 
 
 def _set_aside(path: Path) -> Path:
-    return _patiently(lambda: path.rename(path.with_name(f"{_SET_ASIDE}{secrets.token_hex(8)}")))
+    return _patiently(partial(path.rename, _aside(path)))
 
 
 def _delete_set_aside(folder: Path) -> None:

@@ -4,10 +4,12 @@ import io
 import os
 import re
 import sys
+from unittest import mock
 
 import pexpect
 import pytest
 
+from mllama_gguf.cli import main
 from mllama_gguf.cli.chat import Chat, split_source
 from support import tiny
 from support.scenes import QUESTION, scene
@@ -25,10 +27,15 @@ def pictures(tmp_path, monkeypatch):
 
 @pytest.fixture
 def talk(monkeypatch, capsys):
+    """As someone at a terminal would."""
+
     def run(pipe, *lines, **options):
-        monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+        monkeypatch.setattr(sys, "stdin", mock.Mock(isatty=lambda: True))
+        monkeypatch.setattr("mllama_gguf.cli.chat._edit_lines", lambda: None)
+        monkeypatch.setattr("builtins.input", mock.Mock(side_effect=[*lines, EOFError]))
         Chat(pipe, None, {"temperature": 0} | options).run()
-        return capsys.readouterr()
+        out, err = capsys.readouterr()
+        return out.rstrip("\n"), err
 
     return run
 
@@ -91,6 +98,29 @@ def test_a_turn_costs_only_its_new_tokens(demo, pictures, talk):
     assert out.startswith("A red circle.\n")
     assert calls.count("image") == 1
     assert sum(call for call in calls if call != "image") == prompt + new - 1  # Each token was read once.
+
+
+@pytest.fixture
+def piped(pictures, monkeypatch, capsys):
+    def run(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n"))
+        return main(["chat", "demo", "--temperature", "0"]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_piped_file_as_editors_save_it(piped, start, end):
+    lines = start + end.join(["/image red circle.png", QUESTION, "/reset", "/image blue square.png", QUESTION])
+    assert piped(lines.encode())[:2] == (0, "A red circle.\nA blue square.\n")
+
+
+def test_a_line_that_fails_ends_a_piped_run(piped):
+    status, out, err = piped(f"/system\n/image nope.png\n{QUESTION}\n".encode())
+    assert (status, out) == (1, "")
+    assert "error: Line 2: nope.png: No such file" in err
+    assert "not utf-8 text" in piped(QUESTION.encode("utf-16"))[2]
 
 
 @posix_only

@@ -15,11 +15,11 @@ import pytest
 import torch
 from accelerate import cpu_offload
 
-from mllama_gguf import GGUFError, MllamaModel, MllamaPipeline, staging
+from mllama_gguf import GGUFError, MllamaModel, MllamaPipeline
 from mllama_gguf.cli import main
 from support import llama, logits, picture, tiny
 from support.files import rewrite
-from support.system import WINDOWS
+from support.system import WINDOWS, remove
 
 WEIGHTS = "model/diffusion_pytorch_model.gguf"
 FORMAT_1 = Path(__file__).parent / "data" / "saved-1"
@@ -56,7 +56,7 @@ def test_every_layout_comes_back_equal(load, halves, tmp_path, kind):
 def test_in_a_new_process_without_the_first_file(load, tmp_path):
     (source := tmp_path / "source.gguf").write_bytes(tiny.Q4_K_M.read_bytes())
     pipe = load(source)
-    staging.remove(source)
+    remove(source)
     pipe.model.output_norm.weight.neg_()  # The weights are saved as they stand.
     pipe.model = torch.compile(pipe.model, backend="eager")
     pipe.save_pretrained(str(tmp_path / "a" / "b"))

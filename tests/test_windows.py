@@ -121,10 +121,10 @@ def test_chat_keeps_backslashes(tmp_path, form, name):
 
 def test_chat_from_a_pipe_of_utf_8(tmp_path):
     (path := tmp_path / "红 é.png").write_bytes(scene("red circle"))
-    lines = f"\ufeff/image {path}\r\n{path}\r\n{QUESTION}\r\n"
+    lines = f"\ufeff/image {path}\r\n{QUESTION}\r\n{path}\r\n"
     command = [sys.executable, "-m", "mllama_gguf", "chat", "demo", "--temperature", "0"]
-    run = subprocess.run(command, input=lines.encode(), capture_output=True, check=True)
-    assert run.stdout == b"A red circle.\r\n"
+    run = subprocess.run(command, input=lines.encode(), capture_output=True)
+    assert (run.returncode, run.stdout) == (1, b"A red circle.\r\n")
     assert f"Attached {path}" in run.stderr.decode()
     assert run.stderr.count(b"type /image first") == 1
     assert b"warning" not in run.stderr
@@ -167,7 +167,7 @@ def test_caption_skips_what_is_hidden_and_mends_a_quoted_folder(tmp_path):
 
 def test_the_server_never_looks_at_another_machine(tmp_path):
     with mock.patch.object(Path, "resolve") as resolve, pytest.raises(Failure, match="not a file in a folder"):
-        Access(folders=[tmp_path]).open("file:////localhost/share/a.png")
+        Access(folders=[tmp_path]).open("file:////localhost/share/a.png", lambda: None)
     resolve.assert_not_called()
 
 

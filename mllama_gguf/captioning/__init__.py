@@ -2,7 +2,8 @@
 
 from mllama_gguf.captioning import cluster
 from mllama_gguf.captioning.captioner import Captioner, Task
-from mllama_gguf.captioning.outputs import JsonLines, TextFiles
+from mllama_gguf.captioning.json_lines import JsonLines
 from mllama_gguf.captioning.run import Run
+from mllama_gguf.captioning.text_files import TextFiles
 
 __all__ = ["Captioner", "JsonLines", "Run", "Task", "TextFiles", "cluster"]

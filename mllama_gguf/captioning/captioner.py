@@ -1,6 +1,7 @@
 """Captions batches of pictures with one pipeline. A local run and each of a cluster's workers use the same."""
 
 import hashlib
+import json
 import os
 import time
 from collections import deque
@@ -20,6 +21,7 @@ from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.pictures import ImageLike
 
 _DECODERS = 4  # Threads, each with one full-size picture in memory.
+_INCOMPLETE = "Its JSON was cut off by {}."
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Task:
     folder: Path
     template: Template
     system: str | None
+    template_variables: Mapping[str, Any] | None
     sampling: Mapping[str, Any]
     seed: int | None
     prefix: str
@@ -59,7 +62,7 @@ class Captioner:
             decoders.shutdown(cancel_futures=True)
 
     def _prompt(self, text: str, picture: ImageLike) -> Prompt:
-        (prompt,) = self._pipe._prompts(text, picture, None, self._task.system, raw=False)
+        (prompt,) = self._pipe._prompts(text, picture, None, self._task.system, False, self._task.template_variables)
         self._pipe._room_after(prompt)
         return prompt
 
@@ -82,7 +85,17 @@ class Captioner:
             deque(pipe._run(batch), maxlen=0)
             for name, request in zip(prompts, batch.requests, strict=True):
                 text, reason = request.answer.text, request.answer.finish_reason
-                outcomes.append(Outcome(name, self._dressed(text), reason, empty=not text.strip()))
+                if "json_schema" in options and not _is_whole_json(text, reason):
+                    outcomes.append(
+                        Outcome(
+                            name,
+                            error=_INCOMPLETE.format(
+                                "--max-new-tokens or --max-length" if reason == "length" else "--stop"
+                            ),
+                        )
+                    )
+                else:
+                    outcomes.append(Outcome(name, self._dressed(text), reason, empty=not text.strip()))
         return outcomes
 
     def _generator(self, name: str) -> torch.Generator | None:
@@ -95,3 +108,11 @@ class Captioner:
     def _dressed(self, text: str) -> str:
         prefix, text = self._task.prefix, " ".join(text.split()) if self._task.one_line else text.strip()
         return prefix + text if not prefix or prefix[-1].isspace() else f"{prefix} {text}"
+
+
+def _is_whole_json(text: str, finish_reason: str | None) -> bool:
+    try:
+        json.loads(text, parse_int=float)
+    except (ValueError, RecursionError):
+        return False
+    return finish_reason != "length" or not text[-1].isdigit()  # A number might have gone on.

@@ -6,14 +6,18 @@ import io
 from collections.abc import Iterable
 from pathlib import Path
 
+from PIL import Image
+
 from mllama_gguf.captioning.outcome import Outcome
-from mllama_gguf.captioning.outputs import check_writable, replacing
+from mllama_gguf.captioning.text_files import check_writable
 from mllama_gguf.errors import LimitError
-from mllama_gguf.processing.pictures import open_picture
+from mllama_gguf.paths import real_path
+from mllama_gguf.processing.pictures import shown
+from mllama_gguf.staging import replacing, sweep
 
 MAX_PICTURES = 50_000
 
-_THUMBNAIL = 256, 256
+_THUMBNAIL = 256  # Pixels on its longer side.
 _MARK = '<!doctype html>\n<meta name="generator" content="mllama-gguf caption report'
 _HEAD = f"""{_MARK} 1">
 <meta charset="utf-8">
@@ -37,7 +41,7 @@ def check_report(path: Path, pictures: int) -> None:
     """An earlier report may be replaced unasked, since it holds nothing of its own."""
     if pictures > MAX_PICTURES:
         raise LimitError(f"A report shows at most {MAX_PICTURES:,} pictures, and the folder has {pictures:,}.")
-    check_writable(path.parent)
+    check_writable(real_path(path).parent)
     if path.exists():
         with path.open("rb") as file:
             if file.read(len(_MARK)) != _MARK.encode():
@@ -47,6 +51,7 @@ def check_report(path: Path, pictures: int) -> None:
 def write_report(
     path: Path, folder: Path, summary: str, failures: Iterable[Outcome], captions: Iterable[Outcome]
 ) -> None:
+    sweep(path.parent)
     with replacing(path) as file:
 
         def write(text: str) -> None:
@@ -74,7 +79,10 @@ def _figure(folder: Path, caption: Outcome) -> str:
 
 
 def _thumbnail(path: Path) -> str:
-    picture, data = open_picture(path), io.BytesIO()
-    picture.thumbnail(_THUMBNAIL)
-    picture.save(data, "JPEG", quality=70, comment=b"")
+    with shown(path) as picture:
+        scale = min(_THUMBNAIL / max(picture.size), 1)
+        width, height = (max(round(side * scale), 1) for side in picture.size)
+        picture.resize((width, height), Image.Resampling.BICUBIC).save(
+            data := io.BytesIO(), "JPEG", quality=70, comment=b""
+        )
     return base64.b64encode(data.getvalue()).decode()

@@ -10,13 +10,19 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from mllama_gguf.captioning.json_lines import JsonLines
 from mllama_gguf.captioning.outcome import Outcome, cause
-from mllama_gguf.captioning.outputs import Output
 from mllama_gguf.captioning.pictures import SUFFIXES, find
 from mllama_gguf.captioning.report import check_report, write_report
+from mllama_gguf.captioning.text_files import TextFiles
 from mllama_gguf.terminal import printable
 
+Output = TextFiles | JsonLines  # What is there is the only record of progress, so a run resumes however the last ended.
 Work = Callable[[Iterator[Sequence[str]]], Generator[list[Outcome], None, None]]  # Captions batches of names.
+
+_ONE_FILES_ERRORS = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
+_ONE_FOLDERS_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS
+_NAMES_SHOWN = 5
 
 
 class Run:
@@ -25,15 +31,18 @@ class Run:
         self._folder, self._output, self._overwrite, self._report = folder, output, overwrite, report
         self.failures: dict[str, Outcome] = {}
         self._cut_off: set[str] = set()
+        self._unread: list[str] = []
         self._written = self._empty = 0
-        self._counts = Counter(state for _, state in self._survey())
+        self._counts = Counter(state for _, state in self._survey(self._unread.append))
         if not self._counts:
-            raise FileNotFoundError(f"{folder} holds no picture: no name ends in {', '.join(sorted(SUFFIXES))}.")
+            raise FileNotFoundError(
+                f"{folder} holds no picture: no name ends in {', '.join(sorted(SUFFIXES))}.{self._left_out()}"
+            )
         if report is not None:
             check_report(report, self._counts.total())
 
-    def _survey(self) -> Iterator[tuple[str, str]]:
-        for picture in find(self._folder):
+    def _survey(self, unread: Callable[[str], object] = lambda _: None) -> Iterator[tuple[str, str]]:
+        for picture in find(self._folder, unread):
             if error := picture.error or self._output.clash(picture):
                 self._fail(Outcome(picture.name, error=error))
                 yield picture.name, "failed"
@@ -64,10 +73,12 @@ class Run:
             self._fail(outcome)
             return
         try:
-            self._output.write(outcome)
+            if not self._output.write(outcome):
+                return
         except OSError as error:
-            if error.errno not in (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG):
-                raise  # A full or locked disk would fail the rest too, each after the model's work.
+            passing = _ONE_FILES_ERRORS + _ONE_FOLDERS_ERRORS * isinstance(self._output, TextFiles)
+            if error.errno not in passing:
+                raise  # A full disk would fail the rest too, each after the model's work.
             self._fail(Outcome(outcome.name, error=cause(error, self._folder / outcome.name)))
             return
         self._written += 1
@@ -76,9 +87,18 @@ class Run:
             self._cut_off.add(outcome.name)
 
     def summary(self) -> str:
-        counts = f"{self._written:,} captioned, {self._counts['kept']:,} had a caption, {len(self.failures):,} skipped."
+        kept = max(self._counts.total() - self._written - len(self.failures), 0)  # Another run may have added some.
+        counts = f"{self._written:,} captioned, {kept:,} had a caption, {len(self.failures):,} skipped."
         counts += f" The model's answer was empty for {self._empty:,}." * bool(self._empty)
-        return counts + f" {len(self._cut_off):,} cut off by --max-new-tokens or --max-length." * bool(self._cut_off)
+        counts += f" {len(self._cut_off):,} cut off by --max-new-tokens or --max-length." * bool(self._cut_off)
+        return counts + self._left_out()
+
+    def _left_out(self) -> str:
+        if not self._unread:
+            return ""
+        more = len(self._unread) - _NAMES_SHOWN
+        names = ", ".join(self._unread[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+        return printable(f" Left out, as kinds of file that are not read: {names}.")
 
     def write_report(self) -> None:
         if self._report is not None:

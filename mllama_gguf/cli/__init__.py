@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from mllama_gguf.cli import streams
 from mllama_gguf.cli.arguments import make_parser
 from mllama_gguf.cli.reporting import MISTAKES, describe
+from mllama_gguf.terminal import printable
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"mllama-gguf: warning: {message}", file=sys.stderr)
+    print(printable(f"mllama-gguf: warning: {message}"), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,5 +29,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MISTAKES as error:
-        print(f"mllama-gguf: error: {describe(error)}", file=sys.stderr)
+        print(printable(f"mllama-gguf: error: {describe(error)}"), file=sys.stderr)
         return 1

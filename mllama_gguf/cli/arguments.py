@@ -1,7 +1,9 @@
 """The commands' flags."""
 
 import argparse
+import json
 from collections.abc import Callable
+from contextlib import suppress
 
 from mllama_gguf._version import VERSION
 from mllama_gguf.cli import commands
@@ -25,8 +27,16 @@ def _extension(text: str) -> str:
     return f".{name}"
 
 
+def _json_object(text: str) -> dict[str, object]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"must be a JSON object, got {text:.80}")
+
+
 def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, or 0.6", tokens: str = "512") -> None:
     add("--system", metavar="TEXT", help="a system message")
+    add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the file's chat template")
     add("--temperature", type=float, metavar="T", help=f"0 is greedy (default: {temperature})")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens up to this share (default: 0.9)")
     add("--top-k", type=int, metavar="K", help="sample from this many tokens at most")

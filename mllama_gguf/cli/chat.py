@@ -48,28 +48,42 @@ class Chat:
             **dict.fromkeys(["help", "?"], lambda _: _say(HELP)),
             **dict.fromkeys(["exit", "quit", "bye"], self._exit),
         }
-        pipe._batch("", None, **options)  # A bad flag fails here, and not in every turn.
+        pipe._batch("Hi", None, **options)  # A bad flag fails here, and not in every turn.
 
     def run(self) -> None:
-        if interactive := sys.stdin.isatty():
-            _edit_lines()
-            _say("Type a message, /image PATH_OR_URL to attach a picture, or /help.")
+        if sys.stdin.isatty():
+            self._run_on_a_terminal()
+        else:
+            self._run_from_a_pipe()
+
+    def _run_from_a_pipe(self) -> None:
+        """A line that fails ends it: nobody is there to mend it, and later answers would lack what it gave."""
+        try:
+            for number, line in enumerate(sys.stdin, start=1):
+                try:
+                    self._take(line.strip())
+                except BrokenPipeError:
+                    raise
+                except MISTAKES as error:
+                    raise ValueError(f"Line {number}: {describe(error)}") from error
+        except UnicodeDecodeError as error:
+            raise ValueError(f"The input is not {error.encoding} text. Save it as that.") from None
+        except EOFError:
+            return
+
+    def _run_on_a_terminal(self) -> None:
+        _edit_lines()
+        _say("Type a message, /image PATH_OR_URL to attach a picture, or /help.")
         while True:
             try:
-                self._take(input(">>> " if interactive else "").strip())
+                self._take(input(">>> ").strip())
             except EOFError:
-                print(end="\n" * interactive)
+                print()
                 return
             except KeyboardInterrupt:
-                if not interactive:
-                    raise
                 _say(f"\nTo leave, type /exit or {_END_OF_INPUT}.")
             except BrokenPipeError:
                 raise
-            except UnicodeDecodeError as error:  # The lines that were read with the bad one are lost too.
-                if not interactive:
-                    raise ValueError(f"The input is not {error.encoding} text. Save it as that.") from None
-                _say(f"error: {error}")
             except LimitError as error:
                 _say(f"error: {error}" + " /reset starts again." * bool(self._messages))
             except MISTAKES as error:

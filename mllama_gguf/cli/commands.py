@@ -16,14 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 from mllama_gguf.cli.reporting import running_the_model, show_figures
 from mllama_gguf.cli.streams import show
-from mllama_gguf.errors import GGUFError, warn_once
-from mllama_gguf.paths import typed_path
+from mllama_gguf.errors import GGUFError, InputError, warn_once
+from mllama_gguf.paths import real_path, typed_path
 
 if TYPE_CHECKING:
     from mllama_gguf.pipeline import MllamaPipeline
 
 _LOADING = "projector", "layout", "device_map", "kernels", "max_length"
 _SAMPLING = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "max_new_tokens"
+_MAX_SCHEMA_FILE_BYTES = 1 << 26
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -53,14 +54,27 @@ def _load(args: argparse.Namespace, *, compiled: bool = False) -> "MllamaPipelin
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
     """The pipeline's keywords, checked before a model is fetched."""
-    from mllama_gguf.generation.grammar import check_schema
     from mllama_gguf.generation.settings import Settings
 
     Settings.parse({}, options := _given(args, *_SAMPLING))
-    if (schema := args.json_schema) is not None:
-        options["json_schema"] = schema if schema.lstrip().startswith("{") else Path(schema).read_text("utf-8-sig")
-        check_schema(options["json_schema"])
-    return options
+    return options if args.json_schema is None else options | {"json_schema": _schema(args.json_schema)}
+
+
+def _schema(given: str) -> Any:
+    """From its text, or from a file in any encoding that JSON may have."""
+    from mllama_gguf.generation.grammar import check_schema
+
+    if given.lstrip().startswith("{"):
+        check_schema(given)
+        return given
+    try:
+        with typed_path(given).open("rb") as file:
+            schema = json.loads(file.read(_MAX_SCHEMA_FILE_BYTES))
+        check_schema(schema)
+    except (ValueError, RecursionError) as error:
+        cause = error if isinstance(error, InputError) else f"This is not JSON of at most 64 MiB: {error}."
+        raise ValueError(f"{given}: {cause}") from None
+    return schema
 
 
 def _seeded(args: argparse.Namespace) -> dict[str, Any]:
@@ -121,7 +135,7 @@ def export(args: argparse.Namespace) -> None:
 
 
 def generate(args: argparse.Namespace) -> None:
-    options = _sampling(args) | _seeded(args) | _given(args, "system", "raw")
+    options = _sampling(args) | _seeded(args) | _given(args, "system", "raw", "chat_template_kwargs")
     stream = _load(args, compiled=args.compile).stream(args.prompt, args.image, **options)
     with running_the_model():
         for piece in stream:
@@ -134,7 +148,7 @@ def generate(args: argparse.Namespace) -> None:
 def chat(args: argparse.Namespace) -> None:
     from mllama_gguf.cli.chat import Chat
 
-    options = _sampling(args) | _seeded(args)
+    options = _sampling(args) | _seeded(args) | _given(args, "chat_template_kwargs")
     conversation = Chat(_load(args, compiled=args.compile), args.system, options)
     for source in args.image:
         conversation.attach(source)
@@ -148,7 +162,7 @@ def serve(args: argparse.Namespace) -> None:
     if key is not None and not (key and key.isascii() and key == key.strip()):
         raise ValueError("The API key must be ASCII, not empty, and without space at its ends.")
     access = Access(args.allow_urls, list(map(_folder, args.allow_files)))
-    defaults = _sampling(args) | _given(args, "seed", "system")
+    defaults = _sampling(args) | _given(args, "seed", "system", "chat_template_kwargs")
     with listen(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
@@ -164,7 +178,7 @@ def serve(args: argparse.Namespace) -> None:
         try:
             Server(app, engine).run([listener])
         finally:
-            if engine.generating:  # Python would wait for the thread, which may be minutes from its next token.
+            if engine.working:  # Python would wait for the threads, and one may be minutes from its next token.
                 os._exit(130)
 
 
@@ -192,6 +206,7 @@ def caption(args: argparse.Namespace) -> int:
         folder=folder,
         template=Template(PRESETS[preset] if preset else args.prompt, args.tags_extension),
         system=args.system,
+        template_variables=args.chat_template_kwargs,
         sampling={"temperature": 0} | _sampling(args),
         seed=args.seed,
         prefix=args.prefix,
@@ -199,11 +214,14 @@ def caption(args: argparse.Namespace) -> int:
     )
     if args.ray:
         cluster.check_address(args.ray)
-    files = TextFiles(typed_path(args.out or folder).resolve(), args.extension or ".txt", args.overwrite)
+    output: TextFiles | JsonLines
     if args.jsonl is None:
-        files.check(folder, args.tags_extension if task.template.reads_tags else None)
+        out, tags = real_path(typed_path(args.out or folder)), args.tags_extension if task.template.reads_tags else None
+        output = TextFiles(out, folder, args.extension or ".txt", tags, overwrite=args.overwrite)
+    else:
+        output = JsonLines(typed_path(args.jsonl), folder)
 
-    with _writing_files(), closing(files if args.jsonl is None else JsonLines(typed_path(args.jsonl))) as output:
+    with _writing_files(), closing(output):
         run = Run(folder, output, args.overwrite, args.report and typed_path(args.report))
         with running_the_model():
             if args.ray:

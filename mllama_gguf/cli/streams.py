@@ -1,5 +1,6 @@
 """The standard streams, which behave alike on every system."""
 
+import codecs
 import errno
 import io
 import os
@@ -15,8 +16,9 @@ def prepare() -> None:
         if isinstance(stream, io.TextIOWrapper):
             errors = "backslashreplace" if stream.errors == "strict" else stream.errors
             stream.reconfigure(encoding="utf-8" if utf_8 else None, errors=errors)
-    if utf_8 and isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")  # PowerShell begins a pipe with a BOM.
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        encoding = "utf-8-sig" if utf_8 or codecs.lookup(sys.stdin.encoding).name == "utf-8" else None
+        sys.stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
 
 
 def show(text: str = "", end: str = "\n") -> None:

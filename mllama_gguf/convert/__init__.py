@@ -17,16 +17,17 @@ from mllama_gguf.convert.drafts import Draft
 from mllama_gguf.convert.encoding import encoded
 from mllama_gguf.convert.vocabulary import chat_template
 from mllama_gguf.errors import warn_once
-from mllama_gguf.loaders import FileOptions, SourceLike
+from mllama_gguf.loaders import FileOptions, SourceLike, one_snapshot
 from mllama_gguf.loaders.hf.adapter import Adapter, Update
 from mllama_gguf.loaders.projector import is_vision
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.writing import write_gguf
 from mllama_gguf.model.lora import check_scale, fitted
-from mllama_gguf.paths import typed_path
+from mllama_gguf.paths import naming, typed_path
 from mllama_gguf.quant.quantizing import FLOATS, WRITABLE
 
 
+@one_snapshot()
 def convert_checkpoint(
     source: SourceLike,
     out: str | os.PathLike[str],
@@ -62,6 +63,7 @@ def convert_checkpoint(
         raise IsADirectoryError(f"{out} names a folder. Name the GGUF file to write.")
     _check_vacant(path, overwrite)
 
+    staging.sweep(path.parent)
     with staging.staging(path.parent) as stage:
         adapter = None if lora is None else Adapter.read(lora, replace(files.hub, revision=None))
         if not isinstance(found := drafts.find(source, files, with_adapter=lora is not None), Folder):
@@ -80,11 +82,8 @@ def convert_checkpoint(
         updates = {} if adapter is None else _adopt(draft, adapter, lora_scale)
         types = _types(draft, stored, mix, vision_mix, updates)
         staging.check_room(path.parent, sum(replace(draft.tensors[name], qtype=types[name]).nbytes for name in types))
-        try:
+        with naming(path):
             _write(stage / "model", draft, types, updates, mix)
-        except OSError as error:
-            error.filename = error.filename or (error.errno and str(path))  # A failed write names no file.
-            raise
         _check_vacant(path, overwrite)
         staging.replace(stage / "model", path)
     return path

@@ -20,6 +20,7 @@ from mllama_gguf.pipeline import MAX_BATCH, MllamaPipeline
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.processor import Images, image_list
 from mllama_gguf.quant.layers import Kernels, check_kernels
+from mllama_gguf.staging import sweep
 
 MAX_LENGTH = 131_072  # Llama 3's context.
 _DEFAULT_LENGTH = 1024  # Less than the pipeline's, since the samples hold a whole cache.
@@ -119,6 +120,7 @@ def _sizes(batch_size: int, max_length: int | None, pictures: int) -> Sizes:
 def _check_empty(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"An export is a folder, and {folder} is a file.")
+    sweep(folder)
     if folder.exists() and (first := next(folder.iterdir(), None)):
         raise FileExistsError(f"{folder} already holds files, such as {first.name}. Name a new or empty folder.")
 

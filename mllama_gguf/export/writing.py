@@ -21,6 +21,7 @@ from mllama_gguf.export.programs import Decode, Encode, Prefill
 from mllama_gguf.export.samples import Recorder
 from mllama_gguf.export.targets.base import Target
 from mllama_gguf.loaders import Metadata
+from mllama_gguf.paths import naming
 from mllama_gguf.pipeline import MllamaPipeline
 from mllama_gguf.processing import Prompt
 from mllama_gguf.staging import check_room, staging
@@ -40,7 +41,7 @@ def write(
     out: Path, pipe: MllamaPipeline, prompts: Sequence[Prompt], sizes: Sizes, target: Target, head: manifest.Manifest
 ) -> None:
     """`head` has the manifest's first keys."""
-    with staging(out) as stage:
+    with staging(out) as stage, naming(out):
         state_bytes = 4 * sum(map(math.prod, sizes.state_shapes(pipe.model).values()))
         check_room(out, sum(weight.nbytes for weight in pipe.model.parameters()) + 2 * state_bytes)
         _fill(stage, pipe, prompts, sizes, target, head)

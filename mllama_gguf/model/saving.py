@@ -15,7 +15,7 @@ from mllama_gguf import staging
 from mllama_gguf.loaders import Checkpoint, StoredTensor, saved
 from mllama_gguf.loaders.sources.names import SAVED, is_saved_file
 from mllama_gguf.model.weights import stored_tensors
-from mllama_gguf.paths import typed_path
+from mllama_gguf.paths import naming, typed_path
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Origin:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        wanted = "general.architecture", "general.name", "general.license", "tokenizer.", f"{checkpoint.architecture}."
-        keys = checkpoint.metadata.starting_with(*wanted)
+        wanted = "general.architecture", "general.name", "general.license", "general.file_type", "tokenizer."
+        keys = checkpoint.metadata.starting_with(*wanted, f"{checkpoint.architecture}.")
         if checkpoint.architecture == "mllama":
             keys |= checkpoint.layout.row_keys()
         if checkpoint.vision:
@@ -97,21 +97,23 @@ def save(
     root = typed_path(directory)
     if root.exists() and not root.is_dir():
         raise NotADirectoryError(f"save_pretrained writes a folder, and {root} is a file.")
-    with staging.staging(root) as stage:
+    staging.sweep(root)
+    with staging.staging(root) as stage, naming(root):
         shards = saved.write(stage, origin.keys, tensors, options.shard_bytes)
         check(shards[0])
         moves = {shard: root / subfolder / shard.name for shard in shards}
-        for name, text in (texts or {}).items():
-            (stage / name).write_text(text, encoding="utf-8", newline="\n")
-            moves[stage / name] = root / name
         (root / subfolder).mkdir(exist_ok=True)
-        for source, target in moves.items():
-            staging.replace(source, target)
-    for path in (root / subfolder).iterdir():
-        if is_saved_file(path.name) and path not in moves.values():
-            staging.remove(path)
+        saved_files = (path for path in (root / subfolder).iterdir() if is_saved_file(path.name))
+        obsolete = [path for path in saved_files if path not in moves.values()]
+        written = [*moves.values(), *(root / name for name in texts or {})]
+        for name, text in (texts or {}).items():
+            # Left alone if it is the same, so that saving one file over another is one rename.
+            if not (root / name).is_file() or (root / name).read_bytes() != text.encode():
+                (stage / name).write_bytes(text.encode())
+                moves[stage / name] = root / name
+        staging.replace_together(moves, obsolete)
     if options.push_to_hub:
-        _push(root, [path.relative_to(root).as_posix() for path in moves.values()], subfolder, options)
+        _push(root, [path.relative_to(root).as_posix() for path in written], subfolder, options)
 
 
 def _push(root: Path, names: list[str], subfolder: str, options: SaveOptions) -> None:

@@ -17,9 +17,9 @@ def folder(tmp_path):
 def caption(folder, capsys):
     """Runs the command on `folder`, checks its exit status, and returns all that it printed."""
 
-    def run(*flags, status=0, source="demo", prompt=QUESTION):
+    def run(*flags, status=0, source="demo", prompt=QUESTION, pictures=folder):
         asked = ["--prompt", prompt] if prompt else []
-        got = main(["caption", *map(str, [source, folder, *asked, *flags])])
+        got = main(["caption", *map(str, [source, pictures, *asked, *flags])])
         printed = "".join(capsys.readouterr())
         assert got == status, printed
         return printed

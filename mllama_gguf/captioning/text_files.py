@@ -1,0 +1,88 @@
+"""Captions in a text file for each picture."""
+
+import errno
+import os
+from pathlib import Path, PurePosixPath
+
+from mllama_gguf.captioning.ledger import Ledger
+from mllama_gguf.captioning.outcome import Outcome
+from mllama_gguf.captioning.pictures import SUFFIXES, Found
+from mllama_gguf.staging import replacing, sweep
+
+_MOST_SHOWN = 1 << 16  # Bytes of a caption file that someone else wrote.
+
+
+def check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise OSError(f"Cannot write under {nearest}. Name another place with --out, --jsonl or --report.")
+
+
+class _Appeared(Exception):
+    """The caption's file was made during this run."""
+
+
+class TextFiles:
+    """Each is at the same place under `folder` as its picture is under `pictures`."""
+
+    def __init__(self, folder: Path, pictures: Path, extension: str, tags: str | None, *, overwrite: bool) -> None:
+        """`tags` is the extension of the files that the prompt reads, if it reads any."""
+        if extension.lower() in SUFFIXES:
+            raise ValueError(f"Captions cannot end in {extension}, as pictures do.")
+        if (folder, extension) == (pictures, tags):  # A second run would take captions for tags.
+            raise ValueError(
+                f"The {extension} files would be both the tags and the captions. Put the captions elsewhere with "
+                "--extension, --out or --jsonl."
+            )
+        check_writable(folder)
+        self._folder, self._extension, self._overwrite = folder, extension, overwrite
+        self._ledger = None if folder == pictures else Ledger(folder / ".captions.pictures", pictures, folder)
+        self._swept: set[Path] = set()
+
+    def _name(self, picture: str) -> str:
+        return str(PurePosixPath(picture).with_suffix(self._extension))
+
+    def _path(self, picture: str) -> Path:
+        return self._folder / self._name(picture)
+
+    def clash(self, picture: Found) -> str | None:
+        path, exists = self._path(picture.name), self.has(picture.name)
+        if picture.namesakes:
+            others = " and ".join(Path(name).name for name in picture.namesakes)
+            return f"It would share {path.name} with {others}. Rename one, or use --jsonl."
+        if exists and self._ledger and (why := self._ledger.clash(self._name(picture.name), picture.name)):
+            return f"{why} Name another folder with --out."
+        if (self._overwrite or not exists) and os.path.isdir(path.parent) and not os.access(path.parent, os.W_OK):  # noqa: PTH112
+            return f"Its caption cannot be written: {path.parent} is read-only."
+        return None
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self._path(name))
+
+    def write(self, outcome: Outcome) -> bool:
+        """False if another run or a person wrote the caption meanwhile."""
+        path = self._path(outcome.name)
+        if path.parent not in self._swept:
+            self._swept.add(path.parent)
+            sweep(path.parent)
+        try:
+            with replacing(path) as file:
+                file.write(outcome.text.encode(errors="replace") + b"\n")
+                if not self._overwrite and self.has(outcome.name):
+                    raise _Appeared
+                if self._ledger:
+                    self._ledger.add(self._name(outcome.name), outcome.name)
+        except _Appeared:
+            if path.name not in (each.name for each in path.parent.iterdir()):  # A.jpg's, where case is ignored.
+                raise FileExistsError(errno.EEXIST, "It is another picture's caption too", str(path)) from None
+            if why := self.clash(Found(outcome.name, [])):
+                raise FileExistsError(errno.EEXIST, why.rstrip("."), str(path)) from None
+            return False
+        return True
+
+    def read(self, name: str) -> str:
+        with self._path(name).open("rb") as file:
+            return file.read(_MOST_SHOWN).decode("utf-8-sig", "replace").rstrip("\n")
+
+    def close(self) -> None:
+        """Nothing is open."""
