@@ -23,10 +23,10 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class Ollama:
     def __init__(self, host: str, pid: int, threads: int) -> None:
-        self._host, self._pid, self._threads = host, pid, threads
+        self.host, self._pid, self._threads = host, pid, threads
 
     def request(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        with _DIRECT.open(f"http://{self._host}/api/{route}", body and json.dumps(body).encode()) as response:
+        with _DIRECT.open(f"http://{self.host}/api/{route}", body and json.dumps(body).encode()) as response:
             return json.load(response)
 
     def generate(self, prompt: str, new_tokens: int, picture: Image.Image | None = None) -> dict[str, float]:

@@ -8,10 +8,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
+from gguf import LlamaFileType
+
 from mllama_gguf.model.weights import described_tensors
 from mllama_gguf.pipeline import MllamaPipeline
 
 USUAL_NAME = "llama3.2-vision:latest"  # Apps look for it in the list before they ask anything.
+_FILE_TYPES = {str(kind.value): name for kind in LlamaFileType if (name := kind.name.partition("_")[2])}
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Card:
     size: int
     size_on_gpus: int
     parameters: int
-    commonest_type: str
+    quantization: str
     sees: bool
     max_length: int
     keys: dict[str, Any]  # The file's, less the vocabulary.
@@ -46,7 +49,7 @@ class Card:
             size=sum(weight.nbytes for weight in model.parameters()),
             size_on_gpus=sum(weight.nbytes for weight in model.parameters() if weight.is_cuda),
             parameters=types.total(),
-            commonest_type=types.most_common(1)[0][0],
+            quantization=_FILE_TYPES.get(str(keys.get("general.file_type")), types.most_common(1)[0][0]),
             sees=model.v is not None,
             max_length=pipe.config.max_length,
             keys=keys,

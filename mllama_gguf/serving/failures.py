@@ -9,7 +9,7 @@ import pydantic
 import torch
 from starlette.responses import Response
 
-from mllama_gguf.errors import LimitError
+from mllama_gguf.errors import GGUFError, InputError, LimitError
 
 log = logging.getLogger("mllama_gguf.serving")
 
@@ -35,9 +35,10 @@ class Failure(Exception):
                 return cls._of_validation(error)
             case LimitError():
                 return cls(413, str(error))
-            case ValueError():
+            case InputError() | GGUFError():  # The second is a picture for a model that takes none.
                 return cls(400, str(error))
             case MemoryError() | torch.OutOfMemoryError() | FloatingPointError():
+                log.error("A request failed.", exc_info=error)
                 return cls(500, str(error) or "The server ran out of memory.")
         log.error("A request failed.", exc_info=error)
         return cls(500, "The server failed. Its log has the cause.")
@@ -45,9 +46,12 @@ class Failure(Exception):
     @classmethod
     def _of_validation(cls, error: pydantic.ValidationError) -> Self:
         # A field of several types fails once for each, and the one that got furthest is the one that was meant.
-        fault = max(error.errors(), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+        fault = max(
+            error.errors(include_url=False, include_input=False),
+            key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")),
+        )
         place = ".".join(part for part in map(str, fault["loc"]) if not _TYPE_NAME.search(part))
-        return cls(400, f"{place or 'The body'}: {fault['msg']:.300}.", param=place or None)
+        return cls(400, f"{place or 'The body':.200}: {fault['msg']:.300}.", param=place[:200] or None)
 
     def body(self, path: str) -> dict[str, Any]:
         if not path.startswith("/v1/"):

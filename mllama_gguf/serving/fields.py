@@ -1,22 +1,45 @@
 """What the two protocols' bodies share: each field is honoured, harmless or refused."""
 
 import functools
+import itertools
+import re
+import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from mllama_gguf.serving.failures import Failure, log
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_ITEMS = 1 << 18  # In all of a body's arrays and objects. A `context` of Llama 3's full length has half as many.
+MAX_MESSAGES = 1 << 14
+MAX_ESCAPES = 1 << 23  # A whole body of base64 has 5 million, if its slashes and line ends are all escaped.
 
+T = TypeVar("T")
+
+List = Annotated[list[T], Field(fail_fast=True)]  # Without that, each bad item gets an error of its own.
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Stops = Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)]
+Stops = Stop | Annotated[List[Stop], Field(max_length=MAX_STOPS)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-100, le=100)]
 Factor = Annotated[float, Field(ge=0.001, le=1000)]
 
 _EMPTY: tuple[object, ...] = "", [], {}
+_STRING_OR_ITEM = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
+
+
+def check_items(body: bytes | bytearray) -> None:
+    """Before it is parsed, since an item of two bytes takes a hundred in memory."""
+    if body.count(b"\\") > MAX_ESCAPES:
+        message = f"The body's text has more than the limit of {MAX_ESCAPES:,} escapes."
+        raise Failure(413, message, code="context_length_exceeded")
+    if sum(map(body.count, b",[{")) <= MAX_ITEMS:
+        return
+    found = itertools.islice(_STRING_OR_ITEM.finditer(body), 4 * MAX_ITEMS)  # An item has at most two strings.
+    are_items = [bool(match.lastindex) for match in found]
+    if sum(are_items) > MAX_ITEMS or len(are_items) == 4 * MAX_ITEMS:
+        raise Failure(400, f"The body has more than the limit of {MAX_ITEMS:,} items. A picture goes in as base64.")
 
 
 class Fields(BaseModel):
@@ -32,14 +55,22 @@ class Fields(BaseModel):
     def _sort_out(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        given = cls.normalized(given)
         idle = cls.without_effect(given)
         given = {name: value for name, value in given.items() if value is not None and name not in idle}
         for name, value in given.items():
             if name in cls.refused and value not in (*_EMPTY, *cls.refused[name]):
-                message = f"{name} = {value!r:.80} is not supported, and ignoring it would change the answer."
+                message = (
+                    f"{name} = {reprlib.repr(value):.80} is not supported, and ignoring it would change the answer."
+                )
                 raise Failure(400, message, param=name, code="unsupported_parameter")
         if unknown := given.keys() - cls.model_fields.keys() - cls.harmless - cls.refused.keys():
             _note_unknown(f"{', '.join(sorted(unknown))!r:.200}")
+        return given
+
+    @classmethod
+    def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The fields as the protocol's own server would read them."""
         return given
 
     @classmethod
@@ -50,6 +81,7 @@ class Fields(BaseModel):
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
         """Whatever the content type, as in Ollama, whose examples use `curl -d`."""
+        check_items(body)
         return cls.model_validate_json(body)
 
 

@@ -16,6 +16,7 @@ from mllama_gguf.serving.failures import STOPPING, Failure, log
 MAX_BODY_BYTES = 128 << 20
 MAX_HELD_BYTES = 1 << 30  # Of all bodies together.
 BODY_SECONDS = 120
+SEND_SECONDS = 60  # For which a client may leave its reply unread.
 
 _OPEN_PATHS = "/", "/health"
 _QUEUED_PATHS = "/v1/chat/completions", "/api/chat", "/api/generate"
@@ -69,26 +70,27 @@ class Gate:
             raise Failure(429, f"The queue is full, with {self.requests} requests. Try again later.")
 
     async def _admit(self, request: Request, send: Send) -> None:
-        body, left, queued = bytearray(), threading.Event(), request.scope["path"] in _QUEUED_PATHS
-        request.state.body, request.state.left = body, left
+        left, queued = threading.Event(), request.scope["path"] in _QUEUED_PATHS
+        request.state.body, request.state.left, request.state.held = bytearray(), left, 0
         self.requests += queued
         try:
-            await self._read(request, body)
+            await self._read(request)
             await self._run(request, send)
         finally:
             left.set()
             self.requests -= queued
-            self._held -= len(body)
-            body.clear()  # A traceback may keep the request until the next collection.
+            self._held -= request.state.held
+            del request.state.body  # A traceback may keep the request until the next collection.
 
-    async def _read(self, request: Request, body: bytearray) -> None:
+    async def _read(self, request: Request) -> None:
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for chunk in request.stream():
-                    _check_size(len(body) + len(chunk))
+                    _check_size(request.state.held + len(chunk))
                     if self._held + len(chunk) > MAX_HELD_BYTES:
                         raise Failure(429, f"The queue is full, with {MAX_HELD_BYTES >> 20} MiB. Try again later.")
-                    body += chunk
+                    request.state.body += chunk
+                    request.state.held += len(chunk)
                     self._held += len(chunk)
         except TimeoutError:
             raise Failure(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
@@ -100,7 +102,11 @@ class Gate:
         async def sending(message: Message) -> None:
             nonlocal complete
             complete = message["type"] == "http.response.body" and not message.get("more_body")
-            await send(message)
+            try:
+                async with asyncio.timeout(SEND_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
 
         handling = asyncio.ensure_future(self._app(request.scope, asyncio.Future, sending))
         leaving = asyncio.ensure_future(request.receive())

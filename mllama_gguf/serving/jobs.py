@@ -1,9 +1,12 @@
 """From what a client asks, in neither protocol's terms, to a batch that is ready for the model."""
 
+import json
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import torch
 
 from mllama_gguf.errors import LimitError
 from mllama_gguf.generation.batch import Batch
@@ -11,11 +14,13 @@ from mllama_gguf.generation.sampling import seeded
 from mllama_gguf.pipeline import MllamaPipeline
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.prompt import image_spans
+from mllama_gguf.processing.tiling import TiledImage
 from mllama_gguf.serving.failures import Failure
 from mllama_gguf.serving.penalties import Penalties
 from mllama_gguf.serving.pictures import Access
 
 _LONGEST_TOKEN = 128  # Characters, in Llama 3's vocabulary.
+_STAND_IN = TiledImage(torch.empty(0, device="cpu"), 0)
 
 
 class Picture(NamedTuple):
@@ -36,18 +41,23 @@ class Question:
     earlier: Sequence[int] = ()  # Tokens to put before the prompt.
     begun: str = ""  # The start of the answer.
 
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Picture)]
+
 
 @dataclass(frozen=True)
 class Preparer:
     pipe: MllamaPipeline
     max_images: int
     access: Access = field(default_factory=Access)
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # Keywords, `seed` and `system`, from the flags.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # The pipeline's keywords and `seed`, from the flags.
 
     def default(self, name: str, otherwise: Any) -> Any:
         return self.defaults.get(name, self.pipe.config.defaults.get(name, otherwise))
 
     def batch(self, question: Question) -> Batch:
+        """With stand-ins for the pictures, so that what is wrong with the text is found before any is decoded."""
         start = time.perf_counter()
         prompt = self._prompt(question)
         try:
@@ -59,31 +69,33 @@ class Preparer:
         # In both protocols an answer may fill the context.
         keywords = {**self.defaults, "max_new_tokens": self.default("max_new_tokens", self.pipe.config.max_length)}
         keywords |= question.keywords
-        keywords.pop("system", None)
+        for name in "system", "chat_template_kwargs":
+            keywords.pop(name, None)
         if (seed := keywords.pop("seed", None)) is not None:
             keywords["generator"] = seeded(seed)
         batch = self.pipe._batch_of([prompt], start, **keywords)
         batch.requests[0].biases += question.penalties.biases(prompt.ids)
         return batch
 
-    def _prompt(self, question: Question) -> Prompt:
-        processor, room = self.pipe.processor, self.pipe.config.max_length
-        parts = [part for message in question.messages for part in message.parts]
-        pictures = [part for part in parts if isinstance(part, Picture)]
-        text = [question.begun, *(part for part in parts if isinstance(part, str))]
-        # What cannot fit is refused before the tokenizer spends minutes on it.
-        if sum(map(len, text)) > room * _LONGEST_TOKEN or len(question.messages) + len(question.earlier) > room:
+    def check_length(self, characters: int, tokens: int = 0) -> None:
+        """What cannot fit is refused before the tokenizer spends minutes on it."""
+        if characters > (room := self.pipe.config.max_length) * _LONGEST_TOKEN or tokens > room:
             raise self._too_long(f"more than {room} tokens")
-        if len(pictures) > self.max_images:
-            raise LimitError(f"The request has {len(pictures)} images, and the limit is {self.max_images}.")
-        if pictures:
-            processor._vision()  # Its error comes before any download.
-        images = [processor._tiled(self.access.open(picture.source)) for picture in pictures]
+
+    def _prompt(self, question: Question) -> Prompt:
+        processor, name = self.pipe.processor, "chat_template_kwargs"
+        variables = {**self.defaults.get(name, {}), **question.keywords.get(name, {})}
+        text = [question.begun, *(part for _, parts in question.messages for part in parts if isinstance(part, str))]
+        characters = sum(map(len, text)) + len(json.dumps(variables))
+        self.check_length(characters, len(question.messages) + len(question.earlier))
+        if (count := len(question.pictures)) > self.max_images:
+            raise LimitError(f"The request has {count} images, and the limit is {self.max_images}.")
+        images: list[Any] = [_STAND_IN] * count
 
         if question.raw:
             return processor._from_raw("".join(text), images)
         messages = [{"role": role, "content": list(map(_part, own))} for role, own in question.messages]
-        prompt = processor._from_messages(messages, images, None, self.default("system", None))
+        prompt = processor._from_messages(messages, images, None, self.default("system", None), variables)
         tokenizer, ids = processor._tokenizer, prompt.ids
         if question.earlier:
             self._check_tokens(question.earlier, "context")

@@ -39,7 +39,7 @@ def _details(card: Card) -> dict[str, Any]:
         "family": family,
         "families": [family],
         "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M",
-        "quantization_level": card.commonest_type,
+        "quantization_level": card.quantization,
     }
 
 
@@ -116,7 +116,7 @@ def routes(engine: Engine, card: Card) -> APIRouter:
         if (question := asked.question(engine.preparer)) is None:
             unloads = re.fullmatch(r"0(\.0)?[a-z]*", str(asked.keep_alive))
             return JSONResponse(reply("", done=True) | {"done_reason": "unload" if unloads else "load"})
-        batch = await engine.prepare(question)
+        batch = await engine.prepare(question, request.state.left)
         pieces = engine.pieces(batch, request.state.left)
 
         def last(text: str) -> dict[str, Any]:

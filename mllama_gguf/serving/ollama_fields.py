@@ -1,21 +1,59 @@
 """The bodies of Ollama's requests."""
 
+import functools
+import itertools
+import json
+import math
 import re
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self
 
 from pydantic import BeforeValidator, Field
 
 from mllama_gguf.processing.tokenizer import IMAGE
-from mllama_gguf.serving.failures import Failure
-from mllama_gguf.serving.fields import Factor, Fields, Sampling
+from mllama_gguf.serving.failures import Failure, log
+from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Sampling, check_items
 from mllama_gguf.serving.jobs import Picture, Preparer, Question, Said
 from mllama_gguf.serving.penalties import Penalties
 
 _RAW_IMAGE = re.compile(rf"\[img-(\d+)\](?:{re.escape(IMAGE)})?")
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+_WHOLE_NUMBERS = "top_k", "seed", "num_predict", "repeat_last_n"
+_DROPPED_SAMPLERS = {"mirostat": (0,), "tfs_z": (0, 1), "typical_p": (0, 1)}  # With the values that ask nothing.
 
 
-class Options(Sampling):
+class GoFields(Fields):
+    """Read as Go reads JSON: names in any case, and what is not Unicode as U+FFFD."""
+
+    @classmethod
+    def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
+        def mended(value: object) -> object:
+            return _HALF_A_PAIR.sub("\ufffd", value) if isinstance(value, str) and not value.isascii() else value
+
+        return {
+            name.lower(): list(map(mended, value)) if isinstance(value, list) else mended(value)
+            for name, value in given.items()
+        }
+
+    @classmethod
+    def parse(cls, body: bytes | bytearray) -> Self:
+        def refuse(constant: str) -> NoReturn:
+            raise ValueError(f"{constant} is no number")
+
+        check_items(body)
+        try:  # pydantic's own parser refuses half a surrogate pair.
+            given = json.loads(body.decode(errors="replace"), parse_constant=refuse)
+        except (ValueError, RecursionError) as error:
+            raise Failure(400, f"The body is not valid JSON: {error}.") from None
+        return cls.model_validate(given)
+
+
+@functools.cache
+def _note_dropped(name: str) -> None:
+    log.warning("A client set %s, which is ignored, as it is by Ollama.", name)
+
+
+class Options(GoFields, Sampling):
     num_predict: int | None = None
     repeat_penalty: Factor | Literal[0] | None = None  # Clients in Go write 0 for a value that is not set.
     repeat_last_n: int = 64
@@ -25,10 +63,23 @@ class Options(Sampling):
         | {"numa", "low_vram", "f16_kv", "logits_all", "vocab_only", "embedding_only", "use_mmap", "use_mlock"}
         | {"mirostat_eta", "mirostat_tau", "penalize_newline"}
     )
-    refused: ClassVar = {"mirostat": (0,), "tfs_z": (0, 1), "typical_p": (0, 1)}
+
+    @classmethod
+    def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = super().normalized(given)
+        for name, idle in _DROPPED_SAMPLERS.items():
+            if given.pop(name, None) not in (None, *idle):
+                _note_dropped(name)
+        for name in "top_p", "min_p":
+            if isinstance(value := given.get(name), int | float):
+                given[name] = min(max(value, 0), 1)
+        for name in _WHOLE_NUMBERS:
+            if isinstance(value := given.get(name), float) and math.isfinite(value):
+                given[name] = int(value)
+        return given
 
 
-class Asked(Fields):
+class Asked(GoFields):
     model: str = ""
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
@@ -51,7 +102,7 @@ class Asked(Fields):
             keywords["seed"] = None
         if options.num_predict:
             keywords["max_new_tokens"] = options.num_predict if options.num_predict > 0 else most
-        if self.format:
+        if self.format != "":
             keywords["json_schema"] = {"type": "object"} if self.format == "json" else self.format
         keywords["repetition_penalty"] = 1.0  # Ollama's has a window.
         penalties = Penalties(
@@ -63,45 +114,78 @@ class Asked(Fields):
         return Question(messages, keywords, penalties, **more)
 
 
-class Message(Fields):
-    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda role: str(role).lower())]
+class Message(GoFields):
+    role: Annotated[
+        Literal["system", "user", "assistant", "tool"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
+    ]
     content: str = ""
-    images: list[str] = Field(default_factory=list)
+    images: List[str] = Field(default_factory=list)
 
     harmless = frozenset({"thinking", "tool_name", "tool_call_id"})
     refused: ClassVar = {"tool_calls": ()}
 
 
 class Chat(Asked):
-    messages: list[Message] = Field(default_factory=list)
+    messages: List[Message] = Field(default_factory=list, max_length=MAX_MESSAGES)
 
     def question(self, preparer: Preparer) -> Question | None:
         if not self.messages:
             return None
-        said = [Said(message.role, [*map(Picture, message.images), message.content]) for message in self.messages]
-        if len(said) > 1 and (last := self.messages[-1]).role == "assistant" and not last.images:
-            if self.format and last.content:
+        said = _merged([Said(message.role, _placed(message.images, message.content)) for message in self.messages])
+        role, parts = said[-1]
+        if len(said) > 1 and role == "assistant" and not any(isinstance(part, Picture) for part in parts):
+            begun = "".join(map(str, parts))
+            if self.format != "" and begun:
                 raise Failure(400, "An answer in a format cannot continue the assistant's last message.")
-            return self._question(preparer, said[:-1], begun=last.content)  # Ollama continues such a message.
+            return self._question(preparer, said[:-1], begun=begun)  # Ollama continues such a message.
         return self._question(preparer, said)
+
+
+def _placed(images: list[str], text: str) -> list[str | Picture]:
+    """Each image takes the place of the next [img], and those that find none go first."""
+    first, *pieces = text.split("[img]", len(images))
+    parts: list[str | Picture] = [*map(Picture, images[len(pieces) :]), first]
+    for image, piece in zip(images, pieces, strict=False):
+        parts += [Picture(image), piece]
+    return parts
+
+
+def _merged(messages: list[Said]) -> list[Said]:
+    """Neighbours of one role become one message, unless they are tools' results."""
+    merged: list[tuple[str, list[str | Picture]]] = []
+    for role, parts in messages:
+        if merged and merged[-1][0] == role != "tool":
+            merged[-1][1].extend(["\n\n", *parts])
+        else:
+            merged.append((role, list(parts)))
+    return [Said(role, _joined(parts)) for role, parts in merged]
+
+
+def _joined(parts: list[str | Picture]) -> list[str | Picture]:
+    runs = itertools.groupby(parts, lambda part: isinstance(part, str))
+    return [part for is_text, run in runs for part in (["".join(map(str, run))] if is_text else run)]
 
 
 class Generate(Asked):
     prompt: str = ""
-    images: list[str] = Field(default_factory=list)
+    images: List[str] = Field(default_factory=list)
     system: str = ""
-    context: list[int] = Field(default_factory=list)
+    context: List[int] = Field(default_factory=list)
     raw: bool = False
 
     def question(self, preparer: Preparer) -> Question | None:
         if not (self.prompt or self.images):
             return None
-        pictures = list(map(Picture, self.images))
         if not self.raw:
-            said = [Said("system", [self.system])] * bool(self.system) + [Said("user", [*pictures, self.prompt])]
+            said = [Said("system", [self.system])] * bool(self.system) + [
+                Said("user", _placed(self.images, self.prompt))
+            ]
             return self._question(preparer, said, earlier=self.context)
         if self.system or self.context:
             raise Failure(400, "A raw prompt takes no system message or context.")
+        preparer.check_length(len(self.prompt))
+        pictures = list(map(Picture, self.images))
         prompt, marks = _RAW_IMAGE.sub(IMAGE, self.prompt), _RAW_IMAGE.findall(self.prompt)
         if marks != list(map(str, range(len(marks)))) or prompt.count(IMAGE) != len(pictures):
             raise Failure(
@@ -110,7 +194,7 @@ class Generate(Asked):
         return self._question(preparer, [Said("user", [*pictures, prompt])], raw=True)
 
 
-class Pull(Fields):
+class Pull(GoFields):
     stream: bool = True
 
     harmless = frozenset({"model", "name", "insecure", "username", "password"})

@@ -14,7 +14,7 @@ from mllama_gguf.generation.results import Stats
 from mllama_gguf.serving.card import Card
 from mllama_gguf.serving.engine import Engine
 from mllama_gguf.serving.failures import Failure
-from mllama_gguf.serving.fields import Factor, Fields, Penalty, Sampling
+from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Penalty, Sampling
 from mllama_gguf.serving.jobs import Picture, Question, Said
 from mllama_gguf.serving.penalties import Penalties
 
@@ -22,6 +22,11 @@ from mllama_gguf.serving.penalties import Penalties
 class Text(BaseModel):
     type: Literal["text"]
     text: str
+
+
+class Refusal(BaseModel):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
 
 
 class Url(BaseModel):
@@ -35,23 +40,25 @@ class Image(BaseModel):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[Text | Image, Field(discriminator="type")]] = ""
+    content: str | List[Annotated[Text | Refusal | Image, Field(discriminator="type")]] = ""
+    refusal: str = ""  # What the assistant said in place of an answer.
 
-    harmless = frozenset({"name", "tool_call_id", "refusal", "annotations", "parsed", "reasoning", "reasoning_content"})
+    harmless = frozenset({"name", "tool_call_id", "annotations", "parsed", "reasoning", "reasoning_content"})
     refused: ClassVar = dict.fromkeys(["tool_calls", "function_call", "audio", "images"], ())
 
     def said(self) -> Said:
-        return Said(self.role, [self.content] if isinstance(self.content, str) else list(map(_part, self.content)))
+        content = self.content or self.refusal
+        return Said(self.role, [content] if isinstance(content, str) else list(map(_part, content)))
 
 
-def _part(part: Text | Image) -> str | Picture:
-    if isinstance(part, Text):
+def _part(part: Text | Refusal | Image) -> str | Picture:
+    if not isinstance(part, Image):
         return part.text
     return Picture(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
 
 
 class NamedSchema(BaseModel):
-    body: dict[str, Any] = Field(alias="schema")
+    body: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class ResponseFormat(BaseModel):
@@ -61,7 +68,7 @@ class ResponseFormat(BaseModel):
 
     def wanted(self) -> Mapping[str, Any] | None:
         schema = self.json_schema.body if self.json_schema else self.inline
-        if self.type == "json_schema" and schema is None:
+        if self.type == "json_schema" and schema is None and not self.json_schema:
             raise Failure(400, "response_format lacks its json_schema.", param="response_format.json_schema")
         return None if self.type == "text" else {"type": "object"} if schema is None else schema
 
@@ -72,7 +79,7 @@ class StreamOptions(BaseModel):
 
 class Completion(Sampling):
     model: str = ""
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -83,6 +90,7 @@ class Completion(Sampling):
     repeat_penalty: Factor | None = None  # llama.cpp's name for it.
     logit_bias: dict[int, Penalty] = Field(default_factory=dict)
     response_format: ResponseFormat = ResponseFormat(type="text")
+    chat_template_kwargs: dict[str, Any] | None = None  # As in vLLM.
 
     harmless = frozenset(
         {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"}
@@ -113,6 +121,7 @@ class Completion(Sampling):
             "max_new_tokens": limit,
             "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
             "json_schema": self.response_format.wanted(),
+            "chat_template_kwargs": self.chat_template_kwargs,
         }
         return Question(
             [message.said() for message in self.messages],
@@ -144,7 +153,7 @@ def routes(engine: Engine, card: Card) -> APIRouter:
     @router.post("/chat/completions")
     async def complete(request: Request) -> Response:
         asked = await engine.parse(Completion.parse, request.state.body)
-        batch = await engine.prepare(asked.question(card.max_length))
+        batch = await engine.prepare(asked.question(card.max_length), request.state.left)
         pieces, streams_usage = engine.pieces(batch, request.state.left), asked.stream_options.include_usage
         head = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",

@@ -1,18 +1,61 @@
 """Opens the pictures that a client names. Its strings never reach the pipeline, which would open any path or URL."""
 
 import base64
-from collections.abc import Sequence
+import io
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from PIL import Image
-
-from mllama_gguf.processing.pictures import open_picture
+from mllama_gguf.errors import LimitError
+from mllama_gguf.model import VisionConfig
+from mllama_gguf.processing.decoding import decode, identify, reading
+from mllama_gguf.processing.downloading import download
+from mllama_gguf.processing.pictures import MAX_DOWNLOAD_BYTES
+from mllama_gguf.processing.showing import Shown
+from mllama_gguf.processing.tiling import TiledImage, tile_picture
 from mllama_gguf.serving.failures import Failure
 
+DOWNLOAD_SECONDS = 60
+# These formats' decoders hold several copies of the pixels. At these limits each takes about as much as any other.
+MAX_PIXELS = dict.fromkeys(["WEBP", "AVIF", "JPEG2000", "JXL"], 1 << 26) | {
+    "HEIF": 1 << 27,
+    "progressive JPEG": 1 << 27,
+}
+
 _URL_SAFE = str.maketrans("-_", "+/", "\r\n \t")
+
+
+class Encoded:
+    """A picture whose header has been read and checked, and whose pixels have not."""
+
+    def __init__(self, source: bytes | Path, name: str) -> None:
+        self._source, self._name = source, name
+        with self._open() as file:
+            header = identify(file, name)
+        self.pixels = header.width * header.height
+        kind = "progressive JPEG" if header.info.get("progressive") else str(header.format)
+        if self.pixels > MAX_PIXELS.get(kind, self.pixels):
+            raise LimitError(f"{name} has {self.pixels:,} pixels, and the limit in {kind} is {MAX_PIXELS[kind]:,}.")
+
+    def _open(self) -> BinaryIO:
+        try:
+            return io.BytesIO(self._source) if isinstance(self._source, bytes) else self._source.open("rb")
+        except OSError as error:
+            raise Failure(400, f"{error!s:.400}") from None
+
+    def tiled(self, config: VisionConfig, check: Callable[[], None]) -> TiledImage:
+        """`check` is called now and then, and may raise to end the work."""
+        with self._open() as file:
+            stored = decode(file, self._name)
+        with reading(self._name):
+            return tile_picture(Shown(stored, check), config)
+
+
+def is_url(source: str) -> bool:
+    return source[:8].lower().startswith(("http://", "https://"))
 
 
 @dataclass(frozen=True)
@@ -22,43 +65,41 @@ class Access:
     urls: bool = False
     folders: Sequence[Path] = ()  # Resolved.
 
-    def open(self, source: str) -> Image.Image:
+    def open(self, source: str, check: Callable[[], None]) -> Encoded:
         """`source` is base64, or a data, http(s) or file URL."""
-        scheme = source[:8].lower()
-        if scheme.startswith(("http://", "https://")):
-            if not self.urls:
-                raise Failure(400, "This server fetches no URL without --allow-urls. Send the picture in base64.")
-            return _opened(source)
-        if scheme.startswith("file:"):
-            return _opened(self._allowed(source))
-        return _from_base64(source.partition(",")[2] if scheme.startswith("data:") else source)
+        scheme = source[:5].lower()
+        if is_url(source):
+            return Encoded(self._downloaded(source, check), f"{source:.200}")
+        if scheme == "file:":
+            return Encoded(path := self._allowed(source), str(path))
+        return Encoded(_from_base64(source.partition(",")[2] if scheme == "data:" else source), "The image data")
+
+    def _downloaded(self, url: str, check: Callable[[], None]) -> bytes:
+        if not self.urls:
+            raise Failure(400, "This server fetches no URL without --allow-urls. Send the picture in base64.")
+        try:
+            return download(url, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS, check)
+        except OSError as error:
+            raise Failure(400, f"{error!s:.400}") from None
 
     def _allowed(self, url: str) -> Path:
         if not self.folders:
             raise Failure(400, "This server reads no file without --allow-files. Send the picture in base64.")
         try:
-            named = Path(url2pathname(urlsplit(url).path))
+            named = Path(url2pathname(urlsplit(url[:65536]).path))
             # Merely resolving a path on another machine makes Windows log in to it.
             near = not named.drive.startswith("\\\\") or any(map(named.is_relative_to, self.folders))
             if near and any(map((path := named.resolve()).is_relative_to, self.folders)) and path.is_file():
                 return path
-        except (OSError, RuntimeError):  # Such as a name too long, or a loop of links.
+        except (OSError, RuntimeError, ValueError):  # Such as a name too long, a loop of links, or a null.
             pass
         raise Failure(400, f"{url:.200} is not a file in a folder that this server may read.")
 
 
-def _opened(source: str | Path) -> Image.Image:
-    try:
-        return open_picture(source)
-    except OSError as error:
-        raise Failure(400, f"{error!s:.400}") from None
-
-
-def _from_base64(text: str) -> Image.Image:
+def _from_base64(text: str) -> bytes:
     """In either alphabet, padded or not, on any number of lines."""
-    text = text.translate(_URL_SAFE)
     try:
-        data = base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        text = text.translate(_URL_SAFE) if text.isascii() else "?"
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except ValueError:
         raise Failure(400, "A picture must be in base64 or a data URL, and this one is not.") from None
-    return open_picture(data)

@@ -114,7 +114,7 @@ def test_sizes(knowing, monkeypatch):
         b"[" * 5000,
         b'{"messages": 3}',
         b'{"options": {"seed": NaN}}',
-        b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
+        b'{"messages": [{"role": "\\ud800", "content": ""}]}',
     ],
     ids=lambda body: repr(body[:24]),
 )

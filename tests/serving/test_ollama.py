@@ -1,6 +1,8 @@
 """The real `ollama` client."""
 
+import base64
 import json
+from unittest import mock
 
 import jsonschema
 import ollama
@@ -8,6 +10,8 @@ import pytest
 import torch
 import transformers
 
+from mllama_gguf.serving.failures import log
+from mllama_gguf.serving.ollama_fields import _note_dropped
 from mllama_gguf.serving.penalties import Penalties
 from support import llama
 from support.scenes import QUESTION, scene
@@ -113,8 +117,6 @@ def test_a_text_only_model(start, tmp_path):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ({"options": {"mirostat": 2}}, "mirostat = 2 is not supported"),
-        ({"options": {"typical_p": 0.7}}, "typical_p"),
         ({"options": {"temperature": -1}}, "options.temperature"),
         ({"think": True}, "think"),
         ({"suffix": "end"}, "suffix"),
@@ -129,3 +131,56 @@ def test_refusals(babbling, more, message):
     with pytest.raises(ollama.ResponseError, match=message) as caught:
         babbling.ollama.generate("m", "Hi", **more)
     assert caught.value.status_code == 400
+
+
+def said(server, **body):
+    reply = server.http.post("/api/chat", content=json.dumps({"stream": False, "options": GREEDY} | body))
+    assert reply.status_code == 200, reply.text
+    return reply.json()["message"]["content"], reply.json()["prompt_eval_count"]
+
+
+def user(content, **more):
+    return {"role": "user", "content": content, **more}
+
+
+def test_names_in_any_case(knowing):
+    asked = {"Model": "m", "STREAM": False, "Options": {"temperature": 0}}
+    images = [base64.b64encode(scene("red circle")).decode()]
+    reply = knowing.http.post("/api/generate", json=asked | {"Prompt": QUESTION, "Images": images})
+    assert reply.json()["response"] == "A red circle."
+    messages = [{"Role": "User", "Content": QUESTION, "IMAGES": images}]
+    assert (
+        knowing.http.post("/api/chat", json=asked | {"Messages": messages}).json()["message"]["content"]
+        == "A red circle."
+    )
+
+
+def test_what_ollama_lets_pass(babbling):
+    assert said(babbling, messages=[user("a\ud83d😀")]) == said(babbling, messages=[user("a\ufffd😀")])
+    assert said(babbling, messages=[user("a"), user("b")]) == said(babbling, messages=[user("a\n\nb")])
+    assert said(babbling, messages=HI, format={}) == said(babbling, messages=HI, format={"anyOf": [{}]})
+    assert said(babbling, messages=HI, format={}) != said(babbling, messages=HI)
+
+    def sampled(**options):
+        return said(babbling, messages=HI, options={"seed": 3, "temperature": 2, "num_predict": 12} | options)
+
+    assert sampled(top_p=7, min_p=-1) == sampled(top_p=1) != sampled(top_p=-1) == sampled(temperature=0)
+    assert sampled(top_k=2.9, seed=3.5, num_predict=12.5) == sampled(top_k=2) != sampled(top_k=40)
+    _note_dropped.cache_clear()
+    with mock.patch.object(log, "warning") as warning:
+        for _ in range(2):
+            assert sampled(mirostat=2, tfs_z=0.5, typical_p=0.7) == sampled()
+    assert [call.args[1] for call in warning.call_args_list] == ["mirostat", "tfs_z", "typical_p"]
+
+
+def test_an_image_takes_the_place_of_its_mark(babbling, load):
+    first, second = scene("red circle"), scene("blue square")
+    parts = [{"type": "image", "image": second}, {"type": "text", "text": "So"}, {"type": "image", "image": first}]
+    want = load()(messages=[user([*parts, {"type": "text", "text": "Hi"}])], temperature=0, max_new_tokens=12)
+    reply = babbling.ollama.chat("m", [user("So[img]Hi", images=[first, second])], options=GREEDY)
+    assert (reply.message.content, reply.prompt_eval_count) == (want.texts[0], want.stats.prompt_tokens)
+    assert babbling.ollama.generate("m", "So[img]Hi", images=[first, second], options=GREEDY).response == want.texts[0]
+
+
+def test_the_quantization_is_named_as_in_the_file(knowing, babbling):
+    assert [server.ollama.show("m").details.quantization_level for server in (knowing, babbling)] == ["Q4_K_M", "F16"]

@@ -130,3 +130,23 @@ def test_refusals(babbling, body, param):
 def test_an_unknown_route(babbling):
     with pytest.raises(openai.NotFoundError, match="no POST /v1/embeddings"):
         babbling.openai.embeddings.create(model="m", input="Hi")
+
+
+def test_a_refusal_is_what_the_assistant_said(babbling):
+    def after(**answer):
+        return text(babbling, messages=[*HI, {"role": "assistant", **answer}, *HI])
+
+    want = after(content="No.")
+    assert after(content=[{"type": "refusal", "refusal": "No."}]) == after(content=None, refusal="No.") == want
+
+
+def test_a_json_schema_may_have_only_a_name(babbling):
+    named = {"type": "json_schema", "json_schema": {"name": "anything"}}
+    assert text(babbling, response_format=named) == text(babbling, response_format={"type": "json_object"})
+
+
+@pytest.mark.parametrize("length", [300, 10**6])
+def test_a_prompt_that_is_too_long_has_openais_code(babbling, length):
+    with pytest.raises(openai.APIStatusError) as caught:
+        ask(babbling, [{"role": "user", "content": "x " * length}])
+    assert (caught.value.status_code, caught.value.code) == (413, "context_length_exceeded")
