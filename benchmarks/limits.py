@@ -43,8 +43,9 @@ def chain(count: int) -> dict:
     return {"format": {"$ref": "#/$defs/d0", "$defs": links | {f"d{count}": {}}}}
 
 
-def properties(count: int) -> dict:
-    return {"format": {"type": "object", "properties": dict.fromkeys(map(str, range(count)), True)}}
+def properties(count: int, objects: int = 1) -> dict:
+    each = {"type": "object", "properties": dict.fromkeys(map(str, range(count)), True)}
+    return {"format": {"type": "array", "prefixItems": [each] * objects, "minItems": objects}}
 
 
 def messages(count: int) -> dict:
@@ -62,7 +63,7 @@ WITHIN = {
     "a PNG of a million rows": images(1, "1", "PNG", (256, 1 << 20)),
     "a BMP that fills the body": images(1, "RGB", "BMP", (5600, 5600)),
     "a schema of 990 levels": partial(chain, 330),
-    "a schema of 10,000 properties": partial(properties, 10_000),
+    "a schema of 10,000 properties": partial(properties, 1999, 5),
     "a prompt of 8,000 tokens": lambda: {"prompt": "x" * 8000},
     "999 messages": partial(messages, 999),
 }

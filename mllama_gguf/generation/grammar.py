@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mllama_gguf.errors import InputError
-from mllama_gguf.generation.schemas import Schema, prepared
+from mllama_gguf.generation.schemas import MAX_WIDTH, Schema, prepared
 from mllama_gguf.generation.space import upload
 from mllama_gguf.processing.tokenizer import Tokenizer
 
@@ -33,7 +33,9 @@ class JsonGuide:
     def __init__(self, schema: Schema, tokenizer: Tokenizer) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        grammar, vocabulary, limits = _grammar(schema), _vocabulary(tokenizer), LLParserLimits(verbose_errors=False)
+        grammar, vocabulary = _grammar(schema), _vocabulary(tokenizer)
+        # Each optional property that may come next takes four of the parser's items.
+        limits = LLParserLimits(max_items_in_row=5 * MAX_WIDTH, step_max_items=100 * MAX_WIDTH, verbose_errors=False)
         self._matcher = _on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
         self._followed = 0
         self._check()

@@ -16,6 +16,7 @@ MAX_SCHEMA_BYTES = 1 << 20
 MAX_NESTING = 120  # Of the JSON as it is written. llguidance's parser stops at 128.
 MAX_DEPTH = 1000  # With each reference followed.
 MAX_PROPERTIES = 10_000  # In all objects together. llguidance has 65,000 symbols, and each takes a few.
+MAX_WIDTH = 2000  # The properties of one object. Compiling takes time by their square.
 
 _DEFINITIONS = "$defs", "definitions"
 _JOINING, _OPENING = {"$ref", "anyOf", "oneOf"}, {"additionalProperties", "patternProperties", "minProperties"}
@@ -28,8 +29,11 @@ def prepared(schema: Schema) -> str:
     parsed = _parsed(schema)
     if _depth(parsed) > MAX_DEPTH:
         raise InputError(f"The JSON schema is deeper than the limit of {MAX_DEPTH} levels, with each $ref followed.")
-    if sum(max(_count(each, "properties"), _count(each, "required")) for each, _ in _nested(parsed)) > MAX_PROPERTIES:
-        raise InputError(f"The JSON schema has more than the limit of {MAX_PROPERTIES:,} properties.")
+    widths = [max(_count(each, "properties"), _count(each, "required")) for each, _ in _nested(parsed)]
+    if sum(widths) > MAX_PROPERTIES or max(widths) > MAX_WIDTH:
+        raise InputError(
+            f"The JSON schema has more than the limit of {MAX_PROPERTIES:,} properties, or {MAX_WIDTH:,} in one object."
+        )
     parts = list(_parts(parsed))
     _close(parts)
     for part in parts:

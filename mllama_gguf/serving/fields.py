@@ -34,12 +34,14 @@ def check_items(body: bytes | bytearray) -> None:
     if body.count(b"\\") > MAX_ESCAPES:
         message = f"The body's text has more than the limit of {MAX_ESCAPES:,} escapes."
         raise Failure(413, message, code="context_length_exceeded")
-    if sum(map(body.count, b",[{")) <= MAX_ITEMS:
-        return
+    if (marks := sum(map(body.count, b",[{"))) > MAX_ITEMS and (marks > MAX_ESCAPES or _has_too_many_items(body)):
+        raise Failure(400, f"The body has more than the limit of {MAX_ITEMS:,} items. A picture goes in as base64.")
+
+
+def _has_too_many_items(body: bytes | bytearray) -> bool:
     found = itertools.islice(_STRING_OR_ITEM.finditer(body), 4 * MAX_ITEMS)  # An item has at most two strings.
     are_items = [bool(match.lastindex) for match in found]
-    if sum(are_items) > MAX_ITEMS or len(are_items) == 4 * MAX_ITEMS:
-        raise Failure(400, f"The body has more than the limit of {MAX_ITEMS:,} items. A picture goes in as base64.")
+    return sum(are_items) > MAX_ITEMS or len(are_items) == 4 * MAX_ITEMS
 
 
 class Fields(BaseModel):

@@ -5,6 +5,7 @@ import re
 import secrets
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
@@ -50,6 +51,7 @@ class Gate:
             status = "left"
         except (Exception, asyncio.CancelledError) as error:
             failure = Failure.of(error) if isinstance(error, Exception) else Failure(503, STOPPING)
+            traceback.clear_frames(error.__traceback__)  # They hold the whole request, in a cycle.
             if status is None:
                 await failure.response(path)(scope, receive, noting)
         if path not in _OPEN_PATHS:

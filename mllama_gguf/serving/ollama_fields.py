@@ -6,13 +6,13 @@ import json
 import math
 import re
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError
 
 from mllama_gguf.processing.tokenizer import IMAGE
 from mllama_gguf.serving.failures import Failure, log
-from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Sampling, check_items
+from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Sampling
 from mllama_gguf.serving.jobs import Picture, Preparer, Question, Said
 from mllama_gguf.serving.penalties import Penalties
 
@@ -27,25 +27,21 @@ class GoFields(Fields):
 
     @classmethod
     def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
-        def mended(value: object) -> object:
-            return _HALF_A_PAIR.sub("\ufffd", value) if isinstance(value, str) and not value.isascii() else value
-
-        return {
-            name.lower(): list(map(mended, value)) if isinstance(value, list) else mended(value)
-            for name, value in given.items()
-        }
+        return {name.lower(): value for name, value in given.items()}
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
-        def refuse(constant: str) -> NoReturn:
-            raise ValueError(f"{constant} is no number")
-
-        check_items(body)
-        try:  # pydantic's own parser refuses half a surrogate pair.
-            given = json.loads(body.decode(errors="replace"), parse_constant=refuse)
+        try:
+            return super().parse(body)
+        except ValidationError as error:
+            if not re.search("hex escape|unicode code point", error.errors(include_input=False)[0]["msg"]):
+                raise
+        # Python's parser takes half a surrogate pair, but may hold the body at four bytes a character.
+        try:
+            text = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
         except (ValueError, RecursionError) as error:
             raise Failure(400, f"The body is not valid JSON: {error}.") from None
-        return cls.model_validate(given)
+        return cls.model_validate_json(_HALF_A_PAIR.sub("\ufffd", text))
 
 
 @functools.cache

@@ -114,15 +114,17 @@ def test_depth_is_limited_however_it_is_spelled(pipe, link, how):
 
 
 def test_schemas_at_the_limits_need_no_deep_stack_of_their_caller(pipe):
-    wide = {"type": "object", "properties": dict.fromkeys(map(str, range(10_000)), True)}
+    wide = {"type": "object", "properties": dict.fromkeys(map(str, range(2000)), True)}
     usual = threading.stack_size(1 << 20)
     try:
         with ThreadPoolExecutor(1) as thread:
             list(thread.map(check_schema, [chain("references", 990), chain("objects", 330), wide]))
     finally:
         threading.stack_size(usual)
-    with pytest.raises(ValueError, match="limit of 10,000 properties"):
-        check_schema({"allOf": [wide, {"required": ["a"]}]})
+    assert pipe("Hi", json_schema=wide, max_new_tokens=8).texts[0].startswith("{")
+    for more in {"anyOf": [wide] * 6}, {"required": list(map(str, range(2001)))}:
+        with pytest.raises(ValueError, match="limit of 10,000 properties, or 2,000 in one"):
+            check_schema(more)
     for levels in 121, 5000:
         with pytest.raises(ValueError, match="limit of 120 levels"):
             check_schema('{"items": ' * levels + "{}" + "}" * levels)

@@ -41,7 +41,7 @@ def blank(size):
 @pytest.mark.parametrize("path", ["/api/generate", "/api/chat", "/v1/chat/completions"])
 def test_items_are_counted_before_they_are_parsed(knowing, path):
     for body in {"prompt": "x", "images": [137] * 3_000_000}, {"messages": [{"role": "user", "content": ""}] * 100_000}:
-        with mock.patch("pydantic.BaseModel.model_validate", side_effect=AssertionError):
+        with mock.patch("pydantic.BaseModel.model_validate_json", side_effect=AssertionError):
             reply = knowing.http.post(path, json=body)
         assert (reply.status_code, "limit of 262,144 items" in reply.text) == (400, True)
     commas = '\\",[{' * 300_000  # They are no items within a string.

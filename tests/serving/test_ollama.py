@@ -157,6 +157,9 @@ def test_names_in_any_case(knowing):
 
 def test_what_ollama_lets_pass(babbling):
     assert said(babbling, messages=[user("a\ud83d😀")]) == said(babbling, messages=[user("a\ufffd😀")])
+    raw = json.dumps({"stream": False, "options": GREEDY, "messages": [user("a@")]}).encode().replace(b"@", b"\xff")
+    reply = babbling.http.post("/api/chat", content=raw)
+    assert reply.json()["message"]["content"] == said(babbling, messages=[user("a\ufffd")])[0]
     assert said(babbling, messages=[user("a"), user("b")]) == said(babbling, messages=[user("a\n\nb")])
     assert said(babbling, messages=HI, format={}) == said(babbling, messages=HI, format={"anyOf": [{}]})
     assert said(babbling, messages=HI, format={}) != said(babbling, messages=HI)
