@@ -17,7 +17,10 @@ from mllama_gguf.locking import try_lock
 from mllama_gguf.paths import naming, real_path
 
 _STAGE, _LOCK, _SET_ASIDE = ".writing-", ".lock", ".replaced-"
-_LEFTOVER = re.compile(r"(\.writing-(?:[a-z0-9_]{8}|[0-9a-f]{16}))(?:\.lock)?")  # As any release names them.
+_LOCK_NAME = re.compile(r"\.writing-[0-9a-f]{8}\.lock")
+# The first release took no lock. Its folders are told from a person's by what it writes into them first.
+_OLD_DRAFT, _OLD_STAGE = re.compile(r"\.writing-[0-9a-f]{16}"), re.compile(r"\.writing-[a-z0-9_]{8}")
+_OLD_CONTENT = re.compile(r"model|diffusion_pytorch_model.*\.gguf|samples")
 _PAUSES = 0.01, 0.05, 0.2, 0.75  # Seconds.
 
 
@@ -63,15 +66,27 @@ def _claimed(folder: Path) -> Iterator[Path]:
 def sweep(folder: Path) -> None:
     """Remove what killed runs were writing there."""
     with contextlib.suppress(OSError):
-        for name in {match[1] for each in folder.iterdir() if (match := _LEFTOVER.fullmatch(each.name))}:
-            stage, lock = folder / name, folder / (name + _LOCK)
-            with contextlib.suppress(OSError), lock.open("ab") as file:
-                if not try_lock(file):
-                    continue
-                shutil.rmtree(stage) if stage.is_dir() else stage.unlink(missing_ok=True)
-                if sys.platform == "win32":  # It deletes no open file.
-                    file.close()
-                lock.unlink()
+        for path in [each for each in folder.iterdir() if each.name.startswith(_STAGE)]:
+            with contextlib.suppress(OSError):
+                _remove_if_dead(path)
+
+
+def _remove_if_dead(path: Path) -> None:
+    if _LOCK_NAME.fullmatch(path.name):
+        with path.open("r+b") as file:
+            if not try_lock(file):
+                return
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(path.with_suffix(""))
+            if sys.platform == "win32":  # It deletes no open file.
+                file.close()
+            path.unlink()
+    elif _OLD_DRAFT.fullmatch(path.name):
+        path.unlink()
+    elif _OLD_STAGE.fullmatch(path.name) and not path.with_name(path.name + _LOCK).exists():
+        names = [each.name for each in path.iterdir()]
+        if not names or any(map(_OLD_CONTENT.fullmatch, names)):
+            shutil.rmtree(path)
 
 
 @contextlib.contextmanager
@@ -123,7 +138,9 @@ def replace_together(moves: Mapping[Path, Path], obsolete: Sequence[Path]) -> No
     An error or Ctrl-C brings the old files back. A kill leaves them under hidden names, until the next such change.
     """
     if len(moves) == 1 and not obsolete:
-        replace(*next(iter(moves.items())))
+        ((source, target),) = moves.items()
+        replace(source, target)
+        _delete_set_aside(target.parent)
         return
     old = {path: _aside(path) for path in [*reversed(list(moves.values())), *obsolete] if os.path.lexists(path)}
     try:
@@ -144,7 +161,7 @@ def replace_together(moves: Mapping[Path, Path], obsolete: Sequence[Path]) -> No
 
 
 def _aside(path: Path) -> Path:
-    return path.with_name(f"{_SET_ASIDE}{secrets.token_hex(8)}")
+    return path.with_name(f"{_SET_ASIDE}{secrets.token_hex(8)}-{path.name:.100}")
 
 
 def _set_aside(path: Path) -> Path:
@@ -152,7 +169,7 @@ def _set_aside(path: Path) -> Path:
 
 
 def _delete_set_aside(folder: Path) -> None:
-    for path in folder.glob(_SET_ASIDE + "[0-9a-f]" * 16):
+    for path in folder.glob(_SET_ASIDE + "[0-9a-f]" * 16 + "-*"):
         try:
             if not os.access(path, os.W_OK):  # Windows deletes no read-only file.
                 path.chmod(0o666)

@@ -82,9 +82,12 @@ def test_a_later_run_removes_what_a_dead_one_left_and_no_more(load, tmp_path, jo
             run()
         assert next(tmp_path.glob(".writing-*/model")).read_text() == "Half"
         other.kill()
-    (tmp_path / ".writing-k3_x9qzt").mkdir()  # The first release's.
+    (tmp_path / ".writing-k3_x9qzt" / "samples").mkdir(parents=True)  # The first release's.
     run()
     assert not list(tmp_path.glob(".*"))
+    (tmp_path / ".writing-projects" / "novel").mkdir(parents=True)
+    staging.sweep(tmp_path)
+    assert (tmp_path / ".writing-projects" / "novel").exists()
 
 
 FORKING = """

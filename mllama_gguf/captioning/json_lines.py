@@ -30,18 +30,28 @@ class JsonLines:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():
             raise OSError(f"{path} is not a regular file, which resuming needs.")
-        self._made, self._file = not path.exists(), path.open("a+b", buffering=0)
+        self._made, self._replaced = not path.exists(), set[str]()
+        self._ledger = Ledger(path.with_name(f".{path.name}.pictures"), pictures or path.parent, path)
+        sweep(path.parent)
+        self._open()
+
+    def _open(self) -> None:
+        self._file = self._path.open("a+b", buffering=0)
         self._places: dict[str, tuple[int, int]] = {}  # The offset and length of each picture's last line.
-        self._replaced: set[str] = set()
         try:
             if not try_lock(self._file):
-                raise OSError(f"Another run is writing {path}.")
+                raise OSError(f"Another run is writing {self._path}.")
             self._index()
-            self._ledger = Ledger(path.with_name(f".{path.name}.pictures"), pictures or path.parent, path)
-            sweep(path.parent)
         except BaseException:
             self._file.close()
             raise
+        self._seen = _version(os.fstat(self._file.fileno()))
+
+    def _catch_up(self) -> None:
+        """Someone may save the file from an editor during a run, in place or as a new file."""
+        if not self._path.exists() or _version(self._path.stat()) != self._seen:
+            self._file.close()
+            self._open()
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         offset = 0
@@ -90,6 +100,7 @@ class JsonLines:
             with suppress(OSError):
                 self._file.truncate(offset)
             raise
+        self._seen = _version(os.fstat(self._file.fileno()))
         return offset
 
     def clash(self, picture: Found) -> str | None:
@@ -101,6 +112,7 @@ class JsonLines:
         return name in self._places
 
     def write(self, outcome: Outcome) -> bool:
+        self._catch_up()
         record = {"file_name": outcome.name}
         if replaces := self.has(outcome.name):
             record |= self._record(outcome.name)  # Fields that others added stay.
@@ -119,13 +131,18 @@ class JsonLines:
         return json.loads(self._file.read(length))
 
     def read(self, name: str) -> str:
-        return str(self._record(name)["text"])
+        self._catch_up()
+        return str(self._record(name)["text"]) if self.has(name) else ""
 
     def _stays(self, offset: int, line: bytes) -> bool:
         name = record.get("file_name") if isinstance(record := _parsed(line), dict) else None
         return name not in self._replaced or offset == self._places[name][0]
 
     def close(self) -> None:
+        if self._file.closed:  # An edit left a line that is not a caption.
+            return
+        if self._replaced or self._made:
+            self._catch_up()
         with self._file:
             if self._replaced:
                 with replacing(self._path) as file:
@@ -139,6 +156,10 @@ class JsonLines:
         """Windows replaces or deletes no open file. That also protects a run that takes the lock in between."""
         if sys.platform == "win32":
             self._file.close()
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _parsed(line: bytes) -> Any:

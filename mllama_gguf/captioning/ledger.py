@@ -7,6 +7,7 @@ import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.paths import naming
@@ -14,49 +15,61 @@ from mllama_gguf.paths import naming
 LEDGER_VERSION = 1
 
 
+class _Entry(NamedTuple):
+    folder: str
+    sha256: str
+    stamp: str  # The picture's size and time, which spare reading it again.
+
+
 class Ledger:
     """A hidden file of JSON Lines, which is only ever appended to. A caption's last line counts."""
 
     def __init__(self, path: Path, pictures: Path, captions: Path) -> None:
         self._path, self._pictures, self._captions = path, pictures, captions
-        self._ours: set[str] = set()
-        self._others: dict[str, tuple[str, str]] = {}  # The folder that each came from, and its picture's digest.
+        self._entries: dict[str, _Entry] = {}
+        self._told_of_changes = False
         with suppress(FileNotFoundError), path.open("rb") as file:
             for line in file:
                 with suppress(ValueError):  # A kill cut it short, before its caption was written.
-                    self._note(json.loads(line))
-
-    def _note(self, entry: object) -> None:
-        match entry:
-            case {"version": 1, "caption": str(caption), "folder": str(folder), "sha256": str(digest)}:
-                if folder == str(self._pictures):
-                    self._ours.add(caption)
-                    self._others.pop(caption, None)
-                else:
-                    self._others[caption] = folder, digest
-                    self._ours.discard(caption)
+                    match json.loads(line):
+                        case {"version": 1, "caption": str(caption)} as entry:
+                            self._entries[caption] = _Entry(*(str(entry.get(name)) for name in _Entry._fields))
 
     def clash(self, caption: str, picture: str) -> str | None:
         """Why an existing caption is not this picture's. A folder that was moved or copied still has its captions."""
-        if caption in self._others:
-            folder, digest = self._others[caption]
-            if self._digest(picture) != digest:
-                return f"Its place in {self._captions} holds the caption of another picture, from {folder}."
-        elif caption not in self._ours and not self._captions.is_relative_to(self._pictures):
+        if (entry := self._entries.get(caption)) is None:
+            if not self._captions.is_relative_to(self._pictures):
+                warn_once(
+                    f"{self._captions} has captions that do not record their pictures. By their names, they are taken "
+                    f"to be of those in {self._pictures}."
+                )
+        elif entry.folder != str(self._pictures):
+            if self._digest(picture) != entry.sha256:
+                return f"Its place in {self._captions} holds the caption of another picture, from {entry.folder}."
+        # It may only have been cropped or scaled, as training sets are.
+        elif (
+            not self._told_of_changes and self._stamp(picture) != entry.stamp and self._digest(picture) != entry.sha256
+        ):
+            self._told_of_changes = True
             warn_once(
-                f"{self._captions} has captions that do not record their pictures. By their names, they are taken "
-                f"to be of those in {self._pictures}."
+                f"Some pictures, such as {picture}, are not those that their captions in {self._captions} were made "
+                "from. Only --overwrite replaces those captions."
             )
         return None
 
     def add(self, caption: str, picture: str) -> None:
-        folder, digest = str(self._pictures), self._digest(picture)
-        entry = {"version": LEDGER_VERSION, "caption": caption, "folder": folder, "sha256": digest}
+        entry = _Entry(str(self._pictures), self._digest(picture), self._stamp(picture))
+        line = json.dumps({"version": LEDGER_VERSION, "caption": caption} | entry._asdict())
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with naming(self._path), self._path.open("ab") as file:
-            # The line end comes first, so that nothing joins a line that was cut short.
-            file.write(b"\n" + json.dumps(entry).encode())
-        self._note(entry)
+            file.write(b"\n" + line.encode())  # The line end comes first, so nothing joins a line that was cut short.
+        self._entries[caption] = entry
+
+    def _stamp(self, picture: str) -> str:
+        with suppress(OSError):
+            status = (self._pictures / picture).stat()
+            return f"{status.st_size} {status.st_mtime_ns}"
+        return ""
 
     def _digest(self, picture: str) -> str:
         """Empty for one that cannot be read."""

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 from PIL import Image
 
-from mllama_gguf.captioning import Captioner
+from mllama_gguf.captioning import Captioner, JsonLines
 from mllama_gguf.errors import warn_once
 from support import tiny
 from support.scenes import scene
@@ -40,6 +40,9 @@ def test_another_folders_pictures_of_the_same_names(folder, caption, tmp_path, f
     for flags in [], ["--overwrite"]:
         assert f"holds the caption of another picture, from {folder}" in elsewhere("dogs", *flags, status=1)
     assert visible(out.parent) == before
+
+    (folder / "a.png").write_bytes(scene("yellow square"))
+    assert "such as a.png, are not those that their captions" in caption(flag, out)
 
     next(out.parent.rglob(".*.pictures")).unlink()  # As the first release leaves it.
     warn_once.cache_clear()
@@ -97,6 +100,28 @@ def test_a_last_line_that_is_cut_short_is_set_aside(caption, tmp_path):
     (path := tmp_path / "c.jsonl").write_bytes(f"{MINE[0]}\n{MINE[1][:-1]}".encode())
     assert f"Line 2 of {path} was cut short, and has been moved to {path}.cut-off" in caption("--jsonl", path)
     assert Path(f"{path}.cut-off").read_text() == f"{MINE[1][:-1]}\n"
+
+
+@pytest.mark.parametrize("in_place", [True, pytest.param(False, marks=posix_only)])
+@pytest.mark.parametrize("when", [1, 3])
+def test_the_file_may_be_edited_during_a_run(caption, tmp_path, in_place, when):
+    (path := tmp_path / "c.jsonl").write_text(MINE[1] + "\n")
+    caption("--jsonl", path, "--prefix", "Old")
+    write, written = JsonLines.write, []
+
+    def write_and_edit(lines, outcome):
+        written.append(write(lines, outcome))
+        if len(written) == when:
+            saved = path if in_place else tmp_path / "saved"
+            saved.write_bytes(path.read_bytes().replace(b"Mine too", b"Mine, and longer"))
+            if not in_place:
+                saved.replace(path)
+        return True
+
+    with mock.patch.object(JsonLines, "write", write_and_edit):
+        caption("--jsonl", path, "--overwrite")
+    texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
+    assert texts == ["Mine, and longer", "A red circle.", "A blue square.", "A green triangle."]
 
 
 def test_two_runs_on_one_folder_both_finish(folder, caption):
