@@ -19,6 +19,7 @@ MAX_PROPERTIES = 10_000  # In all objects together. llguidance has 65,000 symbol
 MAX_WIDTH = 2000  # The properties of one object. Compiling takes time by their square.
 
 _DEFINITIONS = "$defs", "definitions"
+_VALUES = "const", "default", "enum", "example", "examples"  # What these hold is no schema.
 _JOINING, _OPENING = {"$ref", "anyOf", "oneOf"}, {"additionalProperties", "patternProperties", "minProperties"}
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # With the way that narrows.
 _LARGEST, _SMALLEST = 2**63 - 1024, 1e-18  # The bounds that llguidance can spell.
@@ -85,7 +86,8 @@ def _depth(root: dict[str, Any]) -> int:
     """At least the most levels that following references can go through, without coming to a definition twice."""
     objects = [each for each, _ in _nested(root) if isinstance(each, dict)]
     places = {ref: _pointed(root, ref) for each in objects if isinstance(ref := each.get("$ref"), str)}
-    rebased = any(isinstance(each.get(key), str) for each in objects[1:] for key in ("$id", "id"))
+    below = (each for each, level in _nested(root, _VALUES) if level > 1 and isinstance(each, dict))
+    rebased = any(isinstance(each.get(key), str) for each in below for key in ("$id", "id"))
     if rebased or any(place is None for place in places.values()):
         # A reference by name or by address could lead to any other.
         return sum(level for each, level in _nested(root) if isinstance(each, dict) and "$ref" in each)

@@ -1,6 +1,7 @@
 """Turns of a conversation to token ids. What people wrote is only ever text."""
 
 import itertools
+import re
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from mllama_gguf.processing.tokenizer import BOS, END_HEADER, END_OF_TURN, IMAGE
 _METAS_REFUSAL = "images is incompatible with system messages"
 # A template reads a turn's content as a string or as a list of parts. These are the roles that it may want lists for.
 _LISTED_ROLES = (), ("user",), ("user", "assistant", "ipython"), ("user", "assistant", "ipython", "system")
+_TAG = re.compile(r"(</?\w{1,32}>)")
 _OUR_VARIABLES = {"messages", "add_generation_prompt", "bos_token", "eos_token", "tools", "documents"}
 
 
@@ -36,13 +38,16 @@ def encode_chat(
         if _METAS_REFUSAL in str(refusal):
             return _encode_built_in(turns, tokenizer)
         raise
-    if sum(token == tokenizer.image_id for token in ids) != sum(turn.parts.count(None) for turn in turns):
-        warn_once("The file's chat template does not place each image once. Using Llama 3's format instead.")
+    placed, images = sum(token == tokenizer.image_id for token in ids), sum(turn.parts.count(None) for turn in turns)
+    if images and not placed:
+        warn_once("The file's chat template places no image. Using Llama 3's format instead.")
         return _encode_built_in(turns, tokenizer)
+    if placed != images:
+        raise InputError(f"{tokenizer.path}: the chat template places {placed} images, and there are {images}.")
 
     last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
     if last_question in left_out:
-        raise InputError(f"{tokenizer.path}: the chat template leaves out the user's text. Use raw=True or --raw.")
+        raise InputError(f"{tokenizer.path}: the chat template leaves out the user's text, or its end. See --raw.")
     for role in sorted({turns[index].role for index in left_out}):
         warn_once(f"{tokenizer.path}: the chat template leaves out the text of some {role} messages.")
     return ids
@@ -74,7 +79,7 @@ class _Rendering:
     """While the template runs, each character that could open a special token is swapped for an unused one."""
 
     def __init__(self, turns: list[Turn], tokenizer: Tokenizer, template: str, variables: Mapping[str, Any]) -> None:
-        self._turns, self._tokenizer, self._template = turns, tokenizer, template
+        self._tokenizer, self._template = tokenizer, template
         try:
             used = set(template).union(*(part for turn in turns for part in turn.parts if part), *_strings(variables))
             unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
@@ -86,11 +91,23 @@ class _Rendering:
             raise InputError("chat_template_kwargs are nested too deeply.") from None
         except ValueError:
             raise InputError("The text holds nearly every private-use character of Unicode.") from None
+        self._tags = set(_TAG.findall(template))
+        self._turns = [Turn(role, [part and self._text(role, part) for part in parts]) for role, parts in turns]
+
+    def _text(self, role: str, text: str) -> str:
+        """A tag that the template looks for, such as </think>, stays. If it is a token, only the model's own does."""
+
+        def stays(tag: str) -> bool:
+            own = role == "assistant" and tag in ("<think>", "</think>")
+            return tag in self._tags and (own or tag not in self._tokenizer.special)
+
+        pieces = enumerate(_TAG.split(text))
+        return "".join(piece if index % 2 and stays(piece) else piece.translate(self._hide) for index, piece in pieces)
 
     def best_form(self) -> tuple[Container[str], set[int]]:
         """The roles whose content goes in as lists, and the turns whose text the template leaves out even so.
 
-        It is tried on marks in place of the text, which might be trimmed, escaped, or a word of the template's own.
+        It looks for a mark after each text, which itself might be trimmed, escaped, or a word of the template's own.
         """
         marks = {
             (index, place): f"{index}.{place}"
@@ -99,7 +116,10 @@ class _Rendering:
             if part
         }
         marked = [
-            Turn(role, [part and f"{self._mark}{marks[index, place]}{self._mark}" for place, part in enumerate(parts)])
+            Turn(
+                role,
+                [part and f"{part}{self._mark}{marks[index, place]}{self._mark}" for place, part in enumerate(parts)],
+            )
             for index, (role, parts) in enumerate(self._turns)
         ]
         forms, errors = [], []
@@ -119,7 +139,7 @@ class _Rendering:
         return min(forms, key=lambda form: len(form[1]))
 
     def ids(self, listed: Container[str]) -> list[int]:
-        text = self._render([Turn(role, self._hidden(parts)) for role, parts in self._turns], listed)
+        text = self._render(self._turns, listed)
         read = sandbox.compiled(self._template).variables
         if not self._variables.keys() <= read:
             others = ", ".join(sorted(read - _OUR_VARIABLES)) or "none"

@@ -19,6 +19,7 @@ MAX_PIXELS = 1 << 28  # 268 million. Phones take up to 200 million.
 MAX_SIDE = 1 << 20  # Each row and column has a cost of its own.
 
 _PILLOWS_DEFAULT = (1 << 30) // 12
+_JPEGS = "JPEG", "MPO"
 _END_OF_JPEG = b"\xff\xd9"
 
 # A file's first bytes, its format, and the package and module that teach it to Pillow.
@@ -88,9 +89,11 @@ def decode(file: BinaryIO, name: str) -> Image.Image:
         try:
             picture.load()
         except OSError as error:
-            if picture.format not in ("JPEG", "MPO") or "truncated" not in str(error):
+            if picture.format not in _JPEGS or "truncated" not in str(error):
                 raise
         else:
+            if picture.format in _JPEGS:
+                _check_padded_jpeg(picture, file, name)
             return picture
         del picture
         return _unended_jpeg(file, name)
@@ -106,18 +109,45 @@ def _open(file: BinaryIO, name: str) -> ImageFile.ImageFile:
     return picture
 
 
-def _unended_jpeg(file: BinaryIO, name: str) -> Image.Image:
-    """Some cameras leave out the end marker. If no pixel is missing, none depends on the bytes that are put after."""
-    file.seek(0)
-    data, checksums = file.read().removesuffix(_END_OF_JPEG[:1]), set()
+def _truncated(name: str) -> InputError:
+    return InputError(f"{name} cannot be read as a picture: it is truncated, and lacks some of its pixels.")
+
+
+def _ended_jpeg(data: bytes, name: str) -> Image.Image:
+    """Decodes data that has no end marker. If no pixel is missing, none depends on the bytes that are put after."""
+    checksums = set()
     for filler in b"\x00", b"\xaa":
         picture = _open(io.BytesIO(data + filler * 64 + _END_OF_JPEG), name)
         strips = (picture.crop((0, top, picture.width, bottom)) for top, bottom in spans(picture.size))
         checksums.add(tuple(zlib.crc32(strip.tobytes()) for strip in strips))
-    # After a cut just before a restart marker, libjpeg skips the filler and leaves the rest grey.
-    corner = picture.crop((picture.width - 1, picture.height - 1, *picture.size)).tobytes()
-    if len(checksums) > 1 or (b"\xff\xdd\x00\x04" in data and set(corner) <= {127, 128}):
-        raise InputError(f"{name} cannot be read as a picture: it is truncated, and lacks some of its pixels.")
+    if len(checksums) > 1:
+        raise _truncated(name)
+    return picture
+
+
+def _unpadded(data: bytes) -> bytes:
+    return data if any(data[-16:]) else data.rstrip(b"\0")  # A few zeros may be data.
+
+
+def _ends_grey(picture: Image.Image) -> bool:
+    """As libjpeg leaves what it has no data for."""
+    return set(picture.crop((picture.width - 1, picture.height - 1, *picture.size)).tobytes()) <= {127, 128}
+
+
+def _check_padded_jpeg(picture: Image.Image, file: BinaryIO, name: str) -> None:
+    """Pillow has no complaint if a cut is followed by an end marker, or by zeros, as in an unfinished download."""
+    file.seek(-16, io.SEEK_END)
+    if not any(file.read()) or _ends_grey(picture):
+        file.seek(0)
+        _ended_jpeg(_unpadded(file.read()).removesuffix(_END_OF_JPEG), name)
+
+
+def _unended_jpeg(file: BinaryIO, name: str) -> Image.Image:
+    """Some cameras leave out the end marker."""
+    file.seek(0)
+    picture = _ended_jpeg(data := _unpadded(file.read()).removesuffix(_END_OF_JPEG[:1]), name)
+    if b"\xff\xdd\x00\x04" in data and _ends_grey(picture):  # Before a restart marker, libjpeg skips the filler.
+        raise _truncated(name)
     if picture.info.get("progressive"):
         warn_once(f"{name} is a progressive JPEG with no end marker, so it may lack its finest detail.")
     return picture

@@ -23,15 +23,19 @@ MAX_TEMPLATE_LENGTH = 1 << 18  # Llama 3.2's has 5,000 characters.
 # Both grow with the input, since templates copy it, and Meta's loops over its characters.
 MAX_STEPS, STEPS_PER_CHARACTER = 300_000, 16
 MAX_SIZE, SIZE_PER_CHARACTER = 1 << 20, 8
+MAX_SECONDS = 10  # Of the processor's time, since one step may be a filter over a long range.
 
 _CHARACTERS_PER_STEP, _ITEM_SIZE = 256, 32
 _MAX_BITS = 1 << 12  # Of a product or a power.
 _MAX_GROWTH = 1 << 28  # What one call may build before its result is measured.
 # Filters and methods that repeat an argument for each item of their subject, and those that pad it to a size.
-_REPEATING = {"expandtabs", "indent", "join", "replace", "tojson", "translate", "wordwrap"}
+_REPEATING = {"expandtabs", "indent", "join", "tojson", "translate", "wordwrap"}
 _PADDING = {"batch", "center", "ljust", "rjust", "round", "slice", "to_bytes", "zfill"}
 _FORMATTING = {"format", "format_map"}
-_WIDE_FIELD = re.compile(r"[%:][^%{}]{0,4}(?:\d{7}|[*{])")
+# A field whose width has seven digits or comes from an argument, in printf's style or in braces.
+_WIDE_FIELD = re.compile(
+    r"%(?:\(\w*+\))?[-#0 +]*+(?:\d{0,6}+\.)?(?:\d{7}|\*\.?\*?[a-z])|\{[^{}:\"']*+:[^{}]{0,8}(?:\d{7}|\{)"
+)
 
 
 class Refusal(InputError):
@@ -45,7 +49,7 @@ class Overrun(Exception):
 class _Budget:
     def __init__(self, given: int) -> None:
         self._max_steps, self._max_size = MAX_STEPS + STEPS_PER_CHARACTER * given, MAX_SIZE + SIZE_PER_CHARACTER * given
-        self._steps = 0
+        self._steps, self._calls, self._deadline = 0, 0, time.thread_time() + MAX_SECONDS
 
     def spend(self, size: int) -> None:
         """For one step, which builds a value of `size`."""
@@ -54,6 +58,9 @@ class _Budget:
         self._steps += 1 + size // _CHARACTERS_PER_STEP
         if self._steps > self._max_steps:
             raise Overrun(f"it takes more than the limit of {self._max_steps:,} steps")
+        self._calls += 1
+        if self._calls % 16 == 0 and time.thread_time() > self._deadline:
+            raise Overrun(f"it takes more than the limit of {MAX_SECONDS} s")
 
     def size(self, value: object) -> int:
         return _size(value, self._max_size)
@@ -118,6 +125,9 @@ def _check_call(name: str, subject: object, arguments: Iterable[object]) -> None
     growth = 0
     if name in _FORMATTING and _WIDE_FIELD.search(str(subject)):
         growth = _MAX_GROWTH
+    elif name == "replace":
+        old, new, *_ = [*map(str, arguments), "", ""]
+        growth = str(subject).count(old) * len(new)
     elif name in _REPEATING or name in _PADDING:
         sizes = (abs(each) if isinstance(each, int) else _size(each, _MAX_GROWTH) for each in arguments)
         growth = max(sizes, default=0) * (_size(subject, _MAX_GROWTH) if name in _REPEATING else _CHARACTERS_PER_STEP)
@@ -145,7 +155,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # Not optimized, or constant expressions would be worked out with no budget.
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], optimized=False)
         self.filters |= {"tojson": _to_json, "_measured": _measured, "_counted": _counted}
-        for name in (_REPEATING | _PADDING | _FORMATTING) & self.filters.keys():
+        for name in (_REPEATING | _PADDING | _FORMATTING | {"replace"}) & self.filters.keys():
             self.filters[name] = _checked(name, self.filters[name])
         self.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
         del self.globals["lipsum"]

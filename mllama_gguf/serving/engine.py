@@ -80,8 +80,8 @@ class Engine:
     def __init__(self, preparer: Preparer) -> None:
         self.preparer, self.generating = preparer, False
         # Each kind of work has its own lane, so that text never waits behind pictures, nor small ones behind large.
-        self._lanes = [_Lane(1) for _ in range(5)] + [_Lane(_DOWNLOADERS)]
-        self._bodies, self._text, self._small, self._large, self._model, self._downloads = self._lanes
+        self._lanes = [_Lane(1) for _ in range(6)] + [_Lane(_DOWNLOADERS)]
+        self._bodies, self._text, self._headers, self._small, self._large, self._model, self._downloads = self._lanes
         self._downloaded = asyncio.Semaphore(_DOWNLOADERS)  # Held until the bytes are let go.
         # malloc keeps Pillow's usual blocks of 16 MiB once they are freed.
         Image.core.set_block_size(1 << 26)  # type: ignore[attr-defined]
@@ -121,7 +121,7 @@ class Engine:
             return await lane.run(partial(picture.tiled, self.preparer.pipe.processor._vision(), check))
 
         # Every header is checked before any pixel is decoded.
-        at_hand = [None if is_url(source) else await self._bodies.run(opening(source)) for source in sources]
+        at_hand = [None if is_url(source) else await self._headers.run(opening(source)) for source in sources]
         images = []
         for source, picture in zip(sources, at_hand, strict=True):
             if picture:

@@ -88,7 +88,7 @@ class Completion(Sampling):
     )
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None  # llama.cpp's name for it.
-    logit_bias: dict[int, Penalty] = Field(default_factory=dict)
+    logit_bias: dict[int, Penalty] = Field(default_factory=dict, fail_fast=True)
     response_format: ResponseFormat = ResponseFormat(type="text")
     chat_template_kwargs: dict[str, Any] | None = None  # As in vLLM.
 

@@ -12,6 +12,7 @@ import pytest
 
 from mllama_gguf.cli import main
 from mllama_gguf.generation.grammar import check_schema
+from mllama_gguf.generation.schemas import prepared
 from mllama_gguf.serving.penalties import Penalties
 from support import picture, tiny
 
@@ -166,3 +167,10 @@ def test_a_schema_file(tmp_path, capsys, encoding):
         assert main(command) == 1
         assert f"{path}: " in (error := capsys.readouterr().err)
         assert cause in error
+
+
+def test_an_id_among_a_schemas_examples_does_not_make_it_deep():
+    optional = {"anyOf": [{"$ref": "#/$defs/leaf"}, {"type": "null"}]}
+    models = {f"m{index}": {"properties": dict.fromkeys("abcde", optional)} for index in range(50)}
+    leaf = {"properties": {"id": {"const": 1}}, "examples": [{"id": "a1"}]}
+    assert json.loads(prepared({"$ref": "#/$defs/m0", "$defs": models | {"leaf": leaf}}))["$defs"]["leaf"]["examples"]

@@ -239,6 +239,18 @@ def test_a_jpeg_with_no_end_marker_is_read_only_if_it_has_every_pixel(kind):
             open_picture(data[:end])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("quality", [75, 98])
+def test_a_jpeg_that_is_padded_after_a_cut(quality):
+    data = encoded(noise((64, 48)), "JPEG", quality=quality)
+    for padding in bytes(len(data) // 2), bytes(10 * len(data)), b"\xff\xd9":
+        with pytest.raises(ValueError, match="truncated"):
+            open_picture(data[: len(data) // 2] + padding)
+    grey = encoded(Image.new("RGB", (64, 48), "grey"), "JPEG", progressive=True, restart_marker_rows=1)
+    for whole in data + bytes(500), grey:
+        assert np.array_equal(open_picture(whole), Image.open(io.BytesIO(whole)))
+
+
 def test_a_progressive_jpeg_with_no_end_marker_may_lack_a_scan():
     data = encoded(noise((64, 48)), "JPEG", progressive=True)
     with pytest.warns(UserWarning, match="no end marker"):

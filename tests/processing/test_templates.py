@@ -36,6 +36,11 @@ TEMPLATES = {
         {"user"},
     ),
     "a moderator": (MODERATOR, ALL),
+    "formatting": (
+        "{% for m in messages %}{{ '{}: {}'.format(m.role, m.content.split('</think>')[-1]) }}"
+        "{{ '**%s**' | format(m.role) }}{{ ('a' * 3000 ~ 'X').replace('X', 'b' * 95000) | length }}{% endfor %}",
+        set(),
+    ),
     "macros and blocks": (
         "{% macro turn(m) %}[{{ caller() }}]{% endmacro %}{% set all = namespace(text='') %}"
         "{% for m in messages %}{% set one | trim %} {% call turn(m) %}{{ '%s: %s' % (m.role, m.content) }}"
@@ -48,7 +53,7 @@ CONVERSATIONS = {
     "one turn": [Turn("user", ["Is this safe?"])],
     "a word of the template's": [Turn("user", ["unsafe"])],
     "spaces, quotes and accents": [Turn("user", [' "Crème" <b>\n猫 '])],
-    "three turns": [Turn("user", ["Hi"]), Turn("assistant", ["Yes?"]), Turn("user", ["Why"])],
+    "three turns": [Turn("user", ["Hi"]), Turn("assistant", ["<think>Hm</think>Yes?"]), Turn("user", ["Why"])],
     "a system message": [Turn("system", ["Be brief."]), Turn("user", ["Hi"])],
     "an image": [Turn("user", [None, "What?"]), Turn("assistant", ["A dog."]), Turn("user", ["Sure?"])],
 }
@@ -88,6 +93,10 @@ def test_text_that_a_template_leaves_out_is_never_lost_in_silence():
     turns = CONVERSATIONS["three turns"]
     with pytest.raises(ValueError, match="leaves out the user's text"):
         encode_chat(turns, TOKENIZER, "Why {{ messages[0].content }}")
+    with pytest.raises(ValueError, match="leaves out the user's text"):
+        encode_chat([Turn("user", ["Long " * 9])], TOKENIZER, "{{ messages[0].content[:20] }}")
+    with pytest.raises(ValueError, match="places 1 images, and there are 2"):
+        encode_chat([Turn("user", [None, None, "Hi"])], TOKENIZER, "<|image|>{{ messages[0].content[-1].text }}")
     with pytest.warns(UserWarning, match="leaves out the text of some (user|assistant) messages"):
         assert spelled(encode_chat(turns, TOKENIZER, "{{ messages[-1].content }}")) == "Why"
 
@@ -138,6 +147,13 @@ def test_variables(load, tmp_path, capsys):
 )
 def test_a_templates_work_and_output_are_limited(template):
     with pytest.raises(ValueError, match=r"the chat template failed: .*(limit of|more than)"):
+        encode_chat([Turn("user", ["Hi"])], TOKENIZER, template)
+
+
+def test_a_templates_time_is_limited(monkeypatch):
+    monkeypatch.setattr("mllama_gguf.processing.sandbox.MAX_SECONDS", 0.1)
+    template = "{% for i in range(99999) %}{% set x = range(99999) | select('odd') | max %}{% endfor %}"
+    with pytest.raises(ValueError, match=r"limit of 0\.1 s"):
         encode_chat([Turn("user", ["Hi"])], TOKENIZER, template)
 
 

@@ -114,7 +114,6 @@ def test_sizes(knowing, monkeypatch):
         b"[" * 5000,
         b'{"messages": 3}',
         b'{"options": {"seed": NaN}}',
-        b'{"messages": [{"role": "\\ud800", "content": ""}]}',
     ],
     ids=lambda body: repr(body[:24]),
 )
@@ -123,6 +122,11 @@ def test_a_malformed_body(knowing, body):
     assert ollamas.status_code == openais.status_code == 400
     assert isinstance(ollamas.json()["error"], str)
     assert openais.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_half_a_surrogate_pair_is_malformed_for_openai(knowing):
+    reply = knowing.http.post("/v1/chat/completions", content=b'{"messages": [{"role": "user", "content": "\\ud800"}]}')
+    assert (reply.status_code, reply.json()["error"].keys()) == (400, {"message", "type", "param", "code"})
 
 
 def test_the_command(capsys):

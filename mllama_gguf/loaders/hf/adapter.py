@@ -83,6 +83,7 @@ class Adapter:
                 ours = adapter._name(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name))
                 frozen = ours in _EMBEDDINGS and _EMBEDDINGS[ours] not in str(config.get("modules_to_save"))
                 (adapter.copies if frozen else adapter.whole)[ours] = tensor
+        names = {module: adapter._name(f"{module}.weight") for module in factors}
         if idle := [module for module in factors if not _is_target(folder, config, module)]:
             warn_once(
                 f"{folder.label}: as in peft, {len(idle)} layers that {CONFIG} does not target are left out, "
@@ -94,7 +95,7 @@ class Adapter:
             if len(pair) < 2 or not 0 < pair["up"].shape[1] == len(pair["down"]):
                 raise ValueError(f"{folder.label}: the two matrices of {module:.200} are not a pair.")
             scaling = _scaling(folder, config, module.removeprefix("base_model.model."), len(pair["down"]))
-            adapter.updates[adapter._name(f"{module}.weight")] = Update(pair["up"], pair["down"], scaling)
+            adapter.updates[names[module]] = Update(pair["up"], pair["down"], scaling)
         if not adapter.updates:
             raise ValueError(f"{folder.label} holds no LoRA matrices.")
         return adapter
