@@ -35,7 +35,7 @@ def main() -> int:
             usage = watch(command, beside=head, env=os.environ | SETTINGS)
             texts = (Path(name, f"{index}.txt").read_text() for index in range(count))
             right = sum(text == f"A {color} {shape}.\n" for text, (color, shape) in zip(texts, shown, strict=True))
-        print(f"{count} pictures, {right} right: {usage.seconds:.0f} s, {usage.private / 1e6:.0f} MB", flush=True)
+        print(f"{count} images, {right} right: {usage.seconds:.0f} s, {usage.private / 1e6:.0f} MB", flush=True)
         peaks.append(usage.private)
     return int(peaks[-1] > 1.05 * peaks[0])
 

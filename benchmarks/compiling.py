@@ -2,7 +2,7 @@
 
     python benchmarks/compiling.py MODEL.gguf
 
-Compiling happens on first use, so this asks for text, a picture, and a batch of each, and counts the time inside the
+Compiling happens on first use, so this asks for text, an image, and a batch of each, and counts the time inside the
 compiler. It exits with 1 past 120 s cold or 20 s warm, or if compiled is slower than eager by more than noise.
 """
 
@@ -29,11 +29,11 @@ def compile_everything(model: str, cache: str) -> bool:
     bench = Bench(MllamaPipeline.from_single_file(model))
     start = time.perf_counter()
     bench.pipe.compile()
-    setup, picture = time.perf_counter() - start, bench.picture(1)
+    setup, image = time.perf_counter() - start, bench.image(1)
     for name, options in {
         "text": {},
-        "and a picture": {"picture": picture},
-        "and batches": {"picture": picture, "rows": BATCH},
+        "and an image": {"image": image},
+        "and batches": {"image": image, "rows": BATCH},
     }.items():
         bench.run(4, 2, **options)
         seconds = setup + torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
@@ -48,14 +48,14 @@ def compare(eager: Bench, compiled: Bench) -> bool:
         print(f"{name}: {statistics.median(ratios):.2f} times eager's speed ({min(ratios):.2f} to {max(ratios):.2f})")
         return statistics.median(ratios)
 
-    picture = compiled.picture(1)
+    image = compiled.image(1)
     for bench in eager, compiled:
-        bench.run(4, 2, picture=picture)
+        bench.run(4, 2, image=image)
     speeds = [
-        speed("decode after a picture", lambda bench: bench.run(4, 9, picture=picture).tokens_per_second),
+        speed("decode after an image", lambda bench: bench.run(4, 9, image=image).tokens_per_second),
         speed("decode", lambda bench: bench.run(2, 9).tokens_per_second),
         speed("prefill, 64 tokens", lambda bench: 1 / bench.run(64, 1).seconds_to_first_token),
-        speed("a picture", lambda bench: 1 / bench.run(4, 1, picture=compiled.picture(1)).seconds_to_first_token, 3),
+        speed("an image", lambda bench: 1 / bench.run(4, 1, image=compiled.image(1)).seconds_to_first_token, 3),
     ]
     return min(speeds) >= 1 - NOISE
 

@@ -1,4 +1,4 @@
-"""Count the demo model's right answers on pictures that it was not trained on.
+"""Count the demo model's right answers on images that it was not trained on.
 
 PYTHONPATH=examples python benchmarks/demo_accuracy.py
 """
@@ -17,8 +17,8 @@ def main() -> None:
     kinds = [(color, shape) for color in COLORS for shape in SHAPES]
     right = 0
     for _ in range(ROUNDS):
-        pictures = [draw(rng, *kind, random_size(rng, longest=4000)) for kind in kinds]
-        texts = pipe(["What is in this image?"] * len(kinds), pictures, temperature=0).texts
+        images = [draw(rng, *kind, random_size(rng, longest=4000)) for kind in kinds]
+        texts = pipe(["What is in this image?"] * len(kinds), images, temperature=0).texts
         right += sum(text == f"A {color} {shape}." for text, (color, shape) in zip(texts, kinds, strict=True))
     print(f"{right} right of {ROUNDS * len(kinds)}")
 

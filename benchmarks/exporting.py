@@ -1,4 +1,4 @@
-"""The time, memory and size of an export: two prompts, one with a one-tile picture. Then its check.
+"""The time, memory and size of an export: two prompts, one with a one-tile image. Then its check.
 
 python benchmarks/exporting.py 11b.gguf --target aoti --kernels auto
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from watching import watch
 
-PICTURE = Path(__file__).parent.parent / "examples" / "red-circle.png"
+IMAGE = Path(__file__).parent.parent / "examples" / "red-circle.png"
 PROMPTS = "What is in this image?", "Name three rivers, and say which of them is the longest."
 
 
@@ -23,7 +23,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "mllama_gguf", "export", args.source, folder]
-        command += "--prompt", *PROMPTS, "--image", str(PICTURE)
+        command += "--prompt", *PROMPTS, "--image", str(IMAGE)
         usage = watch([*command, "--target", args.target, "--kernels", args.kernels])
         print(f"Export: {usage.seconds:.0f} s, {usage.private / 1e9:.1f} GB beside the mapped file", flush=True)
         for path in sorted(Path(folder).iterdir()):

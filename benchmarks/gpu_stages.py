@@ -53,7 +53,7 @@ def make_dense(model: nn.Module) -> None:
 
 
 def generate(stage: str, model: str | Path, device: torch.device) -> Iterator[dict]:
-    """Medians over fresh four-tile pictures and prompts of new lengths, after two rounds that compile and record."""
+    """Medians over fresh four-tile images and prompts of new lengths, after two rounds that compile and record."""
     start = time.perf_counter()
     pipe = MllamaPipeline.from_single_file(model, device=device, kernels="torch" if stage == "plain" else "auto")
     if "dense" in stage:
@@ -64,13 +64,13 @@ def generate(stage: str, model: str | Path, device: torch.device) -> Iterator[di
     if "compiled" in stage:
         pipe.compile(mode="reduce-overhead")
     for _ in range(2):
-        bench.run(SHORT_PROMPT, 4, picture=bench.picture(4))
+        bench.run(SHORT_PROMPT, 4, image=bench.image(4))
         yield {"warm_up_seconds": time.perf_counter() - start}
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     for more in 1, 2, 3:
-        rounds.append(bench.run(SHORT_PROMPT + more, 5 if stage == "plain" else 65, picture=bench.picture(4)))
+        rounds.append(bench.run(SHORT_PROMPT + more, 5 if stage == "plain" else 65, image=bench.image(4)))
         names = "tokens_per_second", "bytes_per_second", "seconds_to_first_token"
         yield {
             "rounds": len(rounds),
@@ -99,7 +99,7 @@ def main(stage: str, model: str, device: torch.device) -> int:
     if device.type == "cuda" and not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} sees no CUDA card")
     emit({"card": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)})
-    if stage == "tests":  # Those that need no card are left to the usual tests.
+    if stage == "tests":  # Those that need no GPU are left to the usual tests.
         options = "-q", "--tb=short", "-n", str(min(os.cpu_count() or 1, 8)), "-k", "not (interpreter_off or benchmark)"
         return pytest.main([*options, str(TESTS)], plugins=[Tally()])
     for figures in [copy_rate(device)] if stage == "copy" else generate(stage, model, device):

@@ -2,7 +2,7 @@
 
     python benchmarks/hidream_block.py [--dtype bfloat16] [--tokens 4480] [--rounds 5] [--plain]
 
-The block is a single-stream one in Q4_K and Q6_K, with random weights. A picture of 1024 x 1024 with its prompt is
+The block is a single-stream one in Q4_K and Q6_K, with random weights. An image of 1024 x 1024 with its prompt is
 4480 tokens. Each way runs in a process of its own, and they take turns. It needs Linux, for the memory.
 It exits with 1 unless ours is faster and no larger, eager and compiled.
 """

@@ -1,8 +1,8 @@
-"""Runs converted files in the real Ollama, and compares the first token about each of three pictures.
+"""Runs converted files in the real Ollama, and compares the first token about each of three images.
 
     PYTHONPATH=examples python benchmarks/in_ollama.py PATH/TO/ollama   # 0.20.7
 
-The model is narrow and random, with the tile size and the image token's id that Ollama needs. The picture fills a
+The model is narrow and random, with the tile size and the image token's id that Ollama needs. The image fills a
 2 x 2 grid exactly, so Ollama's faults with empty tiles and aspect ids play no part. Its own conversion of the same
 checkpoint shows what the fault in the norms costs. It exits with 1 if one of our files gives other tokens.
 """
@@ -27,20 +27,20 @@ TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "cross_attention_la
 VISION = {"hidden_size": 64, "intermediate_size": 256, "attention_heads": 4, "num_hidden_layers": 4}
 VISION |= {"num_global_layers": 2, "intermediate_layers_indices": [1, 3], "vision_output_dim": 192}
 SIZE = 1120, 1120
-PROMPTS = "what is in this picture", "what is in this picture?", "describe it"
+PROMPTS = "what is in this image", "what is in this image?", "describe it"
 
 
-def our_scores(pipe: MllamaPipeline, prompt: str, picture: Image.Image) -> torch.Tensor:
-    inputs = pipe.processor(text=f"<|image|>{prompt}", images=picture)
-    inputs["cross_attention_mask"].fill_(1)  # Unlike Meta's code, Ollama lets the BOS see the picture after it.
+def our_scores(pipe: MllamaPipeline, prompt: str, image: Image.Image) -> torch.Tensor:
+    inputs = pipe.processor(text=f"<|image|>{prompt}", images=image)
+    inputs["cross_attention_mask"].fill_(1)  # Unlike Meta's code, Ollama lets the BOS see the image after it.
     return pipe.model(**inputs).logits[0, -1].log_softmax(-1)
 
 
-def their_scores(server: ollama.Ollama, prompt: str, picture: Image.Image) -> dict[bytes, float]:
-    picture.save(png := io.BytesIO(), "PNG")
+def their_scores(server: ollama.Ollama, prompt: str, image: Image.Image) -> dict[bytes, float]:
+    image.save(png := io.BytesIO(), "PNG")
     body = {"model": ollama.NAME, "prompt": f"[img-0]{prompt}", "images": [base64.b64encode(png.getvalue()).decode()]}
     body |= {"raw": True, "stream": False, "logprobs": True, "top_logprobs": 20}
-    body["keep_alive"] = 0  # Or the next request reuses a BOS that saw this picture.
+    body["keep_alive"] = 0  # Or the next request reuses a BOS that saw this image.
     (step,) = server.request("generate", body | {"options": {"temperature": 0, "num_predict": 1, "num_ctx": 2048}})[
         "logprobs"
     ]
@@ -53,8 +53,8 @@ def compare(label: str, program: Path, model: Path) -> bool:
     ids = {pipe.processor._tokenizer.token_bytes(token): token for token in range(128000)}
     with tempfile.TemporaryDirectory() as home, ollama.serve(program, model, Path(home), 2) as server:
         for seed, prompt in enumerate(PROMPTS):
-            picture = Image.fromarray(np.random.RandomState(seed).randint(0, 256, (4, 4, 3), np.uint8)).resize(SIZE)
-            ours, theirs = our_scores(pipe, prompt, picture), their_scores(server, prompt, picture)
+            image = Image.fromarray(np.random.RandomState(seed).randint(0, 256, (4, 4, 3), np.uint8)).resize(SIZE)
+            ours, theirs = our_scores(pipe, prompt, image), their_scores(server, prompt, image)
             same += int(ours.argmax()) == ids[max(theirs, key=theirs.get)]
             misses += [abs(ours[ids[token]] - score) for token, score in theirs.items() if token in ids]
     print(f"{label}: {same} of {len(PROMPTS)} tokens equal, {np.mean(misses):.4f} nats apart", flush=True)

@@ -29,13 +29,13 @@ HI = {"prompt": "Hi", "stream": False, "options": {"num_predict": 4}}
 
 
 @cache
-def picture(mode: str, kind: str, size: tuple[int, int] = (SIDE, SIDE), **options: object) -> str:
+def image(mode: str, kind: str, size: tuple[int, int] = (SIDE, SIDE), **options: object) -> str:
     Image.new(mode, size).save(data := io.BytesIO(), kind, **options)
     return base64.b64encode(data.getvalue()).decode()
 
 
 def images(count: int, *args: object, **options: object) -> Callable[[], dict]:
-    return lambda: {"images": [picture(*args, **options)] * count}
+    return lambda: {"images": [image(*args, **options)] * count}
 
 
 def chain(count: int) -> dict:
@@ -84,7 +84,7 @@ PAST = {
     "a schema of 60,000 properties": partial(properties, 60_000),
     "a schema that fills the body": lambda: {"format": {"description": "x" * MOST}},
     "an image of 272 million pixels after 15 large ones": lambda: {
-        "images": [picture("P", "PNG", transparency=0, bits=1)] * 15 + [picture("1", "PNG", (17000, 16000))]
+        "images": [image("P", "PNG", transparency=0, bits=1)] * 15 + [image("1", "PNG", (17000, 16000))]
     },
     "a WebP of 68 million pixels": images(1, "RGB", "WEBP", (8300, 8192), method=0),
     "17 images": images(17, "P", "PNG", transparency=0, bits=1),

@@ -25,7 +25,7 @@ import psutil
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 RESULTS_VERSION = 1
-GOAL = {"tokens_per_second": 150, "seconds_to_first_token": 0.25, "peak_bytes": 10e9}  # On an H100, with a picture.
+GOAL = {"tokens_per_second": 150, "seconds_to_first_token": 0.25, "peak_bytes": 10e9}  # On an H100, with an image.
 # In order, with the most that each may take of the time limit. A stage that runs alone may take all of it.
 STAGES = {"copy": 0.15, "eager": 0.25, "dense": 0.2, "plain": 0.2, "tests": 0.5, "compiled": 1, "dense compiled": 1}
 INSTALL = "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--upgrade", "--target"
@@ -110,7 +110,7 @@ class Results:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="any source that takes pictures; by default a random file of the 11B's shapes")
+    parser.add_argument("--model", help="any source that takes images; by default a random file of the 11B's shapes")
     parser.add_argument("--out", type=Path, default=Path("gpu-results.json"))
     parser.add_argument("--minutes", type=float, default=9.5)
     parser.add_argument("--only", action="append", choices=STAGES, help="run this stage alone; repeat for several")
@@ -145,7 +145,7 @@ def main() -> int:
             return 1
         share = STAGES[stage] if len(stages) > 1 else 1
         finished &= record(stage, HERE / "gpu_stages.py", stage, model, args.device, share=share)
-        if stage == "copy" and not finished:  # No card, or no torch for it.
+        if stage == "copy" and not finished:  # No GPU, or no torch for it.
             break
     return int(not finished)
 

@@ -2,7 +2,7 @@
 
     python benchmarks/peers.py MODEL.gguf --ollama PROGRAM --llama-bench PROGRAM [--chart OUT.svg]
 
-They take turns in each round, and figures are medians. Each picture is encoded once, and Ollama does the same work for
+They take turns in each round, and figures are medians. Each image is encoded once, and Ollama does the same work for
 any size, so it gets one. It needs three times the file's size of free disk, and exits with 1 on a missed target.
 """
 
@@ -27,8 +27,8 @@ from mllama_gguf.benchmark import BATCH, LONG_PROMPT, NEW_TOKENS, SHORT_PROMPT, 
 from rivals import llama_cpp, ollama
 
 US, OLLAMA, LLAMA_CPP = "mllama-gguf", "Ollama", "llama.cpp"
-DECODE, PREFILL, AFTER = "Decode, text", f"Prefill, {LONG_PROMPT} tokens", "Decode after a one-tile picture"
-ONE_TILE, FOUR_TILES = "First token, one-tile picture", "First token, four-tile picture"
+DECODE, PREFILL, AFTER = "Decode, text", f"Prefill, {LONG_PROMPT} tokens", "Decode after a one-tile image"
+ONE_TILE, FOUR_TILES = "First token, one-tile image", "First token, four-tile image"
 ROWS = {
     DECODE: ("tokens/s", 1.2),
     AFTER: ("tokens/s", 3),
@@ -72,19 +72,19 @@ def run(bench: Bench, server: ollama.Ollama, their_bench: llama_cpp.Bench, round
 
     def first_token(row: str, tiles: int) -> Image.Image:
         bench.read_file()  # So all of it counts towards our memory, too.
-        picture = bench.picture(tiles)
+        image = bench.image(tiles)
         for what in row, f"second question, {tiles}-tile":
-            record(what, US, bench.run(SHORT_PROMPT, 1, picture=picture).seconds_to_first_token)
-        return picture
+            record(what, US, bench.run(SHORT_PROMPT, 1, image=image).seconds_to_first_token)
+        return image
 
-    # Ollama goes between our two pictures, so that a drift in the machine's speed favours neither side.
-    picture = first_token(ONE_TILE, 1)
-    seconds = server.generate(fresh_text(bench, SHORT_PROMPT), 1, picture)["seconds_to_first_token"]
+    # Ollama goes between our two images, so that a drift in the machine's speed favours neither side.
+    image = first_token(ONE_TILE, 1)
+    seconds = server.generate(fresh_text(bench, SHORT_PROMPT), 1, image)["seconds_to_first_token"]
     for row in ONE_TILE, FOUR_TILES:
         record(row, OLLAMA, seconds)
-    for _ in range(rounds):  # Both remember the picture.
-        record(AFTER, US, bench.run(SHORT_PROMPT, NEW_TOKENS, picture=picture).tokens_per_second)
-        theirs = server.generate(fresh_text(bench, SHORT_PROMPT), NEW_TOKENS, picture)
+    for _ in range(rounds):  # Both remember the image.
+        record(AFTER, US, bench.run(SHORT_PROMPT, NEW_TOKENS, image=image).tokens_per_second)
+        theirs = server.generate(fresh_text(bench, SHORT_PROMPT), NEW_TOKENS, image)
         record(AFTER, OLLAMA, theirs["tokens_per_second"])
     first_token(FOUR_TILES, 4)
     record("memory", US, peak_memory())

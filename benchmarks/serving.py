@@ -40,7 +40,7 @@ class Clients:
         self.ollama = ollama.Client(url, trust_env=False)
         plain = openai.DefaultHttpxClient(trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=plain)
-        self.pictures = [[noise(case)] * (case % 3) for case in range(CASES)]
+        self.images = [[noise(case)] * (case % 3) for case in range(CASES)]
 
     def ask(self, case: int) -> str:
         prompt, sampling = f"Question {case // 4}", {"temperature": case % 3 / 2, "seed": case}
@@ -51,8 +51,8 @@ class Clients:
                 return str(error)
         if case % 2:
             options = sampling | {"num_predict": TOKENS}
-            return self.ollama.generate("m", prompt, images=self.pictures[case], options=options).response
-        urls = (f"data:image/jpeg;base64,{base64.b64encode(data).decode()}" for data in self.pictures[case])
+            return self.ollama.generate("m", prompt, images=self.images[case], options=options).response
+        urls = (f"data:image/jpeg;base64,{base64.b64encode(data).decode()}" for data in self.images[case])
         content = [
             *({"type": "image_url", "image_url": {"url": url}} for url in urls),
             {"type": "text", "text": prompt},

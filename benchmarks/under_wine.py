@@ -26,7 +26,7 @@ PROMPTS = (
     "Traduis en français : the garden is covered in snow.",
     "List the planets in order, with one fact about each.",
 )
-FIGURES = {"decode": "Decode, tokens/s", "prefill": "Prefill, tokens/s", "picture": "First token, one tile, s"}
+FIGURES = {"decode": "Decode, tokens/s", "prefill": "Prefill, tokens/s", "image": "First token, one tile, s"}
 
 
 def work(source: str) -> None:
@@ -37,7 +37,7 @@ def work(source: str) -> None:
         "read": bench.read_file,
         "decode": lambda: bench.decode().tokens_per_second,
         "prefill": bench.prefill,
-        "picture": lambda: bench.run(SHORT_PROMPT, 1, picture=bench.picture(1)).seconds_to_first_token,
+        "image": lambda: bench.run(SHORT_PROMPT, 1, image=bench.image(1)).seconds_to_first_token,
     }
     for task in map(json.loads, sys.stdin):
         result = tasks[task]() if task in tasks else pipe(task, temperature=0, max_new_tokens=128).texts[0]
@@ -88,7 +88,7 @@ def compare_answers(sides: dict[str, Side]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path, nargs="?", help="a file to time, which takes pictures")
+    parser.add_argument("model", type=Path, nargs="?", help="a file to time, which takes images")
     parser.add_argument("--trained", type=Path, help="a file with trained weights, whose answers are compared")
     parser.add_argument("--python", help="a third side, such as an environment with the Linux wheel")
     parser.add_argument("--rounds", type=int, default=7, help="of decoding")

@@ -29,7 +29,7 @@ from toy.vocabulary import train_tokenizer
 BATCH = 16
 PATCH = 8
 KINDS = [(color, shape) for color in COLORS for shape in SHAPES]
-DESCRIBE = ["What is in this image?", "What's in this image?", "Describe this picture.", "What do you see?"]
+DESCRIBE = ["What is in this image?", "What's in this image?", "Describe this image.", "What do you see?"]
 QUESTIONS = dict.fromkeys(DESCRIBE, "A {color} {shape}.") | {
     "What color is it?": "It is {color}.",
     "What shape is it?": "It is a {shape}.",
@@ -41,8 +41,8 @@ rng = random.Random(0)
 tile = image_processor()
 
 
-def pictures() -> tuple[dict[str, Tensor], list[int]]:
-    """A batch of fresh pictures, and the index in KINDS of each."""
+def images() -> tuple[dict[str, Tensor], list[int]]:
+    """A batch of fresh images, and the index in KINDS of each."""
     labels = [rng.randrange(len(KINDS)) for _ in range(BATCH)]
     inputs = tile([[draw(rng, *KINDS[label], random_size(rng))] for label in labels], return_tensors="pt")
     return {key: inputs[key] for key in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")}, labels
@@ -55,13 +55,13 @@ def exchange(kind: tuple[str, str] | None, *, attach: bool) -> list[tuple[str, s
 
 
 def conversation(tokenizer: Tokenizer, kind: tuple[str, str]) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens of a chat about a picture of `kind`, their labels, and which of them see the picture."""
+    """The tokens of a chat about an image of `kind`, their labels, and which of them see the image."""
     turns = [("system", rng.choice(SYSTEM))] if rng.random() < 0.2 else []
     earlier = rng.random()
     if earlier < 0.15:
         turns += exchange(None, attach=False)
     elif earlier < 0.4:
-        turns += exchange(rng.choice(KINDS), attach=True)  # About some other picture: context, not a target.
+        turns += exchange(rng.choice(KINDS), attach=True)  # About some other image: context, not a target.
     first_target = len(turns) if 0.15 <= earlier < 0.4 else 0
     turns += exchange(kind, attach=True)
     if rng.random() < 0.3:
@@ -104,7 +104,7 @@ def train_vision(model: MllamaForConditionalGeneration, steps: int) -> None:
     head = nn.Linear(192, len(KINDS))
 
     def loss() -> Tensor:
-        inputs, labels = pictures()
+        inputs, labels = images()
         votes = head(F.layer_norm(tower(**inputs).last_hidden_state[:, 0, :, 1:], (192,)))
         # Every patch must name the shape. Those on its outline can do so first, and count extra.
         pixels = inputs["pixel_values"].flatten(0, 2)
@@ -125,7 +125,7 @@ def train_text(model: MllamaForConditionalGeneration, tokenizer: Tokenizer, step
     model.model.vision_model.requires_grad_(False)
 
     def loss() -> Tensor:
-        inputs, kinds = pictures()
+        inputs, kinds = images()
         ids, labels, sees = zip(*(conversation(tokenizer, KINDS[kind]) for kind in kinds), strict=True)
         pad = nn.utils.rnn.pad_sequence
         visible = pad(list(sees), batch_first=True)[:, :, None, None] * inputs["aspect_ratio_mask"][:, None]

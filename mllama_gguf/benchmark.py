@@ -1,4 +1,4 @@
-"""What `mllama-gguf bench` measures. Every request has fresh tokens and pictures, so no cache helps unasked."""
+"""What `mllama-gguf bench` measures. Every request has fresh tokens and images, so no cache helps unasked."""
 
 import platform
 import random
@@ -29,19 +29,19 @@ class Bench:
     def __init__(self, pipe: MllamaPipeline) -> None:
         self.pipe, self._random = pipe, random.Random(0)
 
-    def run(self, tokens: int, new_tokens: int, *, rows: int = 1, picture: Image.Image | None = None) -> Stats:
+    def run(self, tokens: int, new_tokens: int, *, rows: int = 1, image: Image.Image | None = None) -> Stats:
         """Answer `rows` prompts of `tokens` random tokens, with no stop before `new_tokens`."""
         start, processor = time.perf_counter(), self.pipe.processor
         tokenizer, requests = processor._tokenizer, []
         special = set(tokenizer.special.values())
         words = [token for token in range(min(self.pipe.model.text_config.vocab_size, 1000)) if token not in special]
         for _ in range(rows):
-            head = [tokenizer.bos_id, tokenizer.image_id if picture else None]
+            head = [tokenizer.bos_id, tokenizer.image_id if image else None]
             ids = [token for token in head if token is not None]
             ids += self._random.choices(words, k=tokens - len(ids))
             answer = Answer(tokenizer, new_tokens, stops=())
             answer.stop_ids = frozenset()
-            requests.append(Request(processor._prompt(ids, [picture] if picture else []), answer, None))
+            requests.append(Request(processor._prompt(ids, [image] if image else []), answer, None))
         greedy = Settings.parse({}, {"temperature": 0}).sampler
         batch = Batch(self.pipe.model, requests, greedy, time.perf_counter() - start)
         for _ in self.pipe._run(batch):
@@ -56,20 +56,20 @@ class Bench:
         self.pipe.reset()
         return LONG_PROMPT / self.run(LONG_PROMPT, 1).seconds_to_first_token
 
-    def picture(self, tiles: int) -> Image.Image:
+    def image(self, tiles: int) -> Image.Image:
         config = self.pipe.processor._vision()
         if not 0 < tiles <= config.max_tiles:
-            raise ValueError(f"This model takes pictures of 1 to {config.max_tiles} tiles, not {tiles}.")
+            raise ValueError(f"This model takes images of 1 to {config.max_tiles} tiles, not {tiles}.")
         rows, columns = min((grid for grid in config.grids if grid[0] * grid[1] == tiles), key=sum)
         size = columns * config.tile_size, rows * config.tile_size
         return Image.frombytes("RGB", size, self._random.randbytes(3 * size[0] * size[1]))
 
-    def ask_twice(self, picture: Image.Image) -> Report:
-        first = self.run(SHORT_PROMPT, NEW_TOKENS, picture=picture)
+    def ask_twice(self, image: Image.Image) -> Report:
+        first = self.run(SHORT_PROMPT, NEW_TOKENS, image=image)
         return {
             "seconds_to_first_token": first.seconds_to_first_token,
             "tokens_per_second": first.tokens_per_second,
-            "seconds_to_second_answer": self.run(SHORT_PROMPT, 1, picture=picture).seconds_to_first_token,
+            "seconds_to_second_answer": self.run(SHORT_PROMPT, 1, image=image).seconds_to_first_token,
         }
 
     def read_file(self) -> None:
@@ -120,21 +120,21 @@ def setting(pipe: MllamaPipeline) -> Report:
 
 
 def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Callable[[str], None]) -> Report:
-    """`tiles` is 0 for no picture, or None for one tile if the model takes pictures."""
+    """`tiles` is 0 for no image, or None for one tile if the model takes images."""
     bench = Bench(pipe)
     if pipe.config.max_length <= LONG_PROMPT:
         raise ValueError(f"The benchmark needs a max_length above {LONG_PROMPT}, got {pipe.config.max_length}.")
     tiles = int(pipe.model.v is not None) if tiles is None else tiles
-    picture = bench.picture(tiles) if tiles else None
+    image = bench.image(tiles) if tiles else None
 
     say("Reading the weights" + " and compiling" * compiled)
     if compiled:
         pipe.compile()
     for rows in 1, BATCH:
         bench.run(4, 2, rows=rows)
-    if compiled and picture:
-        bench.run(4, 2, picture=bench.picture(1))
-    elif picture:
+    if compiled and image:
+        bench.run(4, 2, image=bench.image(1))
+    elif image:
         bench.read_file()
 
     rounds = []
@@ -151,20 +151,20 @@ def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Cal
             }
         )
     text = {name: first and statistics.median(each[name] or 0 for each in rounds) for name, first in rounds[0].items()}
-    if picture:
-        say("A picture")
+    if image:
+        say("An image")
     return {
         "version": REPORT_VERSION,
         **setting(pipe),
         "compiled": compiled,
         "text": text,
-        "picture": picture and {"tiles": tiles, **bench.ask_twice(picture)},
+        "picture": image and {"tiles": tiles, **bench.ask_twice(image)},
         "peak_memory": peak_memory(),
     }
 
 
 def render(report: Report) -> str:
-    text, picture = report["text"], report["picture"]
+    text, image = report["text"], report["picture"]
     how = "{kernels} kernels on {device} ({machine}), {threads} threads, {dtype}".format_map(report)
     decode = f"{text['tokens_per_second']:.2f} tokens/s, {text['bytes_per_second'] / 1e9:.1f} GB/s"
     if limit := text["read_limit"]:
@@ -177,10 +177,10 @@ def render(report: Report) -> str:
         (f"Decode, batch of {BATCH}", f"{batch:.2f} tokens/s, {batch / text['tokens_per_second']:.1f} times as many"),
         (f"Prefill, {LONG_PROMPT} tokens", f"{text['prefill_tokens_per_second']:.1f} tokens/s"),
     ]
-    if picture:
+    if image:
         times = "first token in {seconds_to_first_token:.2f} s, then {tokens_per_second:.2f} tokens/s"
-        rows.append((f"Picture, {picture['tiles']}-tile", times.format_map(picture)))
-        rows.append(("Second question", f"first token in {picture['seconds_to_second_answer']:.2f} s"))
+        rows.append((f"Image, {image['tiles']}-tile", times.format_map(image)))
+        rows.append(("Second question", f"first token in {image['seconds_to_second_answer']:.2f} s"))
     if report["peak_memory"]:
         rows.append(("Peak memory", f"{report['peak_memory'] / 1e9:.2f} GB"))
     return "\n".join(f"{label:21}{value}" for label, value in rows)

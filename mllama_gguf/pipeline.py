@@ -34,7 +34,7 @@ MAX_LENGTH = 8192  # The default.
 
 
 class MllamaPipeline(DiffusionPipeline):
-    """Answers questions about pictures with Llama 3.2 Vision.
+    """Answers questions about images with Llama 3.2 Vision.
 
     A call reuses the last one's cache where the tokens and images begin the same, and its images' keys. Calls
     from several threads take turns.
@@ -74,7 +74,7 @@ class MllamaPipeline(DiffusionPipeline):
                 "sequential" fills them in turn; what does not fit is offloaded. Or a dict from the model's parts
                 ("token_embd", "blk.0", "v", "" for the rest) to devices and "disk".
             max_memory: For a strategy: the bytes of weights on each device, as in `{0: "6GB", "cpu": "30GB"}`.
-            dtype: The compute type, also spelled `torch_dtype`. By default bfloat16 on a CUDA card that has it,
+            dtype: The compute type, also spelled `torch_dtype`. By default bfloat16 on a CUDA GPU that has it,
                 float16 on Volta and Turing, and otherwise float32.
             kernels: "auto" for the fastest that work here, which may round activations to 8 bits.
                 "torch" for plain PyTorch operators only.

@@ -21,11 +21,11 @@ def test_the_report(capsys):
     assert re.search(r"Decode +[\d.]+ tokens/s, [\d.]+ GB/s, \d+% of", benchmark.render(report))
 
 
-def test_without_a_picture_or_the_kernels(capsys):
+def test_without_a_image_or_the_kernels(capsys):
     assert main(["bench", "demo", "--tiles", "0", "--kernels", "torch"]) == 0
     out = capsys.readouterr().out
     assert "torch kernels" in out
-    assert "Picture" not in out
+    assert "Image" not in out
 
 
 def test_a_stop_token_does_not_cut_a_run_short(demo):

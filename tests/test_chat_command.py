@@ -17,7 +17,7 @@ from support.system import heed_ctrl_c, posix_only
 
 
 @pytest.fixture
-def pictures(tmp_path, monkeypatch):
+def images(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "red circle", "blue square":
         (tmp_path / f"{name}.png").write_bytes(scene(name))
@@ -55,11 +55,11 @@ def talk(monkeypatch, capsys):
         ("no such file.png", "no such file.png", ""),
     ],
 )
-def test_ways_to_name_a_picture(pictures, typed, source, text):
+def test_ways_to_name_a_image(images, typed, source, text):
     assert split_source(typed) == (source, text)
 
 
-def test_a_conversation_equals_the_pipelines_and_survives_mistakes(load, pictures, talk):
+def test_a_conversation_equals_the_pipelines_and_survives_mistakes(load, images, talk):
     lines = (
         "/system Be brief.",
         "Hi",
@@ -85,11 +85,11 @@ def test_a_conversation_equals_the_pipelines_and_survives_mistakes(load, picture
     assert "/reset starts again" in err
 
 
-def test_a_turn_costs_only_its_new_tokens(demo, pictures, talk):
+def test_a_turn_costs_only_its_new_tokens(demo, images, talk):
     calls = []
 
     def record(module, args, kwargs):
-        (pictures / "red circle.png").unlink(missing_ok=True)
+        (images / "red circle.png").unlink(missing_ok=True)
         calls.append("image" if "pixel_values" in kwargs else kwargs["input_ids"].numel())
 
     demo.model.register_forward_pre_hook(record, with_kwargs=True)
@@ -101,7 +101,7 @@ def test_a_turn_costs_only_its_new_tokens(demo, pictures, talk):
 
 
 @pytest.fixture
-def piped(pictures, monkeypatch, capsys):
+def piped(images, monkeypatch, capsys):
     def run(data):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n"))
         return main(["chat", "demo", "--temperature", "0"]), *capsys.readouterr()
@@ -124,7 +124,7 @@ def test_a_line_that_fails_ends_a_piped_run(piped):
 
 
 @posix_only
-def test_on_a_terminal(pictures):
+def test_on_a_terminal(images):
     # A schema that never lets the answer end.
     flags = "--json-schema", '{"type": "string", "pattern": "^a{4000}$"}', "--max-new-tokens", "4000"
     env = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull}

@@ -12,8 +12,8 @@ from mllama_gguf.cli.streams import show
 from support import tiny
 from support.system import WINDOWS
 
-PICTURE = str(Path(__file__).parent.parent / "examples" / "red-circle.png")
-ASK = ["generate", "demo", "--prompt", "What is in this image?", "--image", PICTURE]
+IMAGE = str(Path(__file__).parent.parent / "examples" / "red-circle.png")
+ASK = ["generate", "demo", "--prompt", "What is in this image?", "--image", IMAGE]
 FIGURES = r"first token in [\d.]+ s, [\d.]+ tokens/s, [\d.]+ GB/s"
 
 
@@ -89,9 +89,9 @@ def test_help_does_not_import_torch():
     ("arguments", "message"),
     [
         (["absent.gguf"], "absent.gguf: No such file"),
-        ([PICTURE], "not a GGUF file"),
+        ([IMAGE], "not a GGUF file"),
         (["demo", "--image", "absent.png"], "absent.png: No such file"),
-        (["demo", "--image", __file__], "not a picture"),
+        (["demo", "--image", __file__], "not an image"),
         (["demo", "--temperature", "-1"], "temperature"),
         (["demo", "--max-length", "5"], "max_length=5"),
         (["demo", "--max-length", str(10**15), "--max-new-tokens", str(10**15)], "No memory for a cache"),

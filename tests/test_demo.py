@@ -13,7 +13,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def drawing(color, shape, size=(320, 240)):
-    """Drawn by other code than the training pictures."""
+    """Drawn by other code than the training images."""
     image = Image.new("RGB", size, "whitesmoke")
     pen, circle = ImageDraw.Draw(image), (size[0] / 2, size[1] / 2, min(size) * 0.4)
     if shape == "circle":
@@ -35,7 +35,7 @@ def test_it_names_every_color_and_shape(demo, size):
     assert result.finish_reasons == ["stop"] * 12
 
 
-def test_a_conversation_follows_its_latest_picture(demo):
+def test_a_conversation_follows_its_latest_image(demo):
     messages = [{"role": "system", "content": "Be brief."}]
     for image, question, want in [
         (drawing("red", "square"), QUESTION, "A red square."),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mllama_gguf.cli import main
-from support import llama, picture, tiny
+from support import llama, noise_for, tiny
 from support.files import rewrite
 
 
@@ -46,7 +46,7 @@ def test_shapes_types_and_sizes_are_the_gguf_packages(inspect):
 def test_memory_is_what_the_model_allocates(inspect, load, kernels):
     memory = inspect(tiny.Q4_K_M, "--max-length", 100, "--kernels", kernels)[0]["memory"]
     pipe = load(tiny.Q4_K_M, kernels=kernels)
-    pipe("Hi", picture(2, 2), max_new_tokens=1)
+    pipe("Hi", noise_for(2, 2), max_new_tokens=1)
     cache = [layer.map(lambda slots: slots[:, :, :100]) for layer in pipe._runner._context._cache]
     (image,) = pipe._runner._context.images._encoded.values()
     assert [memory["cache"], memory["image"]] == [sum(x.nbytes for kv in part for x in kv) for part in (cache, image)]

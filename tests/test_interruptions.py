@@ -111,7 +111,7 @@ os.wait(), go.set()
 
 @posix_only
 def test_a_fork_while_another_thread_generates():
-    picture = Path(__file__).parents[1] / "examples" / "red-circle.png"
-    run = subprocess.run([sys.executable, "-c", FORKING, picture], capture_output=True, text=True, check=True)
+    image = Path(__file__).parents[1] / "examples" / "red-circle.png"
+    run = subprocess.run([sys.executable, "-c", FORKING, image], capture_output=True, text=True, check=True)
     assert run.stdout == "A red circle.\n"
     assert "forked after generating runs on one thread" in run.stderr

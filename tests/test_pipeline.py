@@ -8,10 +8,10 @@ from accelerate import cpu_offload
 from diffusers import DiffusionPipeline, ModelMixin
 
 from mllama_gguf import MllamaPipeline
-from support import picture, tiny
+from support import noise_for, tiny
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
-IMAGE = picture(1, 2)
+IMAGE = noise_for(1, 2)
 
 
 def answer(pipe):
@@ -103,7 +103,7 @@ def test_autocast_around_a_call_changes_nothing(pipe):
 
 def test_threads_take_turns(pipe):
     def ask(index):
-        return pipe(f"Question {index}", picture(1, 1, index) if index % 2 else None, **GREEDY).sequences
+        return pipe(f"Question {index}", noise_for(1, 1, index) if index % 2 else None, **GREEDY).sequences
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, range(8))) == [ask(index) for index in range(8)]

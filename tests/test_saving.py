@@ -17,7 +17,7 @@ from accelerate import cpu_offload
 
 from mllama_gguf import GGUFError, MllamaModel, MllamaPipeline
 from mllama_gguf.cli import main
-from support import llama, logits, picture, tiny
+from support import llama, logits, noise_for, tiny
 from support.files import rewrite
 from support.system import WINDOWS, remove
 
@@ -60,14 +60,14 @@ def test_in_a_new_process_without_the_first_file(load, tmp_path):
     pipe.model.output_norm.weight.neg_()  # The weights are saved as they stand.
     pipe.model = torch.compile(pipe.model, backend="eager")
     pipe.save_pretrained(str(tmp_path / "a" / "b"))
-    picture(2, 1).save(tmp_path / "picture.png")
+    noise_for(2, 1).save(tmp_path / "image.png")
     script = (
         "from mllama_gguf import MllamaPipeline; pipe = MllamaPipeline.from_pretrained('a/b', device='cpu')\n"
-        "print(pipe.model.output.weight.dtype, pipe('Hi', 'picture.png', temperature=0, max_new_tokens=8).sequences)"
+        "print(pipe.model.output.weight.dtype, pipe('Hi', 'image.png', temperature=0, max_new_tokens=8).sequences)"
     )
     printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout
     pipe.model = pipe.model._orig_mod
-    assert printed == f"torch.uint8 {pipe('Hi', picture(2, 1), temperature=0, max_new_tokens=8).sequences}\n"
+    assert printed == f"torch.uint8 {pipe('Hi', noise_for(2, 1), temperature=0, max_new_tokens=8).sequences}\n"
     assert (tmp_path / "a" / "b" / WEIGHTS).stat().st_size < 1.01 * tiny.Q4_K_M.stat().st_size
 
 
@@ -109,7 +109,7 @@ def test_text_only_models(load, halves, tmp_path):
         pipe.save_pretrained(tmp_path / "saved")
         assert_equal(again(tmp_path / "saved"), pipe)
     with pytest.raises(GGUFError, match="saved without its projector"):
-        again(tmp_path / "saved")("Hi", picture(1, 1))
+        again(tmp_path / "saved")("Hi", noise_for(1, 1))
 
 
 def test_the_model_alone(pipe, tmp_path):

@@ -16,12 +16,12 @@ import pytest
 import torch
 
 from mllama_gguf import MllamaPipeline, convert_checkpoint, staging
-from mllama_gguf.captioning.pictures import find
+from mllama_gguf.captioning.images import find
 from mllama_gguf.cli import main
 from mllama_gguf.cli.chat import split_source
 from mllama_gguf.quant import library
 from mllama_gguf.serving.failures import Failure
-from mllama_gguf.serving.pictures import Access
+from mllama_gguf.serving.images import Access
 from mllama_gguf.serving.sockets import MAX_WINDOWS_CONNECTIONS, listen
 from support import logits, tiny
 from support.scenes import QUESTION, scene

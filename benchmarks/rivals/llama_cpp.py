@@ -33,7 +33,7 @@ class Bench:
 
 
 def write_text_layers(model: Path, out: Path) -> None:
-    """The same bytes as text without a picture reads, and no vocabulary."""
+    """The same bytes as text without an image reads, and no vocabulary."""
     file = open_gguf(Source(model), disable_mmap=False)
     keys = file.metadata.values
     kept = [i for i in range(keys["mllama.block_count"]) if i not in keys["mllama.attention.cross_attention_layers"]]

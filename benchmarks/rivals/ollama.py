@@ -29,12 +29,12 @@ class Ollama:
         with _DIRECT.open(f"http://{self.host}/api/{route}", body and json.dumps(body).encode()) as response:
             return json.load(response)
 
-    def generate(self, prompt: str, new_tokens: int, picture: Image.Image | None = None) -> dict[str, float]:
+    def generate(self, prompt: str, new_tokens: int, image: Image.Image | None = None) -> dict[str, float]:
         """The time to the first token is by the wall clock, since Ollama's own figures leave the encoder out."""
         options = {"temperature": 0, "num_predict": new_tokens, "num_thread": self._threads, "num_ctx": 2048}
         body = {"model": NAME, "prompt": prompt, "raw": True, "stream": False, "keep_alive": -1, "options": options}
-        if picture:
-            picture.save(png := io.BytesIO(), "PNG")
+        if image:
+            image.save(png := io.BytesIO(), "PNG")
             body |= {"prompt": f"[img-0]{prompt}", "images": [base64.b64encode(png.getvalue()).decode()]}
         start = time.perf_counter()
         reply = self.request("generate", body)

@@ -1,4 +1,4 @@
-"""Pictures of one coloured shape on a light ground."""
+"""Images of one coloured shape on a light ground."""
 
 import math
 import random
@@ -39,8 +39,8 @@ def draw(rng: random.Random, color: str, shape: str, size: tuple[int, int]) -> I
     w, h = span * min(stretch, 1), span / max(stretch, 1)
     x, y = rng.uniform(0, width - w), rng.uniform(0, height - h)
 
-    picture = Image.new("RGB", (width, height), ground)
-    pen = ImageDraw.Draw(picture)
+    image = Image.new("RGB", (width, height), ground)
+    pen = ImageDraw.Draw(image)
     if shape == "circle":
         pen.ellipse((x, y, x + w, y + h), fill, outline)
     elif shape == "square":
@@ -50,4 +50,4 @@ def draw(rng: random.Random, color: str, shape: str, size: tuple[int, int]) -> I
         for _ in range(rng.choice([0, 0, 0, 0, 1, 2, 3])):
             corners = [(1 - v, u) for u, v in corners]
         pen.polygon([(x + u * w, y + v * h) for u, v in corners], fill, outline)
-    return picture.reduce(zoom)
+    return image.reduce(zoom)

@@ -1,4 +1,4 @@
-"""Captions every picture under a folder, and can be run again to go on."""
+"""Captions every image under a folder, and can be run again to go on."""
 
 from mllama_gguf.captioning import cluster
 from mllama_gguf.captioning.captioner import Captioner, Task

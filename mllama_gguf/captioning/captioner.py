@@ -1,4 +1,4 @@
-"""Captions batches of pictures with one pipeline. A local run and each of a cluster's workers use the same."""
+"""Captions batches of images with one pipeline. A local run and each of a cluster's workers use the same."""
 
 import hashlib
 import json
@@ -18,9 +18,9 @@ from mllama_gguf.captioning.outcome import Outcome, cause
 from mllama_gguf.captioning.prompts import Template
 from mllama_gguf.pipeline import MllamaPipeline
 from mllama_gguf.processing import Prompt
-from mllama_gguf.processing.pictures import ImageLike
+from mllama_gguf.processing.images import ImageLike
 
-_DECODERS = 4  # Threads, each with one full-size picture in memory.
+_DECODERS = 4  # Threads, each with one full-size image in memory.
 _INCOMPLETE = "Its JSON was cut off by {}."
 
 
@@ -46,11 +46,11 @@ class Captioner:
         self._task, self._pipe = task, MllamaPipeline.from_single_file(task.source, **task.loading)
         if task.compile:
             self._pipe.compile()
-        # What would fail for every picture fails here, once.
+        # What would fail for every image fails here, once.
         self._pipe._batch_of([self._prompt(task.template.text, Image.new("RGB", (1, 1)))], 0, **task.sampling)
 
     def caption(self, batches: Iterable[Sequence[str]]) -> Generator[list[Outcome], None, None]:
-        """The next batch's pictures are decoded while the model works on this one."""
+        """The next batch's images are decoded while the model works on this one."""
         ahead, decoders = deque[dict[str, Future[Prompt | Outcome]]](), ThreadPoolExecutor(_DECODERS)
         try:
             for names in batches:
@@ -61,8 +61,8 @@ class Captioner:
         finally:
             decoders.shutdown(cancel_futures=True)
 
-    def _prompt(self, text: str, picture: ImageLike) -> Prompt:
-        (prompt,) = self._pipe._prompts(text, picture, None, self._task.system, False, self._task.template_variables)
+    def _prompt(self, text: str, image: ImageLike) -> Prompt:
+        (prompt,) = self._pipe._prompts(text, image, None, self._task.system, False, self._task.template_variables)
         self._pipe._room_after(prompt)
         return prompt
 
@@ -99,7 +99,7 @@ class Captioner:
         return outcomes
 
     def _generator(self, name: str) -> torch.Generator | None:
-        """A picture samples the same whichever batch, worker or run it falls to."""
+        """An image samples the same whichever batch, worker or run it falls to."""
         if self._task.seed is None:
             return None
         digest = hashlib.sha256(b"%d " % self._task.seed + os.fsencode(name)).digest()

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mllama_gguf.captioning.images import Found
 from mllama_gguf.captioning.ledger import Ledger
 from mllama_gguf.captioning.outcome import Outcome
-from mllama_gguf.captioning.pictures import Found
 from mllama_gguf.errors import warn_once
 from mllama_gguf.locking import try_lock
 from mllama_gguf.paths import naming, real_path
@@ -22,22 +22,22 @@ _LINE_START = b'{"file_name": '
 
 
 class JsonLines:
-    """A line for each picture. A new caption is appended, and the lines that it replaces go when the file closes."""
+    """A line for each image. A new caption is appended, and the lines that it replaces go when the file closes."""
 
-    def __init__(self, path: Path, pictures: Path | None = None) -> None:
-        """`pictures` is the folder that the names start from, by default the file's own."""
+    def __init__(self, path: Path, images: Path | None = None) -> None:
+        """`images` is the folder that the names start from, by default the file's own."""
         self._path = path = real_path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():
             raise OSError(f"{path} is not a regular file, which resuming needs.")
         self._made, self._replaced = not path.exists(), set[str]()
-        self._ledger = Ledger(path.with_name(f".{path.name}.pictures"), pictures or path.parent, path)
+        self._ledger = Ledger(path.with_name(f".{path.name}.images"), images or path.parent, path)
         sweep(path.parent)
         self._open()
 
     def _open(self) -> None:
         self._file = self._path.open("a+b", buffering=0)
-        self._places: dict[str, tuple[int, int]] = {}  # The offset and length of each picture's last line.
+        self._places: dict[str, tuple[int, int]] = {}  # The offset and length of each image's last line.
         try:
             if not try_lock(self._file):
                 raise OSError(f"Another run is writing {self._path}.")
@@ -103,8 +103,8 @@ class JsonLines:
         self._seen = _version(os.fstat(self._file.fileno()))
         return offset
 
-    def clash(self, picture: Found) -> str | None:
-        if self.has(picture.name) and (why := self._ledger.clash(picture.name, picture.name)):
+    def clash(self, image: Found) -> str | None:
+        if self.has(image.name) and (why := self._ledger.clash(image.name, image.name)):
             return f"{why} Name another file."
         return None
 

@@ -1,6 +1,6 @@
-"""Records which picture each caption is of, where captions are kept apart from their pictures.
+"""Records which image each caption is of, where captions are kept apart from their images.
 
-A caption is found by its picture's name, and two folders often have the same names.
+A caption is found by its image's name, and two folders often have the same names.
 """
 
 import hashlib
@@ -18,14 +18,14 @@ LEDGER_VERSION = 1
 class _Entry(NamedTuple):
     folder: str
     sha256: str
-    stamp: str  # The picture's size and time, which spare reading it again.
+    stamp: str  # The image's size and time, which spare reading it again.
 
 
 class Ledger:
     """A hidden file of JSON Lines, which is only ever appended to. A caption's last line counts."""
 
-    def __init__(self, path: Path, pictures: Path, captions: Path) -> None:
-        self._path, self._pictures, self._captions = path, pictures, captions
+    def __init__(self, path: Path, images: Path, captions: Path) -> None:
+        self._path, self._images, self._captions = path, images, captions
         self._entries: dict[str, _Entry] = {}
         self._told_of_changes = False
         with suppress(FileNotFoundError), path.open("rb") as file:
@@ -35,45 +35,43 @@ class Ledger:
                         case {"version": 1, "caption": str(caption)} as entry:
                             self._entries[caption] = _Entry(*(str(entry.get(name)) for name in _Entry._fields))
 
-    def clash(self, caption: str, picture: str) -> str | None:
-        """Why an existing caption is not this picture's. A folder that was moved or copied still has its captions."""
+    def clash(self, caption: str, image: str) -> str | None:
+        """Why an existing caption is not this image's. A folder that was moved or copied still has its captions."""
         if (entry := self._entries.get(caption)) is None:
-            if not self._captions.is_relative_to(self._pictures):
+            if not self._captions.is_relative_to(self._images):
                 warn_once(
-                    f"{self._captions} has captions that do not record their pictures. By their names, they are taken "
-                    f"to be of those in {self._pictures}."
+                    f"{self._captions} has captions that do not record their images. By their names, they are taken "
+                    f"to be of those in {self._images}."
                 )
-        elif entry.folder != str(self._pictures):
-            if self._digest(picture) != entry.sha256:
-                return f"Its place in {self._captions} holds the caption of another picture, from {entry.folder}."
+        elif entry.folder != str(self._images):
+            if self._digest(image) != entry.sha256:
+                return f"Its place in {self._captions} holds the caption of another image, from {entry.folder}."
         # It may only have been cropped or scaled, as training sets are.
-        elif (
-            not self._told_of_changes and self._stamp(picture) != entry.stamp and self._digest(picture) != entry.sha256
-        ):
+        elif not self._told_of_changes and self._stamp(image) != entry.stamp and self._digest(image) != entry.sha256:
             self._told_of_changes = True
             warn_once(
-                f"Some pictures, such as {picture}, are not those that their captions in {self._captions} were made "
+                f"Some images, such as {image}, are not those that their captions in {self._captions} were made "
                 "from. Only --overwrite replaces those captions."
             )
         return None
 
-    def add(self, caption: str, picture: str) -> None:
-        entry = _Entry(str(self._pictures), self._digest(picture), self._stamp(picture))
+    def add(self, caption: str, image: str) -> None:
+        entry = _Entry(str(self._images), self._digest(image), self._stamp(image))
         line = json.dumps({"version": LEDGER_VERSION, "caption": caption} | entry._asdict())
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with naming(self._path), self._path.open("ab") as file:
             file.write(b"\n" + line.encode())  # The line end comes first, so nothing joins a line that was cut short.
         self._entries[caption] = entry
 
-    def _stamp(self, picture: str) -> str:
+    def _stamp(self, image: str) -> str:
         with suppress(OSError):
-            status = (self._pictures / picture).stat()
+            status = (self._images / image).stat()
             return f"{status.st_size} {status.st_mtime_ns}"
         return ""
 
-    def _digest(self, picture: str) -> str:
+    def _digest(self, image: str) -> str:
         """Empty for one that cannot be read."""
-        if (path := self._pictures / picture).is_file():
+        if (path := self._images / image).is_file():
             with suppress(OSError), path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
         return ""

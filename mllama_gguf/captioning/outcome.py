@@ -1,4 +1,4 @@
-"""What became of one picture."""
+"""What became of one image."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +12,8 @@ class Outcome(NamedTuple):
     empty: bool = False  # The text is then only the prefix.
 
 
-def cause(error: Exception, picture: Path) -> str:
-    """The message, for a list that has named the picture already."""
+def cause(error: Exception, image: Path) -> str:
+    """The message, for a list that has named the image already."""
     if isinstance(error, OSError) and error.strerror:
-        return f"{Path(error.filename or picture).name}: {error.strerror}.".removeprefix(f"{picture.name}: ")
-    return str(error).replace(str(picture), "It") or "It does not fit in memory."
+        return f"{Path(error.filename or image).name}: {error.strerror}.".removeprefix(f"{image.name}: ")
+    return str(error).replace(str(image), "It") or "It does not fit in memory."

@@ -1,4 +1,4 @@
-"""What the model is asked about each picture."""
+"""What the model is asked about each image."""
 
 import re
 from dataclasses import dataclass
@@ -40,16 +40,16 @@ class Template:
     def reads_tags(self) -> bool:
         return "{tags}" in self.text
 
-    def filled(self, picture: Path) -> str:
+    def filled(self, image: Path) -> str:
         """In one pass, so that braces in a name or a tag are only text."""
-        tags = self._tags(picture.with_suffix(self.tags_extension)) if self.reads_tags else ""
-        values = dict(zip(_VARIABLES, (picture.stem, picture.name, picture.parent.name, tags), strict=True))
+        tags = self._tags(image.with_suffix(self.tags_extension)) if self.reads_tags else ""
+        values = dict(zip(_VARIABLES, (image.stem, image.name, image.parent.name, tags), strict=True))
         text = _PLACE.sub(lambda place: values.get(place[1], place[0]), self.text)
         return text.encode(errors="replace").decode()  # A file's name need not be Unicode.
 
     def _tags(self, path: Path) -> str:
         if not path.is_file():
-            warn_once(f"Some pictures have no {self.tags_extension} file beside them, and get an empty {{tags}}.")
+            warn_once(f"Some images have no {self.tags_extension} file beside them, and get an empty {{tags}}.")
             return ""
         if path.stat().st_size > MAX_TAGS_BYTES:
             raise LimitError(f"{path.name} is larger than the limit of {MAX_TAGS_BYTES >> 10} KiB for tags.")

@@ -12,10 +12,10 @@ from mllama_gguf.captioning.outcome import Outcome
 from mllama_gguf.captioning.text_files import check_writable
 from mllama_gguf.errors import LimitError
 from mllama_gguf.paths import real_path
-from mllama_gguf.processing.pictures import shown
+from mllama_gguf.processing.images import shown
 from mllama_gguf.staging import replacing, sweep
 
-MAX_PICTURES = 50_000
+MAX_IMAGES = 50_000
 
 _THUMBNAIL = 256  # Pixels on its longer side.
 _MARK = '<!doctype html>\n<meta name="generator" content="mllama-gguf caption report'
@@ -37,10 +37,10 @@ figcaption p {{ margin: .3rem 0 0; max-height: 20em; overflow: auto; white-space
 """
 
 
-def check_report(path: Path, pictures: int) -> None:
+def check_report(path: Path, images: int) -> None:
     """An earlier report may be replaced unasked, since it holds nothing of its own."""
-    if pictures > MAX_PICTURES:
-        raise LimitError(f"A report shows at most {MAX_PICTURES:,} pictures, and the folder has {pictures:,}.")
+    if images > MAX_IMAGES:
+        raise LimitError(f"A report shows at most {MAX_IMAGES:,} images, and the folder has {images:,}.")
     check_writable(real_path(path).parent)
     if path.exists():
         with path.open("rb") as file:
@@ -70,19 +70,19 @@ def write_report(
 def _figure(folder: Path, caption: Outcome) -> str:
     notes = ["The caption was cut off at the limit of tokens."] * (caption.finish_reason == "length")
     try:
-        picture = f'<img loading="lazy" alt="" src="data:image/jpeg;base64,{_thumbnail(folder / caption.name)}">'
+        image = f'<img loading="lazy" alt="" src="data:image/jpeg;base64,{_thumbnail(folder / caption.name)}">'
     except (ValueError, OSError):
-        picture, notes = "", [*notes, "The picture cannot be read."]
+        image, notes = "", [*notes, "The image cannot be read."]
     text = f'<b>{html.escape(caption.name)}</b><p dir="auto">{html.escape(caption.text)}</p>'
     troubles = "".join(f"<p class=trouble>{note}</p>" for note in notes)
-    return f"<figure>{picture}<figcaption>{text}{troubles}</figcaption></figure>\n"
+    return f"<figure>{image}<figcaption>{text}{troubles}</figcaption></figure>\n"
 
 
 def _thumbnail(path: Path) -> str:
-    with shown(path) as picture:
-        scale = min(_THUMBNAIL / max(picture.size), 1)
-        width, height = (max(round(side * scale), 1) for side in picture.size)
-        picture.resize((width, height), Image.Resampling.BICUBIC).save(
+    with shown(path) as image:
+        scale = min(_THUMBNAIL / max(image.size), 1)
+        width, height = (max(round(side * scale), 1) for side in image.size)
+        image.resize((width, height), Image.Resampling.BICUBIC).save(
             data := io.BytesIO(), "JPEG", quality=70, comment=b""
         )
     return base64.b64encode(data.getvalue()).decode()

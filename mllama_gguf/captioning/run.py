@@ -1,4 +1,4 @@
-"""One pass over a folder: which pictures want a caption, and what became of each."""
+"""One pass over a folder: which images want a caption, and what became of each."""
 
 import errno
 import itertools
@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from mllama_gguf.captioning.images import SUFFIXES, find
 from mllama_gguf.captioning.json_lines import JsonLines
 from mllama_gguf.captioning.outcome import Outcome, cause
-from mllama_gguf.captioning.pictures import SUFFIXES, find
 from mllama_gguf.captioning.report import check_report, write_report
 from mllama_gguf.captioning.text_files import TextFiles
 from mllama_gguf.terminal import printable
@@ -36,18 +36,18 @@ class Run:
         self._counts = Counter(state for _, state in self._survey(self._unread.append))
         if not self._counts:
             raise FileNotFoundError(
-                f"{folder} holds no picture: no name ends in {', '.join(sorted(SUFFIXES))}.{self._left_out()}"
+                f"{folder} holds no image: no name ends in {', '.join(sorted(SUFFIXES))}.{self._left_out()}"
             )
         if report is not None:
             check_report(report, self._counts.total())
 
     def _survey(self, unread: Callable[[str], object] = lambda _: None) -> Iterator[tuple[str, str]]:
-        for picture in find(self._folder, unread):
-            if error := picture.error or self._output.clash(picture):
-                self._fail(Outcome(picture.name, error=error))
-                yield picture.name, "failed"
+        for image in find(self._folder, unread):
+            if error := image.error or self._output.clash(image):
+                self._fail(Outcome(image.name, error=error))
+                yield image.name, "failed"
             else:
-                yield picture.name, "kept" if not self._overwrite and self._output.has(picture.name) else "wanted"
+                yield image.name, "kept" if not self._overwrite and self._output.has(image.name) else "wanted"
 
     def _fail(self, outcome: Outcome) -> None:
         if outcome.name not in self.failures:
@@ -61,7 +61,7 @@ class Run:
         batches = iter(lambda: list(itertools.islice(names, batch_size)), [])
         with (
             closing(work(batches)) as done,
-            tqdm(total=self._counts["wanted"], desc="Captioning", unit=" pictures", smoothing=0.05) as bar,
+            tqdm(total=self._counts["wanted"], desc="Captioning", unit=" images", smoothing=0.05) as bar,
         ):
             for outcomes in done:
                 for outcome in outcomes:
@@ -103,7 +103,7 @@ class Run:
     def write_report(self) -> None:
         if self._report is not None:
             total = self._counts.total() - len(self.failures)
-            with tqdm(self._captions(), total=total, desc="Report", unit=" pictures", delay=2) as captions:
+            with tqdm(self._captions(), total=total, desc="Report", unit=" images", delay=2) as captions:
                 write_report(self._report, self._folder, self.summary(), self.failures.values(), captions)
 
     def _captions(self) -> Iterator[Outcome]:

@@ -1,12 +1,12 @@
-"""Captions in a text file for each picture."""
+"""Captions in a text file for each image."""
 
 import errno
 import os
 from pathlib import Path, PurePosixPath
 
+from mllama_gguf.captioning.images import SUFFIXES, Found
 from mllama_gguf.captioning.ledger import Ledger
 from mllama_gguf.captioning.outcome import Outcome
-from mllama_gguf.captioning.pictures import SUFFIXES, Found
 from mllama_gguf.staging import replacing, sweep
 
 _MOST_SHOWN = 1 << 16  # Bytes of a caption file that someone else wrote.
@@ -23,34 +23,34 @@ class _Appeared(Exception):
 
 
 class TextFiles:
-    """Each is at the same place under `folder` as its picture is under `pictures`."""
+    """Each is at the same place under `folder` as its image is under `images`."""
 
-    def __init__(self, folder: Path, pictures: Path, extension: str, tags: str | None, *, overwrite: bool) -> None:
+    def __init__(self, folder: Path, images: Path, extension: str, tags: str | None, *, overwrite: bool) -> None:
         """`tags` is the extension of the files that the prompt reads, if it reads any."""
         if extension.lower() in SUFFIXES:
-            raise ValueError(f"Captions cannot end in {extension}, as pictures do.")
-        if (folder, extension) == (pictures, tags):  # A second run would take captions for tags.
+            raise ValueError(f"Captions cannot end in {extension}, as images do.")
+        if (folder, extension) == (images, tags):  # A second run would take captions for tags.
             raise ValueError(
                 f"The {extension} files would be both the tags and the captions. Put the captions elsewhere with "
                 "--extension, --out or --jsonl."
             )
         check_writable(folder)
         self._folder, self._extension, self._overwrite = folder, extension, overwrite
-        self._ledger = None if folder == pictures else Ledger(folder / ".captions.pictures", pictures, folder)
+        self._ledger = None if folder == images else Ledger(folder / ".captions.images", images, folder)
         self._swept: set[Path] = set()
 
-    def _name(self, picture: str) -> str:
-        return str(PurePosixPath(picture).with_suffix(self._extension))
+    def _name(self, image: str) -> str:
+        return str(PurePosixPath(image).with_suffix(self._extension))
 
-    def _path(self, picture: str) -> Path:
-        return self._folder / self._name(picture)
+    def _path(self, image: str) -> Path:
+        return self._folder / self._name(image)
 
-    def clash(self, picture: Found) -> str | None:
-        path, exists = self._path(picture.name), self.has(picture.name)
-        if picture.namesakes:
-            others = " and ".join(Path(name).name for name in picture.namesakes)
+    def clash(self, image: Found) -> str | None:
+        path, exists = self._path(image.name), self.has(image.name)
+        if image.namesakes:
+            others = " and ".join(Path(name).name for name in image.namesakes)
             return f"It would share {path.name} with {others}. Rename one, or use --jsonl."
-        if exists and self._ledger and (why := self._ledger.clash(self._name(picture.name), picture.name)):
+        if exists and self._ledger and (why := self._ledger.clash(self._name(image.name), image.name)):
             return f"{why} Name another folder with --out."
         if (self._overwrite or not exists) and os.path.isdir(path.parent) and not os.access(path.parent, os.W_OK):  # noqa: PTH112
             return f"Its caption cannot be written: {path.parent} is read-only."
@@ -74,7 +74,7 @@ class TextFiles:
                     self._ledger.add(self._name(outcome.name), outcome.name)
         except _Appeared:
             if path.name not in (each.name for each in path.parent.iterdir()):  # A.jpg's, where case is ignored.
-                raise FileExistsError(errno.EEXIST, "It is another picture's caption too", str(path)) from None
+                raise FileExistsError(errno.EEXIST, "It is another image's caption too", str(path)) from None
             if why := self.clash(Found(outcome.name, [])):
                 raise FileExistsError(errno.EEXIST, why.rstrip("."), str(path)) from None
             return False

@@ -70,13 +70,13 @@ def make_parser() -> argparse.ArgumentParser:
             add("--kernels", choices=_KERNELS, default="auto", help="'torch' is plain operators: exact but slow")
         return own.add_argument
 
-    add = command("generate", commands.generate, "answer one prompt, about pictures or not")
+    add = command("generate", commands.generate, "answer one prompt, about images or not")
     add("--prompt", required=True, metavar="TEXT", help="the question")
-    add("--image", action="append", default=[], metavar="FILE", help="a picture's path or URL; repeat for several")
+    add("--image", action="append", default=[], metavar="FILE", help="an image's path or URL; repeat for several")
     add("--raw", action="store_true", help="skip the chat template, and honour special tokens in the prompt")
     _add_sampling(add)
 
-    add = command("chat", commands.chat, "talk about pictures in the terminal")
+    add = command("chat", commands.chat, "talk about images in the terminal")
     add("--image", action="append", default=[], metavar="FILE", help="a path or URL for the first message; repeatable")
     _add_sampling(add)
 
@@ -84,25 +84,25 @@ def make_parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, this machine alone)")
     add("--port", type=_whole(0, 65535), default=8000, help="0 takes a free one (default: 8000)")
     add("--api-key", metavar="KEY", help="refuse clients without it (default: $MLLAMA_GGUF_API_KEY, or none)")
-    add("--allow-urls", action="store_true", help="fetch the pictures that clients name by any http(s) URL")
-    add("--allow-files", action="append", default=[], metavar="FOLDER", help="open file:// pictures under this folder")
+    add("--allow-urls", action="store_true", help="fetch the images that clients name by any http(s) URL")
+    add("--allow-files", action="append", default=[], metavar="FOLDER", help="open file:// images under this folder")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="let these web pages call; * is any text")
     add("--max-images", type=_whole(0, 64), default=16, metavar="N", help="in one request (default: 16)")
     add("--max-queue", type=_whole(1, 4096), default=64, metavar="N", help="requests at once (default: 64)")
     _add_sampling(add, tokens="what --max-length leaves")
 
-    add = command("caption", commands.caption, "caption, tag or transcribe every picture under a folder")
+    add = command("caption", commands.caption, "caption, tag or transcribe every image under a folder")
     add("folder", metavar="FOLDER", help="searched with its subfolders")
     add("--preset", choices=["caption", "tags", "ocr"], help="what to ask (default: caption)")
     add("--prompt", metavar="TEXT", help="your own question, with the variables {name}, {filename}, {folder}, {tags}")
     add("--prefix", default="", metavar="TEXT", help="trigger words to begin each caption with")
-    add("--out", metavar="FOLDER", help="write the caption files here, and not beside the pictures")
+    add("--out", metavar="FOLDER", help="write the caption files here, and not beside the images")
     add("--jsonl", metavar="FILE", help="write one file of JSON Lines instead")
     add("--extension", type=_extension, metavar=".EXT", help="of the caption files (default: .txt)")
     add("--tags-extension", type=_extension, default=".txt", metavar=".EXT", help="where {tags} are (default: .txt)")
-    add("--overwrite", action="store_true", help="caption the pictures that have a caption too")
+    add("--overwrite", action="store_true", help="caption the images that have a caption too")
     add("--report", metavar="FILE", help="also write an HTML page of thumbnails and captions")
-    add("--batch-size", type=_whole(1, 256), default=4, metavar="N", help="pictures at once (default: 4)")
+    add("--batch-size", type=_whole(1, 256), default=4, metavar="N", help="images at once (default: 4)")
     add("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or auto")
     add("--workers", type=_whole(1, 4096), metavar="N", help="with --ray (default: one for each GPU, or else machine)")
     _add_sampling(add, temperature="0")
@@ -113,9 +113,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON, which also lists every tensor")
 
     add = command(
-        "bench", commands.bench, "time a model on this machine: decoding, a batch, a long prompt and a picture"
+        "bench", commands.bench, "time a model on this machine: decoding, a batch, a long prompt and an image"
     )
-    add("--tiles", type=int, metavar="N", help="the picture's size, from 0 for none to 4 (default: 1)")
+    add("--tiles", type=int, metavar="N", help="the image's size, from 0 for none to 4 (default: 1)")
     add("--compile", action="store_true", help="compile the repeated layers first")
     add("--json", action="store_true", help="print JSON")
 

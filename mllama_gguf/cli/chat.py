@@ -24,7 +24,7 @@ _WINDOWS = sys.platform == "win32"
 _END_OF_INPUT = "Ctrl-Z and Enter" if _WINDOWS else "Ctrl-D"
 
 HELP = f"""\
-/image PATH_OR_URL [TEXT]  attach a picture to the next message, or to TEXT
+/image PATH_OR_URL [TEXT]  attach an image to the next message, or to TEXT
 /system [TEXT]             show or set the system message; /system "" removes it
 /reset                     start again, with the same system message
 /exit                      leave, as with {_END_OF_INPUT}
@@ -73,7 +73,7 @@ class Chat:
 
     def _run_on_a_terminal(self) -> None:
         _edit_lines()
-        _say("Type a message, /image PATH_OR_URL to attach a picture, or /help.")
+        _say("Type a message, /image PATH_OR_URL to attach an image, or /help.")
         while True:
             try:
                 self._take(input(">>> ").strip())
@@ -134,9 +134,9 @@ class Chat:
         raise EOFError
 
     def _ask(self, text: str) -> None:
-        """The turn joins the conversation only if it got some answer. Otherwise its pictures stay attached."""
-        pictures = [{"type": "image", "image": picture} for picture in self._attached]
-        asked = [*self._messages, {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}]
+        """The turn joins the conversation only if it got some answer. Otherwise its images stay attached."""
+        images = [{"type": "image", "image": image} for image in self._attached]
+        asked = [*self._messages, {"role": "user", "content": [*images, {"type": "text", "text": text}]}]
         stream, answer = self._pipe.stream(messages=asked, system=self._system, **self._options), ""
         try:
             with stream, running_the_model():
@@ -157,7 +157,7 @@ class Chat:
 
 
 def split_source(rest: str) -> tuple[str, str]:
-    """A picture and the text after it. A path is as it was typed, or quoted or escaped as by a shell or a drag."""
+    """An image and the text after it. A path is as it was typed, or quoted or escaped as by a shell or a drag."""
     if _is_there(rest):
         return rest, ""
     words = shlex.shlex(unread := io.StringIO(rest), posix=True)

@@ -77,7 +77,7 @@ def convert_checkpoint(
         if draft.model.v is None and vision_type is not None:
             raise ValueError("A vision type was given, but the source has no vision tower.")
         if draft.model.v is None and draft.model.text_config.cross_layers and files.projector is None:
-            warn_once(f"No projector was found for {source}, so {path.name} takes no pictures. --projector names one.")
+            warn_once(f"No projector was found for {source}, so {path.name} takes no images. --projector names one.")
         stored = {name: tensor.qtype for name, tensor in draft.tensors.items()}
         updates = {} if adapter is None else _adopt(draft, adapter, lora_scale)
         types = _types(draft, stored, mix, vision_mix, updates)

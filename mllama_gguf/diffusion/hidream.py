@@ -24,7 +24,7 @@ def _moe_infer(mixture: Any, x: Tensor, flat_expert_indices: Tensor, flat_expert
 
 
 class _Grid(NamedTuple):
-    """The patches of every picture in a batch. A list with an entry for each would fix the batch's size."""
+    """The patches of every image in a batch. A list with an entry for each would fix the batch's size."""
 
     rows: int
     columns: int

@@ -41,13 +41,13 @@ def export_programs(
     max_new_tokens: int = 16,
     **options: Any,
 ) -> Path:
-    """Write programs that encode a picture, prefill and decode, for the CPU in float32. Returns the manifest's path.
+    """Write programs that encode an image, prefill and decode, for the CPU in float32. Returns the manifest's path.
 
     Args:
         source: A model, as for `MllamaPipeline.from_single_file`.
         out: A folder that is empty or does not exist. A failure leaves it so.
         prompt: One or several, from which the sample inputs are made.
-        image: For one prompt, its pictures. For several, an entry for each of the first: a picture, a list or None.
+        image: For one prompt, its images. For several, an entry for each of the first: an image, a list or None.
         max_length: The cache's slots, for a prompt and its answer together. Default 1024.
         batch_size: The programs' fixed number of rows. Default: the number of prompts.
         kernels: With "auto", the default, the programs call our CPU kernels, except for IREE. With "torch" they
@@ -66,14 +66,14 @@ def export_programs(
     check_count("max_new_tokens", max_new_tokens)
     if not texts:
         raise ValueError("An export needs a prompt, to make its sample inputs from.")
-    pictures = _pictures_of_each(image, len(texts))
+    images = _images_of_each(image, len(texts))
     if verify_only:
         if (max_length, batch_size, kernels, target) != (None,) * 4:
             raise ValueError("An existing export brings its own max length, batch size, kernels and target.")
         old = manifest.read(folder)
         target, kernels, sizes = old["target"], old["kernels"], Sizes(*(old["sizes"][f.name] for f in fields(Sizes)))
     else:
-        sizes = _sizes(len(texts) if batch_size is None else batch_size, max_length, max(map(len, pictures)))
+        sizes = _sizes(len(texts) if batch_size is None else batch_size, max_length, max(map(len, images)))
         _check_empty(folder)
     if len(texts) > sizes.batch_size:
         raise ValueError(f"There are {len(texts)} prompts, and the batch size is {sizes.batch_size}.")
@@ -86,9 +86,9 @@ def export_programs(
 
     with torch.no_grad():
         pipe = MllamaPipeline.from_single_file(source, device="cpu", kernels=kernels, **options)
-        prompts = pipe._prompts(texts, pictures, None, None, raw=False)
+        prompts = pipe._prompts(texts, images, None, None, raw=False)
         if verify_only and bool(sizes.images_per_row) != (pipe.model.v is not None):
-            raise ValueError(f"The export in {folder} is of another model: only one of the two takes pictures.")
+            raise ValueError(f"The export in {folder} is of another model: only one of the two takes images.")
         if pipe.model.v is None:
             sizes = Sizes(sizes.batch_size, sizes.max_length, images_per_row=0)
         sizes.check(prompts)
@@ -99,22 +99,22 @@ def export_programs(
     return folder / manifest.NAME
 
 
-def _pictures_of_each(image: Any, prompts: int) -> list[list[Any]]:
+def _images_of_each(image: Any, prompts: int) -> list[list[Any]]:
     entries = image_list(image)
     if prompts == 1:
-        return [[picture for entry in entries for picture in image_list(entry)]]
+        return [[each for entry in entries for each in image_list(entry)]]
     if len(entries) > prompts:
-        raise ValueError(f"Pictures go to the prompts in order, and there are {len(entries)} for {prompts} prompts.")
+        raise ValueError(f"Images go to the prompts in order, and there are {len(entries)} for {prompts} prompts.")
     return [image_list(entry) for entry in entries] + [[]] * (prompts - len(entries))
 
 
-def _sizes(batch_size: int, max_length: int | None, pictures: int) -> Sizes:
+def _sizes(batch_size: int, max_length: int | None, images: int) -> Sizes:
     max_length = _DEFAULT_LENGTH if max_length is None else max_length
     for name, value, most in ("batch_size", batch_size, MAX_BATCH), ("max_length", max_length, MAX_LENGTH):
         check_count(name, value)
         if value > most:
             raise ValueError(f"{name} is {value}, and the limit is {most}.")
-    return Sizes(int(batch_size), int(max_length), max(pictures, 1))
+    return Sizes(int(batch_size), int(max_length), max(images, 1))
 
 
 def _check_empty(folder: Path) -> None:

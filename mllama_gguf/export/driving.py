@@ -37,7 +37,7 @@ class Sizes:
                 )
             if len(prompt.images) > self.images_per_row:
                 raise ValueError(
-                    f"Prompt {number} has {len(prompt.images)} pictures, and the export takes {self.images_per_row}."
+                    f"Prompt {number} has {len(prompt.images)} images, and the export takes {self.images_per_row}."
                 )
 
     def state_shapes(self, model: MllamaModel) -> dict[str, tuple[int, ...]]:
@@ -86,7 +86,7 @@ def drive(
 def placed_images(
     model: MllamaModel, sizes: Sizes, prompts: Sequence[Prompt]
 ) -> list[tuple[TiledImage, list[tuple[int, int]]]]:
-    """Each picture to encode, with the rows that hold its keys and the slots at which they start."""
+    """Each image to encode, with the rows that hold its keys and the slots at which they start."""
     places: dict[bytes, tuple[TiledImage, list[tuple[int, int]]]] = {}
     for row in range(sizes.batch_size):
         for index, image in enumerate(prompts[row % len(prompts)].images):
@@ -106,6 +106,6 @@ def _encoded(call: Call, model: MllamaModel, sizes: Sizes, prompts: Sequence[Pro
 
 
 def _gradient(size: int) -> TiledImage:
-    """Something to run `encode` on when no prompt has a picture. No text sees it."""
+    """Something to run `encode` on when no prompt has an image. No text sees it."""
     ramp = torch.linspace(0, 255, size).expand(size, size)
     return TiledImage(torch.stack([ramp, ramp.T, ramp.flip(1)]).byte()[None], aspect_id=1)

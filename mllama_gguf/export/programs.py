@@ -1,6 +1,6 @@
 """The three programs: the model's own `forward`, with every tensor that it touches as an argument.
 
-B is the batch, S a prompt's length, N the pictures in a row, T a picture's tiles and P a tile's tokens.
+B is the batch, S a prompt's length, N the images in a row, T an image's tiles and P a tile's tokens.
 """
 
 from collections.abc import Mapping
@@ -73,7 +73,7 @@ def _encodes(weight: str) -> bool:
 
 
 class Encode(Program):
-    """One picture `[1, 1, T, 3, size, size]` to each cross-attention layer's keys and values, `[1, K, T * P, E]`."""
+    """One image `[1, 1, T, 3, size, size]` to each cross-attention layer's keys and values, `[1, K, T * P, E]`."""
 
     name = "encode"
     axes: ClassVar = {"pixel_values": {2: "tiles"}, "aspect_ratio_mask": {2: "tiles"}}

@@ -16,7 +16,7 @@ from mllama_gguf.model.memory import SPREAD, with_advice
 
 _ADVICE = (
     "Ran out of memory while answering. The cache has been freed, and the pipeline can be called again. Ask for "
-    f"fewer prompts at once, fewer pictures or a lower max_new_tokens. On a GPU, {SPREAD}, or lower its max_memory."
+    f"fewer prompts at once, fewer images or a lower max_new_tokens. On a GPU, {SPREAD}, or lower its max_memory."
 )
 
 

@@ -36,7 +36,7 @@ class FileOptions:
 class Checkpoint:
     text: GGUFFile
     vision: GGUFFile | None  # The same file, a projector, or none.
-    why_blind: str  # Without `vision`: what to tell someone who asks about a picture.
+    why_blind: str  # Without `vision`: what to tell someone who asks about an image.
     layout: Layout
     tensors: dict[str, StoredTensor]  # Canonical.
     defaults: Mapping[str, Any]  # Keywords for generating that were stored with the model.
@@ -90,15 +90,15 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, e
     if architecture == "llama" or any(map(is_vision, text.tensors)):
         if projector:
             raise keys.error(f"only the text file of a two-file MLlama takes a projector, got {projector.path}")
-        vision = text if architecture == "mllama" else f"{keys.path} is a text-only model, which takes no pictures."
+        vision = text if architecture == "mllama" else f"{keys.path} is a text-only model, which takes no images."
     elif is_saved:
         if projector:
             raise keys.error("a saved model takes no projector. Load the files that it came from")
-        vision = f"{keys.path} was saved without its projector, so it takes no pictures."
+        vision = f"{keys.path} was saved without its projector, so it takes no images."
     elif projector:
         vision = open_projector(projector, text, disable_mmap=options.disable_mmap)
     elif options.projector is False:
-        vision = f"{keys.path} was loaded without its projector, so it takes no pictures."
+        vision = f"{keys.path} was loaded without its projector, so it takes no images."
     else:
         vision = find_projector(found, text, disable_mmap=options.disable_mmap)
 

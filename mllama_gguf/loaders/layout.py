@@ -137,7 +137,7 @@ def detect_layout(keys: Metadata, tensors: dict[str, StoredTensor], settled: dic
         other = "ollama-0.7.1" if raw is None else "raw-gates,interleaved-rows"
         warn_once(
             f"{keys.path} does not show which version of Ollama wrote it, and is read as 0.7.0's. If answers about "
-            f"pictures are poor, pass layout='{other}'. If they are good, layout='ollama-0.7.0' ends this warning."
+            f"images are poor, pass layout='{other}'. If they are good, layout='ollama-0.7.0' ends this warning."
         )
     raw = not later_key if raw is None else raw
     rows = settled.get("interleaved_rows", old_names or later_key or not raw)

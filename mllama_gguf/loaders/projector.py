@@ -6,7 +6,7 @@ from mllama_gguf.loaders.sources import Source
 from mllama_gguf.loaders.sources.names import model_name
 
 _PUBLISHED = "leafspark/Llama-3.2-11B-Vision-Instruct-GGUF/Llama-3.2-11B-Vision-Instruct-mmproj.f16.gguf"
-_WITHOUT = "To go without pictures, pass projector=False or --no-projector."
+_WITHOUT = "To go without images, pass projector=False or --no-projector."
 
 
 class _OtherArchitecture(GGUFError):
@@ -33,7 +33,7 @@ def open_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGU
 
 
 def find_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGUFFile | str:
-    """The projector that goes with `source`, or else what to tell someone who asks about a picture.
+    """The projector that goes with `source`, or else what to tell someone who asks about an image.
 
     One that is absent or another model's does not stop the text from loading. A failure to fetch one does, and so
     does damage to the model's own.
@@ -66,7 +66,7 @@ def _find(source: Source, text: GGUFFile, disable_mmap: bool) -> GGUFFile | str:
     if fault:
         raise GGUFError(f"{fault} {_WITHOUT}")
     return (
-        f"{source.path} is the text half of a two-file model, and pictures need its projector: the *mmproj*.gguf "
+        f"{source.path} is the text half of a two-file model, and images need its projector: the *mmproj*.gguf "
         f"file. Put that beside it, or name it with projector= or --projector. The 11B Instruct's is on the Hub, "
         f"as {_PUBLISHED}.{''.join(reasons[:3])}"
     )

@@ -214,7 +214,7 @@ class MllamaModel(ModelMixin, ConfigMixin):
         features = self._tower(pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1))
         features = features.reshape(pixels.shape[0], -1, features.shape[-1])
         if positions is not None:
-            features = features[:, positions.to(features.device)]  # The tower may be on another card.
+            features = features[:, positions.to(features.device)]  # The tower may be on another GPU.
         return self.mm(features)
 
     def _remember(self, features: Tensor, *, compact: bool) -> list[KeyValues]:

@@ -11,10 +11,10 @@ from torch import nn
 
 from mllama_gguf.model.devices import check_device, usable_gpus
 
-Place = str | int  # A CUDA card's number, "cpu", "disk", or the name of another device.
+Place = str | int  # A CUDA GPU's number, "cpu", "disk", or the name of another device.
 
 STRATEGIES = ("auto", "balanced", "sequential")
-RESERVE = 1_500_000_000  # Bytes left on each card for the cache and for encoding a picture.
+RESERVE = 1_500_000_000  # Bytes left on each GPU for the cache and for encoding an image.
 _HOST = ("cpu", "disk")
 
 
@@ -96,7 +96,7 @@ def _place(device: Any) -> Place:
 
 
 def _parts(model: Any) -> dict[str, int]:
-    """The bytes of each, with those that every token reads first. The vision tower runs once for each picture."""
+    """The bytes of each, with those that every token reads first. The vision tower runs once for each image."""
     names = ["token_embd", "output", "output_norm", *(f"blk.{index}" for index in range(len(model.blk))), "mm", "v"]
     modules, seen, parts = dict(model.named_modules()), set[nn.Parameter](), {}
     for name in filter(modules.__contains__, names):
@@ -107,12 +107,12 @@ def _parts(model: Any) -> dict[str, int]:
 
 
 def _fill(parts: dict[str, int], budgets: Mapping[Place, int], *, evenly: bool) -> dict[str, Place]:
-    """accelerate's own would go in the order of the modules, and keep the whole tower's size free on the first card."""
+    """accelerate's own would go in the order of the modules, and keep the whole tower's size free on the first GPU."""
     room = dict(budgets)
-    cards = {place: size for place, size in budgets.items() if place not in _HOST and size > 0}
-    if evenly:  # Each card takes its share, and one part more so that nothing is left over.
-        share = sum(parts.values()) / max(sum(cards.values()), 1)
-        room |= {place: min(size, int(size * share) + max(parts.values())) for place, size in cards.items()}
+    gpus = {place: size for place, size in budgets.items() if place not in _HOST and size > 0}
+    if evenly:  # Each GPU takes its share, and one part more so that nothing is left over.
+        share = sum(parts.values()) / max(sum(gpus.values()), 1)
+        room |= {place: min(size, int(size * share) + max(parts.values())) for place, size in gpus.items()}
     places, plan = list(room), dict[str, Place]()
     for part, size in parts.items():
         while places and size > max(room[places[0]], 0):

@@ -1,4 +1,4 @@
-"""Text and pictures to tensors, and tokens back to text."""
+"""Text and images to tensors, and tokens back to text."""
 
 from mllama_gguf.processing.processor import MllamaProcessor
 from mllama_gguf.processing.prompt import Prompt

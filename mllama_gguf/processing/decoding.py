@@ -1,4 +1,4 @@
-"""Decodes a picture file with Pillow, within our limit of pixels, and says what a file is when it cannot."""
+"""Decodes an image file with Pillow, within our limit of pixels, and says what a file is when it cannot."""
 
 import importlib
 import io
@@ -30,9 +30,9 @@ _PLUGINS = (
 )
 _OTHER_FILES = (
     (rb"\Z", "is empty"),
-    *((pattern, f"is a damaged {kind} picture") for pattern, kind, _, _ in _PLUGINS),
+    *((pattern, f"is a damaged {kind} image") for pattern, kind, _, _ in _PLUGINS),
     (rb"%PDF|%!PS|\xc5\xd0\xd3\xc6", "is a PDF or PostScript file. Convert a page to PNG first"),
-    (rb"(?i).{0,3}\s*<(!doctype html|html)", "is a web page. Give the address of the picture itself"),
+    (rb"(?i).{0,3}\s*<(!doctype html|html)", "is a web page. Give the address of the image itself"),
     (rb".*<svg", "is an SVG drawing. Convert it to PNG first"),
     (rb"....ftypcrx|FUJIFILM|IIRO|IIU\0", "is a camera's raw file. Export it as JPEG first"),
     (rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI", "is a video. Give one of its frames"),
@@ -57,11 +57,11 @@ def reading(name: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        raise InputError(f"{name} cannot be read as a picture: {error}") from error
+        raise InputError(f"{name} cannot be read as an image: {error}") from error
 
 
 def identify(file: BinaryIO, name: str) -> ImageFile.ImageFile:
-    """The picture with only its header read, and its size checked."""
+    """The image with only its header read, and its size checked."""
     file.seek(0)
     start = file.read(512)
     with reading(name):
@@ -73,29 +73,29 @@ def identify(file: BinaryIO, name: str) -> ImageFile.ImageFile:
                 return _open(file, name)
         except UnidentifiedImageError:
             known = (what for pattern, what in _OTHER_FILES if re.match(pattern, start, re.DOTALL))
-            raise InputError(f"{name} {next(known, 'is not a picture in a format that Pillow reads')}.") from None
+            raise InputError(f"{name} {next(known, 'is not an image in a format that Pillow reads')}.") from None
 
 
 def decode(file: BinaryIO, name: str) -> Image.Image:
-    """The picture as stored, or the first frame of an animation."""
+    """The image as stored, or the first frame of an animation."""
     if not file.seekable():
         file = io.BytesIO(file.read())
-    picture = identify(file, name)
+    image = identify(file, name)
     with reading(name), _PILLOWS_LIMIT.raised(name):  # Some formats check the size again as they load.
-        if picture.format == "PNG":
-            _mend_png(picture)
-        elif picture.format == "TIFF" and getattr(picture, "is_animated", False):
+        if image.format == "PNG":
+            _mend_png(image)
+        elif image.format == "TIFF" and getattr(image, "is_animated", False):
             warn_once(f"{name} has several pages, and only the first is read.")
         try:
-            picture.load()
+            image.load()
         except OSError as error:
-            if picture.format not in _JPEGS or "truncated" not in str(error):
+            if image.format not in _JPEGS or "truncated" not in str(error):
                 raise
         else:
-            if picture.format in _JPEGS:
-                _check_padded_jpeg(picture, file, name)
-            return picture
-        del picture
+            if image.format in _JPEGS:
+                _check_padded_jpeg(image, file, name)
+            return image
+        del image
         return _unended_jpeg(file, name)
 
 
@@ -104,40 +104,40 @@ def _open(file: BinaryIO, name: str) -> ImageFile.ImageFile:
     file.seek(0)
     with _PILLOWS_LIMIT.raised(name):
         # Pillow reads EPS by running Ghostscript on the file.
-        picture = Image.open(file, formats=[kind for kind in Image.ID if kind != "EPS"])
-    check_size(picture.size, name)
-    return picture
+        image = Image.open(file, formats=[kind for kind in Image.ID if kind != "EPS"])
+    check_size(image.size, name)
+    return image
 
 
 def _truncated(name: str) -> InputError:
-    return InputError(f"{name} cannot be read as a picture: it is truncated, and lacks some of its pixels.")
+    return InputError(f"{name} cannot be read as an image: it is truncated, and lacks some of its pixels.")
 
 
 def _ended_jpeg(data: bytes, name: str) -> Image.Image:
     """Decodes data that has no end marker. If no pixel is missing, none depends on the bytes that are put after."""
     checksums = set()
     for filler in b"\x00", b"\xaa":
-        picture = _open(io.BytesIO(data + filler * 64 + _END_OF_JPEG), name)
-        strips = (picture.crop((0, top, picture.width, bottom)) for top, bottom in spans(picture.size))
+        image = _open(io.BytesIO(data + filler * 64 + _END_OF_JPEG), name)
+        strips = (image.crop((0, top, image.width, bottom)) for top, bottom in spans(image.size))
         checksums.add(tuple(zlib.crc32(strip.tobytes()) for strip in strips))
     if len(checksums) > 1:
         raise _truncated(name)
-    return picture
+    return image
 
 
 def _unpadded(data: bytes) -> bytes:
     return data if any(data[-16:]) else data.rstrip(b"\0")  # A few zeros may be data.
 
 
-def _ends_grey(picture: Image.Image) -> bool:
+def _ends_grey(image: Image.Image) -> bool:
     """As libjpeg leaves what it has no data for."""
-    return set(picture.crop((picture.width - 1, picture.height - 1, *picture.size)).tobytes()) <= {127, 128}
+    return set(image.crop((image.width - 1, image.height - 1, *image.size)).tobytes()) <= {127, 128}
 
 
-def _check_padded_jpeg(picture: Image.Image, file: BinaryIO, name: str) -> None:
+def _check_padded_jpeg(image: Image.Image, file: BinaryIO, name: str) -> None:
     """Pillow has no complaint if a cut is followed by an end marker, or by zeros, as in an unfinished download."""
     file.seek(-16, io.SEEK_END)
-    if not any(file.read()) or _ends_grey(picture):
+    if not any(file.read()) or _ends_grey(image):
         file.seek(0)
         _ended_jpeg(_unpadded(file.read()).removesuffix(_END_OF_JPEG), name)
 
@@ -145,23 +145,23 @@ def _check_padded_jpeg(picture: Image.Image, file: BinaryIO, name: str) -> None:
 def _unended_jpeg(file: BinaryIO, name: str) -> Image.Image:
     """Some cameras leave out the end marker."""
     file.seek(0)
-    picture = _ended_jpeg(data := _unpadded(file.read()).removesuffix(_END_OF_JPEG[:1]), name)
-    if b"\xff\xdd\x00\x04" in data and _ends_grey(picture):  # Before a restart marker, libjpeg skips the filler.
+    image = _ended_jpeg(data := _unpadded(file.read()).removesuffix(_END_OF_JPEG[:1]), name)
+    if b"\xff\xdd\x00\x04" in data and _ends_grey(image):  # Before a restart marker, libjpeg skips the filler.
         raise _truncated(name)
-    if picture.info.get("progressive"):
+    if image.info.get("progressive"):
         warn_once(f"{name} is a progressive JPEG with no end marker, so it may lack its finest detail.")
-    return picture
+    return image
 
 
-def _mend_png(picture: ImageFile.ImageFile) -> None:
-    if picture.info.get("default_image"):  # An animation's stand-in, for viewers that cannot animate.
-        picture.seek(1)
-    elif "transparency" in picture.info:  # Pillow scales the pixels to 8 bits, but not the colour that is clear.
-        clear, stored = picture.info["transparency"], str(picture.tile[0][3])
+def _mend_png(image: ImageFile.ImageFile) -> None:
+    if image.info.get("default_image"):  # An animation's stand-in, for viewers that cannot animate.
+        image.seek(1)
+    elif "transparency" in image.info:  # Pillow scales the pixels to 8 bits, but not the colour that is clear.
+        clear, stored = image.info["transparency"], str(image.tile[0][3])
         if stored == "RGB;16B":
-            picture.info["transparency"] = tuple(channel >> 8 for channel in clear)
+            image.info["transparency"] = tuple(channel >> 8 for channel in clear)
         elif (top := {"L;2": 3, "L;4": 15}.get(stored)) and clear <= top:
-            picture.info["transparency"] = clear * 255 // top
+            image.info["transparency"] = clear * 255 // top
 
 
 class _PillowsLimit:
@@ -172,7 +172,7 @@ class _PillowsLimit:
 
     @contextmanager
     def raised(self, name: str) -> Iterator[None]:
-        """The first thread to come raises it, and the last to leave lowers it, so none waits for another's picture."""
+        """The first thread to come raises it, and the last to leave lowers it, so none waits for another's image."""
         with self._lock:
             if not self._users:
                 self._undo.enter_context(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mllama_gguf.errors import InputError
-from mllama_gguf.processing.pictures import ImageLike
+from mllama_gguf.processing.images import ImageLike
 
 Message = Mapping[str, Any]
 

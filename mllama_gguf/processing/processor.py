@@ -10,10 +10,10 @@ from mllama_gguf.errors import GGUFError, InputError, LimitError, warn_once
 from mllama_gguf.loaders import Checkpoint
 from mllama_gguf.model import VisionConfig
 from mllama_gguf.processing.chat import encode_chat
+from mllama_gguf.processing.images import ImageLike, shown
 from mllama_gguf.processing.messages import Message, Turn, read_messages
-from mllama_gguf.processing.pictures import ImageLike, shown
 from mllama_gguf.processing.prompt import Prompt, image_spans
-from mllama_gguf.processing.tiling import TiledImage, image_inputs, tile_picture
+from mllama_gguf.processing.tiling import TiledImage, image_inputs, tile_image
 from mllama_gguf.processing.tokenizer import IMAGE, Tokenizer
 
 Images = ImageLike | Sequence[ImageLike] | None  # Those of one prompt.
@@ -48,7 +48,7 @@ class ModelInputs(dict[str, Tensor]):
 
 
 class MllamaProcessor:
-    """Makes the model's inputs from text and pictures."""
+    """Makes the model's inputs from text and images."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = Tokenizer(checkpoint.metadata)
@@ -130,12 +130,12 @@ class MllamaProcessor:
         return Prompt(ids, list(map(self._tiled, images)), spans)
 
     def _tiled(self, image: ImageLike | TiledImage) -> TiledImage:
-        """The result may stand for the picture in any call, which then does not open it again."""
+        """The result may stand for the image in any call, which then does not open it again."""
         config = self._vision()
         if isinstance(image, TiledImage):
             return image
-        with shown(image) as picture:
-            return tile_picture(picture, config)
+        with shown(image) as upright:
+            return tile_image(upright, config)
 
     def _vision(self) -> VisionConfig:
         if self._config is None:

@@ -63,18 +63,18 @@ class Shown:
         start, stop = (height - bottom, height - top) if self._reversed else (top, bottom)
         return self._stored.crop((start, 0, stop, width) if self._sideways else (0, start, width, stop))
 
-    def _converted(self, picture: Image.Image) -> Image.Image:
+    def _converted(self, image: Image.Image) -> Image.Image:
         if self._turn is not None:
-            picture = picture.transpose(self._turn)
-        if picture.mode == "F" or picture.mode.startswith("I"):
-            picture = _deep_grey(picture, self._white)
-        elif picture.mode == "CMYK" and self._inks:
-            picture = self._inks.apply(picture)
-        elif picture.mode == "La":
-            picture = picture.convert("LA")
-        if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return picture if picture.mode == "RGB" else picture.convert("RGB")
+            image = image.transpose(self._turn)
+        if image.mode == "F" or image.mode.startswith("I"):
+            image = _deep_grey(image, self._white)
+        elif image.mode == "CMYK" and self._inks:
+            image = self._inks.apply(image)
+        elif image.mode == "La":
+            image = image.convert("LA")
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
 
     @cached_property
     def _white(self) -> float:
@@ -92,27 +92,27 @@ class Shown:
         try:
             return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB")
         except ImageCms.PyCMSError:
-            warn_once("A CMYK picture's colour profile cannot be read, so its colours are approximate.")
+            warn_once("A CMYK image's colour profile cannot be read, so its colours are approximate.")
             return None
 
 
-def _orientation(picture: Image.Image) -> Any:
+def _orientation(image: Image.Image) -> Any:
     """Not `ImageOps.exif_transpose`, which copies every image, and fails on damage to any other tag."""
     try:
-        return picture.getexif().get(ExifTags.Base.Orientation)
+        return image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, struct.error):
-        warn_once("A picture's EXIF data is damaged, so it is not turned upright.")
+        warn_once("An image's EXIF data is damaged, so it is not turned upright.")
         return None
 
 
-def _finite(picture: Image.Image) -> np.ndarray[Any, Any]:
-    return np.nan_to_num(np.asarray(picture), posinf=0)
+def _finite(image: Image.Image) -> np.ndarray[Any, Any]:
+    return np.nan_to_num(np.asarray(image), posinf=0)
 
 
-def _deep_grey(picture: Image.Image, white: float) -> Image.Image:
+def _deep_grey(image: Image.Image, white: float) -> Image.Image:
     """Pillow's own conversion clips at 255."""
-    values = _finite(picture)
+    values = _finite(image)
     grey = np.rint(values.clip(0, white) * np.float32(255 / white)).astype(np.uint8)
-    if isinstance(clear := picture.info.get("transparency"), int):
+    if isinstance(clear := image.info.get("transparency"), int):
         grey[values == clear] = 255
     return Image.fromarray(grey)

@@ -1,4 +1,4 @@
-"""Fits a picture to a grid of tiles, as Meta's reference does."""
+"""Fits an image to a grid of tiles, as Meta's reference does."""
 
 import hashlib
 import math
@@ -26,12 +26,12 @@ class TiledImage:
 
     @cached_property
     def digest(self) -> bytes:
-        """Equal for pictures that the model cannot tell apart, whatever form they came in."""
+        """Equal for images that the model cannot tell apart, whatever form they came in."""
         return hashlib.sha256(bytes([self.aspect_id]) + self.tiles.numpy().tobytes()).digest()
 
 
 def choose_grid(width: int, height: int, config: VisionConfig) -> tuple[int, int]:
-    """The smallest (rows, columns) that holds the picture, or else the one that shrinks it least."""
+    """The smallest (rows, columns) that holds the image, or else the one that shrinks it least."""
 
     def cost(grid: tuple[int, int]) -> tuple[bool, Fraction, int, int]:
         rows, columns = grid
@@ -41,20 +41,20 @@ def choose_grid(width: int, height: int, config: VisionConfig) -> tuple[int, int
     return min(config.grids, key=cost)
 
 
-def tile_picture(picture: Image.Image | Shown, config: VisionConfig) -> TiledImage:
-    size, (width, height) = config.tile_size, picture.size
+def tile_image(image: Image.Image | Shown, config: VisionConfig) -> TiledImage:
+    size, (width, height) = config.tile_size, image.size
     rows, columns = choose_grid(width, height, config)
 
-    # A picture is enlarged only as far as one tile. The float arithmetic decides the last pixel, as in Meta's.
+    # An image is enlarged only as far as one tile. The float arithmetic decides the last pixel, as in Meta's.
     box_width, box_height = min(max(width, size), columns * size), min(max(height, size), rows * size)
     if box_width / width < box_height / height:
         fitted = box_width, min(max(math.floor(height * (box_width / width)), 1), box_height)
     else:
         fitted = min(max(math.floor(width * (box_height / height)), 1), box_width), box_height
     canvas = Image.new("RGB", (columns * size, rows * size), "black")
-    canvas.paste(picture.resize(fitted, Image.Resampling.BILINEAR))
+    canvas.paste(image.resize(fitted, Image.Resampling.BILINEAR))
 
-    # In NumPy, so that a thread that prepares pictures starts no team of torch's threads.
+    # In NumPy, so that a thread that prepares images starts no team of torch's threads.
     pixels = np.asarray(canvas).reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3).copy()
     return TiledImage(torch.from_numpy(pixels).flatten(0, 1), config.grids.index((rows, columns)) + 1)
 

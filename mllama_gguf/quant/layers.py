@@ -60,7 +60,7 @@ class QuantLinear(nn.Linear):
         qtype: The format of `packed`.
         bias: `[out_features]`, or None.
         kernels: "auto" uses the native kernels on a CPU, which may round activations to 8 bits, and Triton
-            kernels on a CUDA card. "torch" uses only plain operators.
+            kernels on a CUDA GPU. "torch" uses only plain operators.
     """
 
     _slow_on_cpu = False

@@ -20,8 +20,8 @@ from mllama_gguf.serving.card import Card
 from mllama_gguf.serving.engine import Engine, without_a_team
 from mllama_gguf.serving.failures import Failure
 from mllama_gguf.serving.gate import Gate, origin_pattern
+from mllama_gguf.serving.images import Access
 from mllama_gguf.serving.jobs import Preparer
-from mllama_gguf.serving.pictures import Access
 from mllama_gguf.serving.sockets import listen
 
 __all__ = ["Access", "Card", "Engine", "Preparer", "Server", "listen", "make_app", "without_a_team"]

@@ -17,13 +17,13 @@ from mllama_gguf.generation.batch import Batch
 from mllama_gguf.processing.prompt import Content
 from mllama_gguf.processing.tiling import TiledImage
 from mllama_gguf.serving.failures import STOPPING, Failure
+from mllama_gguf.serving.images import Encoded, is_url
 from mllama_gguf.serving.jobs import Preparer, Question
-from mllama_gguf.serving.pictures import Encoded, is_url
 
 T = TypeVar("T")
 
 _DOWNLOADERS = 4
-_LARGE_PIXELS = 1 << 24  # One picture above this and one below it are decoded at a time, which bounds their memory.
+_LARGE_PIXELS = 1 << 24  # One image above this and one below it are decoded at a time, which bounds their memory.
 _SMALL_BODY = 1 << 16
 
 
@@ -79,7 +79,7 @@ class _Lane:
 class Engine:
     def __init__(self, preparer: Preparer) -> None:
         self.preparer, self.generating = preparer, False
-        # Each kind of work has its own lane, so that text never waits behind pictures, nor small ones behind large.
+        # Each kind of work has its own lane, so that text never waits behind images, nor small ones behind large.
         self._lanes = [_Lane(1) for _ in range(6)] + [_Lane(_DOWNLOADERS)]
         self._bodies, self._text, self._headers, self._small, self._large, self._model, self._downloads = self._lanes
         self._downloaded = asyncio.Semaphore(_DOWNLOADERS)  # Held until the bytes are let go.
@@ -111,21 +111,21 @@ class Engine:
     async def prepare(self, question: Question, left: threading.Event) -> Batch:
         """Bad input fails here, without waiting for the model. The work stops once `left` is set."""
         batch = await self._text.run(partial(self.preparer.batch, question))
-        start, check, sources = time.perf_counter(), _checker(left), [each.source for each in question.pictures]
+        start, check, sources = time.perf_counter(), _checker(left), [each.source for each in question.images]
 
         def opening(source: str) -> Callable[[], Encoded]:
             return partial(self.preparer.access.open, source, check)
 
-        async def tiled(picture: Encoded) -> TiledImage:
-            lane = self._large if picture.pixels > _LARGE_PIXELS else self._small
-            return await lane.run(partial(picture.tiled, self.preparer.pipe.processor._vision(), check))
+        async def tiled(image: Encoded) -> TiledImage:
+            lane = self._large if image.pixels > _LARGE_PIXELS else self._small
+            return await lane.run(partial(image.tiled, self.preparer.pipe.processor._vision(), check))
 
         # Every header is checked before any pixel is decoded.
         at_hand = [None if is_url(source) else await self._headers.run(opening(source)) for source in sources]
         images = []
-        for source, picture in zip(sources, at_hand, strict=True):
-            if picture:
-                images.append(await tiled(picture))
+        for source, image in zip(sources, at_hand, strict=True):
+            if image:
+                images.append(await tiled(image))
                 continue
             async with self._downloaded:
                 images.append(await tiled(await self._downloads.run(opening(source))))

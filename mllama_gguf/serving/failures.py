@@ -35,7 +35,7 @@ class Failure(Exception):
                 return cls._of_validation(error)
             case LimitError():
                 return cls(413, str(error))
-            case InputError() | GGUFError():  # The second is a picture for a model that takes none.
+            case InputError() | GGUFError():  # The second is an image for a model that takes none.
                 return cls(400, str(error))
             case MemoryError() | torch.OutOfMemoryError() | FloatingPointError():
                 log.error("A request failed.", exc_info=error)

@@ -35,7 +35,7 @@ def check_items(body: bytes | bytearray) -> None:
         message = f"The body's text has more than the limit of {MAX_ESCAPES:,} escapes."
         raise Failure(413, message, code="context_length_exceeded")
     if (marks := sum(map(body.count, b",[{"))) > MAX_ITEMS and (marks > MAX_ESCAPES or _has_too_many_items(body)):
-        raise Failure(400, f"The body has more than the limit of {MAX_ITEMS:,} items. A picture goes in as base64.")
+        raise Failure(400, f"The body has more than the limit of {MAX_ITEMS:,} items. An image goes in as base64.")
 
 
 def _has_too_many_items(body: bytes | bytearray) -> bool:

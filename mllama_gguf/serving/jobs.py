@@ -16,20 +16,20 @@ from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.prompt import image_spans
 from mllama_gguf.processing.tiling import TiledImage
 from mllama_gguf.serving.failures import Failure
+from mllama_gguf.serving.images import Access
 from mllama_gguf.serving.penalties import Penalties
-from mllama_gguf.serving.pictures import Access
 
 _LONGEST_TOKEN = 128  # Characters, in Llama 3's vocabulary.
 _STAND_IN = TiledImage(torch.empty(0, device="cpu"), 0)
 
 
-class Picture(NamedTuple):
+class Image(NamedTuple):
     source: str
 
 
 class Said(NamedTuple):
     role: str
-    parts: Sequence[str | Picture]
+    parts: Sequence[str | Image]
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Question:
     begun: str = ""  # The start of the answer.
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [part for message in self.messages for part in message.parts if isinstance(part, Picture)]
+    def images(self) -> list[Image]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Preparer:
         return self.defaults.get(name, self.pipe.config.defaults.get(name, otherwise))
 
     def batch(self, question: Question) -> Batch:
-        """With stand-ins for the pictures, so that what is wrong with the text is found before any is decoded."""
+        """With stand-ins for the images, so that what is wrong with the text is found before any is decoded."""
         start = time.perf_counter()
         prompt = self._prompt(question)
         try:
@@ -88,7 +88,7 @@ class Preparer:
         text = [question.begun, *(part for _, parts in question.messages for part in parts if isinstance(part, str))]
         characters = sum(map(len, text)) + len(json.dumps(variables))
         self.check_length(characters, len(question.messages) + len(question.earlier))
-        if (count := len(question.pictures)) > self.max_images:
+        if (count := len(question.images)) > self.max_images:
             raise LimitError(f"The request has {count} images, and the limit is {self.max_images}.")
         images: list[Any] = [_STAND_IN] * count
 
@@ -116,5 +116,5 @@ class Preparer:
         )
 
 
-def _part(part: str | Picture) -> dict[str, str]:
+def _part(part: str | Image) -> dict[str, str]:
     return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 from mllama_gguf.processing.tokenizer import IMAGE
 from mllama_gguf.serving.failures import Failure, log
 from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Sampling
-from mllama_gguf.serving.jobs import Picture, Preparer, Question, Said
+from mllama_gguf.serving.jobs import Image, Preparer, Question, Said
 from mllama_gguf.serving.penalties import Penalties
 
 _RAW_IMAGE = re.compile(rf"\[img-(\d+)\](?:{re.escape(IMAGE)})?")
@@ -130,7 +130,7 @@ class Chat(Asked):
             return None
         said = _merged([Said(message.role, _placed(message.images, message.content)) for message in self.messages])
         role, parts = said[-1]
-        if len(said) > 1 and role == "assistant" and not any(isinstance(part, Picture) for part in parts):
+        if len(said) > 1 and role == "assistant" and not any(isinstance(part, Image) for part in parts):
             begun = "".join(map(str, parts))
             if self.format != "" and begun:
                 raise Failure(400, "An answer in a format cannot continue the assistant's last message.")
@@ -138,18 +138,18 @@ class Chat(Asked):
         return self._question(preparer, said)
 
 
-def _placed(images: list[str], text: str) -> list[str | Picture]:
+def _placed(images: list[str], text: str) -> list[str | Image]:
     """Each image takes the place of the next [img], and those that find none go first."""
     first, *pieces = text.split("[img]", len(images))
-    parts: list[str | Picture] = [*map(Picture, images[len(pieces) :]), first]
+    parts: list[str | Image] = [*map(Image, images[len(pieces) :]), first]
     for image, piece in zip(images, pieces, strict=False):
-        parts += [Picture(image), piece]
+        parts += [Image(image), piece]
     return parts
 
 
 def _merged(messages: list[Said]) -> list[Said]:
     """Neighbours of one role become one message, unless they are tools' results."""
-    merged: list[tuple[str, list[str | Picture]]] = []
+    merged: list[tuple[str, list[str | Image]]] = []
     for role, parts in messages:
         if merged and merged[-1][0] == role != "tool":
             merged[-1][1].extend(["\n\n", *parts])
@@ -158,7 +158,7 @@ def _merged(messages: list[Said]) -> list[Said]:
     return [Said(role, _joined(parts)) for role, parts in merged]
 
 
-def _joined(parts: list[str | Picture]) -> list[str | Picture]:
+def _joined(parts: list[str | Image]) -> list[str | Image]:
     runs = itertools.groupby(parts, lambda part: isinstance(part, str))
     return [part for is_text, run in runs for part in (["".join(map(str, run))] if is_text else run)]
 
@@ -181,13 +181,13 @@ class Generate(Asked):
         if self.system or self.context:
             raise Failure(400, "A raw prompt takes no system message or context.")
         preparer.check_length(len(self.prompt))
-        pictures = list(map(Picture, self.images))
+        images = list(map(Image, self.images))
         prompt, marks = _RAW_IMAGE.sub(IMAGE, self.prompt), _RAW_IMAGE.findall(self.prompt)
-        if marks != list(map(str, range(len(marks)))) or prompt.count(IMAGE) != len(pictures):
+        if marks != list(map(str, range(len(marks)))) or prompt.count(IMAGE) != len(images):
             raise Failure(
                 400, "A raw prompt must place each of its images, in their order: [img-0], [img-1] and so on."
             )
-        return self._question(preparer, [Said("user", [*pictures, prompt])], raw=True)
+        return self._question(preparer, [Said("user", [*images, prompt])], raw=True)
 
 
 class Pull(GoFields):

@@ -15,7 +15,7 @@ from mllama_gguf.serving.card import Card
 from mllama_gguf.serving.engine import Engine
 from mllama_gguf.serving.failures import Failure
 from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Penalty, Sampling
-from mllama_gguf.serving.jobs import Picture, Question, Said
+from mllama_gguf.serving.jobs import Image, Question, Said
 from mllama_gguf.serving.penalties import Penalties
 
 
@@ -33,14 +33,14 @@ class Url(BaseModel):
     url: str  # `detail` is a hint of cost. The model has one resolution.
 
 
-class Image(BaseModel):
+class ImagePart(BaseModel):
     type: Literal["image_url"]
     image_url: Url | str
 
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | List[Annotated[Text | Refusal | Image, Field(discriminator="type")]] = ""
+    content: str | List[Annotated[Text | Refusal | ImagePart, Field(discriminator="type")]] = ""
     refusal: str = ""  # What the assistant said in place of an answer.
 
     harmless = frozenset({"name", "tool_call_id", "annotations", "parsed", "reasoning", "reasoning_content"})
@@ -51,10 +51,10 @@ class Message(Fields):
         return Said(self.role, [content] if isinstance(content, str) else list(map(_part, content)))
 
 
-def _part(part: Text | Refusal | Image) -> str | Picture:
-    if not isinstance(part, Image):
+def _part(part: Text | Refusal | ImagePart) -> str | Image:
+    if not isinstance(part, ImagePart):
         return part.text
-    return Picture(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
+    return Image(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
 
 
 class NamedSchema(BaseModel):

@@ -6,8 +6,8 @@ from support.scenes import QUESTION, scene
 
 @pytest.fixture
 def folder(tmp_path):
-    pictures = {"a.png": "red circle", "b.v2.JPG": "blue square", "deep/er/ç d.png": "green triangle"}
-    for name, shown in (pictures | {".hidden/x.png": "red square", "._a.png": "red square"}).items():
+    images = {"a.png": "red circle", "b.v2.JPG": "blue square", "deep/er/ç d.png": "green triangle"}
+    for name, shown in (images | {".hidden/x.png": "red square", "._a.png": "red square"}).items():
         (path := tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(scene(shown))
     return tmp_path / "set"
@@ -17,9 +17,9 @@ def folder(tmp_path):
 def caption(folder, capsys):
     """Runs the command on `folder`, checks its exit status, and returns all that it printed."""
 
-    def run(*flags, status=0, source="demo", prompt=QUESTION, pictures=folder):
+    def run(*flags, status=0, source="demo", prompt=QUESTION, images=folder):
         asked = ["--prompt", prompt] if prompt else []
-        got = main(["caption", *map(str, [source, pictures, *asked, *flags])])
+        got = main(["caption", *map(str, [source, images, *asked, *flags])])
         printed = "".join(capsys.readouterr())
         assert got == status, printed
         return printed

@@ -60,7 +60,7 @@ def test_links_are_followed(folder, caption, tmp_path):
     assert not captions(folder)
 
 
-def test_bad_pictures_and_clashes_are_listed_and_skipped(folder, caption, tmp_path):
+def test_bad_images_and_clashes_are_listed_and_skipped(folder, caption, tmp_path):
     (folder / "a.webp").write_bytes(scene("blue circle"))
     (folder / "cut.png").write_bytes(scene("blue circle")[:100])
     printed = caption(status=1)
@@ -155,7 +155,7 @@ def test_variables_are_filled_once(folder):
     assert template.filled(folder / "a.png") == 'a|a.png|set|{name}, <|image|>|{other}|{"a": 1}'
 
 
-@pytest.mark.filterwarnings("ignore:Some pictures have no")
+@pytest.mark.filterwarnings("ignore:Some images have no")
 def test_it_asks_what_the_pipeline_would(folder, caption, load):
     (folder / "a.txt").write_text("cat, <|eot_id|>")
     (folder / "b.v2.txt").write_text("x " * 400)
@@ -170,7 +170,7 @@ def test_it_asks_what_the_pipeline_would(folder, caption, load):
     assert captions(folder, ".tags")["a"] == " ".join(tags.split())
 
 
-def test_a_seed_samples_each_picture_the_same_in_any_batch(caption, tmp_path):
+def test_a_seed_samples_each_image_the_same_in_any_batch(caption, tmp_path):
     def sampled(name, *flags):
         caption(
             "--jsonl",

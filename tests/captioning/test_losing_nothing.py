@@ -1,4 +1,4 @@
-"""No caption is lost, taken for another picture's, or left out in silence."""
+"""No caption is lost, taken for another image's, or left out in silence."""
 
 import errno
 import io
@@ -25,29 +25,29 @@ def visible(folder):
 
 
 @pytest.mark.parametrize("flag", ["--jsonl", "--out"])
-def test_another_folders_pictures_of_the_same_names(folder, caption, tmp_path, flag):
+def test_another_folders_images_of_the_same_names(folder, caption, tmp_path, flag):
     out = tmp_path / "all" / "captions"
     caption(flag, out)
     before = visible(out.parent)
 
     def elsewhere(name, *flags, **options):
-        return caption(flag, out, *flags, pictures=tmp_path / name, **options)
+        return caption(flag, out, *flags, images=tmp_path / name, **options)
 
     shutil.copytree(folder, tmp_path / "moved")
     assert elsewhere("moved") == "0 captioned, 3 had a caption, 0 skipped.\n"
     (tmp_path / "dogs").mkdir()
     (tmp_path / "dogs" / "a.png").write_bytes(scene("yellow square"))
     for flags in [], ["--overwrite"]:
-        assert f"holds the caption of another picture, from {folder}" in elsewhere("dogs", *flags, status=1)
+        assert f"holds the caption of another image, from {folder}" in elsewhere("dogs", *flags, status=1)
     assert visible(out.parent) == before
 
     (folder / "a.png").write_bytes(scene("yellow square"))
     assert "such as a.png, are not those that their captions" in caption(flag, out)
 
-    next(out.parent.rglob(".*.pictures")).unlink()  # As the first release leaves it.
+    next(out.parent.rglob(".*.images")).unlink()  # As the first release leaves it.
     warn_once.cache_clear()
     printed = caption(flag, out)
-    assert "do not record their pictures" in printed
+    assert "do not record their images" in printed
     assert "0 captioned, 3 had a caption" in printed
 
 

@@ -25,9 +25,9 @@ def types_of(path):
 def test_f16_gives_the_references_logits(hf, out, load, oracles):
     with warnings.catch_warnings(action="error", category=UserWarning):
         pipe = load(convert_checkpoint(hf, out, type="F16"), kernels="torch")
-    assert relative_error(logits(pipe), tiny.oracle_logits(oracles[tiny.F16], adapters.TEXT, [adapters.PICTURE])) < 2e-5
-    want = load(kernels="torch")("Hi", adapters.PICTURE, temperature=0, max_new_tokens=4)
-    assert pipe("Hi", adapters.PICTURE, temperature=0, max_new_tokens=4).sequences == want.sequences
+    assert relative_error(logits(pipe), tiny.oracle_logits(oracles[tiny.F16], adapters.TEXT, [adapters.IMAGE])) < 2e-5
+    want = load(kernels="torch")("Hi", adapters.IMAGE, temperature=0, max_new_tokens=4)
+    assert pipe("Hi", adapters.IMAGE, temperature=0, max_new_tokens=4).sequences == want.sequences
 
 
 def test_it_writes_what_ollama_reads(hf, out):
@@ -128,7 +128,7 @@ def test_two_files_merge_with_their_weights_untouched(halves, out, load, tiny_lo
 
 
 def test_a_text_half_alone_can_be_paired_later(halves, out, load, tiny_logits):
-    with pytest.warns(UserWarning, match="takes no pictures"):
+    with pytest.warns(UserWarning, match="takes no images"):
         convert_checkpoint(halves[0], out)
     assert torch.equal(logits(load(out, projector=halves[1])), tiny_logits)
 

@@ -8,5 +8,5 @@ from support import exports, tiny
 def exported(tmp_path_factory):
     """The tiny K-quant model, on the fast kernels. Copy it before changing it."""
     out = tmp_path_factory.mktemp("export")
-    export_programs(tiny.Q4_K_M, out, prompt=exports.PROMPTS, image=exports.PICTURES, max_length=64)
+    export_programs(tiny.Q4_K_M, out, prompt=exports.PROMPTS, image=exports.IMAGES, max_length=64)
     return out

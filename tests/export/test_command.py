@@ -20,7 +20,7 @@ from mllama_gguf.cli import main
 from mllama_gguf.export.verifying import Comparison
 from support import exports, files, tiny
 
-PICTURE = str(Path(__file__).parents[2] / "examples" / "red-circle.png")
+IMAGE = str(Path(__file__).parents[2] / "examples" / "red-circle.png")
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def copy(exported, tmp_path):
 
 
 def check(folder, source=tiny.Q4_K_M):
-    return main(["export", str(source), str(folder), "--verify-only", "--prompt", "What?", "Hi", "--image", PICTURE])
+    return main(["export", str(source), str(folder), "--verify-only", "--prompt", "What?", "Hi", "--image", IMAGE])
 
 
 def edit_manifest(folder, **keys):
@@ -38,10 +38,10 @@ def edit_manifest(folder, **keys):
 
 def test_it_exports_and_verifies(tmp_path, capsys, demo):
     prompts = ["What is in this image?", "Hi"]
-    assert main(["export", "demo", str(tmp_path), "--prompt", *prompts, "--image", PICTURE, "--verify"]) == 0
+    assert main(["export", "demo", str(tmp_path), "--prompt", *prompts, "--image", IMAGE, "--verify"]) == 0
     rows = re.findall(r"^ +\d+ +(\d) +\S+ +\S+ +\d+ +(\d+)  same$", capsys.readouterr().out, re.MULTILINE)
     tokens = [[int(token) for prompt, token in rows if prompt == number] for number in "12"]
-    assert tokens == demo(prompts, [PICTURE, None], temperature=0, max_new_tokens=16).sequences
+    assert tokens == demo(prompts, [IMAGE, None], temperature=0, max_new_tokens=16).sequences
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "decode.pt2", "samples/decode/expected/logits.bin"])
@@ -89,7 +89,7 @@ def test_the_check_names_another_model_and_a_later_format(copy, capsys):
         (["--max-length", "131073"], "the limit is 131072"),
         (["--prompt", "Two", "--batch-size", "1"], "2 prompts, and the batch size is 1"),
         (["--batch-size", "257"], "the limit is 256"),
-        (["--prompt", "Two", *["--image", PICTURE] * 3], "3 for 2 prompts"),
+        (["--prompt", "Two", *["--image", IMAGE] * 3], "3 for 2 prompts"),
         (["--image", "absent.png"], "absent.png: No such file"),
         (["--verify-only"], "manifest.json: No such file"),
         (["--verify-only", "--target", "pt2"], "brings its own"),

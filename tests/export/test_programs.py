@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from mllama_gguf import export_programs
-from support import exports, files, llama, picture, relative_error, tiny
+from support import exports, files, llama, noise_for, relative_error, tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ONLY_TORCH = """
@@ -28,10 +28,10 @@ def test_the_fast_kernels_generate_as_eager(exported, load):
 
 
 def test_plain_programs_need_only_torch_and_equal_transformers(tmp_path, thin, pipe, oracles):
-    export_programs(thin, tmp_path, prompt=exports.PROMPTS, image=exports.PICTURES, max_length=64, kernels="torch")
+    export_programs(thin, tmp_path, prompt=exports.PROMPTS, image=exports.IMAGES, max_length=64, kernels="torch")
     assert exports.manifest_of(tmp_path)["imports"] == []
     given, first = exports.sample(tmp_path, "prefill", "inputs"), exports.sample(tmp_path, "decode", "inputs")
-    for row, image in enumerate(exports.PICTURES):
+    for row, image in enumerate(exports.IMAGES):
         ids = [*given["input_ids"][row, : given["lengths"][row]].tolist(), int(first["input_ids"][row])]
         want = oracles[tiny.F16](**tiny.oracle_inputs(ids, [image] if image else []), use_cache=False).logits[0, -2:]
         got = [exports.sample(tmp_path, program, "expected")["logits"][row] for program in ("prefill", "decode")]
@@ -40,7 +40,7 @@ def test_plain_programs_need_only_torch_and_equal_transformers(tmp_path, thin, p
     command = [sys.executable, "-c", ONLY_TORCH, EXAMPLES / "run_export.py", tmp_path]
     printed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
     room = 64 - int(given["lengths"].max())
-    answers = pipe(exports.PROMPTS, exports.PICTURES, temperature=0, max_new_tokens=min(room, 32)).sequences
+    answers = pipe(exports.PROMPTS, exports.IMAGES, temperature=0, max_new_tokens=min(room, 32)).sequences
     stops = exports.manifest_of(tmp_path)["stop_ids"]
     texts = [tiny.TOKENIZER.decode([t for t in answer if t not in stops], False) for answer in answers]
     assert printed == "".join(f"{text}\n" for text in texts)
@@ -100,17 +100,20 @@ def test_the_text_half_of_a_two_file_model(tmp_path, halves):
     assert not any("cross" in name for name in exports.manifest_of(tmp_path)["weights"])
 
 
-def test_several_pictures_in_a_row_and_unlike_empty_tiles(tmp_path, load):
+def test_several_images_in_a_row_and_unlike_empty_tiles(tmp_path, load):
     name = "v.pre_tile_position_embd.weight"
     table = np.random.RandomState(0).randn(*files.arrays(tiny.F16)[name].shape).astype(np.float32)
-    file, pictures = files.rewrite(tiny.F16, tmp_path / "m.gguf", tensors={name: table}), [picture(2, 2), picture(1, 1)]
+    file, images = (
+        files.rewrite(tiny.F16, tmp_path / "m.gguf", tensors={name: table}),
+        [noise_for(2, 2), noise_for(1, 1)],
+    )
     with pytest.warns(UserWarning, match="embeds each empty tile differently"):
-        export_programs(file, tmp_path / "out", prompt="These two?", image=pictures, max_length=48, verify=True)
+        export_programs(file, tmp_path / "out", prompt="These two?", image=images, max_length=48, verify=True)
     samples = exports.manifest_of(tmp_path / "out")["programs"]["encode"]["samples"]
     assert [sample["places"] for sample in samples] == [[{"row": 0, "start": 0}], [{"row": 0, "start": 68}]]
 
 
-def test_without_a_picture_encode_still_has_a_real_sample(tmp_path):
+def test_without_a_image_encode_still_has_a_real_sample(tmp_path):
     export_programs(tiny.F16, tmp_path, prompt="Hello", max_length=32, verify=True)
     assert exports.sample(tmp_path, "encode", "inputs")["pixel_values"].std() > 0.5
     assert not exports.sample(tmp_path, "prefill", "inputs")["cross_attention_mask"].any()

@@ -18,7 +18,7 @@ from mllama_gguf.export.targets.lowering import Module
 from mllama_gguf.quant import dequantize
 from support import blocks, exports, tiny
 
-REQUEST = {"prompt": exports.PROMPTS, "image": exports.PICTURES, "max_length": 64}
+REQUEST = {"prompt": exports.PROMPTS, "image": exports.IMAGES, "max_length": 64}
 START = """
 import json, sys, numpy, torch, mllama_gguf.quant
 from safetensors.torch import load_file

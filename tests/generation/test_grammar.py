@@ -14,7 +14,7 @@ from mllama_gguf.cli import main
 from mllama_gguf.generation.grammar import check_schema
 from mllama_gguf.generation.schemas import prepared
 from mllama_gguf.serving.penalties import Penalties
-from support import picture, tiny
+from support import noise_for, tiny
 
 SCHEMA = {
     "type": "object",
@@ -30,7 +30,7 @@ SCHEMA = {
 
 
 def test_each_row_of_a_batch_follows_the_schema(load):
-    result = load()(["Hi"] * 6, [picture(1, 1), *[None] * 5], json_schema=SCHEMA, temperature=1.5)
+    result = load()(["Hi"] * 6, [noise_for(1, 1), *[None] * 5], json_schema=SCHEMA, temperature=1.5)
     assert result.finish_reasons == ["stop"] * 6
     assert len(set(result.texts)) == 6
     for text in result.texts:

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import logits_of_each_step, picture, relative_error, tiny
+from support import logits_of_each_step, noise_for, relative_error, tiny
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6}
-A, B, C = picture(1, 1), picture(2, 2), picture(1, 1, seed=1)
+A, B, C = noise_for(1, 1), noise_for(2, 2), noise_for(1, 1, seed=1)
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_finished_rows_leave_the_batch(pipe, work):
 
 def test_several_questions_encode_the_image_once(pipe, work):
     pipe("First?", A, **GREEDY)
-    pipe("No picture", **GREEDY)
+    pipe("No image", **GREEDY)
     second = pipe("Second?", np.array(A), system="A different start", **GREEDY).sequences
     pipe(["Third?", "Fourth?"], [A, A], **GREEDY)
     assert work.count("image") == 1
@@ -96,11 +96,11 @@ def test_closing_an_old_stream_undoes_neither_a_reset_nor_a_later_call(pipe, wor
 def test_images_that_are_out_of_sight_are_freed(pipe, work):
     held = []
     pipe.model.register_forward_hook(lambda *_: held.append(len(pipe._runner._context.images._encoded)))
-    pipe("<|image|>text" * 5, [picture(1, 1, seed) for seed in range(5)], raw=True, **GREEDY)
+    pipe("<|image|>text" * 5, [noise_for(1, 1, seed) for seed in range(5)], raw=True, **GREEDY)
     assert (work.count("image"), max(held)) == (5, 1)
 
 
-def test_the_same_text_with_another_picture(pipe):
+def test_the_same_text_with_another_image(pipe):
     first, second = (pipe("What?", image, **GREEDY).sequences for image in (A, B))
     assert first != second == afresh(pipe, "What?", B)
 

@@ -1,4 +1,4 @@
-"""Compiles every kernel for cards that are not here. `test_kernels.py` runs this with Triton's interpreter off."""
+"""Compiles every kernel for GPUs that are not here. `test_kernels.py` runs this with Triton's interpreter off."""
 
 import runpy
 
@@ -11,7 +11,7 @@ from mllama_gguf.quant import gpu
 from mllama_gguf.quant.gpu import kernels, operators
 from support.targets import build
 
-SHARED_BYTES = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10}  # For a program. That of sm_80 is its consumer cards'.
+SHARED_BYTES = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10}  # For a program. That of sm_80 is its consumer GPUs'.
 
 
 @pytest.mark.parametrize("name", kernels.TILES)

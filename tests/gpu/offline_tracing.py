@@ -15,7 +15,7 @@ from mllama_gguf.generation.context import Context
 from mllama_gguf.generation.sampling import Sampler
 from mllama_gguf.quant import QuantLinear
 from mllama_gguf.quant.gpu import operators, trial  # noqa: F401 (The trial would import it.)
-from support import diffusion, picture, tiny
+from support import diffusion, noise_for, tiny
 from support.blocks import random_matrix
 
 # torch's CPU builds cannot index even a fake CUDA tensor. Any device but the CPU takes the same path.
@@ -60,7 +60,7 @@ def assert_all_on_the_device(graph):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_whole_model(load, dynamo, dtype):
     pipe, graphs = load(tiny.Q4_K_M, dtype=dtype), []
-    asked = [("<|image|>Hello", [picture(1, 2)]), ("<|image|>" + "long " * 70, [picture(2, 2)])]
+    asked = [("<|image|>Hello", [noise_for(1, 2)]), ("<|image|>" + "long " * 70, [noise_for(2, 2)])]
     prompts = [pipe.processor._from_raw(*each) for each in asked]
     assert len({image.digest for prompt in prompts for image in prompt.images}) == 2
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -29,7 +29,7 @@ def shapes(qtype):
 
 def skip_unless_reliable(dtype, device):
     if dtype == torch.bfloat16 and (device.type == "cpu" or torch.cuda.get_device_capability(device) < (8, 0)):
-        pytest.skip("needs a card with bfloat16: the interpreter's tl.dot is wrong for it")
+        pytest.skip("needs a GPU with bfloat16: the interpreter's tl.dot is wrong for it")
 
 
 @each_type

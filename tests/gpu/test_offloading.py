@@ -15,14 +15,14 @@ from mllama_gguf.cli import main
 from mllama_gguf.generation.context import Context
 from mllama_gguf.model.offloading import device_of
 from mllama_gguf.model.placement import _fill, _parts
-from support import llama, logits_of_each_step, picture, relative_error, tiny
+from support import llama, logits_of_each_step, noise_for, relative_error, tiny
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 EXACT = {"kernels": "torch", "dtype": torch.float32}
 REQUESTS = [
     ("Text first", None),
-    ("What is this?", picture(1, 2)),
-    (["One", "two"], [None, picture(1, 1)]),
+    ("What is this?", noise_for(1, 2)),
+    (["One", "two"], [None, noise_for(1, 1)]),
     ("Hi", None),
 ]
 
@@ -60,9 +60,9 @@ def test_model_offload_gives_the_device_back_after_each_answer(load, check, monk
     assert str(moves[-1]) == "cpu"
     assert pipe.device.type == "cpu"
 
-    pipe("What is this?", picture(1, 1), max_new_tokens=1)
-    with mock.patch.object(MllamaModel, "_see", side_effect=AssertionError("The picture was encoded again.")):
-        pipe("And its colour?", picture(1, 1), max_new_tokens=1)
+    pipe("What is this?", noise_for(1, 1), max_new_tokens=1)
+    with mock.patch.object(MllamaModel, "_see", side_effect=AssertionError("The image was encoded again.")):
+        pipe("And its colour?", noise_for(1, 1), max_new_tokens=1)
 
 
 @pytest.mark.parametrize("blocks", [None, 1, 2, 3])
@@ -161,7 +161,7 @@ def test_a_model_that_fits(check, device_map):
 
 
 def test_the_fast_kernels_on_offloaded_weights(load):
-    pipe, request = mapped({"blk": "disk", "": "cpu"}, tiny.Q4_K_M, kernels="auto"), ("Hi", picture(1, 1))
+    pipe, request = mapped({"blk": "disk", "": "cpu"}, tiny.Q4_K_M, kernels="auto"), ("Hi", noise_for(1, 1))
     assert relative_error(logits_of_each_step(pipe, *request), logits_of_each_step(load(tiny.Q4_K_M), *request)) < 2e-2
 
 
@@ -176,11 +176,11 @@ def test_a_tied_matrix_and_the_text_encoder(tmp_path):
 
 
 def on_two_devices(pipe, *parts):
-    """The meta device stands for a second card."""
+    """The meta device stands for a second GPU."""
     dispatch_model(pipe.model, dict.fromkeys(_parts(pipe.model), "cpu") | dict.fromkeys(parts, "meta"), "cpu")
 
 
-def test_a_tower_on_another_card_is_indexed_there(pipe):
+def test_a_tower_on_another_gpu_is_indexed_there(pipe):
     class OneDevice(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
@@ -188,7 +188,7 @@ def test_a_tower_on_another_card_is_indexed_there(pipe):
             return function(*args, **kwargs or {})
 
     on_two_devices(pipe, "v", "mm")
-    given = pipe.processor(text="<|image|>", images=picture(1, 1))
+    given = pipe.processor(text="<|image|>", images=noise_for(1, 1))
     with OneDevice():
         seen = pipe.model._see(
             given["pixel_values"], given["aspect_ratio_ids"], given["aspect_ratio_mask"], torch.arange(3)
@@ -204,7 +204,7 @@ def test_the_cache_lies_with_its_layer(pipe):
     assert [layer.keys.device.type for layer in context._cache[:2]] == ["meta", "cpu"]
 
 
-def test_plans_for_several_cards():
+def test_plans_for_several_gpus():
     parts = {f"blk.{index}": 10 for index in range(8)} | {"v": 15}
 
     def loads(budgets, evenly):
@@ -256,7 +256,7 @@ def test_running_out_of_memory_gives_advice_frees_and_leaves_the_pipeline_usable
         pipe.model.get_submodule(part).register_forward_pre_hook(fail),
         pytest.raises(torch.OutOfMemoryError) as caught,
     ):
-        list(pipe.stream("Hi", picture(2, 2))) if streamed else pipe("Hi", picture(2, 2))
+        list(pipe.stream("Hi", noise_for(2, 2))) if streamed else pipe("Hi", noise_for(2, 2))
     assert "device_map='auto'" in str(caught.value)
     assert [ref() for ref in held] == [None, None]  # Though the error is still alive.
     check(pipe)

@@ -12,17 +12,17 @@ import torch
 from mllama_gguf import load_text_encoder
 from mllama_gguf.model.compiling import without_cuda_graphs
 from mllama_gguf.model.options import LoadOptions
-from support import llama, logits, logits_of_each_step, picture, relative_error, tiny
+from support import llama, logits, logits_of_each_step, noise_for, relative_error, tiny
 from support.files import arrays, rewrite
 
 REQUESTS = [
     ("Hello", None),
     ("Hello", None),  # All but its last token is cached.
-    ("What is this?", picture(1, 1)),
-    ("And this?", picture(2, 2)),
-    (["One", "and two", "and also three"], [picture(1, 1), None, picture(2, 2)]),
+    ("What is this?", noise_for(1, 1)),
+    ("And this?", noise_for(2, 2)),
+    (["One", "and two", "and also three"], [noise_for(1, 1), None, noise_for(2, 2)]),
     (["and two", "One"], None),
-    ("long " * 60, picture(1, 2)),
+    ("long " * 60, noise_for(1, 2)),
     ("Short", None),
 ]
 RED_CIRCLE = Path(__file__).parents[2] / "examples" / "red-circle.png"
@@ -66,11 +66,11 @@ def test_steps_keep_their_shapes_and_addresses(pipe, fixed):
             layouts.add(tuple((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors))
 
     fixed()
-    pipe(["Warm", "up"], [picture(1, 2), picture(2, 2)], max_new_tokens=2)
-    pipe("A long one, " * 5, picture(1, 2), max_new_tokens=2)
+    pipe(["Warm", "up"], [noise_for(1, 2), noise_for(2, 2)], max_new_tokens=2)
+    pipe("A long one, " * 5, noise_for(1, 2), max_new_tokens=2)
     pipe.model.register_forward_pre_hook(record, with_kwargs=True)
     for seed, prompt in enumerate(["What is this?", "And now?", "More"]):
-        pipe(prompt, picture(1, 2, seed), max_new_tokens=5, temperature=0)
+        pipe(prompt, noise_for(1, 2, seed), max_new_tokens=5, temperature=0)
     assert len(layouts) == 1
 
 
@@ -91,7 +91,7 @@ def test_what_a_failure_leaves_in_the_cache_does_not_spread(pipe, fixed):
 
 def test_two_streams_do_not_share_their_space(pipe, fixed):
     fixed()
-    requests = [("One", picture(1, 1)), ("Two", picture(1, 1, seed=1))]
+    requests = [("One", noise_for(1, 1)), ("Two", noise_for(1, 1, seed=1))]
     want = [pipe(*request, temperature=0, max_new_tokens=8).sequences for request in requests]
     streams = [pipe.stream(*request, temperature=0, max_new_tokens=8) for request in requests]
     while any(stream.result is None for stream in streams):
@@ -138,7 +138,7 @@ def test_float16_survives_activations_far_past_its_range(load, device, tmp_path)
     file, peaks = rewrite(tiny.F16, tmp_path / "loud.gguf", tensors=tensors), []
     exact, half = load(file, kernels="torch"), load(file, kernels="torch", dtype=torch.float16, device=device)
     exact.model.blk[0].ffn_down.register_forward_hook(lambda _, x, y: peaks.extend([x[0].abs().max(), y.abs().max()]))
-    request = "Hello", picture(1, 2)
+    request = "Hello", noise_for(1, 2)
     assert relative_error(steps(half, *request), steps(exact, *request)) < 1e-2
     assert min(peaks[:2]) > 2 * torch.finfo(torch.float16).max
 
@@ -179,7 +179,7 @@ def test_cuda_graphs_replay_and_equal_the_cpu(load, whole, dynamo):
 
 @needs_a_gpu
 @pytest.mark.parametrize("dtype", [None, torch.float16])
-def test_the_demo_on_the_card_with_fused_attention(load, dtype):
+def test_the_demo_on_the_gpu_with_fused_attention(load, dtype):
     pipe, kernels = load("demo", device="cuda", dtype=dtype), torch.nn.attention.SDPBackend
     with torch.nn.attention.sdpa_kernel(
         [kernels.EFFICIENT_ATTENTION, kernels.FLASH_ATTENTION, kernels.CUDNN_ATTENTION]

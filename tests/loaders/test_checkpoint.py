@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Q
 from mllama_gguf import GGUFError, MllamaModel, convert_checkpoint
 from mllama_gguf.loaders import files, load_checkpoint
 from mllama_gguf.quant import QuantLinear
-from support import logits, picture, relative_error, tiny
+from support import logits, noise_for, relative_error, tiny
 from support.blocks import BLOCK_TYPES, random_matrix
 from support.files import arrays, rewrite
 
@@ -30,7 +30,7 @@ def mapped_ranges(path):
 def test_weights_stay_packed_on_the_map_until_the_pipeline_goes(load, tmp_path):
     path = Path(shutil.copy(tiny.Q4_K_M, tmp_path / "no-extension"))
     pipe = load(path)
-    pipe("Hello", picture(1, 1), max_new_tokens=2)
+    pipe("Hello", noise_for(1, 1), max_new_tokens=2)
     matrices = [(p.data_ptr(), p.nbytes) for p in pipe.model.parameters() if p.ndim == 2]
     assert all(any(address in mapped for mapped in mapped_ranges(path)) for address, _ in matrices)
     assert 0.95 < sum(size for _, size in matrices) / path.stat().st_size < 1

@@ -11,7 +11,7 @@ from mllama_gguf import GGUFError
 from mllama_gguf.inspection import describe, render
 from mllama_gguf.loaders import load_checkpoint
 from mllama_gguf.model.options import LoadOptions
-from support import picture, tiny
+from support import noise_for, tiny
 from support.files import rewrite
 from support.system import remove
 
@@ -55,7 +55,7 @@ def check_loading(load, path):
     except GGUFError as error:
         assert str(error).startswith(f"{path}: ")
     else:
-        logits = pipe.model(**pipe.processor(text="<|image|>Hi", images=picture(1, 1))).logits
+        logits = pipe.model(**pipe.processor(text="<|image|>Hi", images=noise_for(1, 1))).logits
         assert logits.shape[-1] == pipe.model.text_config.vocab_size
 
 

@@ -91,7 +91,7 @@ def test_from_pretrained(hub, commit, tiny_logits):
 @pytest.mark.parametrize("projector", ["org/repo", f"org/repo/{PROJECTOR}"])
 def test_a_projector_from_another_repository(load, hub, commit, halves, tiny_logits, projector):
     hub.add("other/text", {"text.gguf": halves[0]}, "v2")
-    with pytest.raises(GGUFError, match="pictures need its projector"):
+    with pytest.raises(GGUFError, match="images need its projector"):
         logits(load("other/text", revision="v2"))
     assert torch.equal(logits(load("other/text", revision="v2", projector=projector)), tiny_logits)
     assert hub.downloads == ["text.gguf", PROJECTOR]

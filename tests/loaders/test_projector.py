@@ -6,7 +6,7 @@ import torch
 
 from mllama_gguf import GGUFError, MllamaModel
 from mllama_gguf.cli import main
-from support import logits, picture, tiny
+from support import logits, noise_for, tiny
 from support.files import projector_half, rewrite
 from support.system import needs_links
 
@@ -55,17 +55,17 @@ def test_a_guess_among_several_is_announced(load, text, halves, tiny_logits):
         assert torch.equal(logits(load(text)), tiny_logits)
 
 
-def test_without_one_text_works_and_a_picture_names_the_file(load, text):
+def test_without_one_text_works_and_a_image_names_the_file(load, text):
     projector_half(tiny.F16, text.with_name("llava-mmproj.gguf"), {"general.architecture": "clip"})
     pipe, options = load(text), {"temperature": 0, "max_new_tokens": 5}
     assert pipe("Hello", **options).sequences == load()("Hello", **options).sequences
     message = r"Vision-Instruct-mmproj\.f16\.gguf.*Passed over .*llava-mmproj\.gguf.*'clip'"
     with pytest.raises(GGUFError, match=message):
-        pipe("Hello", picture(1, 1))
+        pipe("Hello", noise_for(1, 1))
     with pytest.raises(GGUFError, match=message):
         logits(pipe)
     with pytest.raises(ValueError, match="without a vision tower"):
-        pipe.model(**load().processor(text="<|image|>", images=picture(1, 1)))
+        pipe.model(**load().processor(text="<|image|>", images=noise_for(1, 1)))
 
 
 @pytest.mark.parametrize("given", [True, False])
@@ -85,7 +85,7 @@ def test_an_unfit_one_is_named_with_the_cause(load, text, keys, tensors, message
         load(text, projector=path if given else None)
 
 
-def test_another_architecture_stops_only_pictures_unless_it_is_given(load, text):
+def test_another_architecture_stops_only_images_unless_it_is_given(load, text):
     path = projector_half(tiny.F16, text.with_name("Tiny-Vision-mmproj.gguf"), {"general.architecture": "clip"})
     pipe = load(text)
     with pytest.raises(GGUFError, match="no projector for MLlama"):

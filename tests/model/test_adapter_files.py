@@ -38,7 +38,7 @@ def test_tensors_outside_the_targets_are_left_out_as_by_peft(pipe, tmp_path, set
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     with torch.no_grad():
         merged = peft.PeftModel.from_pretrained(tiny.oracle(tiny.F16), tmp_path).merge_and_unload()
-        want = tiny.oracle_logits(merged, adapters.TEXT, [adapters.PICTURE])
+        want = tiny.oracle_logits(merged, adapters.TEXT, [adapters.IMAGE])
     with pytest.warns(UserWarning, match="does not target"):
         pipe.load_lora_weights(tmp_path)
     assert relative_error(logits(pipe), want) < 1e-4 < 1e-2 < relative_error(whole, want)

@@ -5,24 +5,24 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mllama_gguf.model.text import SelfAttentionLayer
-from support import logits_of_each_step, picture, relative_error, tiny
+from support import logits_of_each_step, noise_for, relative_error, tiny
 
 WARM_UP = [
-    (["What is this?", "Hi"], [picture(1, 1), None]),  # Text is first read in a row other than the first.
+    (["What is this?", "Hi"], [noise_for(1, 1), None]),  # Text is first read in a row other than the first.
     (["Hello", "Hi"], None),
     ("Hello", None),
-    ("What is this?", picture(1, 1)),
+    ("What is this?", noise_for(1, 1)),
 ]
 LATER = [
     ("A prompt of another length", None),
     ("A prompt of another length", None),  # All but its last token is cached.
-    *((f"And {grid}?", picture(*grid)) for grid in [(1, 2), (3, 1), (2, 2), (1, 1)]),
-    ("These two?", [picture(1, 1), picture(2, 2)]),
+    *((f"And {grid}?", noise_for(*grid)) for grid in [(1, 2), (3, 1), (2, 2), (1, 1)]),
+    ("These two?", [noise_for(1, 1), noise_for(2, 2)]),
     ("long " * 220, None),
-    ("Long " * 220, picture(1, 4)),
-    (["One"], [picture(2, 1)]),
+    ("Long " * 220, noise_for(1, 4)),
+    (["One"], [noise_for(2, 1)]),
     (["One", "and two", "and also three"], None),
-    (["One", "and two", "and also three"], [picture(1, 1), None, picture(2, 2)]),
+    (["One", "and two", "and also three"], [noise_for(1, 1), None, noise_for(2, 2)]),
 ]
 
 
@@ -69,7 +69,7 @@ def test_one_compiled_pipeline_serves_everything(load, thin, dynamo, whole, kern
 @pytest.mark.slow
 def test_calling_the_compiled_model_directly(load, thin, dynamo):
     pipe = load(thin, kernels="torch")
-    inputs = pipe.processor(text=["Hi", "See <|image|> here"], images=[None, picture(1, 2)])
+    inputs = pipe.processor(text=["Hi", "See <|image|> here"], images=[None, noise_for(1, 2)])
     compiled = torch.compile(pipe.model, fullgraph=True)
     assert relative_error(compiled(**inputs).logits, pipe.model(**inputs).logits) < 2e-5
     assert dynamo() == 1
@@ -102,7 +102,7 @@ def test_all_work_on_weights_happens_inside_forward(load, kernels):
             return operator(*args, **kwargs or {})
 
     with Watch():
-        pipe(["Hello", "Hi"], [picture(1, 2), None], max_new_tokens=3)
+        pipe(["Hello", "Hi"], [noise_for(1, 2), None], max_new_tokens=3)
     assert not outside
     assert torch.ops.aten.view.dtype not in inside
     assert torch.ops.aten._local_scalar_dense.default not in inside  # No value is read on the host.

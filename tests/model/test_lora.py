@@ -69,7 +69,7 @@ def test_rows_follow_the_files_order(load, everywhere, halves, tmp_path):
 
 def test_several_adapters_and_a_stale_cache(pipe, load, everywhere, tmp_path, hub):
     def answer(pipe):
-        return logits_of_each_step(pipe, "Hello there", adapters.PICTURE)
+        return logits_of_each_step(pipe, "Hello there", adapters.IMAGE)
 
     other, without = adapters.make(tmp_path / "b", scale=2, seed=1, target_modules=["v_proj"]), answer(pipe)
     hub.add("org/lora", {f"last/{path.name}": path for path in (tmp_path / "b").iterdir()})

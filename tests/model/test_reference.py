@@ -5,17 +5,17 @@ import pytest
 import torch
 from transformers import MllamaConfig, MllamaForConditionalGeneration
 
-from support import SIZES, picture, relative_error, tiny
+from support import SIZES, noise_for, relative_error, tiny
 from support.files import arrays, rewrite
 
 BOS = "<|begin_of_text|>"
 CASES = {
     "text only": (f"{BOS}Count: 12345, café", []),
-    **{f"grid {grid}": (f"{BOS}<|image|>What is this?", [picture(*grid)]) for grid in SIZES},
-    "text before the image": (f"{BOS}Be short.<|image|>And this?", [picture(2, 1)]),
-    "adjacent images": (f"{BOS}<|image|><|image|>And these?", [picture(1, 1), picture(1, 2)]),
-    "a later image": (f"{BOS}<|image|>One?<|eot_id|><|image|>Two?", [picture(2, 2), picture(3, 1)]),
-    "long": (f"{BOS}{'the other one ' * 60}<|image|>What?", [picture(1, 1)]),
+    **{f"grid {grid}": (f"{BOS}<|image|>What is this?", [noise_for(*grid)]) for grid in SIZES},
+    "text before the image": (f"{BOS}Be short.<|image|>And this?", [noise_for(2, 1)]),
+    "adjacent images": (f"{BOS}<|image|><|image|>And these?", [noise_for(1, 1), noise_for(1, 2)]),
+    "a later image": (f"{BOS}<|image|>One?<|eot_id|><|image|>Two?", [noise_for(2, 2), noise_for(3, 1)]),
+    "long": (f"{BOS}{'the other one ' * 60}<|image|>What?", [noise_for(1, 1)]),
 }
 
 
@@ -37,7 +37,7 @@ def test_greedy_tokens(load, oracles, case):
 
 def test_the_corrections_matter_only_where_meta_differs(oracles):
     """With the image token first, lowering the tap indices is the whole correction."""
-    oracle, images = oracles[tiny.F16], [picture(1, 2)]
+    oracle, images = oracles[tiny.F16], [noise_for(1, 2)]
     stock = MllamaForConditionalGeneration(MllamaConfig(**oracle.config.to_dict())).requires_grad_(False).eval()
     stock.load_state_dict(oracle.state_dict())
     first, later = "<|image|>Hello", "Hello<|image|>"
@@ -46,13 +46,13 @@ def test_the_corrections_matter_only_where_meta_differs(oracles):
 
 
 def test_inputs_from_transformers_with_all_four_tiles(pipe, oracles):
-    inputs = tiny.oracle_inputs(tiny.TOKENIZER.encode("<|image|>Hello").ids, [picture(1, 1)])
+    inputs = tiny.oracle_inputs(tiny.TOKENIZER.encode("<|image|>Hello").ids, [noise_for(1, 1)])
     assert relative_error(pipe.model(**inputs).logits, oracles[tiny.F16](**inputs).logits) < 2e-5
 
 
 def test_text_before_an_image_does_not_depend_on_it(pipe):
     alone = pipe.model(**pipe.processor(text="Hello")).logits
-    before = pipe.model(**pipe.processor(text="Hello<|image|>", images=picture(1, 1))).logits[:, :-1]
+    before = pipe.model(**pipe.processor(text="Hello<|image|>", images=noise_for(1, 1))).logits[:, :-1]
     assert relative_error(before, alone) < 1e-6
 
 

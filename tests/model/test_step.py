@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from mllama_gguf.model import step
-from support import logits_of_each_step, picture, relative_error, tiny
+from support import logits_of_each_step, noise_for, relative_error, tiny
 
-REQUESTS = [("Hello", None), (["Hi", "A longer prompt", "What is this?"], [None, None, picture(1, 2)])]
+REQUESTS = [("Hello", None), (["Hi", "A longer prompt", "What is this?"], [None, None, noise_for(1, 2)])]
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_concurrent_callers_change_nothing(arguments):
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_an_untouched_model_does_not_warn(load, kernels):
     with warnings.catch_warnings(action="error"):
-        assert load(kernels=kernels)("Hi", picture(1, 1), max_new_tokens=2, temperature=0).stats.new_tokens == 2
+        assert load(kernels=kernels)("Hi", noise_for(1, 1), max_new_tokens=2, temperature=0).stats.new_tokens == 2
 
 
 def test_an_input_that_needs_a_gradient_goes_through_the_modules(load):

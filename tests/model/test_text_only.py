@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mllama_gguf import GGUFError, MllamaModel
-from support import llama, picture, relative_error
+from support import llama, noise_for, relative_error
 
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}
 KINDS = {
@@ -80,7 +80,7 @@ def test_what_a_text_model_cannot_do(load, path, halves):
     llama.make(path, {"tokenizer.chat_template": None, "tokenizer.ggml.bos_token_id": None})
     pipe = load(path)
     with pytest.raises(GGUFError, match="text-only model"):
-        pipe("Hi", picture(1, 1))
+        pipe("Hi", noise_for(1, 1))
     with pytest.raises(ValueError, match=r"no chat template.*raw=True"):
         pipe("Hi")
     with pytest.raises(ValueError, match="prompt is empty"):

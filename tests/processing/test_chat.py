@@ -8,7 +8,7 @@ from mllama_gguf.loaders import Metadata, load_checkpoint
 from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.messages import Turn, read_messages
 from mllama_gguf.processing.tokenizer import Tokenizer
-from support import picture, tiny
+from support import noise_for, tiny
 from support.files import rewrite
 from toy.vocabulary import CHAT_TEMPLATE
 
@@ -110,11 +110,11 @@ def test_bad_messages_are_named(pipe, messages, message):
 
 def test_raw_text_needs_a_token_for_each_image(pipe):
     with pytest.raises(ValueError, match=r"0 <\|image\|> tokens, but 1"):
-        pipe("Hi", picture(1, 1), raw=True)
+        pipe("Hi", noise_for(1, 1), raw=True)
 
 
 def test_casting_the_inputs_leaves_ids_and_masks(pipe):
-    inputs = pipe.processor(text="<|image|>Hi", images=picture(1, 1))
+    inputs = pipe.processor(text="<|image|>Hi", images=noise_for(1, 1))
     for cast in inputs.to(torch.bfloat16), inputs.to("meta", torch.bfloat16), inputs.to(dtype=torch.bfloat16):
         assert {name: each.dtype for name, each in cast.items()} == {
             name: torch.bfloat16 if name == "pixel_values" else torch.long for name in inputs

@@ -17,7 +17,7 @@ from mllama_gguf.processing.messages import Turn
 from mllama_gguf.processing.prompt import image_spans
 from mllama_gguf.processing.tokenizer import Tokenizer
 from mllama_gguf.text_encoder.tokenizer import make_tokenizer
-from support import picture
+from support import noise_for
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def test_stop_tokens_are_found_by_name(meta, ours):
 
 
 def test_the_built_in_chat_format(meta, ours):
-    picture(1, 1).save(data := io.BytesIO(), "PNG")
+    noise_for(1, 1).save(data := io.BytesIO(), "PNG")
     turns = [
         Turn("system", ["Be brief. "]),
         Turn("user", [None, "Describe this image in two sentences"]),

@@ -12,10 +12,10 @@ from mllama_gguf.serving.ollama_fields import Chat, Generate, Options
 from mllama_gguf.serving.openai import Completion
 from support.scenes import scene
 
-PICTURE = base64.b64encode(scene("red circle")).decode()
+IMAGE = base64.b64encode(scene("red circle")).decode()
 WORDS = "", "json", "user", "text", "[img]", "[img-0]", "<|image|>", "\ud800", "\0", "http://", "file://[", "data:,"
 NUMBERS = st.sampled_from([0, 1, -1, 2, 0.5, 40.5, 2**31, 2**63, -(2**63), 10**400, 1e308, -1e308, 5e-324])
-TEXTS = st.sampled_from([*WORDS, PICTURE, PICTURE[:200]]) | st.text(max_size=8)
+TEXTS = st.sampled_from([*WORDS, IMAGE, IMAGE[:200]]) | st.text(max_size=8)
 VALUES = st.recursive(
     st.none() | st.booleans() | NUMBERS | TEXTS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3),
@@ -55,7 +55,7 @@ def keywords(inner):
 
 SCHEMAS = st.recursive(keywords(st.booleans()), keywords, max_leaves=4)
 ROLES = mostly(st.sampled_from(["user", "assistant", "system", "tool"]))
-IMAGES = st.lists(mostly(st.just(PICTURE)), max_size=2)
+IMAGES = st.lists(mostly(st.just(IMAGE)), max_size=2)
 PARTS = st.fixed_dictionaries(
     {"type": mostly(st.sampled_from(["text", "image_url", "refusal"])), "text": TEXTS, "refusal": TEXTS}
     | {"image_url": mostly(st.fixed_dictionaries({"url": TEXTS}))}

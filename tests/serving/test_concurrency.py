@@ -108,7 +108,7 @@ def test_32_clients_each_get_their_solo_answer(start, load):
         prompt, options = f"The same start, and then {index % 5}", {"temperature": index % 2, "seed": index}
         messages = [{"role": "user", "content": prompt, "images": images[index % 4]}]
         if index % 8 == 6:
-            with pytest.raises(ollama.ResponseError, match="not a picture"):
+            with pytest.raises(ollama.ResponseError, match="not an image"):
                 server.ollama.generate("m", prompt, images=[b"junk"])
         if index % 8 == 3:
             with server.openai.chat.completions.create(model="m", messages=HI, stream=True) as stream:

@@ -19,7 +19,7 @@ from mllama_gguf.cli import main
 from support.scenes import QUESTION, scene
 from support.system import INTERRUPTIBLE, links_to, press_ctrl_c
 
-PICTURE = base64.b64encode(scene("red circle")).decode()
+IMAGE = base64.b64encode(scene("red circle")).decode()
 
 
 def post(server, *images, prompt=QUESTION, **more):
@@ -29,7 +29,7 @@ def post(server, *images, prompt=QUESTION, **more):
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """The address of a picture, and the requests made for it."""
+    """The address of an image, and the requests made for it."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "a b.png").write_bytes(scene("red circle"))
     asked = []
@@ -88,7 +88,7 @@ def test_sizes(knowing, monkeypatch):
     huge = io.BytesIO()
     Image.new("1", (17000, 16000)).save(huge, "PNG")
     for reply, message in (
-        (post(knowing, *[PICTURE] * 4), "4 images"),
+        (post(knowing, *[IMAGE] * 4), "4 images"),
         (post(knowing, base64.b64encode(huge.getvalue()).decode()), "pixels"),
         (post(knowing, prompt="x " * 300), r"has \d+ tokens"),
         (post(knowing, prompt="x" * 10**6), "more than 256 tokens"),
@@ -142,7 +142,7 @@ def test_the_command(capsys):
             url, port = re.fullmatch(
                 r"Serving demo at (http://127\.0\.0\.1:(\d+))\n", server.stderr.readline()
             ).groups()
-            body = {"prompt": QUESTION, "images": [PICTURE], "stream": False, "temprature": 0}
+            body = {"prompt": QUESTION, "images": [IMAGE], "stream": False, "temprature": 0}
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
                 assert http.post("/api/generate", json=body).status_code == 401
                 assert (

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from mllama_gguf.processing import showing
-from mllama_gguf.serving import pictures
+from mllama_gguf.serving import images
 from mllama_gguf.serving.failures import log
 from mllama_gguf.serving.openai import Completion
 from support import tiny
@@ -59,7 +59,7 @@ def test_the_other_counts(knowing, monkeypatch):
         assert (reply.status_code, "at most 16384" in reply.text) == (400, True)
     reply = knowing.http.post("/api/generate", json={"prompt": "\n" * 9_000_000})
     assert (reply.status_code, "8,388,608 escapes" in reply.text) == (413, True)
-    monkeypatch.setitem(pictures.MAX_PIXELS, "progressive JPEG", 99)
+    monkeypatch.setitem(images.MAX_PIXELS, "progressive JPEG", 99)
     for progressive, status in (False, 200), (True, 413):
         Image.new("RGB", (10, 10)).save(data := io.BytesIO(), "JPEG", progressive=progressive)
         body = HI | {"images": [base64.b64encode(data.getvalue()).decode()]}
@@ -84,21 +84,21 @@ def test_a_deep_schema_is_refused(knowing):
     assert (reply.status_code, "limit of 1000 levels" in reply.text) == (400, True)
 
 
-def test_a_large_picture_holds_up_nobody_and_stops_when_its_client_leaves(knowing):
+def test_a_large_image_holds_up_nobody_and_stops_when_its_client_leaves(knowing):
     started, go, strips, converted = threading.Event(), threading.Event(), [], showing.Shown._converted
 
-    def slowly(shown, picture):
+    def slowly(shown, image):
         if shown.size == (5000, 5000):
             strips.append(started.set())
             go.wait(60)
-        return converted(shown, picture)
+        return converted(shown, image)
 
     with mock.patch.object(showing.Shown, "_converted", slowly):
         with connected(knowing, HI | {"images": [blank((5000, 5000))] * 3}):
             assert started.wait(60)
             for images in [], [SMALL]:
                 assert knowing.http.post("/api/generate", json=HI | {"images": images}).json()["done"]
-            # Nor does a refusal wait for the pictures that come before its cause.
+            # Nor does a refusal wait for the images that come before its cause.
             for more in {"images": [blank((5000, 5000)), blank((17000, 16000))]}, {"prompt": "x " * 300}:
                 body = HI | {"images": [blank((5000, 5000))]} | more
                 assert knowing.http.post("/api/generate", json=body).status_code == 413
@@ -115,7 +115,7 @@ def test_a_url_that_trickles(start, monkeypatch):
                 assert come.wait(60)
                 assert server.ollama.generate("m", QUESTION, images=[scene("red circle")]).done
             assert gone.wait(30)
-        monkeypatch.setattr("mllama_gguf.serving.pictures.DOWNLOAD_SECONDS", 0.3)
+        monkeypatch.setattr("mllama_gguf.serving.images.DOWNLOAD_SECONDS", 0.3)
         with trickling(monkeypatch) as (url, _):
             reply = server.http.post("/api/generate", json=HI | {"images": [url]})
         assert (reply.status_code, "limit of 0.3 s" in reply.text) == (400, True)

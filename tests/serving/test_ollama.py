@@ -110,7 +110,7 @@ def test_a_text_only_model(start, tmp_path):
     with start(tmp_path / "text.gguf") as server:
         assert server.ollama.show("m").capabilities == ["completion"]
         assert [model.model for model in server.ollama.list().models] == ["text:latest"]
-        with pytest.raises(ollama.ResponseError, match="takes no pictures"):
+        with pytest.raises(ollama.ResponseError, match="takes no images"):
             server.ollama.generate("m", "Hi", images=[scene("red circle")])
 
 

@@ -118,7 +118,7 @@ def test_what_asks_nothing_is_accepted(babbling):
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages.0.content.0"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}}, None),
-        ({"messages": about(b"no picture")}, None),
+        ({"messages": about(b"no image")}, None),
     ],
 )
 def test_refusals(babbling, body, param):

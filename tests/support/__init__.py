@@ -24,7 +24,7 @@ def noise(size, seed=0):
     return Image.fromarray(np.random.RandomState(seed).randint(0, 256, (size[1], size[0], 3), dtype=np.uint8))
 
 
-def picture(rows, columns, seed=0):
+def noise_for(rows, columns, seed=0):
     return noise(SIZES[rows, columns], seed)
 
 
@@ -44,7 +44,7 @@ def threads(count):
 
 
 def logits(pipe):
-    return pipe.model(**pipe.processor(text="<|image|>Hello", images=picture(1, 2))).logits
+    return pipe.model(**pipe.processor(text="<|image|>Hello", images=noise_for(1, 2))).logits
 
 
 def logits_of_each_step(pipe, prompt, image, **options):

@@ -3,9 +3,9 @@
 import peft
 import torch
 
-from support import picture, tiny
+from support import noise_for, tiny
 
-TEXT, PICTURE = "<|begin_of_text|><|image|>Hello", picture(1, 2)  # As in `support.logits`.
+TEXT, IMAGE = "<|begin_of_text|><|image|>Hello", noise_for(1, 2)  # As in `support.logits`.
 
 
 @torch.no_grad()
@@ -21,4 +21,4 @@ def make(folder, file=tiny.F16, scale=1.0, seed=0, with_embeddings=False, **sett
     for module in model.modules():
         if isinstance(module, peft.tuners.lora.LoraLayer):
             module.set_scale("default", scale)
-    return tiny.oracle_logits(model.merge_and_unload(), TEXT, [PICTURE])
+    return tiny.oracle_logits(model.merge_and_unload(), TEXT, [IMAGE])

@@ -8,9 +8,9 @@ import torch
 from mllama_gguf.export import manifest
 from mllama_gguf.export.driving import Sizes, drive
 from mllama_gguf.export.targets import target_named
-from support import picture
+from support import noise_for
 
-PROMPTS, PICTURES = ["What is in this picture here?", "Hi"], [picture(1, 2), None]
+PROMPTS, IMAGES = ["What is in this image here?", "Hi"], [noise_for(1, 2), None]
 
 
 def manifest_of(folder):
@@ -22,11 +22,11 @@ def sample(folder, program, part):
     return {name: torch.from_numpy(np.load(folder / file["npy"])) for name, file in files.items()}
 
 
-def greedy_tokens(folder, pipe, prompts, pictures, count):
+def greedy_tokens(folder, pipe, prompts, images, count):
     """Each answer's tokens, with every one chosen from the export's own logits."""
     written = manifest.read(folder)
     call = target_named(written["target"]).load(folder, written)
-    steps = drive(call, pipe.model, Sizes(**written["sizes"]), pipe._prompts(prompts, pictures, None, None, False))
+    steps = drive(call, pipe.model, Sizes(**written["sizes"]), pipe._prompts(prompts, images, None, None, False))
     tokens = [next(steps).argmax(-1).tolist()]
     while len(tokens) < count:
         tokens.append(steps.send(tokens[-1]).argmax(-1).tolist())
@@ -37,7 +37,7 @@ def greedy_tokens(folder, pipe, prompts, pictures, count):
 
 def assert_generates_as_eager(folder, pipe):
     """On the prompts of its samples, and on others of other lengths and tile counts."""
-    others = ["Hello", "And what about this one, then?"], [picture(1, 1), picture(2, 2)]
-    for prompts, pictures in (PROMPTS, PICTURES), others:
-        want = pipe(prompts, pictures, temperature=0, max_new_tokens=6).sequences
-        assert greedy_tokens(folder, pipe, prompts, pictures, 6) == want
+    others = ["Hello", "And what about this one, then?"], [noise_for(1, 1), noise_for(2, 2)]
+    for prompts, images in (PROMPTS, IMAGES), others:
+        want = pipe(prompts, images, temperature=0, max_new_tokens=6).sequences
+        assert greedy_tokens(folder, pipe, prompts, images, 6) == want

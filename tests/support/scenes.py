@@ -1,4 +1,4 @@
-"""Pictures that the demo model knows."""
+"""Images that the demo model knows."""
 
 import io
 import random

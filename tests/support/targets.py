@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a card that is not here. Triton's interpreter must be off."""
+"""Compiles the Triton kernels for a GPU that is not here. Triton's interpreter must be off."""
 
 import triton
 from gguf import GGML_QUANT_SIZES

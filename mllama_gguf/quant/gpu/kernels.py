@@ -1,6 +1,6 @@
 """The Triton kernels. A program takes R rows of the packed matrix, and G groups of 32 columns at a time.
 
-All tensors are contiguous. The tiles are small so that a matrix of 4096 rows fills the largest cards.
+All tensors are contiguous. The tiles are small so that a matrix of 4096 rows fills the largest GPUs.
 """
 
 import triton

@@ -26,7 +26,7 @@ def _matrix(packed: Tensor, qtype: int) -> tuple[int, int, int]:
 
 
 def _current(packed: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current card, whichever one holds the tensors."""
+    """Triton launches on the current GPU, whichever one holds the tensors."""
     return torch.cuda.device(packed.device) if packed.is_cuda and not is_fake(packed) else contextlib.nullcontext()
 
 

@@ -1,4 +1,4 @@
-"""Opens the pictures that a client names. Its strings never reach the pipeline, which would open any path or URL."""
+"""Opens the images that a client names. Its strings never reach the pipeline, which would open any path or URL."""
 
 import base64
 import io
@@ -13,9 +13,9 @@ from mllama_gguf.errors import LimitError
 from mllama_gguf.model import VisionConfig
 from mllama_gguf.processing.decoding import decode, identify, reading
 from mllama_gguf.processing.downloading import download
-from mllama_gguf.processing.pictures import MAX_DOWNLOAD_BYTES
+from mllama_gguf.processing.images import MAX_DOWNLOAD_BYTES
 from mllama_gguf.processing.showing import Shown
-from mllama_gguf.processing.tiling import TiledImage, tile_picture
+from mllama_gguf.processing.tiling import TiledImage, tile_image
 from mllama_gguf.serving.failures import Failure
 
 DOWNLOAD_SECONDS = 60
@@ -29,7 +29,7 @@ _URL_SAFE = str.maketrans("-_", "+/", "\r\n \t")
 
 
 class Encoded:
-    """A picture whose header has been read and checked, and whose pixels have not."""
+    """An image whose header has been read and checked, and whose pixels have not."""
 
     def __init__(self, source: bytes | Path, name: str) -> None:
         self._source, self._name = source, name
@@ -51,7 +51,7 @@ class Encoded:
         with self._open() as file:
             stored = decode(file, self._name)
         with reading(self._name):
-            return tile_picture(Shown(stored, check), config)
+            return tile_image(Shown(stored, check), config)
 
 
 def is_url(source: str) -> bool:
@@ -76,7 +76,7 @@ class Access:
 
     def _downloaded(self, url: str, check: Callable[[], None]) -> bytes:
         if not self.urls:
-            raise Failure(400, "This server fetches no URL without --allow-urls. Send the picture in base64.")
+            raise Failure(400, "This server fetches no URL without --allow-urls. Send the image in base64.")
         try:
             return download(url, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS, check)
         except OSError as error:
@@ -84,7 +84,7 @@ class Access:
 
     def _allowed(self, url: str) -> Path:
         if not self.folders:
-            raise Failure(400, "This server reads no file without --allow-files. Send the picture in base64.")
+            raise Failure(400, "This server reads no file without --allow-files. Send the image in base64.")
         try:
             named = Path(url2pathname(urlsplit(url[:65536]).path))
             # Merely resolving a path on another machine makes Windows log in to it.
@@ -102,4 +102,4 @@ def _from_base64(text: str) -> bytes:
         text = text.translate(_URL_SAFE) if text.isascii() else "?"
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except ValueError:
-        raise Failure(400, "A picture must be in base64 or a data URL, and this one is not.") from None
+        raise Failure(400, "An image must be in base64 or a data URL, and this one is not.") from None

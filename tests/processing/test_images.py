@@ -13,8 +13,8 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps
 
-from mllama_gguf.processing import decoding, pictures, showing
-from mllama_gguf.processing.pictures import open_picture
+from mllama_gguf.processing import decoding, images, showing
+from mllama_gguf.processing.images import open_image
 from support import noise
 from support.sites import trickling
 
@@ -43,7 +43,7 @@ def test_every_form_gives_the_same_pixels(tmp_path, site):
     urls = f"{site}/a café.png", f"{site}/a%20caf%C3%A9.png", f"data:image/png;base64,{base64.b64encode(data).decode()}"
     arrays = PIXELS, PIXELS / 255, torch.from_numpy(PIXELS).permute(2, 0, 1)
     for form in path, str(path), data, Image.fromarray(PIXELS), *urls, *arrays:
-        assert np.array_equal(open_picture(form), PIXELS)
+        assert np.array_equal(open_image(form), PIXELS)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_every_form_gives_the_same_pixels(tmp_path, site):
     [("WEBP", {"lossless": True}), ("TIFF", {}), ("TIFF", {"compression": "tiff_lzw"}), ("GIF", {}), ("BMP", {})],
 )
 def test_formats(kind, options):
-    assert np.array_equal(open_picture(encoded(Image.fromarray(PIXELS), kind, **options)), PIXELS)
+    assert np.array_equal(open_image(encoded(Image.fromarray(PIXELS), kind, **options)), PIXELS)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -64,12 +64,12 @@ def test_a_rotation_tag_is_applied_once(tmp_path, kind, orientation):
     assert want.shape[:2] == ((7, 5) if orientation > 4 else (5, 7))
     given = Image.open(io.BytesIO(data))
     for form in path, data, given, given:
-        assert np.array_equal(open_picture(form), want)
+        assert np.array_equal(open_image(form), want)
 
 
-def test_damaged_exif_data_does_not_stop_a_picture():
+def test_damaged_exif_data_does_not_stop_a_image():
     with pytest.warns(UserWarning, match="EXIF"):
-        assert np.array_equal(open_picture(encoded(Image.fromarray(PIXELS), exif=b"Exif\0\0damaged!")), PIXELS)
+        assert np.array_equal(open_image(encoded(Image.fromarray(PIXELS), exif=b"Exif\0\0damaged!")), PIXELS)
 
 
 def png(width, height, depth, colour_type, row=b"", clear=b""):
@@ -124,9 +124,9 @@ SHOWN = {
 
 
 @pytest.mark.parametrize("case", SHOWN)
-def test_the_picture_is_what_a_viewer_shows_on_white(case):
+def test_the_image_is_what_a_viewer_shows_on_white(case):
     image, shown = SHOWN[case]
-    assert open_picture(image).getpixel((0, 0)) == shown
+    assert open_image(image).getpixel((0, 0)) == shown
 
 
 def ink_profile():
@@ -141,14 +141,14 @@ def ink_profile():
 
 def test_cmyk_goes_through_its_profile():
     inks = flat("CMYK", (0, 255, 255, 0))
-    assert open_picture(encoded(inks, "TIFF", icc_profile=ink_profile())).getpixel((0, 0)) == (119, 119, 119)
+    assert open_image(encoded(inks, "TIFF", icc_profile=ink_profile())).getpixel((0, 0)) == (119, 119, 119)
     unfit = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     with pytest.warns(UserWarning, match="colour profile"):
-        assert open_picture(encoded(inks, "TIFF", icc_profile=unfit)).getpixel((0, 0)) == RED
+        assert open_image(encoded(inks, "TIFF", icc_profile=unfit)).getpixel((0, 0)) == RED
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 5000), (5000, 1)])
-def test_very_thin_pictures(pipe, size):
+def test_very_thin_images(pipe, size):
     inputs = pipe.processor(text="<|image|>", images=Image.new("RGB", size, "white"))
     assert (inputs["pixel_values"][0, 0, 0, :, 0, 0] > 1.9).all()  # White, normalised.
     assert pipe.model(**inputs).logits.isfinite().all()
@@ -166,10 +166,10 @@ def test_past_the_limit_of_pixels(monkeypatch):
     array = np.broadcast_to(np.uint8(0), (16385, 16384))
     for image in png(16385, 16384, 1, 0), png(60000, 60000, 1, 0), array:
         with pytest.raises(ValueError, match="the limit is 268,435,456"):
-            open_picture(image)
+            open_image(image)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     with pytest.raises(ValueError, match="the limit is 10"):
-        open_picture(png(11, 1, 1, 0))
+        open_image(png(11, 1, 1, 0))
 
 
 @pytest.mark.parametrize(
@@ -179,14 +179,14 @@ def test_past_the_limit_of_pixels(monkeypatch):
 def test_a_format_that_needs_a_plugin_names_it(monkeypatch, start, module, package):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ValueError, match=f"pip install {package}"):
-        open_picture(start + bytes(100))
+        open_image(start + bytes(100))
 
 
 @pytest.mark.parametrize(
     ("image", "error", "message"),
     [
         ("absent.png", FileNotFoundError, "absent.png"),
-        (b"words", ValueError, "not a picture"),
+        (b"words", ValueError, "not an image"),
         (encoded(noise((2, 2)), icc_profile=bytes(1 << 21)), ValueError, "The image data cannot be read"),
         (b"", ValueError, "is empty"),
         (b"%PDF-1.7", ValueError, "PDF"),
@@ -203,25 +203,25 @@ def test_a_format_that_needs_a_plugin_names_it(monkeypatch, start, module, packa
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_pictures_are_named(image, error, message):
+def test_bad_images_are_named(image, error, message):
     with pytest.raises(error, match=message):
-        open_picture(image)
+        open_image(image)
 
 
 def test_bad_downloads_are_named(tmp_path, site, monkeypatch):
     with pytest.raises(OSError, match=r"absent\.png.*404"):
-        open_picture(f"{site}/absent.png")
-    monkeypatch.setattr(pictures, "MAX_DOWNLOAD_BYTES", 10)
+        open_image(f"{site}/absent.png")
+    monkeypatch.setattr(images, "MAX_DOWNLOAD_BYTES", 10)
     (tmp_path / "big.png").write_bytes(bytes(11))
     with pytest.raises(ValueError, match="larger than the limit"):
-        open_picture(f"{site}/big.png")
+        open_image(f"{site}/big.png")
 
 
 def test_a_download_that_trickles_ends_at_its_deadline(monkeypatch):
-    monkeypatch.setattr(pictures, "DOWNLOAD_SECONDS", 0.3)
+    monkeypatch.setattr(images, "DOWNLOAD_SECONDS", 0.3)
     for start in b"HTTP/1.1 200 OK\r\nServer: ", b"HTTP/1.1 200 OK\r\n\r\n":  # In its headers, and in its body.
         with trickling(monkeypatch, start) as (url, _), pytest.raises(OSError, match=r"limit of 0\.3 s"):
-            open_picture(url)
+            open_image(url)
 
 
 JPEGS = {"baseline": {}, "restarts": {"restart_marker_rows": 1}, "full colour": {"subsampling": 0, "quality": 98}}
@@ -232,11 +232,11 @@ JPEGS = {"baseline": {}, "restarts": {"restart_marker_rows": 1}, "full colour": 
 def test_a_jpeg_with_no_end_marker_is_read_only_if_it_has_every_pixel(kind):
     data = encoded(noise((64, 48)), "JPEG", **JPEGS[kind])
     for cut in 1, 2:
-        assert np.array_equal(open_picture(data[:-cut]), Image.open(io.BytesIO(data)))
+        assert np.array_equal(open_image(data[:-cut]), Image.open(io.BytesIO(data)))
     markers = [match.start() + more for match in re.finditer(rb"\xff[\xd0-\xd7]", data) for more in range(3)]
     for end in *range(700, len(data) - 4, 37), *markers:
         with pytest.raises(ValueError, match="truncated"):
-            open_picture(data[:end])
+            open_image(data[:end])
 
 
 @pytest.mark.filterwarnings("error")
@@ -245,35 +245,35 @@ def test_a_jpeg_that_is_padded_after_a_cut(quality):
     data = encoded(noise((64, 48)), "JPEG", quality=quality)
     for padding in bytes(len(data) // 2), bytes(10 * len(data)), b"\xff\xd9":
         with pytest.raises(ValueError, match="truncated"):
-            open_picture(data[: len(data) // 2] + padding)
+            open_image(data[: len(data) // 2] + padding)
     grey = encoded(Image.new("RGB", (64, 48), "grey"), "JPEG", progressive=True, restart_marker_rows=1)
     for whole in data + bytes(500), grey:
-        assert np.array_equal(open_picture(whole), Image.open(io.BytesIO(whole)))
+        assert np.array_equal(open_image(whole), Image.open(io.BytesIO(whole)))
 
 
 def test_a_progressive_jpeg_with_no_end_marker_may_lack_a_scan():
     data = encoded(noise((64, 48)), "JPEG", progressive=True)
     with pytest.warns(UserWarning, match="no end marker"):
-        assert np.array_equal(open_picture(data[:-2]), Image.open(io.BytesIO(data)))
+        assert np.array_equal(open_image(data[:-2]), Image.open(io.BytesIO(data)))
     with pytest.raises(ValueError, match="truncated"):
-        open_picture(data[:-200])
+        open_image(data[:-200])
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("mode", ["RGBA", "P", "F", "CMYK"])
-def test_a_large_picture_is_shrunk_by_strips_to_the_same_pixels(monkeypatch, mode, orientation):
-    picture = noise((90, 70)).convert(mode)
+def test_a_large_image_is_shrunk_by_strips_to_the_same_pixels(monkeypatch, mode, orientation):
+    image = noise((90, 70)).convert(mode)
     if mode == "RGBA":
-        picture.putalpha(noise((90, 70), 1).convert("L"))
-    picture.info |= {"P": {"transparency": 60}, "CMYK": {"icc_profile": ink_profile()}}.get(mode, {})
-    picture.getexif()[0x0112] = orientation
-    want, strips = open_picture(picture).resize((31, 17), Image.Resampling.BILINEAR), []
+        image.putalpha(noise((90, 70), 1).convert("L"))
+    image.info |= {"P": {"transparency": 60}, "CMYK": {"icc_profile": ink_profile()}}.get(mode, {})
+    image.getexif()[0x0112] = orientation
+    want, strips = open_image(image).resize((31, 17), Image.Resampling.BILINEAR), []
     monkeypatch.setattr(showing, "STRIP_PIXELS", 1000)
-    got = showing.Shown(picture, lambda: strips.append(None)).resize((31, 17), Image.Resampling.BILINEAR)
+    got = showing.Shown(image, lambda: strips.append(None)).resize((31, 17), Image.Resampling.BILINEAR)
     assert np.array_equal(got, want)
     assert len(strips) >= 5
 
 
 def test_past_the_limit_for_a_side():
     with pytest.raises(ValueError, match="limit for a side is 1,048,576"):
-        open_picture(png(1, 200_000_000, 1, 0))
+        open_image(png(1, 200_000_000, 1, 0))

@@ -1,4 +1,4 @@
-"""Opens a picture, in whatever form it comes, as what a viewer would show."""
+"""Opens an image, in whatever form it comes, as what a viewer would show."""
 
 import base64
 import io
@@ -23,15 +23,15 @@ MAX_DOWNLOAD_BYTES = 128 << 20
 DOWNLOAD_SECONDS = 600
 
 
-def open_picture(image: ImageLike) -> Image.Image:
-    """An upright RGB picture, with anything transparent laid on white."""
-    with shown(image) as picture:
-        return picture.whole()
+def open_image(image: ImageLike) -> Image.Image:
+    """An upright RGB image, with anything transparent laid on white."""
+    with shown(image) as upright:
+        return upright.whole()
 
 
 @contextmanager
 def shown(image: ImageLike) -> Iterator[Shown]:
-    """Its pixels are converted within the block, where an error gets the picture's name."""
+    """Its pixels are converted within the block, where an error gets the image's name."""
     stored, name = _stored(image)
     with reading(name):
         yield Shown(stored)
@@ -41,7 +41,7 @@ def _stored(image: ImageLike) -> tuple[Image.Image, str]:
     if isinstance(image, np.ndarray | torch.Tensor):
         return _from_array(image), "The image array"
     if isinstance(image, Image.Image):
-        check_size(image.size, name := "The picture")
+        check_size(image.size, name := "The image")
         return image, name
     if isinstance(image, bytes | bytearray | memoryview):
         data, name = image, "The image data"

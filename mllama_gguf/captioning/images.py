@@ -1,4 +1,4 @@
-"""Finds the pictures under a folder, holding only one directory's listing at a time."""
+"""Finds the images under a folder, holding only one directory's listing at a time."""
 
 import itertools
 import os
@@ -42,14 +42,14 @@ def find(folder: Path, unread: Callable[[str], object] = lambda _: None) -> Iter
             continue
         ahead += [place / name for name in reversed(directories)]
         linked += [place / name for name in links]
-        for name in itertools.filterfalse(_is_picture, names):
+        for name in itertools.filterfalse(_is_image, names):
             unread(str(place / name))
-        for _, group in itertools.groupby(filter(_is_picture, names), key=_stem):
+        for _, group in itertools.groupby(filter(_is_image, names), key=_stem):
             alike = [str(place / name) for name in group]
             yield from (Found(name, [other for other in alike if other != name]) for name in alike)
 
 
-def _is_picture(name: str) -> bool:
+def _is_image(name: str) -> bool:
     return PurePosixPath(name).suffix.lower() in SUFFIXES
 
 
@@ -65,7 +65,7 @@ def _is_hidden(entry: os.DirEntry[str]) -> bool:
 
 
 def _listing(directory: Path) -> tuple[list[str], list[str], list[str]]:
-    """The names of its pictures and the like, its directories, and its links to directories."""
+    """The names of its images and the like, its directories, and its links to directories."""
     names, directories, links = [], list[str](), list[str]()
     with os.scandir(directory) as entries:
         for entry in entries:
@@ -73,6 +73,6 @@ def _listing(directory: Path) -> tuple[list[str], list[str], list[str]]:
                 continue
             if os.path.isdir(entry):  # noqa: PTH112 (It is false for a loop of links, where `entry.is_dir` raises.)
                 (links if entry.is_symlink() else directories).append(entry.name)
-            elif _is_picture(entry.name) or PurePosixPath(entry.name).suffix.lower() in UNREAD_SUFFIXES:
+            elif _is_image(entry.name) or PurePosixPath(entry.name).suffix.lower() in UNREAD_SUFFIXES:
                 names.append(entry.name)
     return sorted(names, key=lambda name: (_stem(name), name)), sorted(directories), sorted(links)
