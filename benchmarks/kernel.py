@@ -24,7 +24,7 @@ ROWS, LENGTH, PASSES, TARGET = 14336, 4096, 15, 0.7
 
 
 def read(data: torch.Tensor) -> None:
-    library.run("mllama_read", data, data.nbytes, 4)  # Four streams a thread are quicker than one.
+    library.read(data, 4)  # Four streams a thread are quicker than one.
 
 
 def seconds(work: Callable[[], object]) -> float:

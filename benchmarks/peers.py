@@ -42,7 +42,7 @@ Samples = dict[tuple[str, str], list[float]]  # By what was measured, and who ra
 
 
 def fresh_text(bench: Bench, tokens: int) -> str:
-    tokenizer, text = bench.pipe.processor._tokenizer, ""
+    tokenizer, text = bench.client.prompter.tokenizer, ""
     while len(tokenizer.encode(text)) < tokens - 1:
         text += random.choice(string.ascii_lowercase + "    ")
     return text

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from mllama_gguf.convert import convert_checkpoint
     from mllama_gguf.diffusion import make_compilable
     from mllama_gguf.export import export_programs
-    from mllama_gguf.model import MllamaModel
     from mllama_gguf.pipeline import MllamaPipeline
     from mllama_gguf.text_encoder import load_text_encoder
+    from mllama_gguf.weights import MllamaModel
 
 __all__ = [
     "GGUFError",
@@ -28,7 +28,7 @@ __all__ = [
 
 # Imported on first use, so that the command line can answer --help without torch.
 _HOMES = {
-    "MllamaModel": "model",
+    "MllamaModel": "weights",
     "MllamaPipeline": "pipeline",
     "MllamaProcessor": "processing",  # For the model_index.json of a saved pipeline, which names it here.
     "convert_checkpoint": "convert",

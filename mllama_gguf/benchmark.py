@@ -12,11 +12,10 @@ import torch
 from PIL import Image
 
 from mllama_gguf._version import VERSION
-from mllama_gguf.generation.answer import Answer
-from mllama_gguf.generation.batch import Batch, Request
-from mllama_gguf.generation.results import Stats
-from mllama_gguf.generation.settings import Settings
-from mllama_gguf.pipeline import MllamaPipeline
+from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.results import Stats
+from mllama_gguf.internals import execution_device
+from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.quant import QuantLinear, gpu, library
 
 REPORT_VERSION = 1
@@ -27,26 +26,25 @@ Report = dict[str, Any]
 
 class Bench:
     def __init__(self, pipe: MllamaPipeline) -> None:
-        self.pipe, self._random = pipe, random.Random(0)
+        self.pipe, self.client, self._random = pipe, client_of(pipe), random.Random(0)
 
-    def run(self, tokens: int, new_tokens: int, *, rows: int = 1, image: Image.Image | None = None) -> Stats:
-        """Answer `rows` prompts of `tokens` random tokens, with no stop before `new_tokens`."""
-        start, processor = time.perf_counter(), self.pipe.processor
-        tokenizer, requests = processor._tokenizer, []
-        special = set(tokenizer.special.values())
+    def requests(
+        self, tokens: int, new_tokens: int, *, rows: int = 1, image: Image.Image | None = None
+    ) -> list[Request]:
+        """One call of `rows` prompts of `tokens` random tokens, with no stop before `new_tokens`."""
+        start, prompter, prompts = time.perf_counter(), self.client.prompter, []
+        tokenizer, special = prompter.tokenizer, set(prompter.tokenizer.special.values())
         words = [token for token in range(min(self.pipe.model.text_config.vocab_size, 1000)) if token not in special]
         for _ in range(rows):
             head = [tokenizer.bos_id, tokenizer.image_id if image else None]
             ids = [token for token in head if token is not None]
             ids += self._random.choices(words, k=tokens - len(ids))
-            answer = Answer(tokenizer, new_tokens, stops=())
-            answer.stop_ids = frozenset()
-            requests.append(Request(processor._prompt(ids, [image] if image else []), answer, None))
-        greedy = Settings.parse({}, {"temperature": 0}).sampler
-        batch = Batch(self.pipe.model, requests, greedy, time.perf_counter() - start)
-        for _ in self.pipe._run(batch):
-            pass
-        return batch.result().stats
+            prompts.append(prompter.from_ids(ids, [image] if image else []))
+        options = {"temperature": 0, "max_new_tokens": new_tokens, "repetition_penalty": 1, "stop": None}
+        return self.client.requests(prompts, options, start=start, ignore_eos=True)
+
+    def run(self, tokens: int, new_tokens: int, *, rows: int = 1, image: Image.Image | None = None) -> Stats:
+        return self.client.complete(self.requests(tokens, new_tokens, rows=rows, image=image)).stats
 
     def decode(self, rows: int = 1) -> Stats:
         return self.run(2, NEW_TOKENS, rows=rows)
@@ -57,7 +55,7 @@ class Bench:
         return LONG_PROMPT / self.run(LONG_PROMPT, 1).seconds_to_first_token
 
     def image(self, tiles: int) -> Image.Image:
-        config = self.pipe.processor._vision()
+        config = self.client.prompter.vision()
         if not 0 < tiles <= config.max_tiles:
             raise ValueError(f"This model takes images of 1 to {config.max_tiles} tiles, not {tiles}.")
         rows, columns = min((grid for grid in config.grids if grid[0] * grid[1] == tiles), key=sum)
@@ -81,10 +79,10 @@ class Bench:
         """Bytes a second, only reading the weights of a decoding step, in `streams` places at once on each thread."""
         if not all(weight.is_cpu for weight in self.pipe.model.parameters()) or library.why_unavailable():
             return None
-        weights = [weight.contiguous() for weight in self.pipe.model._weights_of_a_step(with_images=False)]
+        weights = [weight.contiguous() for weight in self.client.network.decoding_weights(with_images=False)]
         start = time.perf_counter()
         for weight in weights:
-            library.run("mllama_read", weight, weight.nbytes, streams)
+            library.read(weight, streams)
         return sum(weight.nbytes for weight in weights) / (time.perf_counter() - start)
 
     def read_limit(self) -> float | None:
@@ -102,7 +100,7 @@ def peak_memory() -> int | None:
 
 def _kernels(pipe: MllamaPipeline) -> str:
     layers = [layer for layer in pipe.model.modules() if isinstance(layer, QuantLinear) and layer.kernels == "auto"]
-    if (device := pipe._execution_device).type == "cpu":
+    if (device := execution_device(pipe)).type == "cpu":
         return library.instruction_set() if any(layer.native for layer in layers) else "torch"
     return "torch" if all(gpu.why_unavailable(layer.qtype, device) for layer in layers) else "triton"
 

@@ -5,14 +5,15 @@ from typing import Any
 
 from gguf import GGMLQuantizationType
 
+from mllama_gguf.engine.params import usable
 from mllama_gguf.errors import GGUFError
-from mllama_gguf.generation.settings import usable
 from mllama_gguf.loaders import Checkpoint, StoredTensor
-from mllama_gguf.model import MllamaModel, TextConfig, VisionConfig
-from mllama_gguf.model.options import LoadOptions
-from mllama_gguf.model.weights import misfits
-from mllama_gguf.processing import MllamaProcessor
+from mllama_gguf.model import TextConfig, VisionConfig
+from mllama_gguf.processing import Prompter
 from mllama_gguf.quant import gpu, library
+from mllama_gguf.weights.assigning import misfits
+from mllama_gguf.weights.options import LoadOptions
+from mllama_gguf.weights.pretrained import MllamaModel, empty_model
 
 REPORT_VERSION = 1  # Fields may be added within a version, and none removed or changed.
 _KERNELS = {
@@ -35,12 +36,12 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, max_length: int) -> R
     text = vision = None
     missing = []
     if checkpoint.architecture == "mllama" and checkpoint.vision is None:
-        missing.append(f"A projector. {checkpoint.why_blind}")
+        missing.append(f"A projector. {checkpoint.why_no_images}")
     try:
-        model = MllamaModel._empty(checkpoint)
+        model = empty_model(MllamaModel, checkpoint)
         text, vision = model.text_config, model.v and model.v.config
         errors += misfits(model, checkpoint)
-        missing += _template_faults(MllamaProcessor(checkpoint))
+        missing += _template_faults(Prompter(checkpoint))
     except GGUFError as error:
         errors.append(error)
 
@@ -72,12 +73,12 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, max_length: int) -> R
     }
 
 
-def _template_faults(processor: MllamaProcessor) -> list[str]:
+def _template_faults(prompter: Prompter) -> list[str]:
     try:
-        processor._from_messages([{"role": "user", "content": "Hello"}], [], None)
+        prompter.from_messages([{"role": "user", "content": "Hello"}], [], None)
     except ValueError as error:
         return [f"A chat template that works. {error}"]
-    return [] if processor._template else ["A chat template. Llama 3's format is used."]
+    return [] if prompter.template else ["A chat template. Llama 3's format is used."]
 
 
 def _fields(config: TextConfig | VisionConfig, without: str) -> Report:

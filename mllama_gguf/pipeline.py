@@ -2,42 +2,38 @@
 
 import os
 import posixpath
-import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from diffusers import DiffusionPipeline
-from diffusers.utils.torch_utils import is_compiled_module
 
-from mllama_gguf.errors import LimitError
-from mllama_gguf.generation.answer import Answer
-from mllama_gguf.generation.batch import Batch, Request
-from mllama_gguf.generation.grammar import JsonGuide
-from mllama_gguf.generation.results import MllamaPipelineOutput, Stream
-from mllama_gguf.generation.runner import Runner
-from mllama_gguf.generation.schemas import Schema
-from mllama_gguf.generation.settings import Settings, check_count, usable
+from mllama_gguf.engine.client import Client
+from mllama_gguf.engine.engine import Engine
+from mllama_gguf.engine.params import check_count, usable
+from mllama_gguf.engine.progress import ProgressBar
+from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.results import MllamaPipelineOutput, Stream
+from mllama_gguf.internals import uncompiled
 from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint, one_snapshot
 from mllama_gguf.loaders.hf.adapter import Adapter
-from mllama_gguf.model import MllamaModel, lora
+from mllama_gguf.model import Mllama
 from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
-from mllama_gguf.model.offloading import drop_cpu_index, is_hooked, refuse_compiled_groups
-from mllama_gguf.model.options import LoadOptions
-from mllama_gguf.model.saving import SaveOptions, save
-from mllama_gguf.processing import MllamaProcessor, Prompt
-from mllama_gguf.processing.messages import Message
-from mllama_gguf.processing.processor import Images, image_list, images_per_prompt
+from mllama_gguf.processing import MllamaProcessor, prompter_of
+from mllama_gguf.processing.prompter import Images
+from mllama_gguf.weights import lora
+from mllama_gguf.weights.offloading import is_hooked
+from mllama_gguf.weights.options import LoadOptions
+from mllama_gguf.weights.pretrained import MllamaModel, check_saved, fill, fitting_model
+from mllama_gguf.weights.saving import SaveOptions, origin_of, save
 
-MAX_BATCH = 256
 MAX_LENGTH = 8192  # The default.
 
 
 class MllamaPipeline(DiffusionPipeline):
     """Answers questions about images with Llama 3.2 Vision.
 
-    A call reuses the last one's cache where the tokens and images begin the same, and its images' keys. Calls
-    from several threads take turns.
+    Calls share a prefix cache and an image cache, and calls from several threads share decoding steps.
     """
 
     model_cpu_offload_seq = "model"
@@ -55,7 +51,7 @@ class MllamaPipeline(DiffusionPipeline):
         self.register_modules(model=model, processor=processor)
         self.register_to_config(max_length=max_length, defaults=dict(defaults or {}))
         self.hf_device_map = getattr(model, "hf_device_map", None)  # diffusers refuses to move or offload over one.
-        self._runner = Runner()
+        self._engine = Engine()
 
     @classmethod
     def from_single_file(cls, source: SourceLike, *, max_length: int = MAX_LENGTH, **options: Any) -> Self:
@@ -89,8 +85,10 @@ class MllamaPipeline(DiffusionPipeline):
         chosen = LoadOptions.parse(**options)
         checkpoint = load_checkpoint(source, chosen.files)
         # Every check comes before the weights are read.
-        model, processor = MllamaModel._fitting(checkpoint), MllamaProcessor(checkpoint)
-        return cls(model._fill(checkpoint, chosen), processor, max_length, usable(checkpoint.defaults))
+        model, processor = fitting_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint)
+        return cls(
+            chosen.place(fill(model, checkpoint, chosen.kernels)), processor, max_length, usable(checkpoint.defaults)
+        )
 
     @classmethod
     @one_snapshot()
@@ -140,12 +138,12 @@ class MllamaPipeline(DiffusionPipeline):
         """
         if others := sorted(self.components.keys() - {"model", "processor"}):
             raise ValueError(f"Cannot save the components {others}. Save them by themselves.")
-        model = self._plain_model
+        model = uncompiled(self.model)
         texts = {index.NAME: index.Index(self.config.max_length, self.config.defaults).text()}
-        origin = model._origin and model._origin.with_keys(self.processor._keys, replacing="tokenizer.")
-        chosen, check = SaveOptions.parse(options), model._check_saved
-        with self._runner.turn:
-            save(model, origin, save_directory, chosen, subfolder=index.MODEL_FOLDER, texts=texts, check=check)
+        origin, chosen = origin_of(model), SaveOptions.parse(options)
+        origin = origin and origin.with_keys(prompter_of(self.processor).keys, replacing="tokenizer.")
+        with self._engine.turns.exclusive():
+            save(model, origin, save_directory, chosen, subfolder=index.MODEL_FOLDER, texts=texts, check=check_saved)
 
     @classmethod
     def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:
@@ -156,13 +154,13 @@ class MllamaPipeline(DiffusionPipeline):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As in diffusers. The packed bytes never change, and the cache is not left behind on the old device."""
-        with self._runner.turn:
+        with self._engine.turns.exclusive():
             before = self.device, self.dtype
             if not args and kwargs == {"dtype": self.dtype}:  # `from_pipe` asks this even of an offloaded model.
                 return self
             super().to(*args, **kwargs)
             if (self.device, self.dtype) != before:
-                self.reset()
+                self._engine.invalidate()
         return self
 
     def reset_device_map(self) -> None:
@@ -170,9 +168,11 @@ class MllamaPipeline(DiffusionPipeline):
         self.model.hf_device_map = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "model" and is_compiled_module(value):
+        if name == "model" and uncompiled(value) is not value:
             # Generating uses most of dynamo's default limit, which would leave none for `pipe.model(**inputs)`.
             value.forward = room_for_variants()(value.forward)
+        if name == "model" and "_engine" in vars(self) and uncompiled(value) is not uncompiled(self.model):
+            self._engine.invalidate()  # It would keep the old model alive.
         super().__setattr__(name, value)
 
     def compile(self, **options: Any) -> Self:
@@ -187,13 +187,9 @@ class MllamaPipeline(DiffusionPipeline):
                 "The layers have offloading hooks, which break graphs. Pass fullgraph=False, or stay eager."
             )
         if (plain := without_cuda_graphs(options)) != options:
-            self.model._compile_step(**options)
+            uncompiled(self.model).compiled_decoder = torch.compile(Mllama.decoder, **options)
         self.model.compile_repeated_blocks(**plain)
         return self
-
-    @property
-    def _plain_model(self) -> MllamaModel:
-        return self.model._orig_mod if is_compiled_module(self.model) else self.model
 
     def load_lora_weights(
         self,
@@ -217,12 +213,12 @@ class MllamaPipeline(DiffusionPipeline):
         """
         lora.check_scale(scale)
         adapter = Adapter.read(pretrained_model_name_or_path, HubOptions(**options), subfolder, weight_name)
-        with self._runner.turn:
-            model = self._plain_model
+        with self._engine.turns.exclusive():
+            model = uncompiled(self.model)
             name = lora.free_name(model) if adapter_name is None else adapter_name
             lora.add(model, adapter, name)
             lora.activate(model, lora.active(model) | {name: scale})
-            self.reset()
+            self._engine.invalidate()
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
@@ -233,19 +229,19 @@ class MllamaPipeline(DiffusionPipeline):
         scales = list(given) if isinstance(given, Sequence) else [given] * len(names)
         if len(scales) != len(names):
             raise ValueError(f"There are {len(names)} adapters but {len(scales)} scales.")
-        with self._runner.turn:
-            lora.activate(self._plain_model, dict(zip(names, scales, strict=True)))
-            self.reset()
+        with self._engine.turns.exclusive():
+            lora.activate(uncompiled(self.model), dict(zip(names, scales, strict=True)))
+            self._engine.invalidate()
 
     def unload_lora_weights(self) -> None:
         """Remove every adapter, which leaves the model exactly as it was loaded."""
-        with self._runner.turn:
-            lora.remove_all(self._plain_model)
-            self.reset()
+        with self._engine.turns.exclusive():
+            lora.remove_all(uncompiled(self.model))
+            self._engine.invalidate()
 
     def reset(self) -> None:
-        """Free the cache and the image keys that the last call left."""
-        self._runner.reset()
+        """Free the prefix cache and the image cache."""
+        self._engine.reset()
 
     def __call__(
         self, prompt: str | Sequence[str] | None = None, image: Images | Sequence[Images] = None, **options: Any
@@ -253,7 +249,8 @@ class MllamaPipeline(DiffusionPipeline):
         """Answer a prompt, a conversation, or a batch of either.
 
         A model from Ollama's store brings its own defaults in place of those below, and its system message.
-        A progress bar counts the tokens; `set_progress_bar_config(disable=True)` hides it.
+        A progress bar shows the time to the first token, and then counts tokens.
+        `set_progress_bar_config(disable=True)` hides it.
 
         Args:
             prompt: A string, or a list of them for a batch.
@@ -262,6 +259,7 @@ class MllamaPipeline(DiffusionPipeline):
             messages: In place of `prompt`, a conversation in the transformers or OpenAI format, or a list of them.
             system: A system message to put first. "" is none.
             chat_template_kwargs: Variables for the file's chat template, such as Llama Guard's `categories`.
+            continue_final_message: Go on from the last message, the assistant's. The result has only the new text.
             raw: Skip the chat template and honour special tokens in `prompt`. Otherwise text is only text.
             max_new_tokens: The longest answer. Default 512.
             temperature: 0 is greedy. Default 0.6.
@@ -269,117 +267,42 @@ class MllamaPipeline(DiffusionPipeline):
             top_k: Default None, for no limit.
             min_p: Default 0.
             repetition_penalty: Default 1, for none.
+            presence_penalty: Taken off the logit of each token that the answer has. Default 0.
+            frequency_penalty: Taken off once for each time that the answer has it. Default 0.
+            logit_bias: From token ids to what is added to their logits.
+            logits_processor: Callables from `(input_ids, scores)` to scores, as in transformers. They get one row
+                at a time.
+            logprobs: From 0 to 20. The result then has each token's log probability, and so many alternatives.
             stop: A string, or a list of them, that ends the answer and is left out of it.
             generator: A `torch.Generator`, or a list with one for each prompt.
             json_schema: A JSON schema, as a dict or as text, that each answer follows. `{}` allows any JSON. An
                 answer that ends with "length" is incomplete.
         """
-        batch = self._batch(prompt, image, **options)
-        steps = max(request.answer.limit for request in batch.requests)
-        with self._runner.turn, self.progress_bar(total=steps) as bar:
-            for _ in self._run(batch, bar.update):
-                pass
+        client = client_of(self)
+        requests = client.prepare(prompt, image, options)
+        with self.progress_bar(total=max(request.answer.limit for request in requests)) as bar:
+            shown = ProgressBar(bar)
+            requests[0].call.on_progress = shown.show
+            waiting = set(requests)
+
+            def on_token(request: Request) -> None:
+                waiting.discard(request)
+                if not waiting or len(request.answer.tokens) > 1:
+                    shown.count(len(request.answer.tokens))
+
+            result = client.complete(requests, on_token)
             bar.total = bar.n  # An answer that stops early is complete too.
-        return batch.result()
+        return result
 
     def stream(self, prompt: str | None = None, image: Images = None, **options: Any) -> Stream:
         """Answer one prompt piece by piece. The arguments are those of calling the pipeline."""
-        batch = self._batch(prompt, image, **options)
-        if len(batch.requests) != 1:
-            raise ValueError(f"stream() takes one prompt, got {len(batch.requests)}. Call the pipeline for a batch.")
-        return Stream(self._run(batch))
+        client = client_of(self)
+        requests = client.prepare(prompt, image, options)
+        if len(requests) != 1:
+            raise ValueError(f"stream() takes one prompt, got {len(requests)}. Call the pipeline for a batch.")
+        return client.stream(*requests)
 
-    def _run(
-        self, batch: Batch, on_step: Callable[[], object] = lambda: None
-    ) -> Generator[str, None, MllamaPipelineOutput]:
-        refuse_compiled_groups(self.model)
-        if (device := self._execution_device) == torch.device("cpu:0"):
-            drop_cpu_index(self.model)
-            device = torch.device("cpu")
-        result = yield from self._runner.run(batch, device, on_step)
-        with self._runner.turn:
-            # Not `maybe_free_model_hooks`, which moves the whole pipeline and so would drop the cache.
-            for hook in getattr(self, "_all_hooks", ()):
-                hook.offload()
-                torch.cuda.empty_cache()
-        return result
 
-    def _batch(
-        self,
-        prompt: str | Sequence[str] | None,
-        image: Images | Sequence[Images],
-        *,
-        messages: Sequence[Message] | Sequence[Sequence[Message]] | None = None,
-        system: str | None = None,
-        raw: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> Batch:
-        start = time.perf_counter()
-        return self._batch_of(
-            self._prompts(prompt, image, messages, system, raw, chat_template_kwargs), start, **options
-        )
-
-    def _batch_of(
-        self,
-        prompts: list[Prompt],
-        start: float,
-        /,
-        *,
-        generator: torch.Generator | Sequence[torch.Generator] | None = None,
-        json_schema: Schema | None = None,
-        **options: Any,
-    ) -> Batch:
-        """`start` is when the work on the prompts began, by `time.perf_counter`."""
-        settings, tokenizer = Settings.parse(self.config.defaults, options), self.processor._tokenizer
-        generators = list(generator) if isinstance(generator, Sequence) else [generator] * len(prompts)
-        if len(generators) != len(prompts):
-            raise ValueError(f"There are {len(prompts)} prompts but {len(generators)} generators.")
-        if not all(isinstance(each, torch.Generator | None) for each in generators):
-            raise TypeError(f"generator must be a torch.Generator or a list of them, got {generator!r}.")
-        requests = []
-        for tokenized, own_generator in zip(prompts, generators, strict=True):
-            answer = Answer(tokenizer, min(settings.max_new_tokens, self._room_after(tokenized)), settings.stops)
-            requests.append(Request(tokenized, answer, own_generator))
-            if json_schema is not None:
-                requests[-1].biases.append(JsonGuide(json_schema, tokenizer))
-        return Batch(self.model, requests, settings.sampler, time.perf_counter() - start)
-
-    def _room_after(self, prompt: Prompt) -> int:
-        if (room := self.config.max_length - len(prompt.ids)) < 1:
-            raise LimitError(
-                f"The prompt has {len(prompt.ids)} tokens, which leaves no room for an answer within "
-                f"max_length={self.config.max_length}. Shorten it, or load with a larger max_length."
-            )
-        return room
-
-    def _prompts(
-        self,
-        prompt: Any,
-        image: Any,
-        messages: Any,
-        system: str | None,
-        raw: bool,
-        variables: Mapping[str, Any] | None = None,
-    ) -> list[Prompt]:
-        if (prompt is None) == (messages is None):
-            raise ValueError("Give either a prompt or messages.")
-        if raw and (messages is not None or system is not None or variables):
-            raise ValueError("raw=True takes only a prompt, without messages, system or chat_template_kwargs.")
-
-        given = prompt if messages is None else messages
-        if isinstance(given, list | tuple) and (messages is None or (given and isinstance(given[0], list | tuple))):
-            if not 0 < len(given) <= MAX_BATCH:
-                raise ValueError(f"A batch has 1 to {MAX_BATCH} prompts, got {len(given)}.")
-            entries = list(zip(given, images_per_prompt(image, len(given)), strict=True))
-        else:
-            entries = [(given, image_list(image))]
-
-        if messages is None:
-            if wrong := [type(text).__name__ for text, _ in entries if not isinstance(text, str)]:
-                raise TypeError(f"A prompt is a string, got {wrong[0]}. A conversation goes in messages=.")
-            if raw:
-                return [self.processor._from_raw(text, images) for text, images in entries]
-            entries = [([{"role": "user", "content": text}], images) for text, images in entries]
-        stored = self.config.defaults.get("system")
-        return [self.processor._from_messages(chat, images, system, stored, variables) for chat, images in entries]
+def client_of(pipe: MllamaPipeline) -> Client:
+    """The way to a pipeline's engine, for the package's applications."""
+    return Client(pipe, pipe._engine)  # noqa: SLF001

@@ -30,7 +30,7 @@ def test_without_a_image_or_the_kernels(capsys):
 
 def test_a_stop_token_does_not_cut_a_run_short(demo):
     stop = torch.tensor(demo.processor._tokenizer.eos_id)
-    with mock.patch("mllama_gguf.generation.sampling.Sampler.__call__", return_value=stop):
+    with mock.patch("mllama_gguf.engine.sampling.Sampler.__call__", return_value=stop):
         stats = benchmark.Bench(demo).run(10, 7, rows=2)
     assert (stats.prompt_tokens, stats.new_tokens) == (20, 14)
 

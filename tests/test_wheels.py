@@ -37,7 +37,7 @@ def test_a_wheel_passes_for_its_own_platform_alone(name):
         (ARM, lambda data: data.replace(b"libc.so.6", b"libz.so.1"), "imports ['libz.so.1']"),
         (ARM, lambda data: data.replace(b"GLIBC_2.17", b"GLIBC_2.34"), "version (2, 34)"),
         (WINDOWS, lambda data: data.replace(b"KERNEL32.dll", b"msvcp140.dll"), "imports ['msvcp140.dll']"),
-        (WINDOWS, lambda data: data.replace(b"mllama_step", b"mllama_stop"), "not export ['mllama_step']"),
+        (WINDOWS, lambda data: data.replace(b"mllama_read", b"mllama_reed"), "not export ['mllama_read']"),
     ],
 )
 def test_a_faulty_library_is_named(tmp_path, name, change, message):

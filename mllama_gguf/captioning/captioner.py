@@ -3,10 +3,10 @@
 import hashlib
 import json
 import os
-import time
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,13 @@ from PIL import Image
 
 from mllama_gguf.captioning.outcome import Outcome, cause
 from mllama_gguf.captioning.prompts import Template
-from mllama_gguf.pipeline import MllamaPipeline
+from mllama_gguf.engine.request import Request
+from mllama_gguf.errors import InputError
+from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.images import ImageLike
 
 _DECODERS = 4  # Threads, each with one full-size image in memory.
-_INCOMPLETE = "Its JSON was cut off by {}."
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,10 @@ class Task:
 
 class Captioner:
     def __init__(self, task: Task) -> None:
-        self._task, self._pipe = task, MllamaPipeline.from_single_file(task.source, **task.loading)
-        if task.compile:
-            self._pipe.compile()
+        pipe = MllamaPipeline.from_single_file(task.source, **task.loading)
+        self._task, self._client = task, client_of(pipe.compile() if task.compile else pipe)
         # What would fail for every image fails here, once.
-        self._pipe._batch_of([self._prompt(task.template.text, Image.new("RGB", (1, 1)))], 0, **task.sampling)
+        self._client.requests([self._prompt(task.template.text, Image.new("RGB", (1, 1)))], task.sampling)
 
     def caption(self, batches: Iterable[Sequence[str]]) -> Generator[list[Outcome], None, None]:
         """The next batch's images are decoded while the model works on this one."""
@@ -62,8 +62,9 @@ class Captioner:
             decoders.shutdown(cancel_futures=True)
 
     def _prompt(self, text: str, image: ImageLike) -> Prompt:
-        (prompt,) = self._pipe._prompts(text, image, None, self._task.system, False, self._task.template_variables)
-        self._pipe._room_after(prompt)
+        system, variables = self._task.system, self._task.template_variables
+        (prompt,) = self._client.prompts(text, image, system=system, chat_template_kwargs=variables)
+        self._client.room_after(prompt)
         return prompt
 
     def _prepare(self, name: str) -> Prompt | Outcome:
@@ -79,24 +80,25 @@ class Captioner:
         prepared = {name: future.result() for name, future in preparing.items()}
         outcomes = [each for each in prepared.values() if isinstance(each, Outcome)]
         if prompts := {name: each for name, each in prepared.items() if isinstance(each, Prompt)}:
-            pipe, options = self._pipe, {"generator": list(map(self._generator, prompts)), **self._task.sampling}
-            batch = pipe._batch_of(list(prompts.values()), time.perf_counter(), **options)
-            pipe._runner.forget_text()  # So that the rounding does not depend on which batch came before.
-            deque(pipe._run(batch), maxlen=0)
-            for name, request in zip(prompts, batch.requests, strict=True):
-                text, reason = request.answer.text, request.answer.finish_reason
-                if "json_schema" in options and not _is_whole_json(text, reason):
-                    outcomes.append(
-                        Outcome(
-                            name,
-                            error=_INCOMPLETE.format(
-                                "--max-new-tokens or --max-length" if reason == "length" else "--stop"
-                            ),
-                        )
-                    )
-                else:
-                    outcomes.append(Outcome(name, self._dressed(text), reason, empty=not text.strip()))
+            options = {"generator": list(map(self._generator, prompts)), **self._task.sampling}
+            requests = self._client.requests(list(prompts.values()), options)
+            for request in requests:
+                request.reuses_prefix = False  # So that the rounding does not depend on which batch came before.
+            with closing(self._client.events(requests)) as events:
+                for event in events:
+                    if event.error and not isinstance(event.error, InputError | FloatingPointError):
+                        raise event.error  # It is not this image's, and would fail the rest too.
+            outcomes += map(self._outcome, prompts, requests)
         return outcomes
+
+    def _outcome(self, name: str, request: Request) -> Outcome:
+        text, reason = request.answer.text, request.answer.finish_reason
+        if request.error:
+            return Outcome(name, error=str(request.error))
+        if request.guide and not _is_whole_json(text, reason):
+            limit = "--max-new-tokens or --max-length" if reason == "length" else "--stop"
+            return Outcome(name, error=f"Its JSON was cut off by {limit}.")
+        return Outcome(name, self._formatted(text), reason, empty=not text.strip())
 
     def _generator(self, name: str) -> torch.Generator | None:
         """An image samples the same whichever batch, worker or run it falls to."""
@@ -105,7 +107,7 @@ class Captioner:
         digest = hashlib.sha256(b"%d " % self._task.seed + os.fsencode(name)).digest()
         return torch.Generator().manual_seed(int.from_bytes(digest[:8]))
 
-    def _dressed(self, text: str) -> str:
+    def _formatted(self, text: str) -> str:
         prefix, text = self._task.prefix, " ".join(text.split()) if self._task.one_line else text.strip()
         return prefix + text if not prefix or prefix[-1].isspace() else f"{prefix} {text}"
 

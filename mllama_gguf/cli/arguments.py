@@ -42,6 +42,9 @@ def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, 
     add("--top-k", type=int, metavar="K", help="sample from this many tokens at most")
     add("--min-p", type=float, metavar="P", help="leave out tokens under this share of the likeliest")
     add("--repetition-penalty", type=float, metavar="X", help="above 1, tokens seen before are less likely")
+    add("--presence-penalty", type=float, metavar="X", help="taken off the logit of each token that the answer has")
+    add("--frequency-penalty", type=float, metavar="X", help="taken off once for each time that the answer has it")
+    add("--logit-bias", type=_json_object, metavar="JSON", help='added to the logits of token ids, as {"42": -100}')
     add("--stop", action="append", metavar="TEXT", help="end the answer before this; repeat for several")
     add("--seed", type=int, metavar="N", help="make sampling repeatable")
     add("--max-new-tokens", type=int, metavar="N", help=f"the longest answer (default: Ollama's, or {tokens})")
@@ -74,6 +77,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--prompt", required=True, metavar="TEXT", help="the question")
     add("--image", action="append", default=[], metavar="FILE", help="an image's path or URL; repeat for several")
     add("--raw", action="store_true", help="skip the chat template, and honour special tokens in the prompt")
+    add("--logprobs", type=_whole(0, 20), metavar="N", help="list each token's log probability, and N alternatives")
     _add_sampling(add)
 
     add = command("chat", commands.chat, "talk about images in the terminal")
@@ -88,7 +92,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--allow-files", action="append", default=[], metavar="FOLDER", help="open file:// images under this folder")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="let these web pages call; * is any text")
     add("--max-images", type=_whole(0, 64), default=16, metavar="N", help="in one request (default: 16)")
-    add("--max-queue", type=_whole(1, 4096), default=64, metavar="N", help="requests at once (default: 64)")
+    add("--parallel", type=_whole(1, 256), default=8, metavar="N", help="requests that run together (default: 8)")
+    add("--max-queue", type=_whole(1, 4096), default=64, metavar="N", help="running or waiting (default: 64)")
     _add_sampling(add, tokens="what --max-length leaves")
 
     add = command("caption", commands.caption, "caption, tag or transcribe every image under a folder")

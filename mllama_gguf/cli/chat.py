@@ -12,11 +12,11 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from mllama_gguf.cli.reporting import MISTAKES, describe, running_the_model, show_figures
+from mllama_gguf.cli.reporting import MISTAKES, describe, running_the_model, show_figures, with_progress
 from mllama_gguf.cli.streams import show
 from mllama_gguf.errors import LimitError, warn_once
 from mllama_gguf.paths import typed_path
-from mllama_gguf.pipeline import MllamaPipeline
+from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.processing.tiling import TiledImage
 from mllama_gguf.terminal import printable
 
@@ -37,7 +37,7 @@ def _say(text: str) -> None:
 
 class Chat:
     def __init__(self, pipe: MllamaPipeline, system: str | None, options: Mapping[str, Any]) -> None:
-        self._pipe, self._options = pipe, options
+        self._client, self._options = client_of(pipe), options
         self._system = pipe.config.defaults.get("system", "") if system is None else system
         self._messages: list[dict[str, Any]] = []
         self._attached: list[TiledImage] = []  # Not paths, since a file may change or go while its turn is needed.
@@ -48,7 +48,7 @@ class Chat:
             **dict.fromkeys(["help", "?"], lambda _: _say(HELP)),
             **dict.fromkeys(["exit", "quit", "bye"], self._exit),
         }
-        pipe._batch("Hi", None, **options)  # A bad flag fails here, and not in every turn.
+        self._client.prepare("Hi", None, options)  # A bad flag fails here, and not in every turn.
 
     def run(self) -> None:
         if sys.stdin.isatty():
@@ -108,7 +108,7 @@ class Chat:
         return bool(difflib.get_close_matches(word, self._commands, cutoff=0.8))
 
     def attach(self, source: str) -> None:
-        self._attached.append(self._pipe.processor._tiled(source))
+        self._attached.append(self._client.prompter.tiled(source))
         _say(f"Attached {source:.200}.")
 
     def _image(self, rest: str) -> None:
@@ -127,7 +127,7 @@ class Chat:
 
     def _reset(self, _: str) -> None:
         self._messages, self._attached = [], []
-        self._pipe.reset()
+        self._client.engine.reset()
         _say("The conversation is cleared.")
 
     def _exit(self, _: str) -> None:
@@ -136,11 +136,12 @@ class Chat:
     def _ask(self, text: str) -> None:
         """The turn joins the conversation only if it got some answer. Otherwise its images stay attached."""
         images = [{"type": "image", "image": image} for image in self._attached]
-        asked = [*self._messages, {"role": "user", "content": [*images, {"type": "text", "text": text}]}]
-        stream, answer = self._pipe.stream(messages=asked, system=self._system, **self._options), ""
+        messages = [*self._messages, {"role": "user", "content": [*images, {"type": "text", "text": text}]}]
+        (request,) = self._client.prepare(None, None, {"messages": messages, "system": self._system, **self._options})
+        stream, answer = self._client.stream(request), ""
         try:
             with stream, running_the_model():
-                for piece in stream:
+                for piece in with_progress(stream, request):
                     answer += piece
                     show(piece, end="")
         except KeyboardInterrupt:
@@ -148,7 +149,7 @@ class Chat:
                 raise
         finally:
             if answer or stream.result:
-                self._messages, self._attached = [*asked, {"role": "assistant", "content": answer}], []
+                self._messages, self._attached = [*messages, {"role": "assistant", "content": answer}], []
             show()
         if stream.result:
             show_figures(stream.result)

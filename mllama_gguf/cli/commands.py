@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mllama_gguf.cli.reporting import running_the_model, show_figures
+from mllama_gguf.cli.reporting import running_the_model, show_figures, show_logprobs, with_progress
 from mllama_gguf.cli.streams import show
 from mllama_gguf.errors import GGUFError, InputError, warn_once
 from mllama_gguf.paths import real_path, typed_path
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from mllama_gguf.pipeline import MllamaPipeline
 
 _LOADING = "projector", "layout", "device_map", "kernels", "max_length"
-_SAMPLING = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "max_new_tokens"
+_SAMPLING = "temperature", "top_p", "top_k", "min_p", "stop", "max_new_tokens", "logit_bias"
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 _MAX_SCHEMA_FILE_BYTES = 1 << 26
 
 
@@ -32,10 +33,10 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    from mllama_gguf.generation.settings import check_count
+    from mllama_gguf.engine.params import check_count
     from mllama_gguf.inspection import describe, render
     from mllama_gguf.loaders import load_checkpoint
-    from mllama_gguf.model.options import LoadOptions
+    from mllama_gguf.weights.options import LoadOptions
 
     check_count("--max-length", args.max_length)
     options = LoadOptions.parse(**_given(args, "projector", "layout", "device_map", "kernels"))
@@ -54,15 +55,15 @@ def _load(args: argparse.Namespace, *, compiled: bool = False) -> "MllamaPipelin
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
     """The pipeline's keywords, checked before a model is fetched."""
-    from mllama_gguf.generation.settings import Settings
+    from mllama_gguf.engine.params import SamplingParams
 
-    Settings.parse({}, options := _given(args, *_SAMPLING))
+    SamplingParams.parse({}, options := _given(args, *_SAMPLING, *_PENALTIES))
     return options if args.json_schema is None else options | {"json_schema": _schema(args.json_schema)}
 
 
 def _schema(given: str) -> Any:
     """From its text, or from a file in any encoding that JSON may have."""
-    from mllama_gguf.generation.grammar import check_schema
+    from mllama_gguf.engine.grammar import check_schema
 
     if given.lstrip().startswith("{"):
         check_schema(given)
@@ -78,7 +79,7 @@ def _schema(given: str) -> Any:
 
 
 def _seeded(args: argparse.Namespace) -> dict[str, Any]:
-    from mllama_gguf.generation.sampling import seeded
+    from mllama_gguf.engine.sampling import seeded
 
     return {} if args.seed is None else {"generator": seeded(args.seed)}
 
@@ -135,13 +136,17 @@ def export(args: argparse.Namespace) -> None:
 
 
 def generate(args: argparse.Namespace) -> None:
-    options = _sampling(args) | _seeded(args) | _given(args, "system", "raw", "chat_template_kwargs")
-    stream = _load(args, compiled=args.compile).stream(args.prompt, args.image, **options)
-    with running_the_model():
-        for piece in stream:
+    from mllama_gguf.pipeline import client_of
+
+    options = _sampling(args) | _seeded(args) | _given(args, "system", "raw", "chat_template_kwargs", "logprobs")
+    client = client_of(_load(args, compiled=args.compile))
+    (request,) = client.prepare(args.prompt, args.image, options)
+    with running_the_model(), client.stream(request) as stream:
+        for piece in with_progress(stream, request):
             show(piece, end="")
     show()
     assert stream.result is not None
+    show_logprobs(request)
     show_figures(stream.result, " (compiling included)" * args.compile)
 
 
@@ -156,7 +161,8 @@ def chat(args: argparse.Namespace) -> None:
 
 
 def serve(args: argparse.Namespace) -> None:
-    from mllama_gguf.serving import Access, Card, Engine, Preparer, Server, listen, make_app, without_a_team
+    from mllama_gguf.pipeline import client_of
+    from mllama_gguf.serving import Access, Card, Dispatcher, Preparer, Server, listen, make_app, single_threaded
 
     key = os.environ.get("MLLAMA_GGUF_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not (key and key.isascii() and key == key.strip()):
@@ -167,18 +173,20 @@ def serve(args: argparse.Namespace) -> None:
         host, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
             warn_once(f"Anyone who can reach {host} can use this server. Set --api-key.")
-        with without_a_team():
-            pipe = _load(args, compiled=args.compile)
-        engine, card = Engine(Preparer(pipe, args.max_images, access, defaults)), Card.of(pipe, args.source)
-        app = make_app(engine, card, api_key=key, origins=args.allow_origin, max_queue=args.max_queue)
+        with single_threaded():
+            client = client_of(_load(args, compiled=args.compile))
+        client.params(_given(args, "logit_bias"))  # A token that the model lacks fails here, and not in every request.
+        dispatcher = Dispatcher(Preparer(client, args.max_images, access, defaults), args.parallel)
+        card = Card.of(client, args.source)
+        app = make_app(dispatcher, card, api_key=key, origins=args.allow_origin, max_queue=args.max_queue)
         log = logging.getLogger("mllama_gguf.serving")
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
         log.info("Serving %s at http://%s:%d", args.source, f"[{host}]" if ":" in host else host, port)
         try:
-            Server(app, engine).run([listener])
+            Server(app, dispatcher).run([listener])
         finally:
-            if engine.working:  # Python would wait for the threads, and one may be minutes from its next token.
+            if dispatcher.working:  # Python would wait for the threads, and one may be in a long step.
                 os._exit(130)
 
 

@@ -1,12 +1,16 @@
-"""What the commands print besides their results: mistakes in a line, and figures."""
+"""What the commands print besides their results: mistakes in a line, progress, and figures."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from mllama_gguf.terminal import printable
+
 if TYPE_CHECKING:
-    from mllama_gguf.generation.results import MllamaPipelineOutput
+    from mllama_gguf.engine.request import Request
+    from mllama_gguf.engine.results import MllamaPipelineOutput
 
 MISTAKES = ValueError, OSError, MemoryError, FloatingPointError, ImportError  # They need no traceback.
 
@@ -19,17 +23,42 @@ def describe(error: Exception) -> str:
 def running_the_model(compiling: str = "--compile") -> Iterator[None]:
     """Turns torch's errors into `MISTAKES`."""
     import torch
-    from torch._dynamo.exc import ShortenTraceback
+
+    from mllama_gguf.internals import compiler_error
 
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise MemoryError(error) from error
-    except ShortenTraceback as error:  # Any failure of the compiler, such as the lack of one for C++.
+    except compiler_error() as error:
         cause = str(error).splitlines()[0]
         if sys.platform == "win32" and "InvalidCxxCompiler" in cause:
             cause += " torch needs Visual Studio's C++ compiler, and its x64 Native Tools prompt."
         raise OSError(f"{compiling} failed. {cause}") from error
+
+
+def with_progress(pieces: Iterator[str], request: "Request") -> Iterator[str]:
+    """On a terminal, a bar shows the wait for the first piece, and is then erased."""
+    from tqdm import tqdm
+
+    from mllama_gguf.engine.progress import ProgressBar
+
+    with tqdm(disable=None, leave=False, bar_format="Starting") as bar:
+        request.call.on_progress = ProgressBar(bar).show
+        first = next(pieces, None)
+    if first is not None:
+        yield first
+        yield from pieces
+
+
+def show_logprobs(request: "Request") -> None:
+    def described(token: int, logprob: float) -> str:
+        text = request.answer.tokenizer.spelling(token).decode(errors="replace")
+        return f"{logprob:.3f} {printable(json.dumps(text, ensure_ascii=False))} ({token})"
+
+    for each in request.logprobs:
+        alternatives = ", ".join(described(*pair) for pair in each.top)
+        print(f"{described(each.id, each.logprob):32} {alternatives}".rstrip(), file=sys.stderr)
 
 
 def show_figures(result: "MllamaPipelineOutput", note: str = "") -> None:

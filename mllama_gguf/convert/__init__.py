@@ -22,9 +22,9 @@ from mllama_gguf.loaders.hf.adapter import Adapter, Update
 from mllama_gguf.loaders.projector import is_vision
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.writing import write_gguf
-from mllama_gguf.model.lora import check_scale, fitted
 from mllama_gguf.paths import naming, typed_path
 from mllama_gguf.quant.quantizing import FLOATS, WRITABLE
+from mllama_gguf.weights.lora import check_scale, fitted
 
 
 @one_snapshot()

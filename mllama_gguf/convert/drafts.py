@@ -28,10 +28,10 @@ from mllama_gguf.loaders.hf.weights import open_tensors, shard_names
 from mllama_gguf.loaders.layout import CROSS_ROWS, OUR_KEYS, VISION_ROWS, converted_layout, interleaved, is_cross_gate
 from mllama_gguf.loaders.sources import open_folder
 from mllama_gguf.loaders.sources.folder import Folder
-from mllama_gguf.model import MllamaModel
-from mllama_gguf.model.lora import interleaved_head
 from mllama_gguf.paths import typed_path
 from mllama_gguf.processing import MllamaProcessor
+from mllama_gguf.weights.lora import interleaved_head
+from mllama_gguf.weights.pretrained import MllamaModel, fitting_model
 
 # They describe the files that were read, and not the model.
 _OF_THE_FILE = "split.", "mllama-gguf.", "general.alignment", "general.parameter_count"
@@ -154,6 +154,6 @@ def with_rows_ordered(name: str, tensor: StoredTensor, model: MllamaModel, keys:
 
 def _checked(checkpoint: Checkpoint) -> MllamaModel:
     """What is written must load."""
-    model = MllamaModel._fitting(checkpoint)
+    model = fitting_model(MllamaModel, checkpoint)
     MllamaProcessor(checkpoint)
     return model

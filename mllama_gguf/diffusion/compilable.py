@@ -3,16 +3,16 @@
 from typing import Any, TypeVar
 
 import diffusers
-from diffusers.hooks.group_offloading import _is_group_offload_enabled
 from packaging.version import Version
 from torch import nn
 
+from mllama_gguf import internals
 from mllama_gguf.diffusion import hidream
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_theirs
 from mllama_gguf.diffusion.patching import TESTED_DIFFUSERS, InstanceMethod, misfit
 from mllama_gguf.errors import warn_once
 from mllama_gguf.model.compiling import room_for_variants
-from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels, use_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,7 +32,7 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
         RuntimeError: The installed diffusers is one that this does not fit. The model is left as it was.
     """
     check_kernels(kernels)
-    inner: Any = getattr(model, "_orig_mod", model)  # Of a compiled one.
+    inner = internals.uncompiled(model)
     if not isinstance(inner, diffusers.ModelMixin):
         raise TypeError(f"Expected a diffusers model, such as pipe.transformer, got {type(inner).__name__}.")
     if Version(diffusers.__version__).release < Version(TESTED_DIFFUSERS).release:
@@ -56,7 +56,7 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
     inner.compile_repeated_blocks = InstanceMethod(_compile_repeated_blocks, inner)
     for layer in inner.modules():
         if isinstance(layer, AdoptedLinear):
-            layer._use(kernels)
+            use_kernels(layer, kernels)
     return model
 
 
@@ -73,7 +73,7 @@ def _packed_modules(model: Any) -> list[nn.Module]:
             packed.append(module)
     # These hooks hold on to the layers and parameters that would be replaced.
     hooked = any("forward" in vars(module) for module in packed if module is not model)
-    if hooked or (packed and _is_group_offload_enabled(model)):
+    if hooked or (packed and any(map(internals.group_offload_hook, model.modules()))):
         raise ValueError("Call make_compilable before enabling sequential or group offloading, or layerwise casting.")
     if packed and not hasattr(getattr(model, "hf_quantizer", None), "compute_dtype"):
         raise misfit("the model has no hf_quantizer.compute_dtype, as one loaded with a GGUFQuantizationConfig should")
@@ -84,8 +84,8 @@ def _compile_repeated_blocks(model: Any, *args: Any, **kwargs: Any) -> None:
     """Each mix of weight types is a variant of its block's class, and a file may hold more than dynamo allows."""
     type(model).compile_repeated_blocks(model, *args, **kwargs)
     for block in model.modules():
-        if type(block).__name__ in model._repeated_blocks:
-            block._compiled_call_impl = room_for_variants()(block._compiled_call_impl)
+        if type(block).__name__ in internals.repeated_blocks(model):
+            internals.wrap_compiled_call(block, room_for_variants())
 
 
 def _fuse_lora(
@@ -93,10 +93,10 @@ def _fuse_lora(
 ) -> None:
     """peft would fail at the first packed layer, with the dense ones before it already changed."""
     for path, wrapper in model.named_modules():
-        module = wrapper._modules.get("base_layer")
+        module = internals.children(wrapper).get("base_layer")
         if not isinstance(module, QuantLinear | QuantEmbedding):
             continue
-        if set(wrapper._all_available_adapter_names()) & set(adapter_names or wrapper.active_adapters):
+        if set(internals.adapter_names(wrapper)) & set(adapter_names or wrapper.active_adapters):
             raise ValueError(
                 f"Cannot fuse a LoRA into {path}, whose weight is packed as "
                 f"{module.qtype.name}: packing the sum again would round much of the LoRA away. It applies unfused, "

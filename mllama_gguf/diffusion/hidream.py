@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.diffusion.patching import InstanceMethod, expect_method, misfit
 from mllama_gguf.diffusion.routing import route
+from mllama_gguf.internals import repeated_blocks, set_repeated_blocks
 
 _MIXTURE = "MOEFeedForwardSwiGLU"
 _BLOCKS = ["HiDreamImageTransformerBlock", "HiDreamImageSingleTransformerBlock"]
@@ -78,7 +79,7 @@ def _compare_patches(model: Any) -> None:
 
 def remove_breaks(model: Any) -> None:
     model.patchify, model.unpatchify = InstanceMethod(_patchify, model), InstanceMethod(_unpatchify, model)
-    model._repeated_blocks = model._repeated_blocks or list(_BLOCKS)
+    set_repeated_blocks(model, repeated_blocks(model) or list(_BLOCKS))
     for module in model.modules():
         if isinstance(module, getattr(stock, _MIXTURE)):
             module.moe_infer = InstanceMethod(_moe_infer, module)

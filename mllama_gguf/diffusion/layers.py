@@ -9,8 +9,9 @@ from diffusers.quantizers.gguf import GGUFQuantizer
 from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
+from mllama_gguf.internals import as_subclass, copy_hooks, own_parameters
 from mllama_gguf.quant.formats import dequantize, row_length
-from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels
 
 
 class _Marker(nn.Parameter):
@@ -23,7 +24,7 @@ class _Marker(nn.Parameter):
     quant_type: ClassVar[GGMLQuantizationType]
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> "_Marker":
-        return Tensor._make_subclass(cls, data, requires_grad)  # Parameter's own refuses a marker as `data`.
+        return as_subclass(cls, data, requires_grad)  # Parameter's own refuses a marker as `data`.
 
     @property
     def quant_shape(self) -> tuple[int, int]:
@@ -56,7 +57,7 @@ class AdoptedLinear(QuantLinear):
         self, packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
     ) -> None:
         super().__init__(packed, qtype, bias, "torch")
-        self._use(kernels)
+        use_kernels(self, kernels)
         self.weight = _marked(packed, qtype)
         self.compute_dtype = dtype  # peft gives it to an adapter.
 
@@ -83,10 +84,10 @@ def adopt(model: nn.Module, kernels: Kernels, dtype: torch.dtype) -> None:
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if is_theirs(tensor) and not (has_layer and name == "weight"):
                 values = dequantize(_bytes(tensor), tensor.quant_type, dtype)  # type: ignore[attr-defined]
-                setattr(module, name, nn.Parameter(values, False) if name in module._parameters else values)
+                setattr(module, name, nn.Parameter(values, False) if name in own_parameters(module) else values)
 
     for path, module in list(model.named_modules()):
-        weight: Any = module._parameters.get("weight")
+        weight: Any = own_parameters(module).get("weight")
         if is_theirs(weight) and isinstance(module, nn.Linear):
             _replace(model, path, AdoptedLinear(_bytes(weight), weight.quant_type, module.bias, kernels, dtype))
         elif is_theirs(weight):
@@ -95,7 +96,7 @@ def adopt(model: nn.Module, kernels: Kernels, dtype: torch.dtype) -> None:
 
 def _replace(model: nn.Module, path: str, layer: nn.Module) -> None:
     old = model.get_submodule(path)
-    vars(layer).update({name: value for name, value in vars(old).items() if "_hooks" in name})
+    copy_hooks(old, layer)
     model.set_submodule(path, layer.train(old.training))
 
 

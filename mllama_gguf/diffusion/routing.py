@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mllama_gguf.internals import new_unbacked_size
+
 
 @torch.library.custom_op("mllama_gguf::route", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def route(choices: Tensor, experts: int) -> list[Tensor]:
@@ -13,6 +15,4 @@ def route(choices: Tensor, experts: int) -> list[Tensor]:
 
 @route.register_fake
 def _(choices: Tensor, experts: int) -> list[Tensor]:
-    # `new_dynamic_size`, like `nonzero`, breaks the graph unless the user passed `fullgraph=True`.
-    shape_env = torch.library.get_ctx()._shape_env
-    return [choices.new_empty(torch._library.fake_impl.allocate_size(shape_env)) for _ in range(experts)]
+    return [choices.new_empty(new_unbacked_size()) for _ in range(experts)]

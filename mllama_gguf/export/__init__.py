@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
+from mllama_gguf.engine.client import MAX_BATCH
+from mllama_gguf.engine.params import check_count
 from mllama_gguf.export import manifest
 from mllama_gguf.export.driving import Sizes, drive
 from mllama_gguf.export.targets import target_named
-from mllama_gguf.export.verifying import LIMITS, compare, eager_steps
+from mllama_gguf.export.verifying import LIMITS, compare, eager_logits
 from mllama_gguf.export.writing import phase, write
-from mllama_gguf.generation.settings import check_count
 from mllama_gguf.loaders import FileOptions, SourceLike
 from mllama_gguf.paths import typed_path
-from mllama_gguf.pipeline import MAX_BATCH, MllamaPipeline
+from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.processing import Prompt
-from mllama_gguf.processing.processor import Images, image_list
+from mllama_gguf.processing.prompter import Images, image_list
 from mllama_gguf.quant.layers import Kernels, check_kernels
 from mllama_gguf.staging import sweep
 
@@ -85,8 +86,10 @@ def export_programs(
     kernels = kernels if form.runs_our_kernels else "torch"
 
     with torch.no_grad():
-        pipe = MllamaPipeline.from_single_file(source, device="cpu", kernels=kernels, **options)
-        prompts = pipe._prompts(texts, images, None, None, raw=False)
+        pipe = MllamaPipeline.from_single_file(
+            source, device="cpu", kernels=kernels, max_length=sizes.max_length, **options
+        )
+        prompts = client_of(pipe).prompts(texts, images)
         if verify_only and bool(sizes.images_per_row) != (pipe.model.v is not None):
             raise ValueError(f"The export in {folder} is of another model: only one of the two takes images.")
         if pipe.model.v is None:
@@ -133,7 +136,7 @@ def _verify(folder: Path, pipe: MllamaPipeline, prompts: list[Prompt], sizes: Si
             raise ValueError(f"The export in {folder} is of another model or quantization: {other} differs.")
         manifest.check_files(folder, written)
         call = target_named(written["target"]).load(folder, written)
-    lengths = [len(prompt.ids) for prompt in prompts]
+    client, lengths = client_of(pipe), [len(prompt.ids) for prompt in prompts]
     steps = min(steps, sizes.max_length - max(lengths))
-    exported, eager = drive(call, model, sizes, prompts), eager_steps(model, prompts, max(lengths) + steps)
-    compare(exported, eager, steps, pipe.processor._tokenizer.stop_ids, LIMITS[written["kernels"]])
+    exported, eager = drive(call, model, sizes, prompts), eager_logits(client, prompts, steps)
+    compare(exported, eager, client.prompter.tokenizer.stop_ids, LIMITS[written["kernels"]])

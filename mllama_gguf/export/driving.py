@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mllama_gguf.export.programs import Ranges, Tensors, state_names
-from mllama_gguf.model import MllamaModel
+from mllama_gguf.model import Mllama
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.tiling import TiledImage, image_inputs
 
@@ -22,10 +22,10 @@ class Sizes:
     max_length: int
     images_per_row: int  # 0 without a vision tower.
 
-    def ranges(self, model: MllamaModel) -> Ranges:
+    def ranges(self, model: Mllama) -> Ranges:
         ranges = {"length": (2, self.max_length - 1)}
         if self.images_per_row:
-            ranges["tiles"] = 2, model._tower.config.max_tiles
+            ranges["tiles"] = 2, model.tower.config.max_tiles
         return {size: (least, most) for size, (least, most) in ranges.items() if least < most}
 
     def check(self, prompts: Sequence[Prompt]) -> None:
@@ -40,7 +40,7 @@ class Sizes:
                     f"Prompt {number} has {len(prompt.images)} images, and the export takes {self.images_per_row}."
                 )
 
-    def state_shapes(self, model: MllamaModel) -> dict[str, tuple[int, ...]]:
+    def state_shapes(self, model: Mllama) -> dict[str, tuple[int, ...]]:
         text, cross = model.text_config, len(model.text_config.cross_layers)
         slots = dict.fromkeys(state_names("cache", text.layers - cross), self.max_length)
         if self.images_per_row:
@@ -48,13 +48,11 @@ class Sizes:
         return {name: (self.batch_size, text.kv_heads, count, text.head_size) for name, count in slots.items()}
 
 
-def slots_per_image(model: MllamaModel) -> int:
-    return model._tower.config.max_tiles * model._tower.config.tile_tokens
+def slots_per_image(model: Mllama) -> int:
+    return model.tower.config.max_tiles * model.tower.config.tile_tokens
 
 
-def drive(
-    call: Call, model: MllamaModel, sizes: Sizes, prompts: Sequence[Prompt]
-) -> Generator[Tensor, Sequence[int], None]:
+def drive(call: Call, model: Mllama, sizes: Sizes, prompts: Sequence[Prompt]) -> Generator[Tensor, Sequence[int], None]:
     """Yields the logits `[prompts, vocabulary]` of each step, and is sent the tokens chosen from them.
 
     The model gives only its sizes. Rows beyond the prompts repeat them, so that no row is empty.
@@ -69,10 +67,8 @@ def drive(
     masks = {}
     if sizes.images_per_row:
         state |= _encoded(call, model, sizes, prompts)
-        mask = torch.zeros(len(rows), width + 1, sizes.images_per_row, model._tower.config.max_tiles, dtype=torch.long)
-        for row, prompt in enumerate(rows):
-            for index, (image, span) in enumerate(zip(prompt.images, prompt.spans, strict=True)):
-                mask[row, span.start : span.stop, index, : len(image.tiles)] = 1
+        shape = sizes.images_per_row, model.tower.config.max_tiles
+        mask = torch.stack([prompt.cross_attention_mask(range(width + 1), *shape) for prompt in rows])
         prefill["cross_attention_mask"] = mask[:, :-1].contiguous()
         masks["cross_attention_mask"] = mask[:, -1:].contiguous()  # Every token of an answer sees the same.
 
@@ -84,20 +80,20 @@ def drive(
 
 
 def placed_images(
-    model: MllamaModel, sizes: Sizes, prompts: Sequence[Prompt]
+    model: Mllama, sizes: Sizes, prompts: Sequence[Prompt]
 ) -> list[tuple[TiledImage, list[tuple[int, int]]]]:
     """Each image to encode, with the rows that hold its keys and the slots at which they start."""
     places: dict[bytes, tuple[TiledImage, list[tuple[int, int]]]] = {}
     for row in range(sizes.batch_size):
         for index, image in enumerate(prompts[row % len(prompts)].images):
             places.setdefault(image.digest, (image, []))[1].append((row, index * slots_per_image(model)))
-    return list(places.values()) or [(_gradient(model._tower.config.tile_size), [])]
+    return list(places.values()) or [(_gradient(model.tower.config.tile_size), [])]
 
 
-def _encoded(call: Call, model: MllamaModel, sizes: Sizes, prompts: Sequence[Prompt]) -> Tensors:
+def _encoded(call: Call, model: Mllama, sizes: Sizes, prompts: Sequence[Prompt]) -> Tensors:
     shapes, state = sizes.state_shapes(model), {}
     for image, places in placed_images(model, sizes, prompts):
-        for name, part in call("encode", image_inputs([[image]], model._tower.config), {}).items():
+        for name, part in call("encode", image_inputs([[image]], model.tower.config), {}).items():
             if name not in state:
                 state[name] = part.new_zeros(shapes[name])
             for row, start in places:

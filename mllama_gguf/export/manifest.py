@@ -45,7 +45,7 @@ def state_entry(state: Tensors) -> dict[str, Any]:
 def program_entry(program: Program, inputs: Tensors, state: Tensors, samples: list[dict[str, Any]]) -> dict[str, Any]:
     outputs = {name: {key: file[key] for key in ("shape", "dtype")} for name, file in samples[0]["expected"].items()}
     if program.name == "encode" and "tiles" in program.ranges:
-        tokens = f"tiles * {program.model._tower.config.tile_tokens}"
+        tokens = f"tiles * {program.model.tower.config.tile_tokens}"
         outputs = {name: x | {"shape": [*x["shape"][:2], tokens, x["shape"][3]]} for name, x in outputs.items()}
     return {
         "inputs": [{"name": name} | described(tensor, program.varying(name)) for name, tensor in inputs.items()],

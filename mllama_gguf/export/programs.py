@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from mllama_gguf.model import ImageMemory, KeyValues, MllamaModel
+from mllama_gguf.model import ForwardBatch, KeyValues, KVView, Mllama
+from mllama_gguf.model.batch import causal_mask, image_token_mask
 
 Tensors = dict[str, Tensor]
 Ranges = dict[str, tuple[int, int]]  # The least and the most of each size that varies.
@@ -33,7 +34,7 @@ class Program:
     name: ClassVar[str]
     axes: ClassVar[Mapping[str, Mapping[int, str]]] = {}  # For inputs and outputs, the names of axes that vary.
 
-    def __init__(self, model: MllamaModel, ranges: Ranges) -> None:
+    def __init__(self, model: Mllama, ranges: Ranges) -> None:
         self.model, self.ranges = model, ranges
         self.weights = {name: weight.detach() for name, weight in model.named_parameters() if self.reads(name)}
 
@@ -82,8 +83,8 @@ class Encode(Program):
         return _encodes(weight)
 
     def compute(self, inputs: Tensors, state: Tensors, weights: Tensors) -> Tensors:
-        tokens = torch.arange(inputs["pixel_values"].shape[2] * self.model._tower.config.tile_tokens)
-        layers = self._forward(weights, **inputs, positions=tokens).image_layers
+        tokens = torch.arange(inputs["pixel_values"].shape[2] * self.model.tower.config.tile_tokens)
+        layers = self._forward(weights, **inputs, image_tokens=tokens).image_kv
         return dict(zip(state_names("image", len(layers)), (part for layer in layers for part in layer), strict=True))
 
 
@@ -95,15 +96,13 @@ class _Text(Program):
         return weight.startswith(tuple(f"blk.{index}." for index in self.model.text_config.cross_layers))
 
     def _logits(
-        self, ids: Tensor, positions: Tensor, window: int, tiles: Tensor | None, state: Tensors, weights: Tensors
+        self, inputs: Tensors, positions: Tensor, window: int, last: Tensor | None, state: Tensors, weights: Tensors
     ) -> Tensors:
-        images = None
-        if tiles is not None:
-            visible = (tiles != 0).flatten(2).repeat_interleave(self.model._tower.config.tile_tokens, dim=2)
-            images = ImageMemory(_layers(state, "image"), visible)
-        present = torch.ones(len(ids), window, dtype=torch.bool)
-        arguments = {"input_ids": ids, "attention_mask": present, "positions": positions, "images": images}
-        return {"logits": self._forward(weights, **arguments, cache=_layers(state, "cache")).logits[:, 0]}
+        text, images = KVView(_layers(state, "cache"), causal_mask(positions, window)), None
+        if (tiles := inputs.get("cross_attention_mask")) is not None:
+            images = KVView(_layers(state, "image"), image_token_mask(tiles, self.model.tower.config.tile_tokens))
+        batch = ForwardBatch(inputs["input_ids"], positions, text, images, last)
+        return {"logits": self._forward(weights, batch=batch).logits[:, 0]}
 
 
 class Prefill(_Text):
@@ -113,14 +112,10 @@ class Prefill(_Text):
     axes: ClassVar = {"input_ids": {1: "length"}, "cross_attention_mask": {1: "length"}}
 
     def compute(self, inputs: Tensors, state: Tensors, weights: Tensors) -> Tensors:
-        ids, tiles = inputs["input_ids"], inputs.get("cross_attention_mask")
-        # The model gives the last column's logits, so each row is rotated until its last real token is there.
         # Padding lands in the slots past the prompt, each of which a decoding step fills before it looks there.
-        length, rows = ids.shape[1], torch.arange(ids.shape[0])[:, None]
-        positions = torch.arange(length) + inputs["lengths"][:, None]
-        positions = torch.where(positions < length, positions, positions - length)
-        tiles = None if tiles is None else tiles[rows, positions]
-        return self._logits(ids[rows, positions], positions, length, tiles, state, weights)
+        rows, length = inputs["input_ids"].shape
+        positions = torch.arange(length).repeat(rows, 1)
+        return self._logits(inputs, positions, length, inputs["lengths"] - 1, state, weights)
 
 
 class Decode(_Text):
@@ -129,5 +124,4 @@ class Decode(_Text):
     name = "decode"
 
     def compute(self, inputs: Tensors, state: Tensors, weights: Tensors) -> Tensors:
-        window, tiles = state["cache.0.keys"].shape[2], inputs.get("cross_attention_mask")
-        return self._logits(inputs["input_ids"], inputs["positions"], window, tiles, state, weights)
+        return self._logits(inputs, inputs["positions"], state["cache.0.keys"].shape[2], None, state, weights)

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mllama_gguf.generation.context import Context
-from mllama_gguf.model import MllamaModel
+from mllama_gguf.engine.client import Client
 from mllama_gguf.processing import Prompt
 
 Steps = Generator[Tensor, Sequence[int], None]
@@ -40,22 +39,26 @@ class Comparison:
         return "same" if self.wanted == self.got else "tie"
 
 
-def eager_steps(model: MllamaModel, prompts: Sequence[Prompt], max_length: int) -> Steps:
-    """As the pipeline runs the model, which owes nothing to the programs."""
-    context = Context(model, torch.device("cpu"))
-    tokens = yield context.prefill(model, list(prompts), max_length)
-    rows = [(prompt, range(len(prompt.ids), len(prompt.ids) + 1)) for prompt in prompts]
-    images = context.images.memory(model, rows, context.space)
-    while True:
-        tokens = yield context.decode(model, list(tokens), images)
+def eager_logits(client: Client, prompts: Sequence[Prompt], steps: int) -> Tensor:
+    """`[steps, prompts, vocabulary]` of greedy answers from the engine, which owes nothing to the programs."""
+    seen = []
+
+    def record(_: Tensor, scores: Tensor) -> Tensor:
+        seen.append(scores[0])
+        return scores
+
+    options = {"temperature": 0, "repetition_penalty": 1, "stop": None, "logits_processor": [record]}
+    for prompt in prompts:
+        client.complete(client.requests([prompt], options, max_new_tokens=steps, ignore_eos=True))
+    return torch.stack(seen).unflatten(0, (len(prompts), steps)).transpose(0, 1)
 
 
-def compare(exported: Steps, eager: Steps, steps: int, stop_ids: frozenset[int], limit: float) -> None:
+def compare(exported: Steps, eager: Tensor, stop_ids: frozenset[int], limit: float) -> None:
     """Print a line for each step of each answer, and raise at the first step that is wrong.
 
     Both sides are fed the eager model's tokens, so that a tie cannot send them different ways.
     """
-    logits = next(exported), next(eager)
+    logits, steps = (next(exported), eager[0]), len(eager)
     print("step  prompt  relative error  largest error   eager  export", flush=True)
     running, seen = set(range(len(logits[0]))), []
     for step in range(1, steps + 1):
@@ -73,6 +76,6 @@ def compare(exported: Steps, eager: Steps, steps: int, stop_ids: frozenset[int],
         if not running or step == steps:
             break
         tokens = [each.wanted for each in rows]
-        logits = exported.send(tokens), eager.send(tokens)
+        logits = exported.send(tokens), eager[step]
     agreeing, worst = sum(each.wanted == each.got for each in seen), max(each.error for each in seen)
     print(f"Verified: {agreeing} of {len(seen)} tokens agree, and the worst error is {worst:.1e} (limit {limit:.0e}).")

@@ -23,7 +23,7 @@ from mllama_gguf.export.targets.base import Target
 from mllama_gguf.loaders import Metadata
 from mllama_gguf.paths import naming
 from mllama_gguf.pipeline import MllamaPipeline
-from mllama_gguf.processing import Prompt
+from mllama_gguf.processing import Prompt, prompter_of
 from mllama_gguf.staging import check_room, staging
 
 
@@ -52,7 +52,8 @@ def write(
 def _fill(
     folder: Path, pipe: MllamaPipeline, prompts: Sequence[Prompt], sizes: Sizes, target: Target, head: manifest.Manifest
 ) -> None:
-    model, tokenizer = pipe.model, pipe.processor._tokenizer
+    model, prompter = pipe.model, prompter_of(pipe.processor)
+    tokenizer = prompter.tokenizer
     kinds = (Encode, Prefill, Decode) if sizes.images_per_row else (Prefill, Decode)
     programs = {kind.name: kind(model, sizes.ranges(model)) for kind in kinds}
     recorder = Recorder(folder, programs)
@@ -64,7 +65,7 @@ def _fill(
             sample["places"] = [{"row": row, "start": start} for row, start in places]
 
     with phase("Writing the weights"):
-        tokenizer.standalone(Metadata(tokenizer.path, pipe.processor._keys)).save(str(folder / manifest.TOKENIZER))
+        tokenizer.standalone(Metadata(tokenizer.path, prompter.keys)).save(str(folder / manifest.TOKENIZER))
         try:
             save_file({k: v for each in programs.values() for k, v in each.weights.items()}, folder / manifest.WEIGHTS)
         except SafetensorError as error:

@@ -36,7 +36,7 @@ class FileOptions:
 class Checkpoint:
     text: GGUFFile
     vision: GGUFFile | None  # The same file, a projector, or none.
-    why_blind: str  # Without `vision`: what to tell someone who asks about an image.
+    why_no_images: str  # Without `vision`: what to tell someone who asks about an image.
     layout: Layout
     tensors: dict[str, StoredTensor]  # Canonical.
     defaults: Mapping[str, Any]  # Keywords for generating that were stored with the model.
@@ -102,13 +102,13 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, e
     else:
         vision = find_projector(found, text, disable_mmap=options.disable_mmap)
 
-    file, why_blind = (None, vision) if isinstance(vision, str) else (vision, "")
+    file, why_no_images = (None, vision) if isinstance(vision, str) else (vision, "")
     stored = text.tensors | (file.tensors if file else {})
     if is_saved:
         layout = saved_layout(keys)
     else:
         layout = converted_layout(keys, stored) if is_converted(keys) else detect_layout(keys, stored, settled)
-    checkpoint = Checkpoint(text, file, why_blind, layout, layout.canonical(stored), found.defaults)
+    checkpoint = Checkpoint(text, file, why_no_images, layout, layout.canonical(stored), found.defaults)
     if len(checkpoint.tensors) < len(stored):
         raise (file or text).metadata.error("some vision tensors are stored twice, under their old and new names")
     return checkpoint

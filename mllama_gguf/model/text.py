@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mllama_gguf.model.attention import Attention
-from mllama_gguf.model.cache import KeyValues
+from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.config import TextConfig
-from mllama_gguf.model.narrow import normed, projected
+from mllama_gguf.model.float16 import normed, projected
 
 
 def rotations(positions: Tensor, config: TextConfig) -> Tensor:
@@ -55,19 +55,26 @@ class SelfAttentionLayer(DecoderLayer):
         self.attn_output = nn.Linear(config.heads * config.head_size, config.width, bias=False)
 
     def forward(
-        self, x: Tensor, positions: Tensor, rotation: Tensor, visible: Tensor, cache: KeyValues | None
+        self,
+        x: Tensor,
+        positions: Tensor,
+        rotation: Tensor,
+        visible: Tensor,
+        cache: KeyValues | None,
+        slots: Tensor | None = None,
     ) -> Tensor:
         h = normed(self.attn_norm, x)
         q, k, v = (self.split_heads(project(h)) for project in (self.attn_q, self.attn_k, self.attn_v))
         q, k = rotate(torch.cat([q, k], dim=2), rotation).split([q.shape[2], k.shape[2]], dim=2)
         if cache is None:
-            memory = KeyValues(k.transpose(1, 2), v.transpose(1, 2))
+            kv = KeyValues(k.transpose(1, 2), v.transpose(1, 2))
         else:
             rows = torch.arange(x.shape[0], device=x.device)[:, None]
-            cache.keys[rows, :, positions] = k
-            cache.values[rows, :, positions] = v
-            memory = cache.map(lambda slots: slots.narrow(2, 0, visible.shape[-1]))
-        x = x + self.attn_output(self.attend(q, memory, visible))
+            rows, places = (rows, positions) if slots is None else (torch.zeros_like(rows), slots[rows, positions])
+            cache.keys[rows, :, places] = k
+            cache.values[rows, :, places] = v
+            kv = cache.map(lambda tensor: tensor.narrow(2, 0, visible.shape[-1])) if slots is None else cache
+        x = x + self.attn_output(self.attend(q, kv, visible, slots))
         return x + self.feed_forward(x)
 
 
@@ -83,15 +90,15 @@ class CrossAttentionLayer(DecoderLayer):
         self.cross_attn_attn_gate = nn.Parameter(torch.zeros(1))
         self.cross_attn_mlp_gate = nn.Parameter(torch.zeros(1))
 
-    def remember(self, features: Tensor) -> KeyValues:
+    def cross_attention_kv(self, features: Tensor) -> KeyValues:
         """This layer's keys and values for the image features `[B, M, D]`."""
         keys = self.cross_attn_k_norm(self.split_heads(self.cross_attn_k_proj(features)))
         values = self.split_heads(self.cross_attn_v_proj(features))
         return KeyValues(keys, values).map(lambda y: y.transpose(1, 2).contiguous())
 
-    def forward(self, x: Tensor, images: KeyValues, visible: Tensor) -> Tensor:
-        # A token that sees no image passes unchanged. It attends to everything, as nothing would give NaN.
-        blind = ~visible.any(-1, keepdim=True)
+    def forward(self, x: Tensor, images: KeyValues, visible: Tensor, slots: Tensor | None = None) -> Tensor:
+        # A token whose row is fully masked passes unchanged. It attends to every key, since to none would give NaN.
+        masked = ~visible.any(-1, keepdim=True)
         q = self.cross_attn_q_norm(self.split_heads(self.cross_attn_q_proj(normed(self.attn_norm, x))))
-        h = x + self.cross_attn_attn_gate * self.cross_attn_o_proj(self.attend(q, images, visible | blind))
-        return torch.where(blind, x, h + self.cross_attn_mlp_gate * self.feed_forward(h))
+        h = x + self.cross_attn_attn_gate * self.cross_attn_o_proj(self.attend(q, images, visible | masked, slots))
+        return torch.where(masked, x, h + self.cross_attn_mlp_gate * self.feed_forward(h))

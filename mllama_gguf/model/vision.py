@@ -1,13 +1,14 @@
 """The vision tower: tiles of pixels to features."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mllama_gguf.model.attention import Attention
-from mllama_gguf.model.cache import KeyValues
+from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.config import VisionConfig
 
@@ -77,9 +78,9 @@ class VisionLayer(nn.Module):
         def split_heads(y: Tensor) -> Tensor:
             return y.flatten(0, 1).unflatten(-1, (self.heads, -1))
 
-        q, memory = split_heads(self.attn_q(x)), KeyValues(self.attn_k(x), self.attn_v(x)).map(for_each_tile)
-        tiles = self.attend(q[:, : self.tile_tokens], memory, bias=tile_bias)
-        padding = self.attend(q[:, self.tile_tokens :], memory, bias=padding_bias)
+        q, kv = split_heads(self.attn_q(x)), KeyValues(self.attn_k(x), self.attn_v(x)).map(for_each_tile)
+        tiles = self.attend(q[:, : self.tile_tokens], kv, bias=tile_bias)
+        padding = self.attend(q[:, self.tile_tokens :], kv, bias=padding_bias)
         return self.attn_output(torch.cat([tiles, padding], dim=1).view(x.shape))
 
 
@@ -123,6 +124,10 @@ class VisionTower(nn.Module):
         `aspect_ids` is `[N]` and `real_tiles` bool `[N, T]`. If T is under the most tiles that the model takes,
         the last tile of every image must be empty.
         """
+        return list(self.by_layers(pixels, aspect_ids, real_tiles))[-1]  # type: ignore[return-value]
+
+    def by_layers(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> Iterator[Tensor | None]:
+        """Yields None after each layer, where the caller may pause, and then the features."""
         config, tiles = self.config, pixels.shape[1]
         if not config.alike_empty_tiles:
             pixels = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, config.max_tiles - tiles))
@@ -137,16 +142,18 @@ class VisionTower(nn.Module):
             if index in config.taps:
                 taps.append(x)
             x = layer(varying(x, 1), *biases)
+            yield None
         x = self.post_tile_position_embd(self.post_ln(x), aspect_ids)
         for layer in self.global_blk:
             x = layer(varying(x, 1), *biases)
+            yield None
 
         # The final features, then the taps interleaved channel by channel. Filling them in place saves a copy.
         features = x.new_empty(x.shape[0], tiles, config.tile_tokens, config.width * (1 + len(taps)))
         features[..., : config.width] = x[:, :tiles, : config.tile_tokens]
         for index, tap in enumerate(taps):
             features[..., config.width + index :: len(taps)] = tap[:, :tiles, : config.tile_tokens]
-        return features
+        yield features
 
     def embed(self, pixels: Tensor, aspect_ids: Tensor) -> Tensor:
         size = self.config.patch_size

@@ -18,30 +18,39 @@ _OUR_VARIABLES = {"messages", "add_generation_prompt", "bos_token", "eos_token",
 
 
 def encode_chat(
-    turns: list[Turn], tokenizer: Tokenizer, template: str, variables: Mapping[str, Any] | None = None
+    turns: list[Turn],
+    tokenizer: Tokenizer,
+    template: str,
+    variables: Mapping[str, Any] | None = None,
+    continuing: bool = False,
 ) -> list[int]:
-    """Ids up to where the assistant's answer starts, by `template` or else by Llama 3's format."""
+    """Ids up to where the answer starts, by `template` or else by Llama 3's format.
+
+    The answer is a new turn of the assistant's, or if `continuing`, the rest of the last turn.
+    """
     check_variables(variables)
+    if continuing and (turns[-1].role != "assistant" or turns[-1].parts[-1:] in ([], [None])):
+        raise InputError("continue_final_message needs a last message that is the assistant's and ends with text.")
     if not template:
         if not tokenizer.is_llama_3:
             raise InputError(f"{tokenizer.path} has no chat template. Give the whole prompt, with raw=True or --raw.")
         if variables:
             warn_once(f"{tokenizer.path} has no chat template, so chat_template_kwargs have no effect.")
-        return _encode_built_in(turns, tokenizer)
+        return _encode_built_in(turns, tokenizer, continuing)
 
-    rendering = _Rendering(turns, tokenizer, template, variables or {})
+    rendering = _Rendering(turns, tokenizer, template, variables or {}, continuing)
     try:
         listed, left_out = rendering.best_form()
         ids = rendering.ids(listed)
     except sandbox.Refusal as refusal:
         # Meta's first template refuses a system message with an image, though the model takes one.
         if _METAS_REFUSAL in str(refusal):
-            return _encode_built_in(turns, tokenizer)
+            return _encode_built_in(turns, tokenizer, continuing)
         raise
     placed, images = sum(token == tokenizer.image_id for token in ids), sum(turn.parts.count(None) for turn in turns)
     if images and not placed:
         warn_once("The file's chat template places no image. Using Llama 3's format instead.")
-        return _encode_built_in(turns, tokenizer)
+        return _encode_built_in(turns, tokenizer, continuing)
     if placed != images:
         raise InputError(f"{tokenizer.path}: the chat template places {placed} images, and there are {images}.")
 
@@ -62,7 +71,7 @@ def check_variables(variables: object) -> None:
         raise InputError("chat_template_kwargs cannot replace the messages.")
 
 
-def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer) -> list[int]:
+def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer, continuing: bool) -> list[int]:
     def header(role: str) -> list[int]:
         return tokenizer.encode_raw(f"{START_HEADER}{role}{END_HEADER}\n\n")
 
@@ -72,14 +81,16 @@ def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer) -> list[int]:
         for part in turn.parts:
             ids += [tokenizer.special[IMAGE]] if part is None else tokenizer.encode(part)
         ids.append(tokenizer.special[END_OF_TURN])
-    return ids + header("assistant")
+    return ids[:-1] if continuing else ids + header("assistant")
 
 
 class _Rendering:
     """While the template runs, each character that could open a special token is swapped for an unused one."""
 
-    def __init__(self, turns: list[Turn], tokenizer: Tokenizer, template: str, variables: Mapping[str, Any]) -> None:
-        self._tokenizer, self._template = tokenizer, template
+    def __init__(
+        self, turns: list[Turn], tokenizer: Tokenizer, template: str, variables: Mapping[str, Any], continuing: bool
+    ) -> None:
+        self._tokenizer, self._template, self._continuing = tokenizer, template, continuing
         try:
             used = set(template).union(*(part for turn in turns for part in turn.parts if part), *_strings(variables))
             unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
@@ -139,12 +150,21 @@ class _Rendering:
         return min(forms, key=lambda form: len(form[1]))
 
     def ids(self, listed: Container[str]) -> list[int]:
-        text = self._render(self._turns, listed)
+        text = self._open_ended(listed) if self._continuing else self._render(self._turns, listed)
         read = sandbox.compiled(self._template).variables
         if not self._variables.keys() <= read:
             others = ", ".join(sorted(read - _OUR_VARIABLES)) or "none"
             warn_once(f"Some chat_template_kwargs have no effect. The template's own variables are: {others:.500}.")
         return self._tokenizer.encode_raw(text, restore={ord(new): chr(old) for old, new in self._hide.items()})
+
+    def _open_ended(self, listed: Container[str]) -> str:
+        """The text up to the end of the last message's. As in transformers, a template that trims it still does."""
+        *earlier, (role, parts) = self._turns
+        marked = Turn(role, [*parts[:-1], f"{parts[-1]}{self._mark} "])
+        text, found, after = self._render([*earlier, marked], listed).rpartition(self._mark)
+        if not found:
+            raise InputError(f"{self._tokenizer.path}: the chat template leaves out the message to be continued.")
+        return text if after.startswith(" ") else text.rstrip()
 
     def _hidden(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -169,7 +189,7 @@ class _Rendering:
 
         ours = {
             "messages": [{"role": role(turn), "content": content(turn)} for turn in turns],
-            "add_generation_prompt": True,
+            "add_generation_prompt": not self._continuing,
             "bos_token": spelling(tokenizer.bos_id),
             "eos_token": END_OF_TURN if tokenizer.image_id else spelling(tokenizer.eos_id),
             "tools": None,

@@ -1,7 +1,13 @@
 """A tokenized prompt, and which of its tokens see which image."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from mllama_gguf.processing.tiling import TiledImage
 
@@ -19,6 +25,19 @@ class Prompt:
         for image, span in zip(self.images, self.spans, strict=True):
             content[span.start] = image.digest
         return content
+
+    def sees(self, positions: Sequence[int]) -> "np.ndarray[Any, Any]":
+        """bool `[positions, images]`. Every cross-attention mask is made from this."""
+        starts, stops = np.array([(span.start, span.stop) for span in self.spans], np.int64).reshape(-1, 2).T
+        places = np.array(positions, np.int64)[:, None]
+        return (starts <= places) & (places < stops)
+
+    def cross_attention_mask(self, positions: Sequence[int], images: int, tiles: int) -> Tensor:
+        """transformers' form, `[positions, images, tiles]`: 1 for each real tile of an image that a token sees."""
+        mask = np.zeros((len(positions), images, tiles), np.int64)
+        real = np.arange(tiles) < np.array([len(image.tiles) for image in self.images])[:, None]
+        mask[:, : len(self.images)] = self.sees(positions)[:, :, None] & real
+        return torch.from_numpy(mask)
 
 
 def image_spans(ids: list[int], image_id: int | None) -> list[range]:

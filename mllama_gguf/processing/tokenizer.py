@@ -123,6 +123,10 @@ class Tokenizer:
             text, self._special_pattern, self.special, lambda piece: self.encode(piece.translate(restore or {}))
         )
 
+    def spelling(self, token_id: int) -> bytes:
+        """As `token_bytes`, except that a control token has its name."""
+        return self.tokens[token_id].encode() if token_id in self._silent else self.token_bytes(token_id)
+
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to an answer: perhaps part of a character, and nothing for a control token."""
         if token_id in self._silent or token_id >= len(self.tokens):

@@ -1,4 +1,4 @@
-"""Attention on the CPU kernels, as one operator that compiles with no graph break.
+"""Attention on the CPU kernels, as operators that compile with no graph break.
 
 Unlike torch's, it reads 16-bit keys and values at full speed, and skips the keys that are hidden.
 """
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from mllama_gguf.quant import library
+from mllama_gguf.quant import library, structs
 
-_TYPES = {
+KV_TYPES = {
     torch.float32: GGMLQuantizationType.F32,
     torch.float16: GGMLQuantizationType.F16,
     torch.bfloat16: GGMLQuantizationType.BF16,
@@ -20,7 +20,7 @@ _FEW_QUERIES = 32  # Up to here, widening the keys for torch's attention costs m
 
 def takes(*tensors: Tensor) -> bool:
     """Whether the operator suits these tensors. It has no gradient."""
-    return all(tensor.is_cpu and tensor.dtype in _TYPES and not tensor.requires_grad for tensor in tensors)
+    return all(tensor.is_cpu and tensor.dtype in KV_TYPES and not tensor.requires_grad for tensor in tensors)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None) -> None:
@@ -31,11 +31,11 @@ def _check(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor
             k.shape == v.shape == (batch, key_heads, keys, size)
             and key_heads > 0
             and heads % key_heads == 0
-            and q.dtype in _TYPES
-            and k.dtype in _TYPES
+            and q.dtype in KV_TYPES
+            and k.dtype in KV_TYPES
             and k.dtype == v.dtype
             and (visible is None or (visible.shape == (batch, queries, keys) and visible.dtype == torch.bool))
-            and (bias is None or (bias.shape == (batch, keys) and bias.dtype in _TYPES))
+            and (bias is None or (bias.shape == (batch, keys) and bias.dtype in KV_TYPES))
             and all(tensor is None or tensor.device == q.device for tensor in (k, v, visible, bias))
         ):
             return
@@ -57,22 +57,52 @@ def _with_torch(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: T
         out[row] = F.scaled_dot_product_attention(*qkv, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None, slots: Tensor | None
+) -> Tensor:
+    if reason := library.why_unavailable():
+        raise RuntimeError(f"The native kernels cannot run: {reason}.")
+    (batch, queries, heads, size), window = q.shape, k.shape[2] if slots is None else slots.shape[1]
+    wide, bias = q.float(), None if bias is None else bias.float()
+    out = wide.new_empty(q.shape)
+    if slots is None and queries > _FEW_QUERIES and window and not library.multiplies_floats_best():
+        _with_torch(wide, k, v, visible, bias, out)
+    elif out.numel():
+        visible, bias, slots = (None if each is None else each.contiguous() for each in (visible, bias, slots))
+        keys, values = structs.heads(k, 2), structs.heads(v, 2)
+        cache = structs.KVCache(keys, values, KV_TYPES[k.dtype], slots, visible, window, k.shape[1])
+        fields = structs.heads(wide, 1), cache, bias, out, batch, queries, heads, size
+        library.run("mllama_attend", structs.Attention(torch.get_num_threads(), *fields))
+    return out if wide is q else out.to(q.dtype)
+
+
+def check_slots(slots: Tensor, visible: Tensor, capacity: int) -> None:
+    if slots.shape != (len(visible), visible.shape[-1]) or slots.dtype != torch.int64 or not slots.numel():
+        raise ValueError(f"slots must be int64, with one for each key, got {slots.dtype} {tuple(slots.shape)}.")
+    if (ends := slots.aminmax()).min < 0 or ends.max >= capacity:
+        raise ValueError(f"Some slots do not fit a cache of {capacity}.")
+
+
+@torch.library.custom_op("mllama_gguf::slot_attention", mutates_args=(), device_types="cpu")
+def slot_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, slots: Tensor) -> Tensor:
+    """Over a pool `[1, K, capacity, E]` that all rows share. `slots` `[B, M]` says where each row's keys are."""
+    if k.shape != v.shape or k.ndim != 4 or len(k) != 1 or not k.shape[2] or visible.ndim != 3:
+        raise ValueError(f"Attention takes a pool [1, K, capacity, E], got {tuple(k.shape)} and {tuple(v.shape)}.")
+    check_slots(slots, visible, k.shape[2])
+    k_rows, v_rows = (pool[:, :, :1].expand(len(slots), -1, slots.shape[1], -1) for pool in (k, v))
+    _check(q, k_rows, v_rows, visible, None)
+    return _attend(q, k, v, visible, None, slots)
+
+
+@slot_attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, slots: Tensor) -> Tensor:
+    return q.new_empty(q.shape)
+
+
 @torch.library.custom_op("mllama_gguf::attention", mutates_args=(), device_types="cpu")
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None) -> Tensor:
     _check(q, k, v, visible, bias)
-    if reason := library.why_unavailable():
-        raise RuntimeError(f"The native kernels cannot run: {reason}.")
-
-    (batch, queries, heads, size), (_, key_heads, keys, _) = q.shape, k.shape
-    wide, bias = q.float(), None if bias is None else bias.float()
-    out = wide.new_empty(q.shape)
-    if queries > _FEW_QUERIES and keys and not library.multiplies_floats_best():
-        _with_torch(wide, k, v, visible, bias, out)
-    elif out.numel():
-        masks = (0 if mask is None else mask.contiguous() for mask in (visible, bias))
-        tensors = *library.heads(wide, 1), *library.heads(k, 2), *library.heads(v, 2), _TYPES[k.dtype], *masks, out
-        library.run("mllama_attend", *tensors, batch, queries, keys, heads, key_heads, size)
-    return out if wide is q else out.to(q.dtype)
+    return _attend(q, k, v, visible, bias, None)
 
 
 @attention.register_fake

@@ -63,6 +63,8 @@ class QuantLinear(nn.Linear):
             kernels on a CUDA GPU. "torch" uses only plain operators.
     """
 
+    kernels: Kernels
+    native: bool
     _slow_on_cpu = False
 
     def __init__(
@@ -76,14 +78,9 @@ class QuantLinear(nn.Linear):
             raise ValueError(f"The bias must have the shape ({self.out_features},), got {tuple(bias.shape)}.")
         self.weight = nn.Parameter(packed, requires_grad=False)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
-        self._use(kernels)
+        use_kernels(self, kernels)
         if self._slow_on_cpu and packed.is_cpu:
             _warn_if_slow_on_cpu(self.qtype.value)
-
-    def _use(self, kernels: Kernels) -> None:
-        """It gives no warning, so a layer that may be bound for a GPU is made with "torch" and then given this."""
-        self.kernels, self.native = kernels, use_native(kernels, self.qtype)
-        self._slow_on_cpu = kernels == "auto" and (not self.native or library.instruction_set() == "portable")
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
@@ -100,6 +97,13 @@ class QuantLinear(nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, qtype={self.qtype.name}, native={self.native}"
+
+
+def use_kernels(layer: QuantLinear, kernels: Kernels) -> None:
+    """It gives no warning, so a layer that may be bound for a GPU is made with "torch" and then given this."""
+    layer.kernels, layer.native = kernels, use_native(kernels, layer.qtype)
+    slow = kernels == "auto" and (not layer.native or library.instruction_set() == "portable")
+    layer._slow_on_cpu = slow  # noqa: SLF001
 
 
 class QuantEmbedding(nn.Embedding):

@@ -3,13 +3,14 @@
 import ctypes
 import functools
 import importlib.util
-import struct
 import sys
 
 import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
+from mllama_gguf import internals
+from mllama_gguf.quant import structs
 from mllama_gguf.quant.formats.codebooks import TABLES
 
 INSTRUCTION_SETS = ("vnni", "avx2", "neon", "portable")  # The first that runs here is used.
@@ -21,13 +22,18 @@ def _library() -> ctypes.CDLL:
     if spec is None or spec.origin is None:
         advice = " with GCC or Clang on the PATH" if sys.platform == "linux" else ", and `pip install -v` will say why"
         raise OSError(f"they were not built: reinstall mllama-gguf{advice}")
-    # Windows finds a loaded DLL by its name. Elsewhere the search goes on into the libraries that torch._C links.
-    torch_cpu = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
-    parallel_for = getattr(torch_cpu, "torch_parallel_for", None)
+    parallel_for = getattr(internals.torch_cpu_library(), "torch_parallel_for", None)
     if parallel_for is None:
         raise OSError("this build of torch does not export torch_parallel_for")
 
     library, pointer = ctypes.CDLL(spec.origin), ctypes.c_void_p
+    if (
+        not hasattr(library, "mllama_interface_version")
+        or library.mllama_interface_version() != structs.INTERFACE_VERSION
+    ):
+        raise OSError("they were built from another version's sources: reinstall mllama-gguf")
+    for name, kind in structs.FUNCTIONS.items():
+        getattr(library, name).argtypes = [pointer, ctypes.POINTER(kind)]
     tables = (pointer * len(TABLES))(*(table.data_ptr() for table in TABLES.values()))
     library.mllama_init(ctypes.cast(parallel_for, pointer), tables)
     library.mllama_kernels.restype = pointer
@@ -58,7 +64,7 @@ def why_unavailable(qtype: GGMLQuantizationType = GGMLQuantizationType.F16) -> s
 
 @functools.cache
 def multiplies_floats_best() -> bool:
-    """Whether large products of floats should be ours. Torch's may have wider vectors, or Apple's matrix unit."""
+    """Whether large matmuls of floats should be ours. Torch's may have wider vectors, or Apple's matrix unit."""
     ours, torchs = instruction_set(), torch.backends.cpu.get_cpu_capability()
     return ours == "vnni" or (ours == "avx2" and torchs != "AVX512")
 
@@ -76,21 +82,12 @@ class View(ctypes.Structure):
         _library().mllama_unwatch(ctypes.byref(self))
 
 
-def heads(x: Tensor, slot_axis: int) -> tuple[Tensor, int, int, int]:
-    """The fields of a `Heads`, for `[batch, slots, heads, size]` or `[batch, heads, slots, size]`."""
-    if x.stride(3) != 1:
-        x = x.contiguous()
-    strides, size = x.stride(), x.element_size()
-    return x, strides[0] * size, strides[slot_axis] * size, strides[3 - slot_axis] * size
-
-
-def run(function: str, *fields: Tensor | int | float) -> None:
-    """Call a function of `interface.cpp` with the fields of its structure, after the first: the number of threads.
-
-    Native code trusts them all.
-    """
-    codes = "".join(["d" if type(field) is float else "q" for field in fields])
-    words = [field if isinstance(field, (int, float)) else field.data_ptr() for field in fields]
-    structure = struct.pack(f"q{codes}", torch.get_num_threads(), *words)
-    if not getattr(_library(), function)(_kernels(instruction_set()), structure):
+def run(function: str, argument: structs.Struct) -> None:
+    """Call one of `structs.FUNCTIONS`. Native code trusts every field of its argument."""
+    if not getattr(_library(), function)(_kernels(instruction_set()), argument):
         raise torch.OutOfMemoryError("A native kernel could not get its memory or its threads.")
+
+
+def read(data: Tensor, streams: int) -> None:
+    """Only read contiguous `data`, in `streams` places at once on each thread: the limit of a decoding step's speed."""
+    run("mllama_read", structs.Reading(torch.get_num_threads(), data, data.nbytes, streams))

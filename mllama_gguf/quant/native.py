@@ -1,4 +1,4 @@
-"""Products with a packed matrix on the CPU kernels, as one operator that compiles with no graph break."""
+"""Matmuls with a packed matrix on the CPU kernels, as one operator that compiles with no graph break."""
 
 from typing import Any
 
@@ -6,11 +6,12 @@ import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from mllama_gguf.quant import library
+from mllama_gguf.quant import library, structs
 from mllama_gguf.quant.formats import dequantize, row_length
 
 _FLOATS = GGMLQuantizationType.F16, GGMLQuantizationType.BF16
 _FEW_TOKENS = 32  # Up to here, expanding floats for torch's matmul costs more than it can gain.
+_GEMV_TOKENS = 4  # Up to here, floats are quicker by GEMV than by GEMM.
 _SLICE = 1 << 22  # Weights expanded at a time.
 _WIDENED_TOKENS = 512  # At a time, so that the float32 copies of 16-bit activations stay small.
 _TYPES = {qtype.value: qtype for qtype in GGMLQuantizationType}
@@ -48,30 +49,36 @@ def _multiply_by_slices(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> N
     scratch = x.new_empty(min(step, rows), length)
     for start in range(0, rows, step):
         weights = scratch[: rows - start]
-        library.run("mllama_expand", qtype, packed[start : start + step], 0, weights, *weights.shape, 0)
+        fields = qtype, packed[start : start + step], None, weights, len(weights), length, 0, False
+        library.run("mllama_expand", structs.Matmul(torch.get_num_threads(), *fields))
         torch.mm(x, weights.T, out=out[:, start : start + step])
 
 
-def _multiply(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> None:
+def _multiply(x: Tensor, packed: Tensor, qtype: int, out: Tensor, *, gemv: bool) -> None:
     """Contiguous float32 `x` `[tokens, length]`, into `out` `[tokens, rows]`."""
-    if len(x) > _FEW_TOKENS and qtype in _FLOATS and not library.multiplies_floats_best():
+    if not gemv and len(x) > _FEW_TOKENS and qtype in _FLOATS and not library.multiplies_floats_best():
         _multiply_by_slices(x, packed, qtype, out)
     elif len(x):
-        library.run("mllama_linear", qtype, packed, x, out, len(packed), x.shape[1], len(x))
+        fields = qtype, packed, x, out, len(packed), x.shape[1], len(x), gemv
+        library.run("mllama_linear", structs.Matmul(torch.get_num_threads(), *fields))
 
 
 @torch.library.custom_op("mllama_gguf::linear", mutates_args=(), device_types="cpu")
 def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
-    """`x @ dequantize(packed).T`. For a block format, `x` is first rounded to 8 bits."""
+    """`x @ dequantize(packed).T`. For a block format, `x` is first rounded to 8 bits.
+
+    The rows of a decoding step, `[batch, 1, length]`, each get the bits that they would get alone.
+    """
     rows, length = _check(x, packed, qtype)
     out, packed = x.new_empty((*x.shape[:-1], rows)), packed.contiguous()
     tokens, results = x.reshape(-1, length), out.view(-1, rows)
+    gemv = len(tokens) <= _GEMV_TOKENS or x.shape[-2] == 1
     if x.dtype == torch.float32:
-        _multiply(tokens.contiguous(), packed, qtype, results)
+        _multiply(tokens.contiguous(), packed, qtype, results, gemv=gemv)
         return out
     for part, result in zip(tokens.split(_WIDENED_TOKENS), results.split(_WIDENED_TOKENS), strict=True):
         wide = torch.empty_like(result, dtype=torch.float32)
-        _multiply(part.float().contiguous(), packed, qtype, wide)
+        _multiply(part.float().contiguous(), packed, qtype, wide, gemv=gemv)
         result.copy_(wide)
     return out
 

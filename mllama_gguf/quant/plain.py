@@ -1,4 +1,4 @@
-"""Products with a packed matrix, in plain operators."""
+"""Matmuls with a packed matrix, in plain operators."""
 
 import torch
 import torch.nn.functional as F

@@ -17,27 +17,29 @@ from starlette.types import ASGIApp
 
 from mllama_gguf.serving import ollama, openai
 from mllama_gguf.serving.card import Card
-from mllama_gguf.serving.engine import Engine, without_a_team
+from mllama_gguf.serving.dispatch import Dispatcher, single_threaded
 from mllama_gguf.serving.failures import Failure
 from mllama_gguf.serving.gate import Gate, origin_pattern
 from mllama_gguf.serving.images import Access
-from mllama_gguf.serving.jobs import Preparer
+from mllama_gguf.serving.requests import Preparer
 from mllama_gguf.serving.sockets import listen
 
-__all__ = ["Access", "Card", "Engine", "Preparer", "Server", "listen", "make_app", "without_a_team"]
+__all__ = ["Access", "Card", "Dispatcher", "Preparer", "Server", "listen", "make_app", "single_threaded"]
 
 _GRACE = 1  # Seconds that uploads and slow readers get, once the server is told to stop.
 
 
-def make_app(engine: Engine, card: Card, *, api_key: str | None, origins: Sequence[str], max_queue: int) -> ASGIApp:
+def make_app(
+    dispatcher: Dispatcher, card: Card, *, api_key: str | None, origins: Sequence[str], max_queue: int
+) -> ASGIApp:
     """`origins` are those of web pages that may call, besides pages on this machine."""
     app = FastAPI(openapi_url=None)
-    app.include_router(openai.routes(engine, card))
-    app.include_router(ollama.routes(engine, card))
+    app.include_router(openai.routes(dispatcher, card))
+    app.include_router(ollama.routes(dispatcher, card))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, object]:
-        return {"status": "ok", "requests": gate.requests, "generating": engine.generating}
+        return {"status": "ok", "requests": gate.requests, "generating": dispatcher.generating}
 
     @app.api_route("/", methods=["GET", "HEAD"])
     async def greeting() -> Response:
@@ -58,11 +60,11 @@ def make_app(engine: Engine, card: Card, *, api_key: str | None, origins: Sequen
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, engine: Engine) -> None:
+    def __init__(self, app: ASGIApp, dispatcher: Dispatcher) -> None:
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_GRACE)
         )
-        self._engine = engine
+        self._dispatcher = dispatcher
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         if sys.platform != "win32":
@@ -73,5 +75,5 @@ class Server(uvicorn.Server):
             runner.run(self.serve(sockets))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._engine.stop()
+        self._dispatcher.stop()
         await super().shutdown(sockets)

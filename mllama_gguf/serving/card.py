@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from gguf import LlamaFileType
 
-from mllama_gguf.model.weights import described_tensors
-from mllama_gguf.pipeline import MllamaPipeline
+from mllama_gguf.engine.client import Client
+from mllama_gguf.weights.assigning import described_tensors
+from mllama_gguf.weights.saving import origin_of
 
 USUAL_NAME = "llama3.2-vision:latest"  # Apps look for it in the list before they ask anything.
 _FILE_TYPES = {str(kind.value): name for kind in LlamaFileType if (name := kind.name.partition("_")[2])}
@@ -31,14 +32,15 @@ class Card:
     digest: str  # Of those keys and the sizes, and not of the weights, which would take long to read.
 
     @classmethod
-    def of(cls, pipe: MllamaPipeline, source: str) -> Self:
-        model, types = pipe._plain_model, Counter[str]()
+    def of(cls, client: Client, source: str) -> Self:
+        model, types = client.network, Counter[str]()
         for tensor in described_tensors(model).values():
             types[tensor.qtype.name] += math.prod(tensor.shape)
-        assert model._origin is not None
+        origin = origin_of(model)
+        assert origin is not None
         keys = {
             key: value
-            for key, value in model._origin.keys.items()
+            for key, value in origin.keys.items()
             if not (key.startswith("tokenizer.") and isinstance(value, list))
         }
         name = source.removeprefix("ollama:").replace("\\", "/").rpartition("/")[2].removesuffix(".gguf")
@@ -51,7 +53,7 @@ class Card:
             parameters=types.total(),
             quantization=_FILE_TYPES.get(str(keys.get("general.file_type")), types.most_common(1)[0][0]),
             sees=model.v is not None,
-            max_length=pipe.config.max_length,
+            max_length=client.max_length,
             keys=keys,
             digest=hashlib.sha256(json.dumps([keys, types], sort_keys=True).encode()).hexdigest(),
         )

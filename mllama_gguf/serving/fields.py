@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from mllama_gguf.engine.params import MAX_TOP_LOGPROBS
 from mllama_gguf.serving.failures import Failure, log
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
@@ -92,6 +93,15 @@ def _note_unknown(names: str) -> None:
     log.warning("A client sent fields that its protocol lacks, and they are ignored: %s.", names)
 
 
+class Logprobs(Fields):
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+    def alternatives(self) -> int | None:
+        """The pipeline's `logprobs`."""
+        return self.top_logprobs if self.logprobs else None
+
+
 class Sampling(Fields):
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Share | None = None
@@ -99,12 +109,13 @@ class Sampling(Fields):
     min_p: Share | None = None
     stop: Stops = ""
     seed: int | None = None
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
 
     def keywords(self) -> dict[str, Any]:
         """Those of the pipeline's that the client gave, and `seed`."""
         stops = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
-        given = self.model_dump(include={"temperature", "top_p", "min_p", "seed"}) | {"stop": stops or None}
+        names = {"temperature", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty"}
+        given = self.model_dump(include=names) | {"stop": stops or None}
         given["top_k"] = self.top_k and max(self.top_k, 0)  # Clients write -1 for no limit.
         return {name: value for name, value in given.items() if value is not None}

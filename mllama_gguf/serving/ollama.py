@@ -10,16 +10,18 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from mllama_gguf.generation.batch import Batch
-from mllama_gguf.generation.settings import DEFAULTS
+from mllama_gguf.engine import request as engine
+from mllama_gguf.engine.client import result_of
+from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.processing.tokenizer import END_OF_TURN
 from mllama_gguf.serving.card import Card
-from mllama_gguf.serving.engine import Engine
+from mllama_gguf.serving.dispatch import Dispatcher, Piece, joined
 from mllama_gguf.serving.failures import Failure
-from mllama_gguf.serving.ollama_fields import Asked, Chat, Generate, Pull
+from mllama_gguf.serving.ollama_fields import AnswerBody, Chat, Generate, Pull
 
 VERSION = "0.20.7"  # The release of Ollama whose protocol this is. Apps choose their features by it.
 _LINES = "application/x-ndjson"
+_NOTHING = Piece("", [])
 _NEVER = "2262-01-01T00:00:00Z"
 
 
@@ -43,22 +45,23 @@ def _details(card: Card) -> dict[str, Any]:
     }
 
 
-def _ending(batch: Batch, start: int) -> dict[str, Any]:
+def _ending(prepared: engine.Request, start: int) -> dict[str, Any]:
     """Durations are in nanoseconds. Apps divide by them, so none is 0."""
-    result = batch.result()
+    result = result_of([prepared])
     stats = result.stats
     return {
         "done_reason": result.finish_reasons[0],
         "total_duration": time.perf_counter_ns() - start,
         "load_duration": 1,
         "prompt_eval_count": stats.prompt_tokens,
+        "prompt_eval_cached_count": stats.cached_tokens,
         "prompt_eval_duration": round(stats.seconds_to_first_token * 1e9),
         "eval_count": stats.new_tokens,
         "eval_duration": round((stats.new_tokens - 1) / stats.tokens_per_second * 1e9) if stats.new_tokens > 1 else 1,
     }
 
 
-def routes(engine: Engine, card: Card) -> APIRouter:
+def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
     router = APIRouter(prefix="/api")
 
     def listed(name: str) -> dict[str, Any]:
@@ -79,8 +82,8 @@ def routes(engine: Engine, card: Card) -> APIRouter:
 
     @router.post("/show")
     async def show() -> dict[str, Any]:
-        default, info = engine.preparer.default, dict(card.keys)
-        parameters = (f"{name:<30} {default(name, DEFAULTS[name])}" for name in ("temperature", "top_p"))
+        default, info = dispatcher.preparer.default, dict(card.keys)
+        parameters = (f"{name:<30} {default(name, getattr(SamplingParams, name))}" for name in ("temperature", "top_p"))
         return {
             "modelfile": "",
             "template": info.pop("tokenizer.chat_template", ""),
@@ -95,52 +98,52 @@ def routes(engine: Engine, card: Card) -> APIRouter:
     @router.post("/pull")
     async def pull(request: Request) -> Response:
         """Apps pull their model as they start. Every name is here already, so nothing is fetched."""
-        asked = await engine.parse(Pull.parse, request.state.body)
-        return Response(_line({"status": "success"}), media_type=_LINES if asked.stream else "application/json")
+        body = await dispatcher.parse(Pull.parse, request.state.body)
+        return Response(_line({"status": "success"}), media_type=_LINES if body.stream else "application/json")
 
     @router.post("/chat")
-    async def chat(request: Request) -> Response:
+    async def converse(request: Request) -> Response:
         return await answer(request, Chat, lambda text: {"message": {"role": "assistant", "content": text}})
 
     @router.post("/generate")
     async def generate(request: Request) -> Response:
         return await answer(request, Generate, lambda text: {"response": text})
 
-    async def answer(request: Request, kind: type[Asked], holding: Callable[[str], dict[str, Any]]) -> Response:
-        start, asked = time.perf_counter_ns(), await engine.parse(kind.parse, request.state.body)
-        name = asked.model or card.names[0]
+    async def answer(request: Request, kind: type[AnswerBody], holding: Callable[[str], dict[str, Any]]) -> Response:
+        start, body = time.perf_counter_ns(), await dispatcher.parse(kind.parse, request.state.body)
+        name = body.model or card.names[0]
 
-        def reply(text: str, *, done: bool) -> dict[str, Any]:
-            return {"model": name, "created_at": _time(time.time()), **holding(text), "done": done}
+        def reply(piece: Piece, *, done: bool) -> dict[str, Any]:
+            logprobs = {"logprobs": piece.logprobs} if piece.logprobs else {}
+            return {"model": name, "created_at": _time(time.time()), **holding(piece.text), "done": done} | logprobs
 
-        if (question := asked.question(engine.preparer)) is None:
-            unloads = re.fullmatch(r"0(\.0)?[a-z]*", str(asked.keep_alive))
-            return JSONResponse(reply("", done=True) | {"done_reason": "unload" if unloads else "load"})
-        batch = await engine.prepare(question, request.state.left)
-        pieces = engine.pieces(batch, request.state.left)
+        if (chat := body.chat_request(dispatcher.preparer)) is None:
+            unloads = re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive))
+            return JSONResponse(reply(_NOTHING, done=True) | {"done_reason": "unload" if unloads else "load"})
+        prepared = await dispatcher.prepare(chat, request.state.left)
+        pieces = dispatcher.pieces(prepared)
 
-        def last(text: str) -> dict[str, Any]:
-            context = {"context": _context(batch, engine)} if kind is Generate and not question.raw else {}
-            return reply(text, done=True) | _ending(batch, start) | context
+        def last(piece: Piece) -> dict[str, Any]:
+            context = {"context": _context(prepared)} if kind is Generate and not chat.raw else {}
+            return reply(piece, done=True) | _ending(prepared, start) | context
 
         async def lines() -> AsyncIterator[str]:
             try:
                 async for piece in pieces:
                     yield _line(reply(piece, done=False))
-                yield _line(last(""))
+                yield _line(last(_NOTHING))
             except Exception as error:
                 yield _line(Failure.of(error).body(request.url.path))
 
-        if asked.stream:
+        if body.stream:
             return StreamingResponse(lines(), media_type=_LINES)
-        return JSONResponse(last("".join([piece async for piece in pieces])))
+        return JSONResponse(last(await joined(pieces)))
 
     return router
 
 
-def _context(batch: Batch, engine: Engine) -> list[int]:
+def _context(prepared: engine.Request) -> list[int]:
     """The exchange as tokens, for the client's next request. It ends the answer's turn even if a limit cut it off."""
-    (request,), tokenizer = batch.requests, engine.preparer.pipe.processor._tokenizer
-    tokens = request.prompt.ids + request.answer.tokens
+    tokens, tokenizer = prepared.prompt.ids + prepared.answer.tokens, prepared.answer.tokenizer
     end = tokenizer.special.get(END_OF_TURN, tokenizer.eos_id)
     return tokens if tokens[-1] in tokenizer.stop_ids or end is None else [*tokens, end]

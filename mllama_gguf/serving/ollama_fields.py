@@ -12,9 +12,8 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from mllama_gguf.processing.tokenizer import IMAGE
 from mllama_gguf.serving.failures import Failure, log
-from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Sampling
-from mllama_gguf.serving.jobs import Image, Preparer, Question, Said
-from mllama_gguf.serving.penalties import Penalties
+from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Logprobs, Sampling
+from mllama_gguf.serving.requests import ChatMessage, ChatRequest, ImageSource, Preparer
 
 _RAW_IMAGE = re.compile(rf"\[img-(\d+)\](?:{re.escape(IMAGE)})?")
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
@@ -75,7 +74,7 @@ class Options(GoFields, Sampling):
         return given
 
 
-class Asked(GoFields):
+class AnswerBody(GoFields, Logprobs):
     model: str = ""
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
@@ -85,29 +84,26 @@ class Asked(GoFields):
     harmless = frozenset({"truncate", "shift", "runner"})  # A prompt that would need the first two is refused.
     refused: ClassVar = {
         **dict.fromkeys(["tools", "suffix", "template"], ()),
-        **dict.fromkeys(["think", "logprobs", "top_logprobs", "_debug_render_only"], (0,)),
+        **dict.fromkeys(["think", "_debug_render_only"], (0,)),
     }
 
     @abstractmethod
-    def question(self, preparer: Preparer) -> Question | None:
+    def chat_request(self, preparer: Preparer) -> ChatRequest | None:
         """None if the client only wants the model loaded or unloaded."""
 
-    def _question(self, preparer: Preparer, messages: list[Said], **more: Any) -> Question:
-        options, keywords, most = self.options, self.options.keywords(), preparer.pipe.config.max_length
+    def _chat_request(self, preparer: Preparer, messages: list[ChatMessage], **more: Any) -> ChatRequest:
+        options, keywords, most = self.options, self.options.keywords(), preparer.client.max_length
         if options.seed == -1:
             keywords["seed"] = None
         if options.num_predict:
             keywords["max_new_tokens"] = options.num_predict if options.num_predict > 0 else most
         if self.format != "":
             keywords["json_schema"] = {"type": "object"} if self.format == "json" else self.format
-        keywords["repetition_penalty"] = 1.0  # Ollama's has a window.
-        penalties = Penalties(
-            options.repeat_penalty or preparer.default("repetition_penalty", 1.0),
-            options.presence_penalty,
-            options.frequency_penalty,
-            last=most if options.repeat_last_n < 0 else options.repeat_last_n,
-        )
-        return Question(messages, keywords, penalties, **more)
+        if options.repeat_penalty:
+            keywords["repetition_penalty"] = options.repeat_penalty
+        if self.logprobs:
+            keywords["logprobs"] = self.alternatives()
+        return ChatRequest(messages, keywords, most if options.repeat_last_n < 0 else options.repeat_last_n, **more)
 
 
 class Message(GoFields):
@@ -122,72 +118,72 @@ class Message(GoFields):
     refused: ClassVar = {"tool_calls": ()}
 
 
-class Chat(Asked):
+class Chat(AnswerBody):
     messages: List[Message] = Field(default_factory=list, max_length=MAX_MESSAGES)
 
-    def question(self, preparer: Preparer) -> Question | None:
+    def chat_request(self, preparer: Preparer) -> ChatRequest | None:
         if not self.messages:
             return None
-        said = _merged([Said(message.role, _placed(message.images, message.content)) for message in self.messages])
-        role, parts = said[-1]
-        if len(said) > 1 and role == "assistant" and not any(isinstance(part, Image) for part in parts):
-            begun = "".join(map(str, parts))
-            if self.format != "" and begun:
-                raise Failure(400, "An answer in a format cannot continue the assistant's last message.")
-            return self._question(preparer, said[:-1], begun=begun)  # Ollama continues such a message.
-        return self._question(preparer, said)
+        messages = _merged(
+            [ChatMessage(message.role, _placed(message.images, message.content)) for message in self.messages]
+        )
+        role, parts = messages[-1]
+        if len(messages) > 1 and role == "assistant" and not any(isinstance(part, ImageSource) for part in parts):
+            continuing = any(parts)  # Ollama continues such a message.
+            return self._chat_request(preparer, messages if continuing else messages[:-1], continuing=continuing)
+        return self._chat_request(preparer, messages)
 
 
-def _placed(images: list[str], text: str) -> list[str | Image]:
+def _placed(images: list[str], text: str) -> list[str | ImageSource]:
     """Each image takes the place of the next [img], and those that find none go first."""
     first, *pieces = text.split("[img]", len(images))
-    parts: list[str | Image] = [*map(Image, images[len(pieces) :]), first]
+    parts: list[str | ImageSource] = [*map(ImageSource, images[len(pieces) :]), first]
     for image, piece in zip(images, pieces, strict=False):
-        parts += [Image(image), piece]
+        parts += [ImageSource(image), piece]
     return parts
 
 
-def _merged(messages: list[Said]) -> list[Said]:
+def _merged(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Neighbours of one role become one message, unless they are tools' results."""
-    merged: list[tuple[str, list[str | Image]]] = []
+    merged: list[tuple[str, list[str | ImageSource]]] = []
     for role, parts in messages:
         if merged and merged[-1][0] == role != "tool":
             merged[-1][1].extend(["\n\n", *parts])
         else:
             merged.append((role, list(parts)))
-    return [Said(role, _joined(parts)) for role, parts in merged]
+    return [ChatMessage(role, _joined(parts)) for role, parts in merged]
 
 
-def _joined(parts: list[str | Image]) -> list[str | Image]:
+def _joined(parts: list[str | ImageSource]) -> list[str | ImageSource]:
     runs = itertools.groupby(parts, lambda part: isinstance(part, str))
     return [part for is_text, run in runs for part in (["".join(map(str, run))] if is_text else run)]
 
 
-class Generate(Asked):
+class Generate(AnswerBody):
     prompt: str = ""
     images: List[str] = Field(default_factory=list)
     system: str = ""
     context: List[int] = Field(default_factory=list)
     raw: bool = False
 
-    def question(self, preparer: Preparer) -> Question | None:
+    def chat_request(self, preparer: Preparer) -> ChatRequest | None:
         if not (self.prompt or self.images):
             return None
         if not self.raw:
-            said = [Said("system", [self.system])] * bool(self.system) + [
-                Said("user", _placed(self.images, self.prompt))
+            messages = [ChatMessage("system", [self.system])] * bool(self.system) + [
+                ChatMessage("user", _placed(self.images, self.prompt))
             ]
-            return self._question(preparer, said, earlier=self.context)
+            return self._chat_request(preparer, messages, earlier=self.context)
         if self.system or self.context:
             raise Failure(400, "A raw prompt takes no system message or context.")
         preparer.check_length(len(self.prompt))
-        images = list(map(Image, self.images))
+        images = list(map(ImageSource, self.images))
         prompt, marks = _RAW_IMAGE.sub(IMAGE, self.prompt), _RAW_IMAGE.findall(self.prompt)
         if marks != list(map(str, range(len(marks)))) or prompt.count(IMAGE) != len(images):
             raise Failure(
                 400, "A raw prompt must place each of its images, in their order: [img-0], [img-1] and so on."
             )
-        return self._question(preparer, [Said("user", [*images, prompt])], raw=True)
+        return self._chat_request(preparer, [ChatMessage("user", [*images, prompt])], raw=True)
 
 
 class Pull(GoFields):

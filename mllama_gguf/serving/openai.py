@@ -10,13 +10,13 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from mllama_gguf.generation.results import Stats
+from mllama_gguf.engine.client import result_of
+from mllama_gguf.engine.results import Stats
 from mllama_gguf.serving.card import Card
-from mllama_gguf.serving.engine import Engine
+from mllama_gguf.serving.dispatch import Dispatcher, joined
 from mllama_gguf.serving.failures import Failure
-from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Penalty, Sampling
-from mllama_gguf.serving.jobs import Image, Question, Said
-from mllama_gguf.serving.penalties import Penalties
+from mllama_gguf.serving.fields import MAX_MESSAGES, Factor, Fields, List, Logprobs, Penalty, Sampling
+from mllama_gguf.serving.requests import ChatMessage, ChatRequest, ImageSource
 
 
 class Text(BaseModel):
@@ -46,15 +46,15 @@ class Message(Fields):
     harmless = frozenset({"name", "tool_call_id", "annotations", "parsed", "reasoning", "reasoning_content"})
     refused: ClassVar = dict.fromkeys(["tool_calls", "function_call", "audio", "images"], ())
 
-    def said(self) -> Said:
+    def chat_message(self) -> ChatMessage:
         content = self.content or self.refusal
-        return Said(self.role, [content] if isinstance(content, str) else list(map(_part, content)))
+        return ChatMessage(self.role, [content] if isinstance(content, str) else list(map(_part, content)))
 
 
-def _part(part: Text | Refusal | ImagePart) -> str | Image:
+def _part(part: Text | Refusal | ImagePart) -> str | ImageSource:
     if not isinstance(part, ImagePart):
         return part.text
-    return Image(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
+    return ImageSource(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
 
 
 class NamedSchema(BaseModel):
@@ -77,7 +77,7 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Completion(Sampling):
+class Completion(Sampling, Logprobs):
     model: str = ""
     messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     stream: bool = False
@@ -90,7 +90,8 @@ class Completion(Sampling):
     repeat_penalty: Factor | None = None  # llama.cpp's name for it.
     logit_bias: dict[int, Penalty] = Field(default_factory=dict, fail_fast=True)
     response_format: ResponseFormat = ResponseFormat(type="text")
-    chat_template_kwargs: dict[str, Any] | None = None  # As in vLLM.
+    chat_template_kwargs: dict[str, Any] | None = None  # As in vLLM, as is the next.
+    continue_final_message: bool = False
 
     harmless = frozenset(
         {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"}
@@ -99,7 +100,6 @@ class Completion(Sampling):
     refused: ClassVar = {
         **dict.fromkeys(["tools", "functions", "audio", "moderation", "web_search_options"], ()),
         **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
-        **dict.fromkeys(["logprobs", "top_logprobs"], (0,)),
         "n": (1,),
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
@@ -115,31 +115,39 @@ class Completion(Sampling):
     def without_effect(cls, given: Mapping[str, Any]) -> set[str]:
         return {"tools"} if given.get("tool_choice") == "none" else set()
 
-    def question(self, max_length: int) -> Question:
+    def chat_request(self, max_length: int) -> ChatRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise Failure(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         limit = self.max_completion_tokens or (max_length if self.max_tokens == -1 else self.max_tokens)
         more = {
             "max_new_tokens": limit,
             "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
             "json_schema": self.response_format.wanted(),
             "chat_template_kwargs": self.chat_template_kwargs,
+            "logit_bias": self.logit_bias or None,
+            "logprobs": self.alternatives(),
         }
-        return Question(
-            [message.said() for message in self.messages],
+        return ChatRequest(
+            [message.chat_message() for message in self.messages],
             self.keywords() | {name: value for name, value in more.items() if value is not None},
-            Penalties(presence=self.presence_penalty, frequency=self.frequency_penalty, offsets=self.logit_bias),
+            continuing=self.continue_final_message,
         )
 
 
-def _usage(stats: Stats) -> dict[str, int]:
-    prompt, new = stats.prompt_tokens, stats.new_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+def _usage(stats: Stats) -> dict[str, object]:
+    return {
+        "prompt_tokens": stats.prompt_tokens,
+        "completion_tokens": stats.new_tokens,
+        "total_tokens": stats.prompt_tokens + stats.new_tokens,
+        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+    }
 
 
 def _event(data: Mapping[str, Any]) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-def routes(engine: Engine, card: Card) -> APIRouter:
+def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     @router.get("/models/{name:path}")
@@ -152,17 +160,18 @@ def routes(engine: Engine, card: Card) -> APIRouter:
 
     @router.post("/chat/completions")
     async def complete(request: Request) -> Response:
-        asked = await engine.parse(Completion.parse, request.state.body)
-        batch = await engine.prepare(asked.question(card.max_length), request.state.left)
-        pieces, streams_usage = engine.pieces(batch, request.state.left), asked.stream_options.include_usage
+        body = await dispatcher.parse(Completion.parse, request.state.body)
+        prepared = await dispatcher.prepare(body.chat_request(card.max_length), request.state.left)
+        pieces, streams_usage = dispatcher.pieces(prepared), body.stream_options.include_usage
         head = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": asked.model or card.names[0],
+            "model": body.model or card.names[0],
         }
 
-        def choices(finish_reason: str | None, **content: object) -> list[dict[str, object]]:
-            return [{"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}]
+        def choices(finish_reason: str | None, logprobs: object = None, **content: object) -> list[dict[str, object]]:
+            entries = {"content": logprobs, "refusal": None} if body.logprobs and logprobs is not None else None
+            return [{"index": 0, **content, "logprobs": entries, "finish_reason": finish_reason}]
 
         def chunk(choices: list[dict[str, object]], usage: object = None) -> str:
             counts = {"usage": usage} if streams_usage else {}
@@ -171,22 +180,23 @@ def routes(engine: Engine, card: Card) -> APIRouter:
         async def events() -> AsyncIterator[str]:
             yield chunk(choices(None, delta={"role": "assistant", "content": ""}))
             try:
-                async for piece in pieces:
-                    yield chunk(choices(None, delta={"content": piece}))
+                async for text, logprobs in pieces:
+                    yield chunk(choices(None, logprobs, delta={"content": text}))
             except Exception as error:
                 yield _event(Failure.of(error).body(request.url.path))
                 return
-            result = batch.result()
+            result = result_of([prepared])
             yield chunk(choices(result.finish_reasons[0], delta={}))
             if streams_usage:
                 yield chunk([], _usage(result.stats))
             yield "data: [DONE]\n\n"
 
-        if asked.stream:
+        if body.stream:
             return StreamingResponse(events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-        message = {"role": "assistant", "content": "".join([piece async for piece in pieces]), "refusal": None}
-        result = batch.result()
-        whole = {"choices": choices(result.finish_reasons[0], message=message), "usage": _usage(result.stats)}
+        text, logprobs = await joined(pieces)
+        message = {"role": "assistant", "content": text, "refusal": None}
+        result = result_of([prepared])
+        whole = {"choices": choices(result.finish_reasons[0], logprobs, message=message), "usage": _usage(result.stats)}
         return JSONResponse(head | {"object": "chat.completion"} | whole)
 
     return router

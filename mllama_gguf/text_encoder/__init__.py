@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from mllama_gguf.loaders import SourceLike, load_checkpoint
-from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.weights.options import LoadOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -19,10 +19,10 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
     """
     chosen = LoadOptions.parse(**options)
     try:
-        from mllama_gguf.text_encoder.llama import LlamaTextEncoder
+        from mllama_gguf.text_encoder.llama import LlamaTextEncoder, encoder_from
         from mllama_gguf.text_encoder.tokenizer import make_tokenizer
     except ImportError as error:
         raise ImportError("load_text_encoder needs transformers: pip install 'mllama-gguf[diffusion]'") from error
     checkpoint = load_checkpoint(source, chosen.files, encoder=True)
     tokenizer = make_tokenizer(checkpoint.metadata)  # Every check comes before the weights are read.
-    return LlamaTextEncoder._from_checkpoint(checkpoint, chosen), tokenizer
+    return encoder_from(LlamaTextEncoder, checkpoint, chosen), tokenizer

@@ -6,7 +6,7 @@ base class. So the path, `LlamaTextEncoder` and the import of `PreTrainedModel` 
 
 import os
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,13 +14,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_checkpoint, saved
-from mllama_gguf.model import MllamaModel
 from mllama_gguf.model.compiling import room_for_variants
-from mllama_gguf.model.narrow import normed, widened
-from mllama_gguf.model.options import LoadOptions
-from mllama_gguf.model.placement import STRATEGIES
-from mllama_gguf.model.saving import SaveOptions, save
+from mllama_gguf.model.float16 import normed, widened
 from mllama_gguf.model.text import rotations
+from mllama_gguf.weights.options import LoadOptions
+from mllama_gguf.weights.placement import STRATEGIES
+from mllama_gguf.weights.pretrained import MllamaModel, check_saved, fill, fitting_model
+from mllama_gguf.weights.saving import SaveOptions, origin_of, save, set_origin
 
 
 class LlamaTextEncoder(LlamaForCausalLM):
@@ -46,15 +46,8 @@ class LlamaTextEncoder(LlamaForCausalLM):
         )
         PreTrainedModel.__init__(self, config)  # The base class's own would allocate a dense Llama.
         self.token_embd, self.blk, self.output_norm = model.token_embd, model.blk, model.output_norm
-        self._origin = model._origin
+        set_origin(self, origin_of(model))
         self.eval()
-
-    @classmethod
-    def _from_checkpoint(cls, checkpoint: Checkpoint, options: LoadOptions) -> Self:
-        model = MllamaModel._fitting(checkpoint)
-        del model.output  # Before it is read or moved.
-        model._assign(checkpoint, options.kernels)
-        return options.place(cls(model))
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -71,12 +64,13 @@ class LlamaTextEncoder(LlamaForCausalLM):
             options.pop("max_memory", None)  # The pipeline's, from which it chose our device.
         chosen = LoadOptions.parse(**{name: value for name, value in options.items() if value is not None})
         source = in_repository(pretrained_model_name_or_path, None, subfolder)
-        return cls._from_checkpoint(load_checkpoint(source, chosen.files, encoder=True), chosen)
+        return encoder_from(cls, load_checkpoint(source, chosen.files, encoder=True), chosen)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:  # type: ignore[override]
         """Write the weights, still packed."""
-        origin = self._origin and self._origin.with_keys({saved.ENCODER_KEY: True}, replacing=saved.ENCODER_KEY)
-        check = partial(MllamaModel._check_saved, encoder=True)
+        origin = origin_of(self)
+        origin = origin and origin.with_keys({saved.ENCODER_KEY: True}, replacing=saved.ENCODER_KEY)
+        check = partial(check_saved, encoder=True)
         save(self, origin, save_directory, SaveOptions.parse(options), check=check)
 
     def get_input_embeddings(self) -> torch.nn.Module:
@@ -116,3 +110,12 @@ class LlamaTextEncoder(LlamaForCausalLM):
         x = normed(self.output_norm, x)
         output = BaseModelOutputWithPast(x, hidden_states=(*states, x) if output_hidden_states else None)
         return output.to_tuple() if return_dict is False else output
+
+
+Encoder = TypeVar("Encoder", bound=LlamaTextEncoder)
+
+
+def encoder_from(kind: type[Encoder], checkpoint: Checkpoint, options: LoadOptions) -> Encoder:
+    model = fitting_model(MllamaModel, checkpoint)
+    del model.output  # Before it is read or moved.
+    return options.place(kind(fill(model, checkpoint, options.kernels)))

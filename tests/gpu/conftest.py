@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from mllama_gguf.engine.space import FixedSpace
 
-from mllama_gguf.generation import context
-from mllama_gguf.generation.space import FixedSpace
+from mllama_gguf.engine import context
 from mllama_gguf.quant import gpu, native
 from mllama_gguf.quant.gpu import trial
 

@@ -6,13 +6,13 @@ A fake tensor has a device and no values, so mixing up two devices is an error h
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
+from mllama_gguf.engine.context import Context
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import make_compilable
-from mllama_gguf.generation.context import Context
-from mllama_gguf.generation.sampling import Sampler
+from mllama_gguf.engine.sampling import Sampler
 from mllama_gguf.quant import QuantLinear
 from mllama_gguf.quant.gpu import operators, trial  # noqa: F401 (The trial would import it.)
 from support import diffusion, noise_for, tiny

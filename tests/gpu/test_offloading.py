@@ -9,12 +9,12 @@ import torch
 from accelerate import dispatch_model
 from diffusers.hooks import group_offloading
 from diffusers.hooks.group_offloading import ModuleGroup
+from mllama_gguf.engine.context import Context
 
 from mllama_gguf import MllamaModel, MllamaPipeline, load_text_encoder
 from mllama_gguf.cli import main
-from mllama_gguf.generation.context import Context
 from mllama_gguf.model.offloading import device_of
-from mllama_gguf.model.placement import _fill, _parts
+from mllama_gguf.weights.placement import _fill, _parts
 from support import llama, logits_of_each_step, noise_for, relative_error, tiny
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

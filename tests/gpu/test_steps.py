@@ -11,7 +11,7 @@ import torch
 
 from mllama_gguf import load_text_encoder
 from mllama_gguf.model.compiling import without_cuda_graphs
-from mllama_gguf.model.options import LoadOptions
+from mllama_gguf.weights.options import LoadOptions
 from support import llama, logits, logits_of_each_step, noise_for, relative_error, tiny
 from support.files import arrays, rewrite
 

@@ -8,9 +8,9 @@ import warnings
 import pytest
 import torch
 
-from mllama_gguf.model import placement
-from mllama_gguf.model.options import LoadOptions
 from mllama_gguf.quant import library
+from mllama_gguf.weights import placement
+from mllama_gguf.weights.options import LoadOptions
 from support import logits, tiny
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -47,7 +47,7 @@ def told():
 @pytest.fixture
 def staying_on_the_cpu(monkeypatch):
     """Loading goes as for the device that is named, but for the last move."""
-    monkeypatch.setattr("mllama_gguf.model.options.with_advice", lambda *_, **__: None)
+    monkeypatch.setattr("mllama_gguf.weights.options.with_advice", lambda *_, **__: None)
 
 
 def chosen(**options):

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from mllama_gguf.model.attention import Attention
-from mllama_gguf.model.cache import KeyValues
+from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.quant import library
-from mllama_gguf.quant.attention import attention
+from mllama_gguf.quant.attention import attention, slot_attention
 from support import relative_error, threads
 from support.system import WINE
 
@@ -41,6 +41,26 @@ def test_equals_torch_with_each_mask(each_build, monkeypatch, ours, dtype, shape
     bias[0, keys // 3 + 1 :], bias[1, 1 : keys - 5] = -torch.inf, -torch.inf
     for masks in (None, None), (causal, None), (None, bias), (causal, bias):
         assert relative_error(attention(*qkv, *masks), reference(*qkv, *masks)) < 1e-6
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_slots_give_the_bits_of_keys_in_order(each_build, queries):
+    q, k, v = inputs(queries, 150, 4, 2, 16)
+    slots, visible = torch.randint(0, 150, (2, 110)), torch.rand(2, queries, 110) < 0.7
+    gathered = (pool[0][:, slots].transpose(0, 1) for pool in (k, v))
+    got = slot_attention(q, k[:1], v[:1], visible, slots)
+    assert torch.equal(got, attention(q, *gathered, visible, None))
+    assert torch.equal(slot_attention(q[1:, -1:], k[:1], v[:1], visible[1:, -1:], slots[1:]), got[1:, -1:])
+
+
+def test_bad_slots_never_reach_native_code():
+    (q, k, v), visible, slots = inputs(3, 5, 4, 2, 8), torch.ones(2, 3, 4, dtype=torch.bool), torch.ones(2, 4).long()
+    assert set(torch.library.opcheck(slot_attention, (q, k[:1], v[:1], visible, slots)).values()) == {"SUCCESS"}
+    for bad in slots * 5, -slots, slots.int(), slots[:1], slots[:, :3]:
+        with pytest.raises(ValueError, match="slots"):
+            slot_attention(q, k[:1], v[:1], visible, bad)
+    with pytest.raises(ValueError, match="takes a pool"):
+        slot_attention(q, k, v, visible, slots)
 
 
 def test_scores_far_apart(each_build):

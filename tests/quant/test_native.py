@@ -33,7 +33,7 @@ def assert_equals_gguf(qtype, rows, length, tokens):
 
 
 @each_type
-def test_product_equals_gguf(each_build, qtype):
+def test_matmul_equals_gguf(each_build, qtype):
     for tokens in 1, 2, 3, 4, 5, 7, 13:
         assert_equals_gguf(qtype, 1, 256, tokens)
         assert_equals_gguf(qtype, 67, 1280, tokens)
@@ -114,11 +114,13 @@ def test_zeros_stay_zero_and_what_is_not_finite_shows(each_build, qtype):
 
 
 @each_type
-def test_a_token_does_not_depend_on_the_others(qtype):
-    packed, x = random_matrix(qtype, 40, 512)[0], torch.randn(19, 512)
-    together = native.linear(x, packed, qtype)
-    assert torch.equal(native.linear(x[3:10], packed, qtype), together[3:10])
-    assert relative_error(torch.stack([native.linear(row, packed, qtype) for row in x]), together) < 1e-6
+def test_a_token_has_the_same_bits_whatever_the_others(each_build, qtype):
+    packed, x = random_matrix(qtype, 5, 4096 + 512)[0], torch.randn(19, 4096 + 512)
+    prefill, decode = native.linear(x, packed, qtype), native.linear(x[:, None], packed, qtype)[:, 0]
+    assert torch.equal(native.linear(x[3:10], packed, qtype), prefill[3:10])
+    for rows in 1, 3:
+        assert torch.equal(native.linear(x[2 : 2 + rows, None], packed, qtype)[:, 0], decode[2 : 2 + rows])
+    assert torch.equal(decode, prefill) if qtype in BLOCK_TYPES else relative_error(decode, prefill) < 1e-6
 
 
 @each_type

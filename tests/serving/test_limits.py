@@ -96,8 +96,8 @@ def test_a_large_image_holds_up_nobody_and_stops_when_its_client_leaves(knowing)
     with mock.patch.object(showing.Shown, "_converted", slowly):
         with connected(knowing, HI | {"images": [blank((5000, 5000))] * 3}):
             assert started.wait(60)
-            for images in [], [SMALL]:
-                assert knowing.http.post("/api/generate", json=HI | {"images": images}).json()["done"]
+            for some in [], [SMALL]:
+                assert knowing.http.post("/api/generate", json=HI | {"images": some}).json()["done"]
             # Nor does a refusal wait for the images that come before its cause.
             for more in {"images": [blank((5000, 5000)), blank((17000, 16000))]}, {"prompt": "x " * 300}:
                 body = HI | {"images": [blank((5000, 5000))]} | more

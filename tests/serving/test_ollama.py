@@ -9,10 +9,10 @@ import ollama
 import pytest
 import torch
 import transformers
+from mllama_gguf.serving.penalties import Penalties
 
 from mllama_gguf.serving.failures import log
 from mllama_gguf.serving.ollama_fields import _note_dropped
-from mllama_gguf.serving.penalties import Penalties
 from support import llama
 from support.scenes import QUESTION, scene
 

@@ -1,7 +1,6 @@
 """Helpers that the tests share."""
 
 from contextlib import contextmanager
-from unittest import mock
 
 import numpy as np
 import torch
@@ -51,10 +50,31 @@ def logits_of_each_step(pipe, prompt, image, **options):
     """`[4, prompts, vocabulary]`, with the tokens fixed so that a near tie cannot send two runs different ways."""
     steps = []
 
-    def record(sampler, logits, history, generator):
-        steps.append(logits.clone())  # A CUDA graph writes over its outputs.
-        return torch.tensor(len(history) % 200)
+    def record(input_ids, scores):
+        steps.append(scores[0])
+        return only(input_ids.shape[1] % 200, scores)
 
-    with mock.patch("mllama_gguf.generation.sampling.Sampler.__call__", record):
-        pipe(prompt, image, max_new_tokens=4, **options)
+    pipe(prompt, image, max_new_tokens=4, temperature=0, logits_processor=[record], **options)
     return torch.stack(steps).unflatten(0, (4, -1))
+
+
+def only(token, scores):
+    return torch.where(torch.arange(scores.shape[1], device=scores.device) == token, scores, -torch.inf)
+
+
+@contextmanager
+def work_of(pipe, then=lambda calls: None):
+    """What the model is given: "image" for each one encoded, or a number of tokens."""
+    calls = []
+
+    def record(module, args, kwargs):
+        if batch := kwargs.get("batch"):  # A prefill of one token has it twice.
+            calls.append(sum(len(set(row)) for row in batch.positions.tolist()))
+        elif "pixel_values" in kwargs:
+            calls.append("image")
+        else:
+            return
+        then(calls)
+
+    with pipe.model.register_forward_pre_hook(record, with_kwargs=True):
+        yield calls

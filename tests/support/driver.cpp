@@ -10,10 +10,11 @@
 extern "C" {
 void mllama_init(ParallelFor, const Tables*);
 const Kernels* mllama_kernels(const char*);
-int mllama_linear(const Kernels*, const Product*);
-int mllama_expand(const Kernels*, const Product*);
+int mllama_linear(const Kernels*, const Matmul*);
+int mllama_expand(const Kernels*, const Matmul*);
 int mllama_attend(const Kernels*, const Attention*);
-int mllama_step(const Kernels*, const Step*);
+int mllama_self_attention_layer(const Kernels*, const SelfAttentionLayer*);
+int mllama_cross_attention_layer(const Kernels*, const CrossAttentionLayer*);
 int mllama_quantize(const Kernels*, const Search*);
 }
 
@@ -54,11 +55,12 @@ int main(int, char** arguments) {
     const void* structure = words.data();
     int ok = 1;
     if (function == 0) mllama_init(on_threads, static_cast<const Tables*>(structure));
-    if (function == 1) ok = mllama_linear(kernels, static_cast<const Product*>(structure));
-    if (function == 2) ok = mllama_expand(kernels, static_cast<const Product*>(structure));
+    if (function == 1) ok = mllama_linear(kernels, static_cast<const Matmul*>(structure));
+    if (function == 2) ok = mllama_expand(kernels, static_cast<const Matmul*>(structure));
     if (function == 3) ok = mllama_attend(kernels, static_cast<const Attention*>(structure));
-    if (function == 4) ok = mllama_step(kernels, static_cast<const Step*>(structure));
-    if (function == 5) ok = mllama_quantize(kernels, static_cast<const Search*>(structure));
+    if (function == 4) ok = mllama_self_attention_layer(kernels, static_cast<const SelfAttentionLayer*>(structure));
+    if (function == 5) ok = mllama_cross_attention_layer(kernels, static_cast<const CrossAttentionLayer*>(structure));
+    if (function == 6) ok = mllama_quantize(kernels, static_cast<const Search*>(structure));
     if (!ok) return 4;
     for (Memory& m : memory) {
       std::fwrite(m.start + m.offset, 1, m.size, stdout);

@@ -14,11 +14,12 @@ import torch
 from filelock import FileLock
 
 from mllama_gguf._version import VERSION
+from mllama_gguf.quant import structs
 from mllama_gguf.quant.formats.codebooks import TABLES
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "mllama_gguf" / "quant" / "csrc"
-FUNCTIONS = ["mllama_init", "mllama_linear", "mllama_expand", "mllama_attend", "mllama_step", "mllama_quantize"]
+FUNCTIONS = ["mllama_init", *structs.FUNCTIONS]
 _QEMU = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
 
 
@@ -67,9 +68,9 @@ class Driver:
         self._turn = threading.Lock()
         self._call("mllama_init", list(TABLES.values()))
 
-    def run(self, function, *fields):
+    def run(self, function, argument):
         with self._turn:
-            self._call(function, [torch.get_num_threads(), *fields])
+            self._call(function, list(_words(argument)))
 
     def _call(self, function, fields):
         def send(*values):
@@ -91,6 +92,14 @@ class Driver:
 
     def close(self):
         self.process.communicate()
+
+
+def _words(argument):
+    for (_, kind), value in zip(argument._fields_, argument.given, strict=True):
+        if isinstance(value, structs.Struct):
+            yield from _words(value)
+        else:
+            yield 0 if value is None else float(value) if kind is ctypes.c_double else value
 
 
 def _extent(tensor):

@@ -13,6 +13,7 @@ from mllama_gguf.export.driving import Call
 from mllama_gguf.export.manifest import WEIGHTS, Manifest
 from mllama_gguf.export.programs import Program, Tensors
 from mllama_gguf.export.targets.base import Target
+from mllama_gguf.internals import aoti, find_cpp_compiler
 
 Loaded = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -45,10 +46,8 @@ class Pt2(Target):
 
 class Aoti(Pt2):
     def check_tools(self) -> None:
-        from torch._inductor.cpp_builder import get_cpp_compiler
-
         try:
-            get_cpp_compiler()
+            find_cpp_compiler()
         except RuntimeError:
             raise OSError("The target aoti needs a C++ compiler. Install GCC or Clang, or name one in $CXX.") from None
 
@@ -56,9 +55,9 @@ class Aoti(Pt2):
         name = f"{program.name}.aoti.pt2"
         # The code that calls the kernels is long and straight, and optimising it only slows the compiler.
         settings = {"aot_inductor.compile_wrapper_opt_level": "O0"}
-        torch._inductor.aoti_compile_and_package(traced, package_path=str(folder / name), inductor_configs=settings)
+        aoti().aoti_compile_and_package(traced, package_path=str(folder / name), inductor_configs=settings)
         return name
 
     def _open(self, path: Path) -> Loaded:
-        package = torch._inductor.aoti_load_package(str(path))
+        package = aoti().aoti_load_package(str(path))
         return lambda tensors: package(*tensors)

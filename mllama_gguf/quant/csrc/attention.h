@@ -1,5 +1,6 @@
-// Attention in one pass over the keys, with a query in each lane, so that softmax never crosses lanes. The
-// queries of all heads that share a key head go together, and keys that none of them sees are skipped.
+// Attention with online softmax, in one pass over the keys. Each lane holds a query, so softmax never crosses lanes,
+// and a query's result does not depend on the other queries. The queries of all heads that share a key head go
+// together, and keys that none of them sees are skipped.
 
 constexpr float kLog2E = 1.44269504f;
 
@@ -21,7 +22,7 @@ class Attender {
 
   explicit Attender(const Attention& a)
       : a_(a),
-        group_(a.heads / a.key_heads),
+        group_(a.heads / a.cache.key_heads),
         size_(round_up(a.size, N)),
         vectors_(2 * kTiles * size_ * V),
         floats_(2 * kKeys * size_) {
@@ -36,17 +37,17 @@ class Attender {
     rows_ = std::min<int64_t>(a_.queries * group_ - first, kRows);
     const int tiles = divide_up(rows_, kTile);
     begin(tiles);
-    for (int64_t key = 0; key < a_.keys; key += kKeys) {
-      int count = std::min<int64_t>(a_.keys - key, kKeys);
-      for (int i = 0; i < count; ++i) bias_[i] = a_.bias ? a_.bias[batch * a_.keys + key + i] * kLog2E : 0;
+    for (int64_t key = 0; key < a_.cache.window; key += kKeys) {
+      int count = std::min<int64_t>(a_.cache.window - key, kKeys);
+      for (int i = 0; i < count; ++i) bias_[i] = a_.bias ? a_.bias[batch * a_.cache.window + key + i] * kLog2E : 0;
       while (count && bias_[count - 1] == -INFINITY) --count;
       bool loaded = false;
       for (int tile = 0; tile < tiles && count; ++tile) {
-        const Sight sight = sight_of(tile, key, count);
-        if (sight == kNone) continue;
+        const Visibility seen = visibility(tile, key, count);
+        if (seen == kNone) continue;
         if (!loaded) load(key, count), loaded = true;
         score(tile, count);
-        if (sight == kSome) hide(tile, key, count);
+        if (seen == kSome) hide(tile, key, count);
         accumulate(tile, count);
       }
     }
@@ -54,7 +55,7 @@ class Attender {
   }
 
  private:
-  enum Sight { kNone, kSome, kAll };
+  enum Visibility { kNone, kSome, kAll };
 
   Floats* queries(int tile) const { return vectors_ + tile * size_ * V; }  // [size][V]
   Floats* outputs(int tile) const { return queries(kTiles + tile); }
@@ -63,7 +64,9 @@ class Attender {
   int64_t position(int row) const { return (first_ + row) / group_; }
   int64_t head(int row) const { return key_head_ * group_ + (first_ + row) % group_; }
   int rows_in(int tile) const { return std::min(rows_ - tile * kTile, kTile); }
-  const uint8_t* visible(int row) const { return a_.visible + (batch_ * a_.queries + position(row)) * a_.keys; }
+  const uint8_t* visible(int row) const {
+    return a_.cache.visible + (batch_ * a_.queries + position(row)) * a_.cache.window;
+  }
 
   void begin(int tiles) {
     std::memset(queries(0), 0, tiles * size_ * V * sizeof(Floats));
@@ -77,8 +80,8 @@ class Attender {
     for (int i = 0; i < tiles * V; ++i) peaks_[i] = splat(-__FLT_MAX__), sums_[i] = Floats{};
   }
 
-  Sight sight_of(int tile, int64_t key, int count) const {
-    if (!a_.visible) return kAll;
+  Visibility visibility(int tile, int64_t key, int count) const {
+    if (!a_.cache.visible) return kAll;
     uint8_t any = 0, all = 1;
     for (int row = 0; row < rows_in(tile); ++row) {
       const uint8_t* sees = visible(tile * kTile + row) + key;
@@ -88,11 +91,14 @@ class Attender {
   }
 
   void load(int64_t key, int count) {
-    const auto widen = widener(a_.type);
-    const int bytes = a_.size * (a_.type == kF32 ? 4 : 2);
+    const KVCache& cache = a_.cache;
+    const auto widen = widener(cache.type);
+    const int bytes = a_.size * (cache.type == kF32 ? 4 : 2);
     for (int i = 0; i < count; ++i) {
-      const uint8_t *k = a_.k.at(batch_, key + i, key_head_), *v = a_.v.at(batch_, key + i, key_head_);
-      prefetch(k, 8 * a_.k.slot_stride, bytes), prefetch(v, 8 * a_.v.slot_stride, bytes);
+      const int64_t slot = cache.slot(batch_, key + i);
+      const int64_t ahead = cache.slot(batch_, std::min(key + i + 8, cache.window - 1)) - slot;
+      const uint8_t *k = cache.keys.at(batch_, slot, key_head_), *v = cache.values.at(batch_, slot, key_head_);
+      prefetch(k, ahead * cache.keys.slot_stride, bytes), prefetch(v, ahead * cache.values.slot_stride, bytes);
       widen(k, a_.size, keys() + i * size_), widen(v, a_.size, values() + i * size_);
     }
   }
@@ -118,7 +124,7 @@ class Attender {
 
   // Turns the scores into weights, relative to the highest score so far, and adds the weighted values.
   void accumulate(int tile, int count) {
-    Floats peak[V], fade[V], sum[V] = {};
+    Floats peak[V], rescale[V], sum[V] = {};
     UNROLL for (int v = 0; v < V; ++v) peak[v] = peaks_[tile * V + v];
     for (int i = 0; i < count; ++i) {
       UNROLL for (int v = 0; v < V; ++v) peak[v] = larger(scores_[i][v], peak[v]);
@@ -127,15 +133,15 @@ class Attender {
       UNROLL for (int v = 0; v < V; ++v) sum[v] += scores_[i][v] = power_of_two(scores_[i][v] - peak[v]);
     }
     UNROLL for (int v = 0; v < V; ++v) {
-      fade[v] = power_of_two(peaks_[tile * V + v] - peak[v]);
+      rescale[v] = power_of_two(peaks_[tile * V + v] - peak[v]);
       peaks_[tile * V + v] = peak[v];
-      sums_[tile * V + v] = fma(sums_[tile * V + v], fade[v], sum[v]);
+      sums_[tile * V + v] = fma(sums_[tile * V + v], rescale[v], sum[v]);
     }
     for (int64_t feature = 0; feature < size_; feature += N) {
       Floats sums[N][V] = {}, *out = outputs(tile) + feature * V;
       add_products(sums, values() + feature, 1, size_, scores_[0], count);
       UNROLL for (int n = 0; n < N; ++n) {
-        UNROLL for (int v = 0; v < V; ++v) out[n * V + v] = fma(out[n * V + v], fade[v], sums[n][v]);
+        UNROLL for (int v = 0; v < V; ++v) out[n * V + v] = fma(out[n * V + v], rescale[v], sums[n][v]);
       }
     }
   }
@@ -162,13 +168,14 @@ class Attender {
 
 template <class A>
 bool attend_with(const Attention& a) {
-  const int64_t parts = divide_up(a.queries * (a.heads / a.key_heads), A::kRows);
-  Tasks tasks(a.batch * a.key_heads * parts, 1, a.threads);
+  const int64_t parts = divide_up(a.queries * (a.heads / a.cache.key_heads), A::kRows);
+  Tasks tasks(a.batch * a.cache.key_heads * parts, 1, a.threads);
   return tasks.share([&] {
     A attender(a);
     if (!attender.has_memory()) return false;
-    tasks.drain(
-        [&](int64_t i) { attender.attend(i / parts / a.key_heads, i / parts % a.key_heads, i % parts * A::kRows); });
+    tasks.drain([&](int64_t i) {
+      attender.attend(i / parts / a.cache.key_heads, i / parts % a.cache.key_heads, i % parts * A::kRows);
+    });
     return true;
   });
 }

@@ -1,8 +1,13 @@
-// One token times Q4_K, the commonest format, in three quarters of the instructions of the shared way. It transposes
-// the bytes while they are packed, and multiplies by the 6-bit scales as integers.
+// GEMV for Q4_K, the commonest format, in three quarters of the instructions of the shared way. It transposes the bytes
+// while they are packed.
 
 template <>
-struct OneToken<Q4_K> : InLanes {
+struct Gemv<Q4_K> {
+  using Total = Floats;
+  static INLINE Floats in_lanes(Total total) {
+    return _mm256_permutevar8x32_ps(total, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  }
+
   // Lanes hold the even spans and then the odd ones. So do vectors, each with half of four spans in each half.
   static INLINE void rearrange(Spans<32>& x) {
     const __m256i order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
@@ -31,19 +36,18 @@ struct OneToken<Q4_K> : InLanes {
     const Bytes head = repeat16(block);
     const Words scale_bytes = {0x0404, 0x0606, 0x040c, 0x060e, 0x0505, 0x0707, 0x050d, 0x070f};
     const Words min_bytes = {0x0808, 0x0a0a, 0x080c, 0x0a0e, 0x0909, 0x0b0b, 0x090d, 0x0b0f};
-    const Words scales = join(head, scale_bytes, 0xc00f, 0x0104, 4, 0x10001);
-    const Words mins = join(head, min_bytes, 0xc0f0, 0x0401, 16, 1);
-    const Floats products = to_floats(Ints(_mm256_madd_epi16(__m256i(sums), __m256i(scales))));
-    total += fma(products * x->scales, splat_half(block), to_floats(Ints(mins)) * x->offsets * splat_half(block + 2));
+    const Floats scales = splat_half(block) * join(head, scale_bytes, 0xc00f, 0x0104, 4);
+    const Floats mins = splat_half(block + 2) * join(head, min_bytes, 0xc0f0, 0x0401, 16);
+    const Floats products = to_floats(Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))));
+    total = fma(products, scales * x->scales, fma(mins, x->offsets, total));
   }
 
  private:
-  // For each span, two bytes of the head, masked, weighted and added: `times` the six bits. `copies` repeats the
-  // result in the upper half of the lane.
-  static INLINE Words join(Bytes head, Words bytes, uint32_t mask, uint32_t weights, uint32_t times, uint32_t copies) {
+  // For each span, two bytes of the head, masked, weighted and added: `times` the six bits.
+  static INLINE Floats join(Bytes head, Words bytes, uint32_t mask, uint32_t weights, uint32_t times) {
     const Words masks = {63, 63, mask, mask, 63, 63, mask, mask};
     const Words factors = {times, times, weights, weights, times, times, weights, weights};
-    const Bytes fields = shuffle(head, Bytes(bytes * copies)) & Bytes(masks * copies);
-    return Words(_mm256_maddubs_epi16(__m256i(fields), __m256i(factors * copies)));
+    const Bytes fields = shuffle(head, Bytes(bytes)) & Bytes(masks);
+    return to_floats(Ints(_mm256_maddubs_epi16(__m256i(fields), __m256i(factors))));
   }
 };

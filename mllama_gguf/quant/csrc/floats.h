@@ -1,4 +1,4 @@
-// The float formats, and the register tile that all products of floats share.
+// The float formats, and the register tile that all matmuls of floats share.
 
 struct F32 {
   static constexpr int bytes = 4;

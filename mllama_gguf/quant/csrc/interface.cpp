@@ -24,6 +24,8 @@ static void make_room([[maybe_unused]] int64_t count) {
 #endif
 }
 
+EXPORT int mllama_interface_version() { return kInterfaceVersion; }
+
 // The tables must outlive every later call.
 EXPORT void mllama_init(ParallelFor torch_parallel_for, const Tables* codebooks) {
   parallel_for = torch_parallel_for;
@@ -40,15 +42,23 @@ EXPORT const Kernels* mllama_kernels(const char* name) {
 
 EXPORT int mllama_supports(const Kernels* kernels, int64_t type) { return kernels->supports(type); }
 
-EXPORT int mllama_linear(const Kernels* kernels, const Product* product) {
-  make_room(product->tokens * product->rows);
-  want_huge_pages(product->out, product->tokens * product->rows);
-  return kernels->linear(*product);
+EXPORT int mllama_linear(const Kernels* kernels, const Matmul* matmul) {
+  make_room(matmul->tokens * matmul->rows);
+  want_huge_pages(matmul->out, matmul->tokens * matmul->rows);
+  return kernels->linear(*matmul);
 }
 
-EXPORT int mllama_expand(const Kernels* kernels, const Product* product) { return kernels->expand(*product); }
+EXPORT int mllama_expand(const Kernels* kernels, const Matmul* matmul) { return kernels->expand(*matmul); }
 EXPORT int mllama_attend(const Kernels* kernels, const Attention* attention) { return kernels->attend(*attention); }
-EXPORT int mllama_step(const Kernels* kernels, const Step* step) { return kernels->step(*step); }
+
+EXPORT int mllama_self_attention_layer(const Kernels* kernels, const SelfAttentionLayer* layer) {
+  return kernels->self_attention_layer(*layer);
+}
+
+EXPORT int mllama_cross_attention_layer(const Kernels* kernels, const CrossAttentionLayer* layer) {
+  return kernels->cross_attention_layer(*layer);
+}
+
 EXPORT int mllama_quantize(const Kernels* kernels, const Search* search) { return kernels->quantize(*search); }
 
 // Only reads the bytes, in `streams` places at once on each thread: the limit that benchmarks compare with.

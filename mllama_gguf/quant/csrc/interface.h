@@ -26,15 +26,19 @@ inline void* allocate_aligned(size_t bytes, size_t alignment) {
 inline void free_aligned(void* data) { std::free(data); }
 #endif
 
+// quant/structs.py mirrors the structures below, field for field. A change to any of them raises this, there too.
+constexpr int kInterfaceVersion = 2;
+
 constexpr int64_t kF32 = 0, kF16 = 1;  // GGML's numbers.
 
 // out[tokens, rows] = x[tokens, length] times the transpose of packed[rows, length]. `type` is GGML's number.
-struct Product {
+struct Matmul {
   int64_t threads, type;
   const uint8_t* packed;
   const float* x;
   float* out;
   int64_t rows, length, tokens;
+  int64_t gemv;  // For F16 and BF16, whose GEMV and GEMM sum in different orders: whether to use the first.
 };
 
 // [batch, slots, heads, size], with the last axis dense. Strides count bytes.
@@ -47,14 +51,24 @@ struct Heads {
   }
 };
 
+// The keys and values that a batch attends to. Each row has `window` of them.
+struct KVCache {
+  Heads keys, values;
+  int64_t type;            // GGML's number for F32, F16 or BF16.
+  const int64_t* slots;    // [batch, window]: where each is stored. Null if they are stored in order.
+  const uint8_t* visible;  // [batch, queries, window], or null for all.
+  int64_t window, key_heads;
+
+  int64_t slot(int64_t batch, int64_t key) const { return slots ? slots[batch * window + key] : key; }
+};
+
 struct Attention {
   int64_t threads;
-  Heads q, k, v;           // q is float32.
-  int64_t type;            // Of k and v: GGML's number for F32, F16 or BF16.
-  const uint8_t* visible;  // [batch, queries, keys], or null for all.
-  const float* bias;       // [batch, keys], or null for zeros.
-  float* out;              // [batch, queries, heads, size]
-  int64_t batch, queries, keys, heads, key_heads, size;
+  Heads q;  // float32
+  KVCache cache;
+  const float* bias;  // [batch, window], or null for zeros.
+  float* out;         // [batch, queries, heads, size]
+  int64_t batch, queries, heads, size;
 };
 
 struct Matrix {
@@ -67,22 +81,37 @@ struct Norm {
   double epsilon;
 };
 
-struct Layer {
-  Matrix q, k, v, output, gate, up, down;
-  Norm attention_norm;
-  Heads keys;  // float32, as are the values.
-  Norm ffn_norm;
-  Heads values;
+// The tokens that pass through decoder layers, and the layers' work space. Each array begins [batch, queries].
+struct Residual {
+  int64_t threads;
+  float* x;             // [width], changed in place.
+  float* hidden;        // [width]
+  float *q, *attended;  // [heads, size]
+  float *gate, *up;     // [ffn_width]
+  int64_t batch, queries, width, ffn_width, heads, size;
 };
 
-// In memory, `layers` Layers follow it.
-struct Step {
-  int64_t threads;
-  float* x;                  // [batch, width], changed in place.
-  const float* rotation;     // [batch, 2, size]: what multiplies each feature, and what multiplies its partner.
-  const int64_t* positions;  // [batch]: the slots that the new keys and values go into.
-  const uint8_t* visible;    // [batch, window]
-  int64_t batch, width, ffn_width, heads, key_heads, size, window, layers;
+struct DecoderLayer {
+  Norm attention_norm, ffn_norm;
+  Matrix q, output, gate, up, down;
+};
+
+struct SelfAttentionLayer {
+  Residual residual;
+  KVCache cache;  // float32. The new keys and values are written into it.
+  DecoderLayer layer;
+  Matrix k, v;
+  const int64_t* positions;      // [batch, queries]: each token's place in its row's window.
+  const float* rotation;         // [batch, queries, 2, size]: the factors of each feature, and those of its partner.
+  float *new_keys, *new_values;  // [batch, queries, key_heads, size], as work space.
+};
+
+struct CrossAttentionLayer {
+  Residual residual;
+  KVCache cache;
+  DecoderLayer layer;
+  Norm q_norm;
+  const float *attention_gate, *ffn_gate;
 };
 
 // The fields of a `Grid` and of a `Found`, in quantizing/search.py.
@@ -106,10 +135,11 @@ struct Reading {
 // Each returns whether it got its memory and its threads.
 struct Kernels {
   bool (*supports)(int64_t type);
-  bool (*linear)(const Product&);
-  bool (*expand)(const Product&);  // out[rows, length] = packed, which is F16 or BF16.
+  bool (*linear)(const Matmul&);
+  bool (*expand)(const Matmul&);  // out[rows, length] = packed, which is F16 or BF16.
   bool (*attend)(const Attention&);
-  bool (*step)(const Step&);
+  bool (*self_attention_layer)(const SelfAttentionLayer&);
+  bool (*cross_attention_layer)(const CrossAttentionLayer&);
   bool (*quantize)(const Search&);
 };
 

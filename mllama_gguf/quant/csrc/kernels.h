@@ -5,7 +5,7 @@
 #include "formats.h"
 #include "codebooks.h"
 #include "rounding.h"
-#include "integer_products.h"
+#include "integer_matmul.h"
 #ifdef WITH_AVX2
 #include "avx2_q4_k.h"
 #endif
@@ -20,18 +20,18 @@
 #else
 inline namespace wide {
 #include "floats.h"
-#include "panel_products.h"
+#include "float_gemm.h"
 #include "attention.h"
 }  // namespace wide
 #endif
 
 inline bool attend(const Attention& a) {
-  return a.queries * (a.heads / a.key_heads) <= kLanes ? few_queries(a) : wide::many_queries(a);
+  return a.queries * (a.heads / a.cache.key_heads) <= kLanes ? few_queries(a) : wide::many_queries(a);
 }
 
-#include "float_products.h"
+#include "float_gemv.h"
 #include "linear.h"
-#include "step.h"
+#include "decoder.h"
 #include "quantize.h"
 
-constexpr Kernels kKernels = {supports, linear, expand, attend, step, quantize};
+constexpr Kernels kKernels = {supports, linear, expand, attend, self_attention_layer, cross_attention_layer, quantize};

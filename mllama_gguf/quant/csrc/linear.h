@@ -1,20 +1,19 @@
-// Chooses the product for a type and a number of tokens.
+// Chooses the matmul for a type and a number of tokens.
 
 template <class F>
-bool by_floats(const Product& p) {
-  return p.tokens <= kFewFloatTokens ? few_float_tokens<F>(p) : wide::many_float_tokens(p);
+bool by_floats(const Matmul& p) {
+  return p.gemv ? in_parts(p, 16, kGemvTokens, float_gemv<F>) : wide::float_gemm(p);
 }
 
 template <class F>
-bool by_integers(const Product& p) {
+bool by_integers(const Matmul& p) {
   const int64_t row_bytes = p.length * F::size / kBlock;
-  if (p.tokens == 1) return one_token<F>(p, row_bytes);
-  return in_parts(p, 256, kBand, [&](const Product& part) {
-    return SeveralTokens<F::top, F::span>(part, row_bytes, unpack<F>).run();
-  });
+  if (p.tokens == 1) return integer_gemv<F>(p, row_bytes);
+  return in_parts(p, 256, kTileTokens,
+                  [&](const Matmul& part) { return IntegerGemm<F::top, F::span>(part, row_bytes, unpack<F>).run(); });
 }
 
-inline auto linear_for(int64_t type) -> bool (*)(const Product&) {
+inline auto linear_for(int64_t type) -> bool (*)(const Matmul&) {
   switch (type) {
     case 1: return by_floats<F16>;
     case 2: return by_integers<Q4_0>;
@@ -46,9 +45,9 @@ inline auto linear_for(int64_t type) -> bool (*)(const Product&) {
 }
 
 inline bool supports(int64_t type) { return linear_for(type); }
-inline bool linear(const Product& p) { return linear_for(p.type)(p); }
+inline bool linear(const Matmul& p) { return linear_for(p.type)(p); }
 
-inline bool expand(const Product& p) {
+inline bool expand(const Matmul& p) {
   const auto widen = widener(p.type);
   return tasks_by_row(p.rows, 2 * p.length, p.threads).each([&](int64_t row) {
     widen(p.packed + 2 * row * p.length, p.length, p.out + row * p.length);

@@ -1,4 +1,4 @@
-// Activations as 8-bit integers, for the products with block formats.
+// Activations as 8-bit integers, for the matmuls with block formats.
 
 // The Spans that start at row[at]. Past `length` they are zeros. The loops are plain ones over integers, which
 // compilers vectorise.

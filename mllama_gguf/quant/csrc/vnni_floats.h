@@ -26,7 +26,7 @@ INLINE void transpose_square(Floats (&square)[kLanes]) {
 }
 
 #include "floats.h"
-#include "panel_products.h"
+#include "float_gemm.h"
 #include "attention.h"
 
 }  // namespace wide

@@ -1,10 +1,12 @@
-// One token times Q4_K, the commonest format, in vectors of 64 bytes. Each span has two lanes. Both first gather its
-// products, and then one takes its scale and the other its min.
+// GEMV for Q4_K, the commonest format, in vectors of 64 bytes. Each span has two lanes. Both gather its products, the
+// even one has its scale and the odd one its min, and the even one keeps its total.
 
 template <>
-struct OneToken<Q4_K> {
+struct Gemv<Q4_K> {
   using Total = wide::Floats;
-  static INLINE float sum(Total total) { return wide::sum_lanes(total); }
+  static INLINE Floats in_lanes(Total total) {
+    return from_lanes<Floats>([&](int span) { return total[2 * span]; });
+  }
 
   static INLINE void rearrange(Spans<32>& spans) {
     Token x;
@@ -28,9 +30,10 @@ struct OneToken<Q4_K> {
       sums = _mm512_dpbusd_epi32(sums, packed & __m512i(nibbles), __m512i(x.quants[i]));
     }
     const wide::Ints joined = wide::Ints(sums) + wide::Ints(wide::Longs(sums) >> 32);
-    const wide::Floats products = _mm512_mask_cvtepi32_ps(wide::splat(1), 0x5555, __m512i(joined));
     const Words halves = read<uint32_t>(block) + Words{};
-    total = wide::fma(products * x.factors, wide::to_floats(sixes(block)) * wide::widen_halves(&halves), total);
+    const wide::Floats factors = wide::to_floats(sixes(block)) * wide::widen_halves(&halves);
+    total = wide::fma(odd_lanes(factors), odd_lanes(x.factors), total);
+    total = wide::fma(wide::to_floats(joined), factors * x.factors, total);
   }
 
  private:
@@ -38,6 +41,8 @@ struct OneToken<Q4_K> {
     wide::Words quants[4];
     wide::Floats factors;
   };
+
+  static INLINE wide::Floats odd_lanes(wide::Floats x) { return wide::Floats(wide::Longs(x) >> 32); }
 
   static INLINE __m512i by_half(uint64_t low, uint64_t high) {
     return __m512i(wide::Longs{low, low, low, low, high, high, high, high});

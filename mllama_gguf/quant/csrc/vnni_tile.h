@@ -1,13 +1,14 @@
-// A whole band times a few rows, in vectors of 64 bytes: two tokens side by side, and a row's weights twice over.
+// A whole token tile times a few rows, in vectors of 64 bytes: two tokens side by side, and a row's weights twice over.
 // The results have the same bits as those of the shared way.
 
 template <int Top, int Span>
-struct Tile<Top, Span, kBand, std::enable_if_t<Top != kSigned>> {  // No instruction of this width passes on a sign.
+struct Tile<Top, Span, kTileTokens,
+            std::enable_if_t<Top != kSigned>> {  // No instruction of this width passes on a sign.
   using S = Spans<Span>;
   static constexpr int rows = 4;
 
   static INLINE void rearrange(S* x) {
-    for (int n = 0; n < kBand; n += 2) {
+    for (int n = 0; n < kTileTokens; n += 2) {
       Pair pair;
       for (int j = 0; j < Span / 4; ++j) pair.quants[j] = join(x[n].quants[j], x[n + 1].quants[j]);
       pair.scales = join(x[n].scales, x[n + 1].scales), pair.offsets = join(x[n].offsets, x[n + 1].offsets);
@@ -15,8 +16,8 @@ struct Tile<Top, Span, kBand, std::enable_if_t<Top != kSigned>> {  // No instruc
     }
   }
 
-  static INLINE void add(const S* w, const S* band, int64_t count, Floats (&out)[rows][kBand]) {
-    const Pair* x = reinterpret_cast<const Pair*>(band);
+  static INLINE void add(const S* w, const S* tile, int64_t count, Floats (&out)[rows][kTileTokens]) {
+    const Pair* x = reinterpret_cast<const Pair*>(tile);
     wide::Floats totals[rows][2] = {};
     for (int64_t i = 0; i < count; ++i, ++w, x += 2) {
       __m512i sums[rows][2] = {};

@@ -85,10 +85,10 @@ inline Tasks tasks_by_row(int64_t rows, int64_t row_bytes, int64_t threads) {
 // Calls run(part) for even parts of the tokens, of at most `most` each and a multiple of `unit` but for the last.
 // All of a part's activations are read for each few rows, so they must stay in the processor's cache.
 template <class Run>
-bool in_parts(const Product& p, int64_t most, int64_t unit, Run run) {
+bool in_parts(const Matmul& p, int64_t most, int64_t unit, Run run) {
   const int64_t step = round_up(divide_up(p.tokens, divide_up(p.tokens, most)), unit);
   for (int64_t first = 0; first < p.tokens; first += step) {
-    Product part = p;
+    Matmul part = p;
     part.x += first * p.length, part.out += first * p.rows, part.tokens = std::min(step, p.tokens - first);
     if (!run(part)) return false;
   }

@@ -1,4 +1,4 @@
-"""Products with a packed matrix on a GPU. Triton is imported only when one is first needed."""
+"""Matmuls with a packed matrix on a GPU. Triton is imported only when one is first needed."""
 
 from mllama_gguf.quant.gpu.choice import linear
 from mllama_gguf.quant.gpu.trial import TYPES, warn_if_unavailable, why_unavailable

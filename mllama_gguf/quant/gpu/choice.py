@@ -1,4 +1,4 @@
-"""Chooses among the fused product, an expansion for cuBLAS, and plain operators."""
+"""Chooses among the fused matmul, an expansion for cuBLAS, and plain operators."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from mllama_gguf.quant import plain
 from mllama_gguf.quant.gpu import trial
 
-_FEW_TOKENS = 32  # The fused product unpacks the matrix once for every 16 tokens.
+_FEW_TOKENS = 32  # The fused matmul unpacks the matrix once for every 16 tokens.
 _SLICE = 1 << 26  # Weights expanded at a time. All of the 11B's matrices but the output fit.
 
 

@@ -5,10 +5,10 @@ import contextlib
 import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_int, statically_known_true
 from torch.library import triton_op, wrap_triton
 
+from mllama_gguf.internals import is_fake
 from mllama_gguf.quant.formats import row_length
 from mllama_gguf.quant.gpu import kernels
 

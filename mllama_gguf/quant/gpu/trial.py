@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from mllama_gguf.errors import warn_once
+from mllama_gguf.internals import outside_tracing
 from mllama_gguf.quant.formats import dequantize
 
 Operator = Literal["product", "expand"]
@@ -51,7 +51,7 @@ def _verdict(operator: Operator, qtype: GGMLQuantizationType, dtype: torch.dtype
     if warn_if_unavailable(qtype, device):
         return False
     try:
-        with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
+        with outside_tracing(), torch.no_grad(), torch.device("cpu"):
             importlib.import_module(f"{__package__}.operators")
             _try(operator, qtype, dtype, device)
     except torch.OutOfMemoryError:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mllama_gguf.quant import library
+from mllama_gguf.quant import library, structs
 
 _REFINEMENTS = 2
 _NO_SPREAD = 4  # Above what rounding leaves for equal levels, and below the 15 of any others.
@@ -60,7 +60,10 @@ def native(blocks: Tensor, grid: Grid) -> Found:
     integers = (blocks.new_empty(count, n, dtype=torch.int8) for n in (*[weights // grid.group] * 2, weights))
     found, ends = Found(blocks.new_empty(count, 1), blocks.new_empty(count, 1), *integers), blocks.new_tensor(grid.ends)
     sizes = count, weights, grid.group, *grid.levels, *grid.scales
-    library.run("mllama_quantize", blocks, *sizes, ends, len(ends), _REFINEMENTS, grid.emphasis, *found)
+    search = structs.Search(
+        torch.get_num_threads(), blocks, *sizes, ends, len(ends), _REFINEMENTS, grid.emphasis, *found
+    )
+    library.run("mllama_quantize", search)
     return found
 
 

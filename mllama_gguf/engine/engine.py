@@ -1,0 +1,174 @@
+"""Runs every request of one pipeline, a step at a time."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+
+from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.turns import Turns
+from mllama_gguf.engine.worker import Worker
+from mllama_gguf.errors import warn_once
+from mllama_gguf.model.compiling import room_for_variants
+from mllama_gguf.weights.memory import SPREAD, with_advice
+
+MAX_RUNNING = 256
+
+_ADVICE = (
+    "Ran out of memory while answering. The cache has been freed, and the pipeline can be called again. Ask for "
+    f"fewer images or a lower max_new_tokens. On a GPU, {SPREAD}, or lower its max_memory."
+)
+_CHANGED = "The model's weights, adapters, dtype or device changed during this answer, so it cannot go on. Ask again."
+
+_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Engine:
+    """It has no thread of its own. A caller that waits for tokens runs the steps, each of which serves all callers.
+
+    `add` and `abort` never wait, and any thread may call them. The rest of the state belongs to whoever has the turn.
+    """
+
+    _generating_process: int | None = None  # The one in which a model last ran.
+
+    def __init__(self) -> None:
+        self.max_running = MAX_RUNNING
+        self.restart()
+        _ENGINES.add(self)
+
+    def restart(self) -> None:
+        """With no requests and no caches."""
+        self.turns = Turns()
+        self.worker: Worker | None = None
+        self._arrivals: deque[Sequence[Request]] = deque()
+        self._requests: list[Request] = []  # Those that have been taken in, in their order.
+        self._ceiling = MAX_RUNNING  # Lowered by running out of memory, until the engine is idle.
+        self._stepping = self._free_when_idle = False
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        """A copy starts afresh."""
+        return type(self), ()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """They join before the next step."""
+        self._arrivals.append(requests)
+
+    def abort(self, requests: Sequence[Request], when_idle: Callable[[], object] = lambda: None) -> None:
+        """End what is left of a call. `when_idle` runs, with the turn, if no other call can go on."""
+        requests[0].call.aborted.set()
+        with self.turns.if_free() as free:  # Otherwise the step that is under way removes them.
+            if free:
+                self._remove_done()
+                if all(request.call.paused for request in self._requests):
+                    when_idle()
+
+    def run_until(self, satisfied: Callable[[], object]) -> None:
+        if self.turns.is_mine:
+            raise RuntimeError("A pipeline cannot be called from inside its own step, as by a hook or a processor.")
+        if Engine._generating_process not in (None, os.getpid()) and torch.get_num_threads() > 1:
+            warn_once(
+                "A process that was forked after generating runs on one thread, since OpenMP would hang. Use spawn."
+            )
+            torch.set_num_threads(1)
+        Engine._generating_process = os.getpid()
+        while not satisfied():
+            with self.turns.unless(satisfied) as mine:
+                if mine:
+                    self.step()
+
+    def reset(self) -> None:
+        """Free the caches. Answers that are under way keep their part until they end, and share it with none."""
+        with self.turns.exclusive():
+            self._free_when_idle = True
+            if self.worker:
+                self.worker.forget()
+            if not self._stepping:
+                self._remove_done()
+
+    def invalidate(self) -> None:
+        """The model has changed: free the caches, and fail the answers that are under way. The others start anew."""
+        with self.turns.exclusive():
+            for request in self._requests:
+                if request.answer.tokens and not request.done:
+                    request.fail(RuntimeError(_CHANGED))
+            self._drop_worker()
+
+    def step(self) -> None:
+        """Take in what has arrived, run the model once, and deliver the events. The caller has the turn."""
+        self._stepping = True
+        running: list[Request] = []
+
+        def free() -> None:
+            running.extend(self.worker.scheduler.running if self.worker else ())
+            self._drop_worker()
+
+        try:
+            # The pipeline makes room around a compiled model when it is assigned, but a copy of that model loses it.
+            with torch.no_grad(), room_for_variants():
+                with_advice(self._step, _ADVICE, free)
+        except torch.OutOfMemoryError as error:
+            if not running:
+                raise
+            self._ran_out_of_memory(running, error)
+        finally:
+            self._stepping = False
+        self._remove_done()
+
+    def _step(self) -> None:
+        if self.worker and self.worker.watch.changed():
+            self.invalidate()
+        self._remove_done()
+        known = len(self._requests)
+        while self._arrivals:
+            self._requests += self._arrivals[0]
+            self._arrivals.popleft()
+            self._free_when_idle = False
+        if not self._requests:
+            return
+        if len(self._requests) > known or not self.worker:
+            target = self._requests[-1].call.target()
+            if self.worker and not self.worker.suits(target):
+                self.invalidate()
+            self.worker = self.worker or Worker(target)
+            self.worker.runner.model = target.model  # It may have been compiled since.
+        self.worker.step(self._requests, min(self.max_running, self._ceiling))
+
+    def _ran_out_of_memory(self, running: list[Request], error: Exception) -> None:
+        """A request fails only if it runs out alone, from empty caches. So none fails for another's sake."""
+        self._ceiling = max(len(running) // 2, 1)
+        if len(running) > 1:
+            warn_once("mllama_gguf ran out of memory, and is running fewer requests at once.")
+        elif running[0].ran_out_of_memory:
+            running[0].fail(error)
+        else:
+            running[0].ran_out_of_memory = True
+
+    def _remove_done(self) -> None:
+        if self.worker and self.worker.torn:
+            self._drop_worker()
+        if self.worker:
+            self.worker.remove_done()
+        self._requests = [request for request in self._requests if not request.done]
+        if not self._requests:
+            self._ceiling = MAX_RUNNING
+            if self._free_when_idle:
+                self.worker = None
+
+    def _drop_worker(self) -> None:
+        """Its successor recomputes what the requests had."""
+        self.worker = None
+        for request in self._requests:
+            request.slots, request.images = [], {}
+
+
+def _restart_all() -> None:
+    """A forked child lacks the threads that held a turn, or were halfway through a step."""
+    for engine in _ENGINES:
+        engine.restart()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_all)

@@ -1,0 +1,105 @@
+"""Keeps an answer to a JSON schema, with llguidance."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.engine.schemas import MAX_WIDTH, Schema, prepared
+from mllama_gguf.errors import InputError
+from mllama_gguf.processing.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+T = TypeVar("T")
+
+# One line, spaced as `json.dumps` does. Free white space costs tokens, and a model can write it without end.
+_SPELLING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_VOCABULARIES: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
+_STACK_BYTES = 1 << 26  # A schema at the limits takes over 5 MB, and a thread on Windows has 2 MB.
+_STACK_SIZE = threading.Lock()
+
+
+class JsonGuide:
+    """Rules out the tokens that would break the schema. It follows one answer."""
+
+    def __init__(self, schema: Schema, tokenizer: Tokenizer) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        grammar, vocabulary = _grammar(schema), _vocabulary(tokenizer)
+        # Each optional property that may come next takes four of the parser's items.
+        limits = LLParserLimits(max_items_in_row=5 * MAX_WIDTH, step_max_items=100 * MAX_WIDTH, verbose_errors=False)
+        self._matcher = _on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
+        self._followed = 0
+        self._check()
+
+    def ruled_out(self, answer: list[int], vocabulary: int) -> Tensor:
+        """bool `[vocabulary]`, for the token after `answer`."""
+        self._matcher.consume_tokens(answer[self._followed :])
+        self._followed = len(answer)
+        allowed = self._matcher.compute_logit_bias()  # A byte for each token, 0 if it is ruled out.
+        self._check()
+        row = bytearray(allowed[:vocabulary].ljust(vocabulary, b"\0"))
+        return torch.frombuffer(row, dtype=torch.uint8) == 0
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise _unfit(self._matcher.get_error())
+
+
+def check_schema(schema: Schema) -> None:
+    """What can be known without a model."""
+    from llguidance import LLMatcher
+
+    grammar = _grammar(schema)
+    failed, messages = _on_a_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar))
+    if failed:
+        raise _unfit(messages[0])
+
+
+def _on_a_deep_stack(work: Callable[[], T]) -> T:
+    """llguidance recurses for each level and each property, and a stack that overflows ends the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SIZE:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                running = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return running.result()
+
+
+def _unfit(message: str) -> InputError:
+    first, *rest = message.splitlines()
+    if "coerce_one_of" in message:
+        first = "the choices of its oneOf may overlap. Use anyOf"
+    elif "regex parse error" in first and len(rest) > 2:
+        first = f"its pattern {rest[0].strip():.80} is not supported: {rest[2].removeprefix('error: ')}"
+    return InputError(f"The JSON schema cannot be followed: {first.rstrip('.'):.300}.")
+
+
+def _grammar(schema: Schema) -> str:
+    from llguidance import LLMatcher
+
+    text = prepared(schema)
+    try:
+        return LLMatcher.grammar_from_json_schema(text, defaults=_SPELLING)
+    except ValueError as error:
+        raise InputError(f"The JSON schema cannot be read: {error!s:.300}.") from None
+
+
+def _vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    if not tokenizer.stop_ids:
+        raise InputError(f"{tokenizer.path} names no token that ends an answer, which a JSON schema needs.")
+    if tokenizer not in _VOCABULARIES:
+        # As JSON, not as a callback, in which Ctrl-C would become a panic.
+        stops, slices = sorted(tokenizer.stop_ids), LLTokenizer.json_slices()
+        _VOCABULARIES[tokenizer] = LLTokenizer(tokenizer.for_grammars(), eos_token=stops, slices=slices)
+    return _VOCABULARIES[tokenizer]

@@ -1,0 +1,79 @@
+"""The cross-attention KV cache: each image's keys and values, held once for all the requests that see it."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.engine.pool import Budget, KVPool
+from mllama_gguf.model import KeyValues
+from mllama_gguf.model.mllama import Encoding
+from mllama_gguf.processing.tiling import TiledImage
+
+
+@dataclass(eq=False)
+class CachedImage:
+    digest: bytes
+    pixels: TiledImage | None  # Until it is encoded.
+    slots: Tensor | None = None  # Once it is: one for each token, on the CPU.
+    encoding: Encoding | None = None  # In between.
+    parts_done: int = 0
+    users: int = 0
+
+
+class ImageCache:
+    """An image that no request holds is idle, and the least recently used is evicted first."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.pool: KVPool | None = None  # The first encoding decides its dtype.
+        self._images: dict[bytes, CachedImage] = {}
+        self._idle: OrderedDict[CachedImage, None] = OrderedDict()
+
+    def find(self, image: TiledImage) -> CachedImage | None:
+        return self._images.get(image.digest)
+
+    def acquire(self, image: TiledImage) -> CachedImage:
+        """It may still have to be encoded."""
+        cached = self._images.setdefault(image.digest, CachedImage(image.digest, image))
+        self._idle.pop(cached, None)
+        cached.users += 1
+        return cached
+
+    def release(self, cached: CachedImage) -> None:
+        cached.users -= 1
+        if cached.users:
+            return
+        if cached.slots is None:
+            self._remove(cached)
+        else:
+            self._idle[cached] = None
+
+    def store(self, cached: CachedImage, layers: list[KeyValues]) -> None:
+        """`layers` are `[1, K, M, E]`, each on its layer's device."""
+        self.pool = self.pool or KVPool(layers, self.budget, growth=1)
+        slots = self.pool.reserve(layers[0].keys.shape[2], self._evict)
+        index = torch.tensor(slots, device="cpu")
+        for pooled, own in zip(self.pool.layers, layers, strict=True):
+            for target, source in zip(pooled, own, strict=True):
+                target.index_copy_(2, index.to(target.device), source)
+        self.pool.take(slots)
+        cached.pixels, cached.slots, cached.encoding = None, index, None
+
+    def forget(self) -> None:
+        """Nothing that is cached now is found again. Requests keep what they hold."""
+        self._images.clear()
+
+    def _evict(self) -> bool:
+        if not self._idle:
+            return False
+        self._remove(self._idle.popitem(last=False)[0])
+        return True
+
+    def _remove(self, cached: CachedImage) -> None:
+        cached.encoding = None
+        if self._images.get(cached.digest) is cached:
+            del self._images[cached.digest]
+        if self.pool and cached.slots is not None:
+            self.pool.free(cached.slots.tolist())

@@ -1,0 +1,119 @@
+"""One prompt on its way to an answer, and the call that it belongs to."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from mllama_gguf.engine.answer import Answer, FinishReason
+from mllama_gguf.engine.grammar import JsonGuide
+from mllama_gguf.engine.image_cache import CachedImage
+from mllama_gguf.engine.kv_cache import Key
+from mllama_gguf.engine.params import SamplingParams
+from mllama_gguf.engine.progress import Progress
+from mllama_gguf.engine.results import TokenLogprob
+from mllama_gguf.processing import Prompt
+from mllama_gguf.processing.prompt import Content
+
+
+class Target(NamedTuple):
+    """What requests are to run on."""
+
+    model: Any  # It may be compiled.
+    device: torch.device
+    max_length: int
+
+
+class TokenEvent(NamedTuple):
+    """A request's next token, or else the error that ended it."""
+
+    request: "Request"
+    token: int | None = None
+    text: str = ""  # What is now certain, which may lag behind the tokens.
+    logprobs: TokenLogprob | None = None
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+
+
+@dataclass(eq=False)
+class Call:
+    """What the requests of one call share. They prefill in their order, and decode once all that run have done so.
+
+    So a call that has the engine to itself takes the same steps every time, however long each one lasts.
+    """
+
+    target: Callable[[], Target]
+    events: deque[TokenEvent] = field(default_factory=deque)
+    on_event: Callable[[TokenEvent], object] | None = None  # In place of `events`. It runs on the stepping thread.
+    on_progress: Callable[[Progress], object] | None = None
+    max_unread: int | None = None  # With so many `events` waiting, the call is paused.
+    aborted: threading.Event = field(default_factory=threading.Event)
+    first_token_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    bytes_read: int = 0  # Of weights, in its decoding steps.
+
+    @property
+    def paused(self) -> bool:
+        return self.max_unread is not None and len(self.events) >= self.max_unread
+
+    def deliver(self, event: TokenEvent) -> None:
+        if not self.aborted.is_set():
+            (self.on_event or self.events.append)(event)
+
+
+@dataclass(eq=False)
+class Request:
+    call: Call
+    prompt: Prompt
+    params: SamplingParams
+    answer: Answer
+    generator: torch.Generator | None = None
+    guide: JsonGuide | None = None
+    reuses_prefix: bool = True  # Whether it may take other requests' KV, which off the CPU kernels changes rounding.
+
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    error: Exception | None = None
+    cached_tokens: int = 0
+
+    # The engine's own.
+    slots: list[int] = field(default_factory=list)  # Of the tokens whose KV is computed, which are the first ones.
+    images: dict[int, CachedImage] = field(default_factory=dict)  # Those that it holds, by their place in the prompt.
+    furthest: int = 0  # The most slots that it has had. Getting those back after a preemption is no cache hit.
+    ran_out_of_memory: bool = False
+
+    @cached_property
+    def content(self) -> Content:
+        return self.prompt.content()
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.ids) + len(self.answer.tokens)
+
+    @property
+    def pending(self) -> int:
+        """How many tokens lack their KV. The last one does until the request is done."""
+        return self.length - len(self.slots)
+
+    @property
+    def done(self) -> bool:
+        return bool(self.answer.finish_reason or self.error or self.call.aborted.is_set())
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.call.deliver(TokenEvent(self, error=error))
+
+    def token(self, position: int) -> int:
+        generated = position - len(self.prompt.ids)
+        return self.prompt.ids[position] if generated < 0 else self.answer.tokens[generated]
+
+    def key(self, position: int) -> Key:
+        generated = position >= len(self.prompt.ids)
+        return Key(self.token(position) if generated else self.content[position], generated)
+
+    def images_ahead(self, position: int) -> list[int]:
+        """The places in the prompt of the images that some token from `position` on sees."""
+        return [index for index, span in enumerate(self.prompt.spans) if span.stop > position]

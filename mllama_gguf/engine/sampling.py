@@ -1,0 +1,153 @@
+"""Chooses the next token of every request in a step.
+
+The order is: the penalties, `logit_bias`, `logits_processor`, the grammar; then, as in transformers, temperature,
+top-k, top-p and min-p. Each row has its own settings and random numbers, so no other row can change its token.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.engine.params import SamplingParams
+from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.results import TokenLogprob
+from mllama_gguf.engine.runner import upload
+from mllama_gguf.errors import InputError
+
+# Sorting all 128,256 tokens takes about 10 ms on a CPU, and the nucleus is nearly always among the first few.
+_LIKELY_NUCLEUS = 256
+_NOT_FINITE, _ALL_RULED_OUT = -1, -2  # In place of a token, so that the host need not wait to check.
+
+
+class Sample(NamedTuple):
+    token: int
+    logprobs: TokenLogprob | None
+
+
+def seeded(seed: int) -> torch.Generator:
+    """From any whole number, where torch takes only 64 bits."""
+    return torch.Generator().manual_seed(seed % 2**64)
+
+
+def sample(logits: Tensor, requests: Sequence[Request | None]) -> list[Sample | Exception | None]:
+    """For each row of `logits`, its request's token or what went wrong. A row without one is only checked for NaN.
+
+    The host waits for the device once.
+    """
+    finite, draws, errors = logits.amax(-1).isfinite(), [], {}
+    for index, (row, request) in enumerate(zip(logits, requests, strict=True)):
+        draws.append(finite.new_zeros((), dtype=torch.long))
+        try:
+            if request:
+                draws[-1] = draw(processed(row, request), request.params, request.generator)
+        except Exception as error:  # A grammar's, or anything that a caller's processor raises.
+            errors[index] = error
+
+    results: list[Sample | Exception | None] = []
+    for index, token in enumerate(torch.stack(draws).where(finite, _NOT_FINITE).tolist()):
+        if token == _NOT_FINITE:
+            cause = "the weights are damaged, or float16 overflowed and another dtype is needed"
+            results.append(FloatingPointError(f"The logits are not finite: {cause}."))
+        elif token == _ALL_RULED_OUT:
+            results.append(
+                InputError("logit_bias, logits_processor and json_schema leave no token with a finite score.")
+            )
+        elif index in errors or not (request := requests[index]):
+            results.append(errors.get(index))
+        else:
+            results.append(Sample(token, _logprobs(logits[index], token, request)))
+    return results
+
+
+def processed(logits: Tensor, request: Request) -> Tensor:
+    """`[vocabulary]`. The model's own are left as they are."""
+    params, prompt, answer = request.params, request.prompt.ids, request.answer.tokens
+    logits = penalized(logits, params, prompt, answer)
+    if params.logit_bias:
+        logits = logits.index_add(0, *_scattered(params.logit_bias, logits))
+    if params.logits_processor:
+        # The image token has no score, and processors index the scores by these ids. So the first token stands in.
+        stand_in = prompt[0] if prompt[0] < len(logits) else 0
+        ids = [token if token < len(logits) else stand_in for token in prompt + answer]
+        input_ids, scores = upload(torch.tensor([ids], device="cpu"), logits.device), logits[None].clone()
+        for processor in params.logits_processor:
+            scores = processor(input_ids, scores)
+            if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
+                got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+                raise InputError(f"A logits_processor must return scores of shape (1, {len(logits)}), got {got}.")
+        logits = scores[0].to(logits)
+    if request.guide:
+        logits = logits.masked_fill(upload(request.guide.ruled_out(answer, len(logits)), logits.device), -torch.inf)
+    return logits
+
+
+def penalized(logits: Tensor, params: SamplingParams, prompt: list[int], answer: list[int]) -> Tensor:
+    """The repetition penalty counts the prompt too, as in transformers. The others count the answer, as at OpenAI."""
+
+    def counted(tokens: list[int]) -> Counter[int]:
+        if params.penalty_window is None:
+            return Counter(tokens)
+        return Counter((prompt + answer)[-params.penalty_window :] if params.penalty_window else ())
+
+    if (penalty := params.repetition_penalty) != 1:
+        seen, _ = _scattered(counted(prompt + answer), logits)
+        scores = logits[seen]
+        logits = logits.index_put((seen,), torch.where(scores > 0, scores / penalty, scores * penalty))
+    if params.presence_penalty or params.frequency_penalty:
+        seen, counts = _scattered(counted(answer), logits)
+        logits = logits.index_put((seen,), logits[seen] - params.presence_penalty - params.frequency_penalty * counts)
+    return logits
+
+
+def draw(logits: Tensor, params: SamplingParams, generator: torch.Generator | None) -> Tensor:
+    """A token, on the device."""
+    possible = logits.max().isfinite()
+    if params.temperature == 0:
+        return logits.argmax().where(possible, _ALL_RULED_OUT)
+    weights, tokens = candidates(logits, params)
+    # This is `torch.multinomial`, whose checks would wait for a GPU or halt it.
+    noise = torch.empty_like(weights, device=generator.device if generator else None)
+    noise = upload(noise.exponential_(generator=generator), weights.device).clamp_(min=1e-30)
+    return tokens.gather(0, (weights / noise).argmax(0, keepdim=True))[0].where(possible, _ALL_RULED_OUT)
+
+
+def candidates(logits: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
+    """The tokens' relative weights, zero where filtered out, and their ids."""
+    weights = ((logits - logits.max()) / max(params.temperature, 1e-30)).softmax(-1)
+    if params.top_k:
+        weights, tokens = weights.topk(min(params.top_k, len(weights)))
+        weights = weights / weights.sum()
+    elif params.top_p < 1:
+        weights, tokens = _nucleus_first(weights, params.top_p)
+    else:
+        tokens = torch.arange(len(weights), device=weights.device)
+    if params.top_p < 1:
+        weights[1:] *= weights.cumsum(0)[:-1] < params.top_p
+    return weights * (weights >= params.min_p * weights.max()), tokens
+
+
+def _nucleus_first(weights: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    if weights.is_cpu:  # A GPU sorts them all sooner than the host can look.
+        likely = weights.topk(min(_LIKELY_NUCLEUS, len(weights)))
+        if likely.values.sum() >= top_p:
+            return likely
+    return weights.sort(descending=True)
+
+
+def _scattered(values: Mapping[int, float], logits: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = [token for token in values if token < len(logits)]  # The image token has no logit.
+    amounts = torch.tensor([values[token] for token in tokens], dtype=torch.float32, device="cpu")
+    return upload(torch.tensor(tokens, dtype=torch.long, device="cpu"), logits.device), upload(amounts, logits.device)
+
+
+def _logprobs(logits: Tensor, token: int, request: Request) -> TokenLogprob | None:
+    if request.params.logprobs is None:
+        return None
+    logprobs = logits.log_softmax(0)
+    values, ids = logprobs.topk(min(request.params.logprobs, len(logprobs)))
+    top = list(zip(ids.tolist(), values.tolist(), strict=True))
+    text = request.answer.tokenizer.spelling(token).decode(errors="replace")
+    return TokenLogprob(token, text, float(logprobs[token]), top)

@@ -1,0 +1,179 @@
+"""Chooses each step, and decides which requests get memory."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from mllama_gguf.engine.budgets import Budgets
+from mllama_gguf.engine.image_cache import CachedImage, ImageCache
+from mllama_gguf.engine.kv_cache import KVCache
+from mllama_gguf.engine.request import Call, Request
+
+Kind = Literal["decode", "prefill", "encode"]
+
+_KINDS: tuple[Kind, ...] = "decode", "prefill", "encode"  # The first wins a tie.
+_HEADROOM = 16  # Slots left for each answer at admission, so that the newcomer is not preempted at once.
+_RECOMPUTED_ROWS = 32  # Of a preempted answer in one step.
+
+
+class Chunk(NamedTuple):
+    """Some tokens of a request, starting at the first that lacks its KV."""
+
+    request: Request
+    positions: range
+
+    @property
+    def samples(self) -> bool:
+        return self.positions.stop == self.request.length
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of the model: a token of every running answer, a chunk of a prefill, or a part of an image."""
+
+    kind: Kind
+    chunks: list[Chunk]  # For "encode", an empty one for each request that waits for the image.
+    image: CachedImage | None = None
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(chunk.positions) for chunk in self.chunks)
+
+
+class Scheduler:
+    """Requests are admitted in their order, while their prompts and images fit the budgets.
+
+    Nothing is set aside for an answer's full length. When answers outgrow the budget, the newest request is preempted:
+    it waits again, and later recomputes whatever of its KV was evicted meanwhile.
+    """
+
+    def __init__(self, kv_cache: KVCache, image_cache: ImageCache, budgets: Budgets) -> None:
+        self.kv_cache, self.image_cache, self._budgets = kv_cache, image_cache, budgets
+        self.running: list[Request] = []
+        self._spent, self._clock, self._contested = dict.fromkeys(_KINDS, 0.0), 0.0, False
+
+    def schedule(self, requests: list[Request], max_running: int) -> Step | None:
+        """`requests` run or wait, in their order. None if none of them can go on. The step's tokens fit the budget."""
+        while True:
+            self._admit(requests, max_running)
+            if not (candidates := self._candidates()):
+                return None
+            step = self._fairest(candidates)
+            if len(self.running) == 1 or self.kv_cache.in_use + step.tokens <= self._budgets.text.limit:
+                return step
+            self._stop(self._paused() or max(self.running, key=requests.index))
+
+    def charge(self, step: Step, seconds: float) -> None:
+        if self._contested:  # Work that held up nothing is free.
+            self._spent[step.kind] += seconds
+
+    def remove_done(self) -> None:
+        for request in [request for request in self.running if request.done]:
+            self._stop(request)
+
+    def _fairest(self, candidates: dict[Kind, Step]) -> Step:
+        """Fair queuing: the kinds of work share the time equally while they compete."""
+        self._contested = len(candidates) > 1
+        if not self._contested:
+            self._spent, self._clock = dict.fromkeys(_KINDS, 0.0), 0.0
+        for kind in candidates:
+            self._spent[kind] = max(self._spent[kind], self._clock)  # A kind saves up no time while it has no work.
+        kind = min(candidates, key=lambda kind: (self._spent[kind], _KINDS.index(kind)))
+        self._clock = self._spent[kind]
+        return candidates[kind]
+
+    def _candidates(self) -> dict[Kind, Step]:
+        active = [request for request in self.running if not request.call.paused]
+        starting: dict[Call, Request] = {}  # Of each call, the first request that has no token yet.
+        for request in active:
+            if not request.answer.tokens:
+                starting.setdefault(request.call, request)
+
+        decoding, prefilling, images = [], [], dict[CachedImage, list[Chunk]]()
+        for request in active:
+            if starting.get(request.call, request) is not request:
+                continue
+            self._catch_up(request)
+            start = len(request.slots)
+            if missing := [image for image in request.images.values() if image.slots is None]:
+                images.setdefault(missing[0], []).append(Chunk(request, range(start, start)))
+            elif request.answer.tokens and request.pending == 1:
+                decoding.append(Chunk(request, range(start, start + 1)))
+            else:
+                prefilling.append(request)
+
+        candidates: dict[Kind, Step] = {}
+        if decoding:
+            candidates["decode"] = Step("decode", decoding)
+        if prefilling:
+            shortest = min(prefilling, key=lambda request: request.pending)
+            alone = all(request.call is shortest.call for request in active)
+            candidates["prefill"] = Step("prefill", [self._next_chunk(shortest, alone=alone)])
+        if images:  # One at a time, since an encoding's activations are several times its result.
+            image = max(images, key=lambda image: image.encoding is not None)
+            candidates["encode"] = Step("encode", images[image], image)
+        return candidates
+
+    def _next_chunk(self, request: Request, *, alone: bool) -> Chunk:
+        start, prompt = len(request.slots), request.prompt
+        if start >= len(prompt.ids):
+            return Chunk(request, range(start, min(start + _RECOMPUTED_ROWS, request.length)))
+        size = self._budgets.chunk if alone else self._budgets.shared_chunk
+        out_of_sight = (prompt.spans[index].stop for index in request.images)
+        return Chunk(request, range(start, min(start + size, len(prompt.ids), *out_of_sight)))
+
+    def _cached(self, request: Request) -> list[int]:
+        """The slots that the prefix cache can add. The last token is always computed, for its logits."""
+        positions = range(len(request.slots), request.length - 1) if request.reuses_prefix else ()
+        return self.kv_cache.match(request.slots, map(request.key, positions))
+
+    def _catch_up(self, request: Request) -> None:
+        """Take what others have computed meanwhile, and hold just the images that come into sight next."""
+        if found := self._cached(request):
+            self.kv_cache.acquire(request.slots, found)
+            request.cached_tokens += max(len(request.slots) - request.furthest, 0)
+            request.furthest = max(request.furthest, len(request.slots))
+
+        prompt, ahead = request.prompt, request.images_ahead(len(request.slots))
+        wanted = [index for index in ahead if prompt.spans[index].stop == prompt.spans[ahead[0]].stop]
+        if wanted != list(request.images):
+            self._release_images(request)
+            request.images = {index: self.image_cache.acquire(prompt.images[index]) for index in wanted}
+
+    def _admit(self, requests: list[Request], max_running: int) -> None:
+        running = set(self.running)
+        for request in requests:
+            if request in running or request.call.paused or request.done:
+                continue
+            while self.running and not (len(self.running) < max_running and self._fits(request)):
+                if not (paused := self._paused()):
+                    return
+                self._stop(paused)
+            self.running.append(request)
+
+    def _fits(self, request: Request) -> bool:
+        found = self._cached(request)
+        text = self.kv_cache.in_use + sum(each.pending + _HEADROOM for each in (*self.running, request))
+        if text - self.kv_cache.count_in_use(found) > self._budgets.text.limit:
+            return False
+
+        def tiles_ahead(each: Request, position: int) -> dict[bytes, int]:
+            images = (each.prompt.images[index] for index in each.images_ahead(position))
+            return {image.digest: len(image.tiles) for image in images}
+
+        own, others = tiles_ahead(request, len(found)), dict[bytes, int]()
+        for each in self.running if own else ():
+            others |= tiles_ahead(each, len(each.slots))
+        adds = bool(others) and not own.keys() <= others.keys()  # One request's images fit however large they are.
+        return not adds or sum((own | others).values()) * self._budgets.tile_tokens <= self._budgets.images.limit
+
+    def _paused(self) -> Request | None:
+        return next((request for request in self.running if request.call.paused), None)
+
+    def _stop(self, request: Request) -> None:
+        self.kv_cache.release(request.slots)
+        self._release_images(request)
+        self.running.remove(request)
+
+    def _release_images(self, request: Request) -> None:
+        while request.images:
+            self.image_cache.release(request.images.popitem()[1])

@@ -1,0 +1,164 @@
+"""All that depends on one state of one model: its caches, their scheduler, and the runner."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from mllama_gguf.engine.budgets import Budgets
+from mllama_gguf.engine.image_cache import CachedImage, ImageCache
+from mllama_gguf.engine.kv_cache import KVCache
+from mllama_gguf.engine.pool import KVPool
+from mllama_gguf.engine.progress import Pace, Progress, encoding_work, prefill_work
+from mllama_gguf.engine.request import Call, Request, Target, TokenEvent
+from mllama_gguf.engine.runner import ModelRunner
+from mllama_gguf.engine.sampling import Sample, sample
+from mllama_gguf.engine.scheduler import Chunk, Scheduler, Step
+from mllama_gguf.engine.staleness import ModelWatch
+from mllama_gguf.internals import uncompiled
+from mllama_gguf.weights.memory import is_out_of_memory
+
+_GROWTH = 1.5  # Of the KV cache, which is copied each time.
+
+Outcome = tuple[Request, Sample | Exception]
+
+
+class Worker:
+    """A step first computes, which changes nothing that lasts, and then commits. So a failure needs no undoing."""
+
+    def __init__(self, target: Target) -> None:
+        self.runner = ModelRunner(target.model, target.device)
+        network = self.runner.network
+        budgets = Budgets.of(network, target.model.dtype, target.device, target.max_length)
+        self.kv_cache = KVCache(KVPool(self.runner.text_layout(), budgets.text, _GROWTH))
+        self.image_cache = ImageCache(budgets.images)
+        self.scheduler = Scheduler(self.kv_cache, self.image_cache, budgets)
+        self.watch, self._pace = ModelWatch(network), Pace()
+        self._step_bytes = {
+            with_images: sum(weight.nbytes for weight in network.decoding_weights(with_images=with_images))
+            for with_images in (False, True)
+        }
+        self.torn = False  # Whether its books were left half written, as by Ctrl-C.
+
+    def suits(self, target: Target) -> bool:
+        return uncompiled(target.model) is self.runner.network and target.device == self.runner.device
+
+    def forget(self) -> None:
+        self.kv_cache.forget()
+        self.image_cache.forget()
+
+    def remove_done(self) -> None:
+        with self._bookkeeping():
+            self.scheduler.remove_done()
+
+    def step(self, requests: list[Request], max_running: int) -> None:
+        """`requests` are all that the engine has, in their order."""
+        start = time.perf_counter()
+        with self._bookkeeping():
+            step = self.scheduler.schedule(requests, max_running)
+        if step is None:
+            return
+        self._report(step, requests)
+        work = self._work(step)
+        with torch.autocast(self.runner.device.type, enabled=False):
+            outcomes = self._encode(step.image, step.chunks) if step.image else self._forward(step.chunks)
+        self._account(step, work, time.perf_counter() - start)
+        for request, outcome in outcomes:
+            if isinstance(outcome, Exception):
+                request.fail(outcome)
+                continue
+            text = request.answer.add(outcome.token)
+            request.logprobs += [outcome.logprobs] if outcome.logprobs else []
+            request.call.deliver(
+                TokenEvent(request, outcome.token, text, outcome.logprobs, request.answer.finish_reason)
+            )
+
+    @contextmanager
+    def _bookkeeping(self) -> Iterator[None]:
+        self.torn = True
+        yield
+        self.torn = False
+
+    def _encode(self, image: CachedImage, waiting: list[Chunk]) -> list[Outcome]:
+        try:
+            layers = self.runner.encode(image)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return [(chunk.request, error) for chunk in waiting]
+        if layers is not None:
+            with self._bookkeeping():
+                self.image_cache.store(image, layers)
+        return []
+
+    def _forward(self, chunks: list[Chunk]) -> list[Outcome]:
+        with self._bookkeeping():
+            reserved = iter(self.kv_cache.reserve(sum(len(chunk.positions) for chunk in chunks)))
+        slots = [[next(reserved) for _ in chunk.positions] for chunk in chunks]
+        try:
+            logits = self.runner.forward(chunks, slots, self.kv_cache.pool, self.image_cache.pool)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if len(chunks) == 1:
+                return [(chunks[0].request, error)]
+            return [outcome for chunk in chunks for outcome in self._forward([chunk])]  # To find whose fault it is.
+
+        results = sample(logits, [chunk.request if chunk.samples else None for chunk in chunks])
+        with self._bookkeeping():
+            for (request, positions), own, result in zip(chunks, slots, results, strict=True):
+                if not isinstance(result, Exception):  # One NaN spoils its whole chunk, which others must not find.
+                    self.kv_cache.commit(request.slots, map(request.key, positions), own, share=request.reuses_prefix)
+                    request.furthest = max(request.furthest, positions.stop)
+        return [(chunk.request, result) for chunk, result in zip(chunks, results, strict=True) if result is not None]
+
+    def _account(self, step: Step, work: float, seconds: float) -> None:
+        """A call's clock runs while it is admitted, also during other calls' steps."""
+        self.scheduler.charge(step, seconds)
+        decoding = {chunk.request.call for chunk in step.chunks} if step.kind == "decode" else set()
+        running = [request for request in self.scheduler.running if not request.call.paused]
+        starting = {request.call for request in running if not request.answer.tokens}
+        for call in {request.call for request in running}:
+            if call in starting:
+                call.first_token_seconds += seconds
+            else:
+                call.decode_seconds += seconds
+        step_bytes = self._step_bytes[any(chunk.request.images for chunk in step.chunks)]
+        for call in decoding:
+            call.bytes_read += step_bytes
+        if work:
+            self._pace.record(step.kind, work, seconds)
+
+    def _work(self, step: Step) -> float:
+        if step.image:
+            return sum(
+                self._parts_left(step.image)[:1] if self.runner.encodes_in_parts else self._parts_left(step.image)
+            )
+        return prefill_work(self.runner.network.text_config, step.chunks[0].positions) if step.kind == "prefill" else 0
+
+    def _parts_left(self, image: CachedImage) -> list[float]:
+        network = self.runner.network
+        parts = (
+            encoding_work(network.text_config, network.tower.config, len(image.pixels.tiles)) if image.pixels else []
+        )
+        return parts[image.parts_done if image.encoding else 0 :]
+
+    def _report(self, step: Step, requests: list[Request]) -> None:
+        """Tell the calls that a step serves what it does, and how long it is until all their first tokens."""
+        for request in {chunk.request.call: chunk.request for chunk in step.chunks}.values():
+            if request.call.on_progress and not request.answer.tokens:
+                work = self._work_left(request.call, requests)
+                request.call.on_progress(
+                    Progress("encoding an image" if step.image else "prefill", self._pace.seconds(work))
+                )
+
+    def _work_left(self, call: Call, requests: list[Request]) -> dict[str, float]:
+        prefill, images = 0.0, {}
+        for request in requests:
+            if request.call is call and not request.answer.tokens:
+                prefill += prefill_work(self.runner.network.text_config, range(len(request.slots), request.length))
+                for index in request.images_ahead(len(request.slots)):
+                    image = request.prompt.images[index]
+                    images[image.digest] = self.image_cache.find(image) or CachedImage(image.digest, image)
+        return {"prefill": prefill, "encode": sum(sum(self._parts_left(image)) for image in images.values())}

@@ -1,1 +1,0 @@
-"""The steps between a tokenized prompt and its answer."""

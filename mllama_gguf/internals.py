@@ -1,0 +1,167 @@
+"""Every private name of torch, diffusers, accelerate and peft that the package uses.
+
+A new release of one of them may move any of these, so each has a test. Nothing heavy is imported until it is needed.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+# torch's modules and tensors
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict. Reading it is several times quicker than reading attributes."""
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Its own, or those registered for all modules."""
+    own = module._forward_hooks or module._forward_pre_hooks
+    return bool(own or every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
+def copy_hooks(source: nn.Module, target: nn.Module) -> None:
+    vars(target).update({name: value for name, value in vars(source).items() if "_hooks" in name})
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, bool]:
+    """The device, dtype and `non_blocking` that the arguments of `.to` name."""
+    return torch._C._nn._parse_to(*args, **kwargs)[:3]
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place. A tensor that was made in inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def as_subclass(cls: Any, data: Tensor, requires_grad: bool) -> Any:
+    return Tensor._make_subclass(cls, data, requires_grad)
+
+
+def torch_cpu_library() -> ctypes.CDLL:
+    # Windows finds a loaded DLL by its name. Elsewhere the search goes on into the libraries that torch._C links.
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+# torch's compiler
+
+
+def uncompiled(module: nn.Module) -> Any:
+    """The module inside what `torch.compile` returned, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)` or by `module.compile()`."""
+    return uncompiled(module) is not module or module._compiled_call_impl is not None
+
+
+def wrap_compiled_call(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
+    module._compiled_call_impl = wrap(module._compiled_call_impl)
+
+
+def mark_dynamic(tensor: Tensor, dims: tuple[int, ...]) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Promise that its address stays, so that a CUDA graph uses it in place. Only then may a graph write to it."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+@contextmanager
+def recompile_limit_of_at_least(limit: int) -> Iterator[None]:
+    # Not `config.patch`, which leaves a context variable behind each time: about a kilobyte for every token.
+    before = torch._dynamo.config.recompile_limit
+    torch._dynamo.config.recompile_limit = max(before, limit)
+    try:
+        yield
+    finally:
+        torch._dynamo.config.recompile_limit = before
+
+
+def compiler_error() -> type[Exception]:
+    """The base of all its failures, such as the lack of a C++ compiler."""
+    from torch._dynamo.exc import ShortenTraceback
+
+    return ShortenTraceback
+
+
+def is_fake(tensor: Tensor) -> bool:
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.is_fake(tensor)
+
+
+def outside_tracing() -> AbstractContextManager[object]:
+    """Operators run on real tensors inside, even while a graph is being traced."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+def new_unbacked_size() -> Any:
+    """For a fake implementation. The public `new_dynamic_size` breaks the graph unless `fullgraph=True`."""
+    return torch._library.fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
+
+
+def find_cpp_compiler() -> str:
+    """Raises `RuntimeError` if there is none."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    return get_cpp_compiler()
+
+
+def aoti() -> Any:
+    """The module that has `aoti_compile_and_package` and `aoti_load_package`."""
+    import torch._inductor
+
+    return torch._inductor
+
+
+# diffusers and accelerate
+
+
+def execution_device(pipe: Any) -> torch.device:
+    return pipe._execution_device
+
+
+def model_offload_hooks(pipe: Any) -> list[Any]:
+    """Those of `enable_model_cpu_offload`."""
+    return getattr(pipe, "_all_hooks", [])
+
+
+def accelerate_hook(module: nn.Module) -> Any:
+    return getattr(module, "_hf_hook", None)
+
+
+def group_offload_hook(module: nn.Module) -> Any:
+    registry = getattr(module, "_diffusers_hook", None)
+    return None if registry is None else registry.get_hook("group_offloading")
+
+
+def repeated_blocks(model: Any) -> list[str]:
+    """The names of the classes that `compile_repeated_blocks` compiles."""
+    return list(model._repeated_blocks)
+
+
+def set_repeated_blocks(model: Any, names: list[str]) -> None:
+    model._repeated_blocks = names
+
+
+# peft
+
+
+def adapter_names(layer: Any) -> list[str]:
+    return layer._all_available_adapter_names()

@@ -1,0 +1,48 @@
+"""The inputs of one pass through the decoder. The caller owns the KV caches."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class KeyValues(NamedTuple):
+    """One layer's keys and values, `[rows, K, capacity, E]` each."""
+
+    keys: Tensor
+    values: Tensor
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "KeyValues":
+        return KeyValues(change(self.keys), change(self.values))
+
+
+class KVView(NamedTuple):
+    """The part of a KV cache that a batch attends to: W keys for each row.
+
+    With `slots`, the cache is a pool of one row that the whole batch shares, so several rows may read the same keys.
+    Without them it has a row for each of the batch's, whose first W keys are meant.
+    """
+
+    layers: list[KeyValues]
+    visible: Tensor  # bool [B, S, W]
+    slots: Tensor | None = None  # [B, W]: where each key is in the pool.
+
+
+class ForwardBatch(NamedTuple):
+    """A decoding step if S is 1, and otherwise a prefill."""
+
+    ids: Tensor  # [B, S]
+    positions: Tensor  # [B, S]. With a KV cache, also the tokens' places in the window, where they are written.
+    text: KVView  # For self-attention. With no layers there is no cache, and the window is the tokens themselves.
+    images: KVView | None  # For cross-attention.
+    logit_indices: Tensor | None  # [B]: the one token of each row whose logits are wanted. None is every token.
+
+
+def causal_mask(positions: Tensor, window: int) -> Tensor:
+    return torch.arange(window, device=positions.device) <= positions[..., None]
+
+
+def image_token_mask(cross_attention_mask: Tensor, tile_tokens: int) -> Tensor:
+    """bool `[B, S, M]`, from transformers' mask of tiles, `[B, S, N, T]`."""
+    return (cross_attention_mask != 0).flatten(2).repeat_interleave(tile_tokens, dim=2)

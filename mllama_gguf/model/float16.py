@@ -1,0 +1,32 @@
+"""Float16 scaling: keeps the decoder from overflowing that type, whose largest value is 65,504.
+
+Two things grow without bound: the residual stream, and the product in a feed-forward network. In float16 both are
+held in float32, and each token is scaled down before a layer takes it. For the other types nothing changes.
+"""
+
+import torch
+from torch import Tensor, nn
+
+_PEAK = 64  # A matmul then overflows only if a row's weights sum to over 1,000 in magnitude.
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.float16 else x
+
+
+def _scale(x: Tensor) -> Tensor:
+    return (x.detach().abs().amax(-1, keepdim=True) / _PEAK).clamp(min=1)
+
+
+def normed(norm: nn.RMSNorm, x: Tensor) -> Tensor:
+    """`norm(x)` in the norm's own type. Scaling a token down first does not change its norm."""
+    return norm((x / _scale(x)).half()) if norm.weight.dtype == torch.float16 else norm(x)
+
+
+def projected(linear: nn.Module, a: Tensor, b: Tensor) -> Tensor:
+    """`linear(a * b)`, for a layer without a bias."""
+    if a.dtype != torch.float16:
+        return linear(a * b)
+    x = a.float() * b
+    scale = _scale(x)
+    return linear((x / scale).half()) * scale

@@ -1,0 +1,71 @@
+"""The keywords of `from_single_file`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import nn
+
+from mllama_gguf.loaders import FileOptions
+from mllama_gguf.quant.layers import Kernels, check_kernels, warn_of_slow_layers
+from mllama_gguf.weights.devices import check_device, default_device, fastest_dtype
+from mllama_gguf.weights.memory import SPREAD, with_advice
+from mllama_gguf.weights.placement import Place, Placement
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    files: FileOptions
+    placement: Placement | None
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        dtype: torch.dtype | None = None,
+        device: str | int | torch.device | None = None,
+        device_map: str | int | torch.device | Mapping[str, Place | torch.device] | None = None,
+        max_memory: Mapping[Place, int | str] | None = None,
+        offload_folder: str | os.PathLike[str] | None = None,  # Never needed: what is offloaded stays in its file.
+        kernels: Kernels = "auto",
+        torch_dtype: torch.dtype | None = None,
+        **of_files: Any,
+    ) -> Self:
+        files = FileOptions.parse(**of_files)
+        check_kernels(kernels)
+        if dtype and torch_dtype and dtype != torch_dtype:
+            raise ValueError(f"dtype={dtype} and torch_dtype={torch_dtype} disagree. Pass one of them.")
+        placement = Placement.parse(device_map, max_memory)
+        if placement:
+            if device is not None:
+                raise ValueError("Give device or device_map, not both.")
+            device = placement.main_device
+        elif device is None:
+            device = default_device()
+        device = torch.device(device)
+        check_device(device)
+        dtype = dtype or torch_dtype or fastest_dtype(device)
+        if dtype not in _DTYPES:
+            raise ValueError(f"dtype must be one of {_DTYPES}, got {dtype!r}.")
+        return cls(device, dtype, kernels, files, placement)
+
+    def place(self, model: Model) -> Model:
+        """Give a model on the CPU its dtype and its devices."""
+        if self.kernels == "auto":
+            warn_of_slow_layers(model, self.device)
+        model.to(self.dtype)
+        advice = f"The weights do not fit on {self.device}. Use a smaller quantization, or "
+        advice += "lower max_memory." if self.placement else f"{SPREAD}."
+        move = partial(self.placement.apply, model) if self.placement else partial(model.to, self.device)
+        with_advice(move, advice, free=partial(model.to_empty, device="meta"))
+        return model
