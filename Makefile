@@ -5,8 +5,8 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard mllama_gguf/quant/csrc/*)
 WHEEL_INPUTS := $(BUILD_INPUTS) README.md tools/wheels.py $(shell find mllama_gguf -name '*.py' -o -name '*.gguf')
 DEMO := generate demo --image examples/red-circle.png --prompt "What is in this image?" --temperature 0
 WINDOWS_TESTS := $(addprefix tests/,test_windows.py test_cli.py test_chat_command.py test_saving.py loaders serving convert \
-	captioning/test_files.py captioning/test_losing_nothing.py test_interruptions.py generation/test_grammar.py \
-	model/test_devices.py model/test_step.py \
+	captioning/test_files.py captioning/test_losing_nothing.py test_interruptions.py engine/test_grammar.py engine/test_schedules.py engine/test_threads.py \
+	weights/test_devices.py model/test_fused.py \
 	quant/test_native.py quant/test_attention.py quant/test_quantize.py)
 
 .PHONY: demo test slow lint wheels windows gpu gpu-wheels

@@ -122,12 +122,12 @@ def their_answer(programs: Path, model: Path, prompt: str) -> str:
 
 
 def chat_ids(pipe: MllamaPipeline, prompt: str) -> list[int]:
-    return pipe.processor._from_messages([{"role": "user", "content": prompt}], [], None).ids
+    return pipe.processor._prompter.from_messages([{"role": "user", "content": prompt}], [], None).ids
 
 
 @torch.no_grad()
 def is_our_greedy_answer(pipe: MllamaPipeline, prompt: str, theirs: str) -> bool:
-    ids, answer = chat_ids(pipe, prompt), pipe.processor._tokenizer.encode(theirs)
+    ids, answer = chat_ids(pipe, prompt), pipe.processor._prompter.tokenizer.encode(theirs)
     logits = pipe.model(input_ids=torch.tensor([ids + answer])).logits[0, len(ids) - 1 : -1]
     return bool(answer) and logits.argmax(-1).tolist() == answer
 

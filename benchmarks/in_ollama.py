@@ -50,7 +50,7 @@ def their_scores(server: ollama.Ollama, prompt: str, image: Image.Image) -> dict
 @torch.no_grad()
 def compare(label: str, program: Path, model: Path) -> bool:
     pipe, same, misses = MllamaPipeline.from_single_file(model, device="cpu", kernels="torch"), 0, []
-    ids = {pipe.processor._tokenizer.token_bytes(token): token for token in range(128000)}
+    ids = {pipe.processor._prompter.tokenizer.token_bytes(token): token for token in range(128000)}
     with tempfile.TemporaryDirectory() as home, ollama.serve(program, model, Path(home), 2) as server:
         for seed, prompt in enumerate(PROMPTS):
             image = Image.fromarray(np.random.RandomState(seed).randint(0, 256, (4, 4, 3), np.uint8)).resize(SIZE)

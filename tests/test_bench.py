@@ -21,7 +21,7 @@ def test_the_report(capsys):
     assert re.search(r"Decode +[\d.]+ tokens/s, [\d.]+ GB/s, \d+% of", benchmark.render(report))
 
 
-def test_without_a_image_or_the_kernels(capsys):
+def test_without_an_image_or_the_kernels(capsys):
     assert main(["bench", "demo", "--tiles", "0", "--kernels", "torch"]) == 0
     out = capsys.readouterr().out
     assert "torch kernels" in out
@@ -29,8 +29,8 @@ def test_without_a_image_or_the_kernels(capsys):
 
 
 def test_a_stop_token_does_not_cut_a_run_short(demo):
-    stop = torch.tensor(demo.processor._tokenizer.eos_id)
-    with mock.patch("mllama_gguf.engine.sampling.Sampler.__call__", return_value=stop):
+    stop = torch.tensor(demo.processor._prompter.tokenizer.eos_id)
+    with mock.patch("mllama_gguf.engine.sampling.draw", return_value=stop):
         stats = benchmark.Bench(demo).run(10, 7, rows=2)
     assert (stats.prompt_tokens, stats.new_tokens) == (20, 14)
 

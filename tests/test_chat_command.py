@@ -55,7 +55,7 @@ def talk(monkeypatch, capsys):
         ("no such file.png", "no such file.png", ""),
     ],
 )
-def test_ways_to_name_a_image(images, typed, source, text):
+def test_ways_to_name_an_image(images, typed, source, text):
     assert split_source(typed) == (source, text)
 
 

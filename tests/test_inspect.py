@@ -47,8 +47,11 @@ def test_memory_is_what_the_model_allocates(inspect, load, kernels):
     memory = inspect(tiny.Q4_K_M, "--max-length", 100, "--kernels", kernels)[0]["memory"]
     pipe = load(tiny.Q4_K_M, kernels=kernels)
     pipe("Hi", noise_for(2, 2), max_new_tokens=1)
-    cache = [layer.map(lambda slots: slots[:, :, :100]) for layer in pipe._runner._context._cache]
-    (image,) = pipe._runner._context.images._encoded.values()
+    worker = pipe._engine.worker
+    cache = [layer.map(lambda pool: pool[:, :, :100]) for layer in worker.kv_cache.pool.layers]
+    image = [
+        layer.map(lambda pool: pool[:, :, : worker.image_cache.pool.used]) for layer in worker.image_cache.pool.layers
+    ]
     assert [memory["cache"], memory["image"]] == [sum(x.nbytes for kv in part for x in kv) for part in (cache, image)]
     assert memory["weights"] == pytest.approx(sum(p.nbytes for p in pipe.model.parameters()), 1e-3)
     assert memory["total"] == memory["weights"] + memory["cache"] + memory["image"]

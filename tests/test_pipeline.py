@@ -101,7 +101,7 @@ def test_autocast_around_a_call_changes_nothing(pipe):
     assert got == answer(pipe)
 
 
-def test_threads_take_turns(pipe):
+def test_threads_each_get_their_answer(pipe):
     def ask(index):
         return pipe(f"Question {index}", noise_for(1, 1, index) if index % 2 else None, **GREEDY).sequences
 
@@ -142,8 +142,8 @@ def test_from_pipe_shares_a_compiled_model_and_takes_settings(pipe):
 
 def test_moving_frees_the_cache(pipe):
     answer(pipe)
-    assert pipe.to("cpu")._runner._context is not None
-    assert pipe.to("meta")._runner._context is None
+    assert pipe.to("cpu")._engine.worker is not None
+    assert pipe.to("meta")._engine.worker is None
     assert pipe.model.output.weight.is_meta
 
 

@@ -18,7 +18,7 @@ class CachedImage:
     pixels: TiledImage | None  # Until it is encoded.
     slots: Tensor | None = None  # Once it is: one for each token, on the CPU.
     encoding: Encoding | None = None  # In between.
-    parts_done: int = 0
+    tiles_done: int = 0  # By the latest encoding.
     users: int = 0
 
 

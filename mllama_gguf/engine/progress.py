@@ -15,16 +15,11 @@ class Progress(NamedTuple):
     seconds_left: float | None  # None until a step has been timed.
 
 
-def encoding_work(text: TextConfig, vision: VisionConfig, real_tiles: int) -> list[float]:
-    """The multiplications in each part of an image's encoding."""
+def encoding_work(vision: VisionConfig, real_tiles: int, tiles_done: int) -> float:
+    """The multiplications that are left of an image's encoding. The projector counts as one more layer."""
     tiles = min(real_tiles + 1, vision.max_tiles) if vision.alike_empty_tiles else vision.max_tiles
-    tokens, real, width = tiles * vision.tile_tokens, real_tiles * vision.tile_tokens, vision.width
-    layer = tokens * width * (4 * width + 2 * vision.ffn_width + 2 * tokens)
-    projector, kv = (
-        real * width * (1 + len(vision.taps)) * text.width,
-        real * text.width * 2 * text.kv_heads * text.head_size,
-    )
-    return [*[layer] * (vision.layers + vision.global_layers), projector, *[kv] * len(text.cross_layers)]
+    per_token = vision.width * (4 * vision.width + 2 * vision.ffn_width + 2 * tiles * vision.tile_tokens)
+    return ((vision.layers + vision.global_layers) * tiles + real_tiles - tiles_done) * vision.tile_tokens * per_token
 
 
 def prefill_work(text: TextConfig, positions: range) -> float:

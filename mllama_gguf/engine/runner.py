@@ -15,7 +15,7 @@ from mllama_gguf.internals import is_compiled, uncompiled
 from mllama_gguf.model import ForwardBatch, KeyValues, KVView, Mllama
 from mllama_gguf.model.batch import causal_mask
 from mllama_gguf.model.compiling import varying
-from mllama_gguf.model.fused import is_plain
+from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.model.text import CrossAttentionLayer, DecoderLayer, SelfAttentionLayer
 from mllama_gguf.model.vision import VisionTower
 from mllama_gguf.processing.tiling import image_inputs
@@ -84,23 +84,22 @@ class ModelRunner:
         encoding, image.encoding = image.encoding, None  # If this part fails, the image starts anew.
         if encoding is None:
             assert image.pixels is not None
-            config, image.parts_done = self.network.tower.config, 0
+            config, image.tiles_done = self.network.tower.config, 0
             inputs = {name: each.to(self.device) for name, each in image_inputs([[image.pixels]], config).items()}
             varying(inputs["pixel_values"], 2)
             varying(inputs["aspect_ratio_mask"], 2)
             tokens = varying(torch.arange(len(image.pixels.tiles) * config.tile_tokens, device=self.device), 0)
-            output = self.model(**inputs, image_tokens=tokens, in_parts=self.encodes_in_parts)
+            output = self.model(**inputs, image_tokens=tokens, in_parts=self._can_pause())
             encoding = output.encoding
         if encoding is not None:
             output = self.model(encoding=encoding)
-        image.encoding, image.parts_done = encoding, image.parts_done + 1
+        image.encoding, image.tiles_done = encoding, image.tiles_done + (output.tiles_done or 0)
         if output.image_kv is None:
             return None
         placed = zip(output.image_kv, self._devices(CrossAttentionLayer), strict=True)
         return [KeyValues(keys.to(device), values.to(device)) for (keys, values), device in placed]
 
-    @property
-    def encodes_in_parts(self) -> bool:
+    def _can_pause(self) -> bool:
         """One graph cannot stop halfway, and hooks expect the tower's layers to run in one call of it."""
         tower, whole = self.network.tower, is_compiled(self.model) or "forward" in vars(self.model)
         hooked = any(map(is_hooked, self.network.modules()))

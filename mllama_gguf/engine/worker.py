@@ -60,10 +60,17 @@ class Worker:
         if step is None:
             return
         self._report(step, requests)
-        work = self._work(step)
+        work = self._image_work(step.image)
         with torch.autocast(self.runner.device.type, enabled=False):
             outcomes = self._encode(step.image, step.chunks) if step.image else self._forward(step.chunks)
-        self._account(step, work, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        self._account(step, seconds)
+        if step.kind == "encode":
+            self._pace.record("encode", max(work - self._image_work(step.image), 0), seconds)
+        elif step.kind == "prefill":
+            self._pace.record(
+                "prefill", prefill_work(self.runner.network.text_config, step.chunks[0].positions), seconds
+            )
         for request, outcome in outcomes:
             if isinstance(outcome, Exception):
                 request.fail(outcome)
@@ -113,7 +120,7 @@ class Worker:
                     request.furthest = max(request.furthest, positions.stop)
         return [(chunk.request, result) for chunk, result in zip(chunks, results, strict=True) if result is not None]
 
-    def _account(self, step: Step, work: float, seconds: float) -> None:
+    def _account(self, step: Step, seconds: float) -> None:
         """A call's clock runs while it is admitted, also during other calls' steps."""
         self.scheduler.charge(step, seconds)
         decoding = {chunk.request.call for chunk in step.chunks} if step.kind == "decode" else set()
@@ -127,22 +134,13 @@ class Worker:
         step_bytes = self._step_bytes[any(chunk.request.images for chunk in step.chunks)]
         for call in decoding:
             call.bytes_read += step_bytes
-        if work:
-            self._pace.record(step.kind, work, seconds)
 
-    def _work(self, step: Step) -> float:
-        if step.image:
-            return sum(
-                self._parts_left(step.image)[:1] if self.runner.encodes_in_parts else self._parts_left(step.image)
-            )
-        return prefill_work(self.runner.network.text_config, step.chunks[0].positions) if step.kind == "prefill" else 0
-
-    def _parts_left(self, image: CachedImage) -> list[float]:
-        network = self.runner.network
-        parts = (
-            encoding_work(network.text_config, network.tower.config, len(image.pixels.tiles)) if image.pixels else []
-        )
-        return parts[image.parts_done if image.encoding else 0 :]
+    def _image_work(self, image: CachedImage | None) -> float:
+        """What is left of its encoding."""
+        if image is None or image.pixels is None:
+            return 0
+        done = image.tiles_done if image.encoding else 0
+        return encoding_work(self.runner.network.tower.config, len(image.pixels.tiles), done)
 
     def _report(self, step: Step, requests: list[Request]) -> None:
         """Tell the calls that a step serves what it does, and how long it is until all their first tokens."""
@@ -161,4 +159,4 @@ class Worker:
                 for index in request.images_ahead(len(request.slots)):
                     image = request.prompt.images[index]
                     images[image.digest] = self.image_cache.find(image) or CachedImage(image.digest, image)
-        return {"prefill": prefill, "encode": sum(sum(self._parts_left(image)) for image in images.values())}
+        return {"prefill": prefill, "encode": sum(map(self._image_work, images.values()))}

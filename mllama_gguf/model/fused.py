@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.internals import children, has_forward_hooks, own_parameters
+from mllama_gguf.internals import children, own_parameters
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.batch import KeyValues
+from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer
 from mllama_gguf.quant import decoder
 from mllama_gguf.quant.layers import QuantLinear
@@ -24,16 +25,6 @@ _SELF_MATRICES = "attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "att
 _SELF_NORMS = "attn_norm", "ffn_norm"
 _CROSS_MATRICES = "cross_attn_q_proj", "cross_attn_o_proj", "ffn_gate", "ffn_up", "ffn_down"
 _CROSS_NORMS = "attn_norm", "ffn_norm", "cross_attn_q_norm"
-
-
-def is_plain(module: Any, kind: type[nn.Module]) -> bool:
-    """Hooks, adapters, patches and subclasses need their modules to be called."""
-    return (
-        type(module) is kind
-        and not has_forward_hooks(module)
-        and "forward" not in module.__dict__
-        and getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__  # Or the class is patched.
-    )
 
 
 def _can_fuse(layer: nn.Module) -> bool:

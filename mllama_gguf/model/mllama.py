@@ -14,12 +14,13 @@ from mllama_gguf.model.batch import ForwardBatch, KeyValues, KVView, image_token
 from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
 from mllama_gguf.model.float16 import normed, widened
-from mllama_gguf.model.offloading import in_group, visiting
+from mllama_gguf.model.hooks import in_group, visiting
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.model.vision import VisionTower
 
-# An image's encoding, in parts. Each yields None, but for the last: each cross-attention layer's keys and values.
-Encoding = Iterator[list[KeyValues] | None]
+# An image's encoding, in parts. Each yields the number of tiles that it took through a layer, which measures its work.
+# The last yields each cross-attention layer's keys and values.
+Encoding = Iterator[int | list[KeyValues]]
 
 
 @dataclass
@@ -27,6 +28,7 @@ class MllamaModelOutput(BaseOutput):
     logits: Tensor | None = None
     image_kv: list[KeyValues] | None = None
     encoding: Encoding | None = None
+    tiles_done: int | None = None
 
 
 class Mllama(nn.Module):
@@ -90,8 +92,8 @@ class Mllama(nn.Module):
 
         - A `batch` gives `logits`.
         - An image with `image_tokens` `[M]`, which leave out its empty tiles, gives their `image_kv`.
-        - With `in_parts`, that gives an `encoding` instead. Each call with it does one part, and the last gives
-          the `image_kv`.
+        - With `in_parts`, that gives an `encoding` instead. Each call with it does one part and gives its
+          `tiles_done`, or for the last, the `image_kv`.
         """
         with room_for_variants():
             if batch is not None:
@@ -100,7 +102,8 @@ class Mllama(nn.Module):
                     decoder = self.compiled_decoder or decoder
                 return MllamaModelOutput(logits=decoder(self, batch))
             if encoding is not None:
-                return MllamaModelOutput(image_kv=next(encoding))
+                done = next(encoding)
+                return MllamaModelOutput(tiles_done=done) if isinstance(done, int) else MllamaModelOutput(image_kv=done)
 
             images = None
             if pixel_values is not None:
@@ -109,12 +112,13 @@ class Mllama(nn.Module):
                 parts = self.encode_images(pixel_values, aspect_ratio_ids, aspect_ratio_mask, image_tokens, in_parts)
                 if in_parts:
                     return MllamaModelOutput(encoding=parts)
+                image_kv: Any = list(parts)[-1]
                 if image_tokens is not None:
-                    return MllamaModelOutput(image_kv=list(parts)[-1])
+                    return MllamaModelOutput(image_kv=image_kv)
                 if input_ids is None or cross_attention_mask is None:
                     raise ValueError("pixel_values needs input_ids and a cross_attention_mask.")
                 visible = image_token_mask(cross_attention_mask, self.tower.config.tile_tokens)
-                images = KVView(list(parts)[-1] or [], visible)
+                images = KVView(image_kv, visible)
             if input_ids is None:
                 raise ValueError("The model needs input_ids.")
 
@@ -130,23 +134,29 @@ class Mllama(nn.Module):
     def encode_images(
         self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor, tokens: Tensor | None, in_parts: bool
     ) -> Encoding:
-        """The parts are each vision layer if `in_parts`, then the projector, and each cross-attention layer's KV."""
+        """The tower, the projector, and each cross-attention layer's KV. The CPU kernels take a tile at a time."""
         # A place without an image counts as one real tile, so that its attention has keys. No text attends to it.
         real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
         inputs = pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1)
+        by_tiles = in_parts and pixels.is_cpu and self.tower.blk[0].attend.native
         features: Any = None
-        for features in self.tower.by_layers(*inputs) if in_parts else [self.tower(*inputs)]:
-            if features is None:
-                yield None
+        for features in self.tower.parts(*inputs, by_tiles) if in_parts else [self.tower(*inputs)]:
+            if not isinstance(features, Tensor):
+                yield features
         features = features.reshape(pixels.shape[0], -1, features.shape[-1])
         if tokens is not None:
             features = features[:, tokens.to(features.device)]  # The tower may be on another GPU.
-        features = self.mm(features)
+        if by_tiles:
+            features = list(features.split(self.tower.config.tile_tokens, dim=1))
+            for tile in range(len(features)):
+                features[tile] = self.mm(features[tile])
+                yield 1
+        features = torch.cat(features, dim=1) if by_tiles else self.mm(features)
 
         layers = []
         for layer in self.blk:
             if isinstance(layer, CrossAttentionLayer):
-                yield None
+                yield 0
             with visiting(layer):
                 if isinstance(layer, CrossAttentionLayer):
                     kv = layer.cross_attention_kv(features)

@@ -1,16 +1,18 @@
 """The vision tower: tiles of pixels to features."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mllama_gguf.internals import is_compiled
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.config import VisionConfig
+from mllama_gguf.model.hooks import is_plain
 
 
 class PositionEmbedding(nn.Module):
@@ -67,10 +69,25 @@ class VisionLayer(nn.Module):
 
     def forward(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         """`x` is `[N, T, P, D]`. The biases are those of `attention_biases`."""
-        x = torch.addcmul(x, self.attn_gate, self.mix(self.attn_norm(x), tile_bias, padding_bias))
+        h = self.attn_norm(x)
+        return self.update(x, h, KeyValues(self.attn_k(h), self.attn_v(h)), tile_bias, padding_bias)
+
+    def by_tiles(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Generator[int, None, Tensor]:
+        """`forward` for one image, with a pause after each tile, since a whole layer takes seconds on a CPU."""
+        h, tiles = self.attn_norm(x), []
+        kv = KeyValues(self.attn_k(h), self.attn_v(h))
+        yield 0
+        for own in (slice(tile, tile + 1) for tile in range(x.shape[1])):
+            tiles.append(self.update(x[:, own], h[:, own], kv, tile_bias[own], padding_bias[own]))
+            yield 1
+        return torch.cat(tiles, dim=1)
+
+    def update(self, x: Tensor, h: Tensor, kv: KeyValues, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
+        """Some tiles of `x`, with their normed values `h`, attend to the `kv` of all, and pass the feed-forward."""
+        x = torch.addcmul(x, self.attn_gate, self.mix(h, kv, tile_bias, padding_bias))
         return torch.addcmul(x, self.ffn_gate, self.ffn_down(F.gelu(self.ffn_up(self.ffn_norm(x)))))
 
-    def mix(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
+    def mix(self, x: Tensor, kv: KeyValues, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         # Each tile is a batch entry that queries the keys of its whole image, so a bias needs no query axis.
         def for_each_tile(y: Tensor) -> Tensor:
             return split_heads(y.flatten(1, 2).unsqueeze(1).expand(-1, x.shape[1], -1, -1)).transpose(1, 2)
@@ -78,7 +95,7 @@ class VisionLayer(nn.Module):
         def split_heads(y: Tensor) -> Tensor:
             return y.flatten(0, 1).unflatten(-1, (self.heads, -1))
 
-        q, kv = split_heads(self.attn_q(x)), KeyValues(self.attn_k(x), self.attn_v(x)).map(for_each_tile)
+        q, kv = split_heads(self.attn_q(x)), kv.map(for_each_tile)
         tiles = self.attend(q[:, : self.tile_tokens], kv, bias=tile_bias)
         padding = self.attend(q[:, self.tile_tokens :], kv, bias=padding_bias)
         return self.attn_output(torch.cat([tiles, padding], dim=1).view(x.shape))
@@ -124,10 +141,10 @@ class VisionTower(nn.Module):
         `aspect_ids` is `[N]` and `real_tiles` bool `[N, T]`. If T is under the most tiles that the model takes,
         the last tile of every image must be empty.
         """
-        return list(self.by_layers(pixels, aspect_ids, real_tiles))[-1]  # type: ignore[return-value]
+        return list(self.parts(pixels, aspect_ids, real_tiles, by_tiles=False))[-1]  # type: ignore[return-value]
 
-    def by_layers(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> Iterator[Tensor | None]:
-        """Yields None after each layer, where the caller may pause, and then the features."""
+    def parts(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor, by_tiles: bool) -> Iterator[int | Tensor]:
+        """Pauses to yield how many tiles have passed a layer since the last pause. Last, it yields the features."""
         config, tiles = self.config, pixels.shape[1]
         if not config.alike_empty_tiles:
             pixels = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, config.max_tiles - tiles))
@@ -138,15 +155,16 @@ class VisionTower(nn.Module):
         biases = [varying(bias, 0, 1) for bias in attention_biases(x, real_tiles, config)]
 
         taps = []
-        for index, layer in enumerate(self.blk):
+        for index, layer in enumerate([*self.blk, *self.global_blk]):
             if index in config.taps:
                 taps.append(x)
-            x = layer(varying(x, 1), *biases)
-            yield None
-        x = self.post_tile_position_embd(self.post_ln(x), aspect_ids)
-        for layer in self.global_blk:
-            x = layer(varying(x, 1), *biases)
-            yield None
+            if index == config.layers:
+                x = self.post_tile_position_embd(self.post_ln(x), aspect_ids)
+            if by_tiles and is_plain(layer, VisionLayer) and not is_compiled(layer):
+                x = yield from layer.by_tiles(x, *biases)
+            else:
+                x = layer(varying(x, 1), *biases)
+                yield x.shape[1]
 
         # The final features, then the taps interleaved channel by channel. Filling them in place saves a copy.
         features = x.new_empty(x.shape[0], tiles, config.tile_tokens, config.width * (1 + len(taps)))

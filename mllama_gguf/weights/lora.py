@@ -17,7 +17,7 @@ from mllama_gguf.loaders.hf.adapter import Adapter, Update
 from mllama_gguf.loaders.hf.names import hf_name
 from mllama_gguf.loaders.layout import CROSS_ROWS, VISION_ROWS, interleaved
 from mllama_gguf.loaders.projector import is_vision
-from mllama_gguf.model.offloading import in_group
+from mllama_gguf.model.hooks import in_group
 from mllama_gguf.quant.quantizing import as_floats
 from mllama_gguf.weights.assigning import file_name
 from mllama_gguf.weights.offloading import has_weights_away

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from mllama_gguf.internals import accelerate_hook, group_offload_hook, is_compiled
-from mllama_gguf.model.offloading import in_group
+from mllama_gguf.model.hooks import in_group
 
 
 def device_of(layer: nn.Module, default: torch.device) -> torch.device:

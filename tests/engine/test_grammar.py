@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
-from mllama_gguf.serving.penalties import Penalties
 
 from mllama_gguf.cli import main
 from mllama_gguf.engine.grammar import check_schema
@@ -49,7 +48,7 @@ def test_an_object_is_not_closed_against_what_it_needs(pipe, joined):
 
 
 def test_greedy_takes_the_likeliest_token_that_is_allowed(pipe):
-    digits = [pipe.processor._tokenizer.encode(digit)[0] for digit in "0123456789"]
+    digits = [pipe.processor._prompter.tokenizer.encode(digit)[0] for digit in "0123456789"]
     for prompt in "One", "Another prompt", "3":
         want = pipe.model(**pipe.processor(text=prompt)).logits[0, -1, digits].argmax()
         stream = pipe.stream(prompt, raw=True, json_schema=json.dumps({"enum": list(range(10))}), temperature=0)
@@ -66,7 +65,7 @@ def test_a_cut_off_answer_says_so_and_leaves_no_trace(pipe):
 def test_the_vocabulary_goes_with_its_pipeline(load):
     pipe = load()
     pipe("Hi", json_schema={}, max_new_tokens=2)
-    tokenizer = weakref.ref(pipe.processor._tokenizer)
+    tokenizer = weakref.ref(pipe.processor._prompter.tokenizer)
     del pipe
     gc.collect()
     assert tokenizer() is None
@@ -144,10 +143,8 @@ def test_schemas_at_the_limits_need_no_deep_stack_of_their_caller(pipe):
     ],
 )
 def test_schemas_as_generators_write_them(pipe, schema):
-    ending = dict.fromkeys(pipe.processor._tokenizer.stop_ids, 100)
-    batch = pipe._batch("Hi", None, json_schema=schema, max_new_tokens=80)
-    batch.requests[0].biases += Penalties(offsets=ending).biases([])
-    answer = json.loads("".join(pipe._run(batch)))
+    ending = dict.fromkeys(pipe.processor._prompter.tokenizer.stop_ids, 100)
+    answer = json.loads(pipe("Hi", json_schema=schema, max_new_tokens=80, logit_bias=ending).texts[0])
     jsonschema.validate(answer, schema, format_checker=jsonschema.FormatChecker(["date"]))
 
 

@@ -8,7 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import logits_of_each_step, noise_for, relative_error, tiny
+from mllama_gguf.engine.pool import Budget
+from support import logits_of_each_step, noise_for, relative_error, tiny, work_of
+from support.engine import budgets
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6}
 A, B, C = noise_for(1, 1), noise_for(2, 2), noise_for(1, 1, seed=1)
@@ -16,14 +18,8 @@ A, B, C = noise_for(1, 1), noise_for(2, 2), noise_for(1, 1, seed=1)
 
 @pytest.fixture
 def work(pipe):
-    """What the model is given from now on: "image" for each one encoded, or a number of tokens."""
-    calls = []
-
-    def record(module, args, kwargs):
-        calls.append("image" if "pixel_values" in kwargs else kwargs["input_ids"].numel())
-
-    pipe.model.register_forward_pre_hook(record, with_kwargs=True)
-    return calls
+    with work_of(pipe) as calls:
+        yield calls
 
 
 def afresh(pipe, *args, **options):
@@ -32,10 +28,10 @@ def afresh(pipe, *args, **options):
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 7])
-def test_chunks_equal_one_pass(pipe, oracles, work, monkeypatch, chunk):
-    monkeypatch.setattr("mllama_gguf.engine.context.PREFILL_CHUNK", chunk)
+def test_chunks_equal_one_pass(pipe, oracles, work, chunk):
     text, images = "<|begin_of_text|>Some text<|image|><|image|> more<|image|>end", [A, B, C]
-    assert afresh(pipe, text, images, raw=True) == [tiny.oracle_greedy(oracles[tiny.F16], text, images, 6)]
+    with budgets(chunk=chunk):
+        assert afresh(pipe, text, images, raw=True) == [tiny.oracle_greedy(oracles[tiny.F16], text, images, 6)]
     assert max(count for count in work if count != "image") == chunk
 
 
@@ -93,11 +89,41 @@ def test_closing_an_old_stream_undoes_neither_a_reset_nor_a_later_call(pipe, wor
     assert set(work) == {1}
 
 
-def test_images_that_are_out_of_sight_are_freed(pipe, work):
-    held = []
-    pipe.model.register_forward_hook(lambda *_: held.append(len(pipe._runner._context.images._encoded)))
-    pipe("<|image|>text" * 5, [noise_for(1, 1, seed) for seed in range(5)], raw=True, **GREEDY)
-    assert (work.count("image"), max(held)) == (5, 1)
+def test_images_that_are_out_of_sight_make_room(pipe, work):
+    with budgets(images=Budget(0, 17)):
+        pipe("<|image|>text" * 5, [noise_for(1, 1, seed) for seed in range(5)], raw=True, **GREEDY)
+    assert work.count("image") == 5
+    assert pipe._engine.worker.image_cache.pool.capacity == 128
+
+
+def test_the_least_recently_used_image_goes_first(pipe, work):
+    images, encoded = {name: noise_for(2, 2, seed) for seed, name in enumerate("ABC")}, ""
+    with budgets(images=Budget(3 * 4 * 17 - 1, 999)):
+        for name in "ABABACAB":
+            work.clear()
+            pipe("What?", images[name], max_new_tokens=1)
+            encoded += name * work.count("image")
+    assert encoded == "ABCB"
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end(pipe):
+    def cached(letter):
+        return pipe(letter * 50, raw=True, max_new_tokens=1).stats.cached_tokens
+
+    with budgets(text=Budget(0, 999)):  # The pool's first size, 127 slots, is all that it keeps.
+        assert list(map(cached, "abacab")) == [0, 1, 50, 1, 50, 26]
+
+
+def test_rows_share_an_image_and_a_prefix(pipe):
+    result = pipe([f"The same start, then {index}" for index in range(8)], [B] * 8, max_new_tokens=1)
+    worker, stats = pipe._engine.worker, result.stats
+    assert worker.image_cache.pool.used == 4 * 17
+    assert worker.kv_cache.pool.used == stats.prompt_tokens - stats.cached_tokens < stats.prompt_tokens / 2
+
+
+def test_memory_grows_with_the_tokens_in_use(pipe):
+    pipe("Hi", max_new_tokens=8000, logit_bias=dict.fromkeys(pipe.processor._prompter.tokenizer.stop_ids, 100))
+    assert pipe._engine.worker.kv_cache.pool.capacity == 128
 
 
 def test_the_same_text_with_another_image(pipe):

@@ -113,7 +113,7 @@ def test_several_images_in_a_row_and_unlike_empty_tiles(tmp_path, load):
     assert [sample["places"] for sample in samples] == [[{"row": 0, "start": 0}], [{"row": 0, "start": 68}]]
 
 
-def test_without_a_image_encode_still_has_a_real_sample(tmp_path):
+def test_without_an_image_encode_still_has_a_real_sample(tmp_path):
     export_programs(tiny.F16, tmp_path, prompt="Hello", max_length=32, verify=True)
     assert exports.sample(tmp_path, "encode", "inputs")["pixel_values"].std() > 0.5
     assert not exports.sample(tmp_path, "prefill", "inputs")["cross_attention_mask"].any()

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from mllama_gguf.engine.space import FixedSpace
 
-from mllama_gguf.engine import context
+from mllama_gguf.engine import runner
 from mllama_gguf.quant import gpu, native
 from mllama_gguf.quant.gpu import trial
 
@@ -24,7 +23,7 @@ def device(monkeypatch):
 @pytest.fixture
 def fixed(monkeypatch):
     """Call it, and the pipeline lays out its tensors as for CUDA graphs on any device."""
-    return lambda: monkeypatch.setattr(context, "space_for", lambda device: FixedSpace())
+    return lambda: monkeypatch.setattr(runner, "GRAPH_DEVICES", ("cuda", "cpu", "meta"))
 
 
 @pytest.fixture

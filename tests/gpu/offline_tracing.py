@@ -3,20 +3,28 @@
 A fake tensor has a device and no values, so mixing up two devices is an error here, and so is reading one on the host.
 """
 
+from functools import partial
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
-from mllama_gguf.engine.context import Context
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import make_compilable
-from mllama_gguf.engine.sampling import Sampler
+from mllama_gguf.engine.image_cache import CachedImage
+from mllama_gguf.engine.pool import Budget, KVPool
+from mllama_gguf.engine.runner import ModelRunner
+from mllama_gguf.engine.sampling import draw, processed
+from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.quant import QuantLinear
 from mllama_gguf.quant.gpu import operators, trial  # noqa: F401 (The trial would import it.)
 from support import diffusion, noise_for, tiny
 from support.blocks import random_matrix
+from support.engine import request
 
 # torch's CPU builds cannot index even a fake CUDA tensor. Any device but the CPU takes the same path.
 DEVICE = torch.device("cuda:0" if torch.version.cuda else "meta")
@@ -60,31 +68,42 @@ def assert_all_on_the_device(graph):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_whole_model(load, dynamo, dtype):
     pipe, graphs = load(tiny.Q4_K_M, dtype=dtype), []
-    asked = [("<|image|>Hello", [noise_for(1, 2)]), ("<|image|>" + "long " * 70, [noise_for(2, 2)])]
-    prompts = [pipe.processor._from_raw(*each) for each in asked]
-    assert len({image.digest for prompt in prompts for image in prompt.images}) == 2
+    shaping = [
+        {"min_p": 0.05, "repetition_penalty": 1.1},
+        {"temperature": 0, "logit_bias": {3: 1}, "presence_penalty": 1},
+    ]
+    requests = [
+        request(pipe, "<|image|>Hello", noise_for(1, 2), **shaping[0]),
+        request(pipe, "<|image|>" + "long " * 70, noise_for(2, 2), **shaping[1]),
+        request(pipe, "<|image|>Hi", noise_for(1, 1), top_k=5),
+    ]
+    for each in requests:  # A fake tensor has no values, and the slots are read on the host.
+        image = each.prompt.images[0]
+        slots = mock.Mock(numpy=partial(np.arange, 1, 1 + 17 * len(image.tiles)))
+        each.images = {0: CachedImage(b"", image, slots)}
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = torch.compile(move(pipe.model), fullgraph=True, backend=recorder(graphs))
-        context = Context(model, DEVICE)
-        for prompt in prompts:
-            context.prefill(model, [prompt], len(prompt.ids) + 300)
-            images = context.images.memory(
-                model, [(prompt, range(len(prompt.ids), len(prompt.ids) + 1))], context.space
-            )
-            for _ in range(2):
-                logits = context.decode(model, [7], images)
-        for sampler in Sampler(0.6, 0.9, None, 0.05, 1.1), Sampler(0, 1, None, 0, 1), Sampler(1, 1, 5, 0, 1):
-            assert sampler(logits[0], [1, 2], None).device == DEVICE
+        runner = ModelRunner(torch.compile(move(pipe.model), fullgraph=True, backend=recorder(graphs)), DEVICE)
+        text = KVPool(runner.text_layout(), Budget(0, 0), growth=1)
+        for each in requests:
+            images = KVPool(runner.encode(each.images[0]), Budget(0, 0), growth=1)
+            images.reserve(100, lambda: False)
+            for _ in range(3):
+                slots = text.reserve(each.pending, lambda: False)
+                logits = runner.forward([Chunk(each, range(len(each.slots), each.length))], [slots], text, images)
+                text.take(slots)
+                each.slots += slots
+                each.answer.add(7)
+            assert draw(processed(logits[0], each), each.params, None).device == DEVICE
 
     encode, prefill, decode = graphs
     assert calls(encode, "triton_expand")
     assert (len(calls(prefill, "triton_product")), calls(decode, "triton_expand")) == (1, [])
-    assert len(calls(decode, "triton_product")) > 7 * len(pipe.model.blk) - 2 * len(pipe.model._cross_layers)
+    assert len(calls(decode, "triton_product")) > 7 * len(pipe.model.blk) - 2 * len(pipe.model.text_config.cross_layers)
 
     # A CUDA graph holds nothing from the host, and writes only to inputs whose addresses are promised.
     assert_all_on_the_device(decode)
     written = {node.args[0] for node in calls(decode, "setitem")}
-    assert len(written) == 2 * len(context._cache)
+    assert len(written) == 2 * len(text.layers)
     assert all(node.meta["tensor_dict"]["_dynamo_static_input_type"] == "unguarded" for node in written)
 
     # What the memory-efficient kernel asks of attention.

@@ -9,11 +9,11 @@ import torch
 from accelerate import dispatch_model
 from diffusers.hooks import group_offloading
 from diffusers.hooks.group_offloading import ModuleGroup
-from mllama_gguf.engine.context import Context
 
 from mllama_gguf import MllamaModel, MllamaPipeline, load_text_encoder
 from mllama_gguf.cli import main
-from mllama_gguf.model.offloading import device_of
+from mllama_gguf.engine.runner import ModelRunner
+from mllama_gguf.weights.offloading import device_of
 from mllama_gguf.weights.placement import _fill, _parts
 from support import llama, logits_of_each_step, noise_for, relative_error, tiny
 
@@ -59,9 +59,13 @@ def test_model_offload_gives_the_device_back_after_each_answer(load, check, monk
     list(pipe.stream("Hi", max_new_tokens=2))
     assert str(moves[-1]) == "cpu"
     assert pipe.device.type == "cpu"
+    with pipe.stream("Hi", logit_bias={64: 100}) as stream:
+        next(stream)
+        moves.clear()
+    assert list(map(str, moves)) == ["cpu"]
 
     pipe("What is this?", noise_for(1, 1), max_new_tokens=1)
-    with mock.patch.object(MllamaModel, "_see", side_effect=AssertionError("The image was encoded again.")):
+    with mock.patch.object(MllamaModel, "encode_images", side_effect=AssertionError("The image was encoded again.")):
         pipe("And its colour?", noise_for(1, 1), max_new_tokens=1)
 
 
@@ -187,21 +191,19 @@ def test_a_tower_on_another_gpu_is_indexed_there(pipe):
                 assert all(index.device == args[0].device for index in args[1] if isinstance(index, torch.Tensor))
             return function(*args, **kwargs or {})
 
-    on_two_devices(pipe, "v", "mm")
+    on_two_devices(pipe, "v", "mm", *(f"blk.{index}" for index in pipe.model.text_config.cross_layers))
     given = pipe.processor(text="<|image|>", images=noise_for(1, 1))
     with OneDevice():
-        seen = pipe.model._see(
-            given["pixel_values"], given["aspect_ratio_ids"], given["aspect_ratio_mask"], torch.arange(3)
-        )
-    assert (seen.is_meta, seen.shape[1]) == (True, 3)
+        images = {name: given[name] for name in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")}
+        (kv, *_) = pipe.model(**images, image_tokens=torch.arange(3)).image_kv
+    assert (kv.keys.is_meta, kv.keys.shape[2]) == (True, 3)
 
 
 def test_the_cache_lies_with_its_layer(pipe):
     on_two_devices(pipe, "blk.0")
     assert [device_of(layer, None).type for layer in pipe.model.blk[:2]] == ["meta", "cpu"]
-    context = Context(pipe.model, torch.device("cpu"))
-    context._reuse(pipe.model, [[1]], 10)
-    assert [layer.keys.device.type for layer in context._cache[:2]] == ["meta", "cpu"]
+    layout = ModelRunner(pipe.model, torch.device("cpu")).text_layout()
+    assert [layer.keys.device.type for layer in layout[:2]] == ["meta", "cpu"]
 
 
 def test_plans_for_several_gpus():
@@ -251,14 +253,14 @@ def test_running_out_of_memory_gives_advice_frees_and_leaves_the_pipeline_usable
         torch.empty(1 << 60, dtype=torch.uint8)
 
     check(pipe)
-    held.append(weakref.ref(pipe._runner._context._cache[0].keys))
+    held.append(weakref.ref(pipe._engine.worker.kv_cache.pool.layers[0].keys))
     with (
         pipe.model.get_submodule(part).register_forward_pre_hook(fail),
         pytest.raises(torch.OutOfMemoryError) as caught,
     ):
         list(pipe.stream("Hi", noise_for(2, 2))) if streamed else pipe("Hi", noise_for(2, 2))
     assert "device_map='auto'" in str(caught.value)
-    assert [ref() for ref in held] == [None, None]  # Though the error is still alive.
+    assert [ref() for ref in held] == [None] * 3  # Though the error is still alive. It was tried twice.
     check(pipe)
 
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from mllama_gguf import load_text_encoder
+from mllama_gguf.engine.pool import Budget
 from mllama_gguf.model.compiling import without_cuda_graphs
 from mllama_gguf.weights.options import LoadOptions
 from support import llama, logits, logits_of_each_step, noise_for, relative_error, tiny
+from support.engine import budgets
 from support.files import arrays, rewrite
 
 REQUESTS = [
@@ -61,13 +63,14 @@ def test_steps_keep_their_shapes_and_addresses(pipe, fixed):
     layouts = set()
 
     def record(_, args, given):
-        if given.get("cache") and given["input_ids"].shape[1] == 1:
-            tensors = torch.utils._pytree.tree_leaves(given)
-            layouts.add(tuple((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors))
+        if (batch := given.get("batch")) and batch.ids.shape[1] == 1:
+            tensors = [each for each in torch.utils._pytree.tree_leaves(batch) if each is not None]
+            pools = torch.utils._pytree.tree_leaves([batch.text.layers, batch.images.layers])
+            layouts.add((*((each.shape, each.stride()) for each in tensors), *(pool.data_ptr() for pool in pools)))
 
     fixed()
-    pipe(["Warm", "up"], [noise_for(1, 2), noise_for(2, 2)], max_new_tokens=2)
-    pipe("A long one, " * 5, noise_for(1, 2), max_new_tokens=2)
+    with budgets(text=Budget(0, 999), images=Budget(0, 999)):  # The pools keep their first sizes.
+        pipe("Warm up", noise_for(2, 2), max_new_tokens=2)
     pipe.model.register_forward_pre_hook(record, with_kwargs=True)
     for seed, prompt in enumerate(["What is this?", "And now?", "More"]):
         pipe(prompt, noise_for(1, 2, seed), max_new_tokens=5, temperature=0)
@@ -84,12 +87,12 @@ def test_a_window_grows_in_the_middle_of_an_answer(load, fixed):
 def test_what_a_failure_leaves_in_the_cache_does_not_spread(pipe, fixed):
     fixed()
     want = steps(pipe, "Hello", None)
-    for layer in pipe._runner._context._cache:
+    for layer in pipe._engine.worker.kv_cache.pool.layers:
         layer.values[:, :, 100:] = torch.nan
     assert relative_error(steps(pipe, "Hello", None), want) < 2e-5
 
 
-def test_two_streams_do_not_share_their_space(pipe, fixed):
+def test_two_streams_do_not_disturb_each_other(pipe, fixed):
     fixed()
     requests = [("One", noise_for(1, 1)), ("Two", noise_for(1, 1, seed=1))]
     want = [pipe(*request, temperature=0, max_new_tokens=8).sequences for request in requests]
@@ -118,7 +121,7 @@ def test_with_cuda_graphs_the_step_is_one_graph_and_the_rest_are_layers(load, fi
         assert relative_error(steps(pipe, *request), expected) < 2e-5
     assert modes == ["default"] * 3 + ["reduce-overhead"]
     for other in copy.deepcopy(pipe), pickle.loads(pickle.dumps(pipe)):
-        assert other.model._compiled_step is None
+        assert other.model.compiled_decoder is None
 
 
 def test_every_way_to_ask_for_cuda_graphs_is_seen():

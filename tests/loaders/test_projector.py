@@ -55,7 +55,7 @@ def test_a_guess_among_several_is_announced(load, text, halves, tiny_logits):
         assert torch.equal(logits(load(text)), tiny_logits)
 
 
-def test_without_one_text_works_and_a_image_names_the_file(load, text):
+def test_without_one_text_works_and_an_image_names_the_file(load, text):
     projector_half(tiny.F16, text.with_name("llava-mmproj.gguf"), {"general.architecture": "clip"})
     pipe, options = load(text), {"temperature": 0, "max_new_tokens": 5}
     assert pipe("Hello", **options).sequences == load()("Hello", **options).sequences

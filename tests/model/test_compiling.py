@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mllama_gguf.model.text import SelfAttentionLayer
 from support import logits_of_each_step, noise_for, relative_error, tiny
+from support.engine import finish, start, step
 
 WARM_UP = [
     (["What is this?", "Hi"], [noise_for(1, 1), None]),  # Text is first read in a row other than the first.
@@ -54,14 +55,20 @@ def test_one_compiled_pipeline_serves_everything(load, thin, dynamo, whole, kern
     # Prefill, decode and batched decode for each mix of weight types in a text layer, and one graph for vision.
     mixes = {(type(layer), *(getattr(m, "qtype", None) for m in layer.children())) for layer in eager.model.blk}
     assert len(mixes) > 2 or file == thin
-    stepped = sum(kind is SelfAttentionLayer for kind, *_ in mixes) if kernels == "auto" else 0  # Prefill alone.
-    graphs = 7 if whole else 3 * len(mixes) - 2 * stepped + 1
+    graphs = 7 if whole else 1 if kernels == "auto" else 3 * len(mixes) + 1  # The CPU kernels fuse the text layers.
     assert dynamo() == graphs
 
     for request in LATER:
         check(*request)
     check("", None, raw=True)  # A prompt of one token.
-    check("x" * 250, None, raw=True)  # It fills the cache as far as it ever is.
+    check("x" * 250, None, raw=True)
+    mixed = []  # Requests that join and leave between steps.
+    for index, text in enumerate(["One", "<|image|>Two", "three " * 20, "Four<|image|>", "One", "<|image|>Six"]):
+        mixed.append(start(pipe, text, [noise_for(1, 1 + index % 4, index)] * ("<" in text), max_new_tokens=3 + index))
+        step(pipe, index)
+    pipe._engine.abort(mixed[2:3])
+    finish(pipe, *mixed)
+    assert not any(request.error for request in mixed)
     assert dynamo() == graphs
     assert torch._dynamo.config.recompile_limit == 8
 
@@ -89,7 +96,7 @@ def test_several_compiled_models_do_not_use_up_the_limit(load, dynamo):
 @pytest.mark.parametrize("kernels", ["torch", "auto"])
 def test_all_work_on_weights_happens_inside_forward(load, kernels):
     pipe, depth, outside, inside = load(tiny.Q4_K_M, kernels=kernels), [], [], set()
-    weights = {id(parameter) for parameter in pipe.model.parameters()}
+    read, weights = [], {id(parameter) for parameter in pipe.model.parameters()}
     pipe.model.register_forward_pre_hook(lambda *_: depth.append(1))
     pipe.model.register_forward_hook(lambda *_: depth.clear())
 
@@ -101,9 +108,19 @@ def test_all_work_on_weights_happens_inside_forward(load, kernels):
                 outside.append(operator)
             return operator(*args, **kwargs or {})
 
-    with Watch():
+    class HostReads(TorchFunctionMode):  # `tolist` and `numpy` never reach the dispatcher.
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if depth and getattr(function, "__name__", "") in ("tolist", "numpy", "item", "__array__", "__bool__"):
+                read.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    with Watch(), HostReads():
         pipe(["Hello", "Hi"], [noise_for(1, 2), None], max_new_tokens=3)
+        assert not read
+        pipe.model.output.register_forward_pre_hook(lambda _, args: args[0].tolist() and None)
+        pipe("Hi", max_new_tokens=1)
+    assert read == ["tolist"]
     assert not outside
     assert torch.ops.aten.view.dtype not in inside
-    assert torch.ops.aten._local_scalar_dense.default not in inside  # No value is read on the host.
+    assert torch.ops.aten._local_scalar_dense.default not in inside
     assert ({operator.namespace for operator in inside} <= {"aten", "prims"}) == (kernels == "torch")

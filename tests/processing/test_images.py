@@ -67,7 +67,7 @@ def test_a_rotation_tag_is_applied_once(tmp_path, kind, orientation):
         assert np.array_equal(open_image(form), want)
 
 
-def test_damaged_exif_data_does_not_stop_a_image():
+def test_damaged_exif_data_does_not_stop_an_image():
     with pytest.warns(UserWarning, match="EXIF"):
         assert np.array_equal(open_image(encoded(Image.fromarray(PIXELS), exif=b"Exif\0\0damaged!")), PIXELS)
 

@@ -72,7 +72,17 @@ def their_ids(turns, template, listed, **variables):
 
     messages = [{"role": role, "content": content(role, parts)} for role, parts in turns]
     options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
-    return THEIRS.apply_chat_template(messages, **options, **variables)
+    return THEIRS.apply_chat_template(messages, **options | variables)
+
+
+@pytest.mark.parametrize("begun", ["It is", "It is ", ""])
+@pytest.mark.parametrize("kind", ["either", "strings", "lists", "lists for the user"])
+def test_a_continued_message_equals_transformers(kind, begun):
+    turns, (template, listed) = [Turn("user", ["Why?"]), Turn("assistant", [begun])], TEMPLATES[kind]
+    want = their_ids(turns, template, listed, add_generation_prompt=False, continue_final_message=True)
+    assert spelled(encode_chat(turns, TOKENIZER, template, continuing=True)) == spelled(want)
+    if kind == "either" and begun == "It is":
+        assert encode_chat(turns, TOKENIZER, "", continuing=True) == want
 
 
 @pytest.mark.filterwarnings("error")

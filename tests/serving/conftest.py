@@ -8,7 +8,8 @@ import ollama
 import openai
 import pytest
 
-from mllama_gguf.serving import Access, Card, Engine, Preparer, Server, listen, make_app
+from mllama_gguf.pipeline import client_of
+from mllama_gguf.serving import Access, Card, Dispatcher, Preparer, Server, listen, make_app
 from support import tiny
 
 
@@ -17,11 +18,11 @@ def start(load):
     """Runs a server on the loopback interface, with the two real clients and a plain one."""
 
     @contextlib.contextmanager
-    def running(file=tiny.F16, *, key=None, queue=64, origins=(), defaults=None, max_length=256, **access):
+    def running(file=tiny.F16, *, key=None, queue=64, origins=(), defaults=None, max_length=256, parallel=8, **access):
         pipe = load(file, max_length=max_length)
-        engine = Engine(Preparer(pipe, 3, Access(**access), defaults or {}))
-        app = make_app(engine, Card.of(pipe, str(file)), api_key=key, origins=origins, max_queue=queue)
-        server = Server(app, engine)
+        dispatcher = Dispatcher(Preparer(client_of(pipe), 3, Access(**access), defaults or {}), parallel)
+        app = make_app(dispatcher, Card.of(client_of(pipe), str(file)), api_key=key, origins=origins, max_queue=queue)
+        server = Server(app, dispatcher)
         with listen("127.0.0.1", 0) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             thread = threading.Thread(target=server.run, args=[[listener]])

@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import ollama
@@ -11,7 +12,7 @@ import openai
 import pytest
 import torch
 
-from support import tiny
+from support import tiny, work_of
 from support.scenes import scene
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -27,17 +28,8 @@ def waiting_client(server, **body):
         yield
 
 
-@contextlib.contextmanager
 def watched(server, then=lambda calls: None):
-    """What the model is given: "image", or a number of tokens."""
-    calls = []
-
-    def record(module, args, kwargs):
-        calls.append("image" if "pixel_values" in kwargs else kwargs["input_ids"].numel())
-        then(calls)
-
-    with server.pipe.model.register_forward_pre_hook(record, with_kwargs=True):
-        yield calls
+    return work_of(server.pipe, then)
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -85,10 +77,10 @@ def test_a_failure_in_the_model_reaches_its_client_alone(babbling):
     assert babbling.ollama.chat("m", HI, options={"num_predict": 2}).done
 
 
-def test_only_a_conversations_next_turn_gets_its_cache(knowing):
+def test_one_at_a_time_only_a_conversations_next_turn_gets_its_cache(start):
     first = [{"role": "user", "content": "What color is it?", "images": [scene("blue circle", 5)]}]
     other = [first[0] | {"content": "What shape is it?"}]
-    with watched(knowing) as calls:
+    with start("demo", parallel=1) as knowing, watched(knowing) as calls:
 
         def read(messages):
             calls.clear()
@@ -99,6 +91,25 @@ def test_only_a_conversations_next_turn_gets_its_cache(knowing):
         second = read([*first, reply.message, *HI])
         assert calls[0] == second.prompt_eval_count - reply.prompt_eval_count - reply.eval_count + 1
         assert read(other).prompt_eval_count == calls[0]
+
+
+@pytest.mark.parametrize("parallel", [1, 3])
+def test_parallel_is_the_most_requests_in_a_step(start, parallel):
+    def hold_the_first_step(calls):
+        while len(calls) == 1 and len(server.pipe._engine._arrivals) + len(server.pipe._engine._requests) < 5:
+            time.sleep(0.01)
+
+    def ask(index):
+        body = {"messages": HI, "max_tokens": 40, "seed": index, "logit_bias": {"64": 100}}
+        return server.http.post("/v1/chat/completions", json=body).json()["usage"]["completion_tokens"]
+
+    with (
+        start(parallel=parallel) as server,
+        watched(server, hold_the_first_step) as calls,
+        ThreadPoolExecutor(5) as pool,
+    ):
+        assert list(pool.map(ask, range(5))) == [40] * 5
+    assert max(count for count in calls if count != calls[0]) == parallel
 
 
 def test_32_clients_each_get_their_solo_answer(start, load):

@@ -7,9 +7,6 @@ from unittest import mock
 import jsonschema
 import ollama
 import pytest
-import torch
-import transformers
-from mllama_gguf.serving.penalties import Penalties
 
 from mllama_gguf.serving.failures import log
 from mllama_gguf.serving.ollama_fields import _note_dropped
@@ -55,7 +52,7 @@ def test_a_context_continues_the_conversation(knowing):
     second = knowing.ollama.generate("m", QUESTION, images=[scene("red circle")], context=first.context, options=GREEDY)
     turns = [("user", "What color is it?"), ("assistant", first.response), ("user", QUESTION)]
     messages = [{"role": role, "content": content} for role, content in turns]
-    want = knowing.pipe.processor._from_messages(messages, [scene("red circle")], None).ids
+    want = knowing.pipe.processor._prompter.from_messages(messages, [scene("red circle")], None).ids
     assert second.context[: second.prompt_eval_count] == want
 
 
@@ -86,9 +83,20 @@ def test_the_repeat_penalty_has_a_window(babbling, load):
 
     plain, penalized = (load()("Hi", temperature=0, max_new_tokens=12, repetition_penalty=x).texts[0] for x in (1, 0.5))
     assert answer(0) == plain != penalized == answer(-1)
-    logits, (bias,) = torch.randn(9), Penalties(repeat=1.5, last=3).biases([1, 2, 3])
-    want = transformers.RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([[3, 4, 5]]), logits[None])
-    assert torch.equal(bias(logits, [4, 5]), want[0])
+
+
+def test_logprobs_and_cached_counts(knowing, demo):
+    want = demo(QUESTION, scene("blue circle", 9), temperature=0, logprobs=2).logprobs[0][:-1]
+    asking = {"images": [scene("blue circle", 9)], "options": GREEDY, "logprobs": True, "top_logprobs": 2}
+    whole = knowing.ollama.generate("m", QUESTION, **asking).logprobs
+    assert [(each.token, each.logprob) for each in whole] == [(each.text, each.logprob) for each in want]
+    assert [top.logprob for top in whole[1].top_logprobs] == [logprob for _, logprob in want[1].top]
+    pieces = knowing.ollama.generate("m", QUESTION, stream=True, **asking)
+    assert [each for piece in pieces for each in piece.logprobs or []] == whole
+
+    body = {"prompt": "Twice", "stream": False, "options": GREEDY}
+    _, again = (knowing.http.post("/api/generate", json=body).json() for _ in range(2))
+    assert (again["prompt_eval_cached_count"], "logprobs" in again) == (again["prompt_eval_count"] - 1, False)
 
 
 def test_what_apps_ask_as_they_start(knowing, start):

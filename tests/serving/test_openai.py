@@ -65,7 +65,7 @@ def test_sampling_is_the_pipelines(babbling, load):
 
 
 def test_stops_biases_and_penalties(babbling):
-    a, b = babbling.pipe.processor._tokenizer.encode("ab")
+    a, b = babbling.pipe.processor._prompter.tokenizer.encode("ab")
     bias = {"logit_bias": {str(a): 100, str(b): 60}, "max_tokens": 4}
     assert text(babbling, **bias) == "aaaa"
     assert text(babbling, **bias, stop=["aaa"]) == ""
@@ -80,8 +80,29 @@ def test_json(babbling):
 
     reply = babbling.openai.chat.completions.parse(model="m", messages=HI, response_format=Tag, seed=0)
     assert isinstance(reply.choices[0].message.parsed, Tag)
-    closing = {str(token): 50 for token in babbling.pipe.processor._tokenizer.encode("}")}
+    closing = {str(token): 50 for token in babbling.pipe.processor._prompter.tokenizer.encode("}")}
     assert json.loads(text(babbling, response_format={"type": "json_object"}, logit_bias=closing)) == {}
+
+
+def test_logprobs_and_cached_tokens(knowing, demo):
+    data, options = scene("red square", 9), {"temperature": 0, "logprobs": True, "top_logprobs": 3}
+    want = demo(QUESTION, data, temperature=0, logprobs=3).logprobs[0][:-1]
+    first, again = ask(knowing, about(data), **options), ask(knowing, about(data), **options)
+    whole = first.choices[0].logprobs.content
+    assert [(bytes(each.bytes).decode(), each.logprob) for each in whole] == [(x.text, x.logprob) for x in want]
+    assert [top.logprob for top in whole[1].top_logprobs] == [logprob for _, logprob in want[1].top]
+    cached = [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, again)]
+    assert cached[0] < cached[1] == again.usage.prompt_tokens - 1
+
+    # Tokens whose text is held back for a stop string come with the next piece.
+    chunks = [chunk.choices[0] for chunk in ask(knowing, about(data), stream=True, stop=" red fox", **options)]
+    assert [each for chunk in chunks if chunk.logprobs for each in chunk.logprobs.content] == whole
+    assert ask(knowing).choices[0].logprobs is None
+
+
+def test_continuing_the_final_message(knowing):
+    messages = [*about(scene("green triangle")), {"role": "assistant", "content": "A green"}]
+    assert text(knowing, messages=messages, extra_body={"continue_final_message": True}) == " triangle."
 
 
 def test_what_asks_nothing_is_accepted(babbling):
@@ -103,7 +124,8 @@ def test_what_asks_nothing_is_accepted(babbling):
     ("body", "param"),
     [
         ({"n": 2}, "n"),
-        ({"logprobs": True}, "logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"guided_regex": "a+"}, "guided_regex"),

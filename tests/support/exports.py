@@ -8,6 +8,7 @@ import torch
 from mllama_gguf.export import manifest
 from mllama_gguf.export.driving import Sizes, drive
 from mllama_gguf.export.targets import target_named
+from mllama_gguf.pipeline import client_of
 from support import noise_for
 
 PROMPTS, IMAGES = ["What is in this image here?", "Hi"], [noise_for(1, 2), None]
@@ -26,7 +27,7 @@ def greedy_tokens(folder, pipe, prompts, images, count):
     """Each answer's tokens, with every one chosen from the export's own logits."""
     written = manifest.read(folder)
     call = target_named(written["target"]).load(folder, written)
-    steps = drive(call, pipe.model, Sizes(**written["sizes"]), pipe._prompts(prompts, images, None, None, False))
+    steps = drive(call, pipe.model, Sizes(**written["sizes"]), client_of(pipe).prompts(prompts, images))
     tokens = [next(steps).argmax(-1).tolist()]
     while len(tokens) < count:
         tokens.append(steps.send(tokens[-1]).argmax(-1).tolist())

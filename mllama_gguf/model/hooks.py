@@ -1,11 +1,22 @@
-"""What the network must know of diffusers' group offloading."""
+"""What the network must know of the hooks on its modules, diffusers' group offloading among them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
-from mllama_gguf.internals import group_offload_hook
+from mllama_gguf.internals import group_offload_hook, has_forward_hooks
+
+
+def is_plain(module: Any, kind: type[nn.Module]) -> bool:
+    """Hooks, adapters, patches and subclasses need their modules to be called."""
+    return (
+        type(module) is kind
+        and not has_forward_hooks(module)
+        and "forward" not in module.__dict__
+        and getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__  # Or the class is patched.
+    )
 
 
 def in_group(layer: nn.Module) -> bool:

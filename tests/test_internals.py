@@ -1,0 +1,119 @@
+"""Each private name of another library that the package uses still does what it did."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from mllama_gguf import internals
+from mllama_gguf.diffusion.routing import route
+from mllama_gguf.quant import library, structs
+
+
+def test_modules():
+    outer, other = nn.Sequential(inner := nn.Linear(2, 2, bias=False)), nn.Identity()
+    assert internals.children(outer) == {"0": inner}
+    assert internals.own_parameters(inner) == {"weight": inner.weight, "bias": None}
+    assert not internals.has_forward_hooks(inner)
+    everywhere = nn.modules.module.register_module_forward_hook, nn.modules.module.register_module_forward_pre_hook
+    for register in inner.register_forward_hook, inner.register_forward_pre_hook, *everywhere:
+        with register(lambda *_: None):
+            assert internals.has_forward_hooks(inner)
+    inner.register_forward_hook(lambda *_: "hooked")
+    internals.copy_hooks(inner, other)
+    assert other(1) == "hooked"
+
+
+def test_tensors():
+    assert internals.parse_to("meta", torch.half, non_blocking=True) == (torch.device("meta"), torch.half, True)
+    tensor = torch.ones(1)
+    assert internals.version_of(tensor) < internals.version_of(tensor.neg_())
+    with torch.inference_mode():
+        assert internals.version_of(torch.ones(1)) == 0
+    assert type(internals.as_subclass(nn.Parameter, tensor, False)) is nn.Parameter
+    assert internals.torch_cpu_library().torch_parallel_for
+
+
+def test_compiled_modules():
+    module = nn.Identity()
+    wrapper = torch.compile(module, backend="eager")
+    assert internals.uncompiled(wrapper) is internals.uncompiled(module) is module
+    assert (internals.is_compiled(wrapper), internals.is_compiled(module)) == (True, False)
+    module.compile(backend="eager")
+    internals.wrap_compiled_call(module, lambda _: lambda x: "wrapped")
+    assert (internals.is_compiled(module), module(1)) == (True, "wrapped")
+
+
+def test_marks(dynamo):
+    graphs = []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    for size in 3, 5:
+        internals.mark_dynamic(x := torch.ones(size), (0,))
+        internals.mark_static_address(x)
+        compiled(x)
+    (graph,) = graphs
+    assert "unguarded" in str([node.meta.get("tensor_dict") for node in graph.graph.nodes])
+
+
+def test_the_compilers_limit_errors_and_tools(dynamo):
+    with internals.recompile_limit_of_at_least(99):
+        assert torch._dynamo.config.recompile_limit == 99
+    assert torch._dynamo.config.recompile_limit == 8
+    with pytest.raises(internals.compiler_error()):
+        torch.compile(lambda x: x + 1, backend=lambda *_: 1 / 0)(torch.ones(1))
+    assert internals.find_cpp_compiler()
+    assert callable(internals.aoti().aoti_compile_and_package) and callable(internals.aoti().aoti_load_package)
+
+
+def test_fake_tensors():
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        assert internals.is_fake(choices := torch.ones(4).long())
+        assert isinstance(route(choices, 2)[0].shape[0], torch.SymInt)  # By `new_unbacked_size`.
+        with internals.outside_tracing():
+            assert not internals.is_fake(torch.ones(1))
+
+
+def test_diffusers_and_accelerate(load):
+    whole, grouped = load(), load()
+    assert (internals.model_offload_hooks(whole), internals.accelerate_hook(whole.model)) == ([], None)
+    whole.enable_model_cpu_offload(device="cpu")
+    assert [hook.model for hook in internals.model_offload_hooks(whole)] == [whole.model]
+    assert internals.accelerate_hook(whole.model).execution_device == internals.execution_device(whole)
+
+    assert internals.group_offload_hook(grouped.model.blk[0]) is None
+    grouped.enable_group_offload(torch.device("cpu"), offload_type="block_level", num_blocks_per_group=2)
+    assert internals.group_offload_hook(grouped.model.blk[0]).config.num_blocks_per_group == 2
+
+    internals.set_repeated_blocks(whole.model, ["VisionLayer"])
+    whole.model.compile_repeated_blocks(backend="eager")
+    assert internals.repeated_blocks(whole.model) == ["VisionLayer"]
+    assert (internals.is_compiled(whole.model.v.blk[0]), internals.is_compiled(whole.model.blk[0])) == (True, False)
+
+
+def test_peft():
+    model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(2, 2)), "a")
+    assert internals.adapter_names(model[0]) == ["a"]
+
+
+@pytest.mark.parametrize("kind", structs.Struct.__subclasses__(), ids=lambda kind: kind.__name__)
+def test_each_structure_has_the_headers_fields(kind):
+    header = re.sub(r"//.*", "", (Path(structs.__file__).parent / "csrc" / "interface.h").read_text())
+    body = re.search(rf"struct {kind.__name__} {{\n(.*?)\n(\n|}};)", header, re.DOTALL)[1]
+    fields = []
+    for base, names in re.findall(r"(?:const )?(\w+)([^;]+);", body):
+        for name in names.split(","):
+            known = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}.get(base) or getattr(structs, base, None)
+            fields.append((name.strip(" *"), ctypes.c_void_p if "*" in name else known))
+    assert kind._fields_ == fields
+
+
+def test_a_library_of_another_version_is_refused(monkeypatch):
+    monkeypatch.setattr(structs, "INTERFACE_VERSION", 1)
+    with pytest.raises(OSError, match="another version"):
+        library._library.__wrapped__()
