@@ -143,7 +143,7 @@ def _kernel_build(request, tmp_path_factory, worker_id):
 
 @pytest.fixture
 def each_build(_kernel_build, monkeypatch):
-    """Runs a test on each instruction set, and under AddressSanitizer. No product is left to torch."""
+    """Runs a test on each instruction set, and under AddressSanitizer. No matmul is left to torch."""
     name, running = _kernel_build
     monkeypatch.setattr(library, "multiplies_floats_best", lambda: True)
     if running:

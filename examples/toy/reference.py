@@ -81,11 +81,11 @@ def corrected_model(config: dict[str, Any]) -> MllamaForConditionalGeneration:
     model = MllamaForConditionalGeneration(MllamaConfig(**config))
 
     # In Meta's code a cross-attention layer adds nothing to text that sees no image.
-    def skip_blind_text(_: torch.nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> torch.Tensor:
+    def skip_masked_rows(_: torch.nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> torch.Tensor:
         return torch.where(kwargs["full_text_row_masked_out_mask"][:, 0].bool(), output, args[0])
 
     for index in config["text_config"]["cross_attention_layers"]:
-        model.model.language_model.layers[index].register_forward_hook(skip_blind_text, with_kwargs=True)
+        model.model.language_model.layers[index].register_forward_hook(skip_masked_rows, with_kwargs=True)
     return model
 
 

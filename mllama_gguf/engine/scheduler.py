@@ -116,7 +116,8 @@ class Scheduler:
     def _next_chunk(self, request: Request, *, alone: bool) -> Chunk:
         start, prompt = len(request.slots), request.prompt
         if start >= len(prompt.ids):
-            return Chunk(request, range(start, min(start + _RECOMPUTED_ROWS, request.length)))
+            rows = 1 if request.ran_out_of_memory else _RECOMPUTED_ROWS  # One is all that it would have needed alone.
+            return Chunk(request, range(start, min(start + rows, request.length)))
         size = self._budgets.chunk if alone else self._budgets.shared_chunk
         out_of_sight = (prompt.spans[index].stop for index in request.images)
         return Chunk(request, range(start, min(start + size, len(prompt.ids), *out_of_sight)))

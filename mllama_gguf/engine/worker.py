@@ -60,6 +60,10 @@ class Worker:
         if step is None:
             return
         self._report(step, requests)
+        with self._repeatable([chunk.request for chunk in step.chunks]):
+            self._run(step, start)
+
+    def _run(self, step: Step, start: float) -> None:
         work = self._image_work(step.image)
         with torch.autocast(self.runner.device.type, enabled=False):
             outcomes = self._encode(step.image, step.chunks) if step.image else self._forward(step.chunks)
@@ -86,6 +90,19 @@ class Worker:
         self.torn = True
         yield
         self.torn = False
+
+    @contextmanager
+    def _repeatable(self, requests: list[Request]) -> Iterator[None]:
+        """After Ctrl-C in one caller, the requests that got no token draw it again, from the same random numbers."""
+        states = [(each, each.length, each.generator.get_state()) for each in requests if each.generator]
+        try:
+            yield
+        except BaseException:
+            self.torn |= not all(request.pending for request in requests)
+            for request, length, state in states:
+                if request.generator and request.length == length:
+                    request.generator.set_state(state)
+            raise
 
     def _encode(self, image: CachedImage, waiting: list[Chunk]) -> list[Outcome]:
         try:

@@ -120,19 +120,16 @@ class _Rendering:
 
         It looks for a mark after each text, which itself might be trimmed, escaped, or a word of the template's own.
         """
+        last = len(self._turns) - 1, len(self._turns[-1].parts) - 1
         marks = {
             (index, place): f"{index}.{place}"
             for index, turn in enumerate(self._turns)
             for place, part in enumerate(turn.parts)
-            if part
+            if part or (self._continuing and (index, place) == last)
         }
-        marked = [
-            Turn(
-                role,
-                [part and f"{part}{self._mark}{marks[index, place]}{self._mark}" for place, part in enumerate(parts)],
-            )
-            for index, (role, parts) in enumerate(self._turns)
-        ]
+        marked = [Turn(role, list(parts)) for role, parts in self._turns]
+        for (index, place), mark in marks.items():
+            marked[index].parts[place] = f"{marked[index].parts[place]}{self._mark}{mark}{self._mark}"
         forms, errors = [], []
         for listed in _LISTED_ROLES:
             try:

@@ -1,6 +1,7 @@
 """Chunks, batches and reuse of the cache save work, and never change an answer."""
 
 import contextvars
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -98,7 +99,7 @@ def test_images_that_are_out_of_sight_make_room(pipe, work):
 
 def test_the_least_recently_used_image_goes_first(pipe, work):
     images, encoded = {name: noise_for(2, 2, seed) for seed, name in enumerate("ABC")}, ""
-    with budgets(images=Budget(3 * 4 * 17 - 1, 999)):
+    with budgets(images=Budget(2 * 4 * 17, 999)), mock.patch("mllama_gguf.engine.pool._SLOT_STEP", 1):
         for name in "ABABACAB":
             work.clear()
             pipe("What?", images[name], max_new_tokens=1)

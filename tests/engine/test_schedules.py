@@ -68,14 +68,14 @@ def test_random_arrivals_aborts_and_evictions(alone, seed):
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_answers_that_outgrow_the_budget_wait_and_are_recomputed(load, kernels):
-    pipe, never_ends = load(kernels=kernels), {"max_new_tokens": 50, "top_k": 5}
+    pipe, never_ends = load(kernels=kernels), {"max_new_tokens": 60, "top_k": 5}
     never_ends["logit_bias"] = dict.fromkeys(pipe.processor._prompter.tokenizer.stop_ids, -100)
     want = [solo(pipe, f"{index}<|image|>", A, **never_ends).seen for index in range(3)]
     with budgets(text=Budget(0, 70)), work_of(pipe) as work:
         requests = [start(pipe, f"{index}<|image|>", A, **never_ends) for index in range(3)]
         finish(pipe, *requests)
     assert pipe._engine.worker.kv_cache.pool.capacity == 128
-    assert sum(count for count in work if count != "image") > 3 * (3 + 49)
+    assert sum(count for count in work if count != "image") > 1 + 3 * (2 + 59)  # Each token once, and one start.
     for request, logits in zip(requests, want, strict=True):
         error = relative_error(torch.stack(request.seen), torch.stack(logits))
         assert error == 0 if kernels == "auto" else error < 2e-5
@@ -173,7 +173,9 @@ def test_running_out_of_memory_together_fails_none(load):
         assert finish(pipe, *(start(pipe, text) for text in "abcd")) == want
 
 
-@pytest.mark.parametrize("where", ["kv_cache.KVCache.acquire", "image_cache.ImageCache.store", "worker.sample"])
+@pytest.mark.parametrize(
+    "where", ["kv_cache.KVCache.acquire", "image_cache.ImageCache.store", "worker.sample", "answer.Answer.add"]
+)
 def test_ctrl_c_in_one_caller_spoils_no_other(load, monkeypatch, where):
     pipe = load()
     want = solo(pipe, "<|image|>Hi", A).answer.tokens

@@ -194,8 +194,8 @@ def test_a_tower_on_another_gpu_is_indexed_there(pipe):
     on_two_devices(pipe, "v", "mm", *(f"blk.{index}" for index in pipe.model.text_config.cross_layers))
     given = pipe.processor(text="<|image|>", images=noise_for(1, 1))
     with OneDevice():
-        images = {name: given[name] for name in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")}
-        (kv, *_) = pipe.model(**images, image_tokens=torch.arange(3)).image_kv
+        images = [given[name] for name in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")]
+        *_, (kv, *_) = pipe.model.encode_images(*images, torch.arange(3), in_parts=False)
     assert (kv.keys.is_meta, kv.keys.shape[2]) == (True, 3)
 
 

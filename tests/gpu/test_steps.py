@@ -28,7 +28,7 @@ REQUESTS = [
     ("Short", None),
 ]
 RED_CIRCLE = Path(__file__).parents[2] / "examples" / "red-circle.png"
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def steps(pipe, *request, **options):

@@ -236,7 +236,7 @@ def test_a_busy_listing_is_asked_again(hub, commit, source, status):
 
 
 @pytest.mark.filterwarnings("ignore:.*Using the files in the cache")
-def test_a_listing_that_keeps_failing_gives_no_blind_model(hub, commit):
+def test_a_listing_that_keeps_failing_gives_no_model_without_its_projector(hub, commit):
     hub.intercept = lambda _, path: (503,) if path.startswith("/api/") else None
     with pytest.raises(ConnectionError, match=r"projector.*503"):
         fetched(f"org/repo/{MODEL}")
