@@ -138,7 +138,8 @@ class Mllama(nn.Module):
         # A place without an image counts as one real tile, so that its attention has keys. No text attends to it.
         real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
         inputs = pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1)
-        by_tiles = in_parts and pixels.is_cpu and self.tower.blk[0].attend.native
+        first: Any = self.tower.blk[0]
+        by_tiles = in_parts and pixels.is_cpu and first.attend.native
         features: Any = None
         for features in self.tower.parts(*inputs, by_tiles) if in_parts else [self.tower(*inputs)]:
             if not isinstance(features, Tensor):

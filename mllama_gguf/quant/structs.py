@@ -28,7 +28,8 @@ class Struct(ctypes.Structure):
 @dataclass_transform()
 def struct(cls: type[S]) -> type[S]:
     """Its annotations become its C fields, in their order. Give their values by position."""
-    cls._fields_ = [(name, _C_TYPES.get(kind, kind)) for name, kind in cls.__annotations__.items()]
+    fields: list[Any] = [(name, _C_TYPES.get(kind, kind)) for name, kind in cls.__annotations__.items()]
+    cls._fields_ = fields
     return cls
 
 
