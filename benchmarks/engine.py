@@ -1,6 +1,6 @@
 """What continuous batching and the shared caches give, on a file of the 11B's shapes.
 
-    python benchmarks/engine.py 11b.gguf [--baseline PYTHON] [--rounds 7] [--only STAGE]...
+    python benchmarks/engine.py 11b.gguf [--baseline PYTHON] [--rounds 7] [--tokens 128] [--only STAGE]...
 
 `--baseline` is the interpreter of an environment with another version, whose server takes turns with this one's.
 It exits with 1 if a target is missed.
@@ -66,13 +66,13 @@ class Server:
         reply = self.http.post("/api/generate", json=body | fields, timeout=None)
         return reply.raise_for_status().json()["eval_count"]
 
-    def rate(self, clients: int) -> float:
+    def rate(self, clients: int, tokens: int = TOKENS) -> float:
         """Tokens a second by the wall clock, from asking until the last answer, after prompts of a few tokens."""
         time.sleep(1)  # Another server's threads spin for a while before they sleep.
         start = time.perf_counter()
         with ThreadPoolExecutor(clients) as pool:
-            tokens = sum(pool.map(lambda _: self.ask(str(next(NUMBERS)), TOKENS, raw=True), range(clients)))
-        return tokens / (time.perf_counter() - start)
+            total = sum(pool.map(lambda _: self.ask(str(next(NUMBERS)), tokens, raw=True), range(clients)))
+        return total / (time.perf_counter() - start)
 
     def first_token(self) -> float:
         start = time.perf_counter()
@@ -122,8 +122,8 @@ def one_client(server: Server, baseline: Server, rounds: int) -> bool:
     return judge("One client", figure, statistics.median(ratios) >= 0.97)
 
 
-def eight_clients(server: Server, rounds: int) -> bool:
-    many, one, ratios = in_turns(rounds, lambda: server.rate(CLIENTS), lambda: server.rate(1))
+def eight_clients(server: Server, rounds: int, tokens: int) -> bool:
+    many, one, ratios = in_turns(rounds, lambda: server.rate(CLIENTS, tokens), lambda: server.rate(1, tokens))
     figure = f"{spread(many)} tokens/s, one client {spread(one)}, ratio {spread(ratios)}"
     return judge("Eight clients", figure, statistics.median(ratios) >= 3)
 
@@ -169,6 +169,7 @@ def main() -> int:
     parser.add_argument("model", type=Path)
     parser.add_argument("--baseline", metavar="PYTHON")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=128, help="in each of the eight clients' answers")
     parser.add_argument("--only", action="append", choices=STAGES)
     args = parser.parse_args()
     stages, met = args.only or STAGES, True
@@ -181,7 +182,7 @@ def main() -> int:
                 print(f'In the baseline, "Hi" adds {growth_for_hi(baseline):.0f} MB', flush=True)
                 met &= one_client(server, baseline, args.rounds)
         if "eight clients" in stages:
-            met &= eight_clients(server, args.rounds)
+            met &= eight_clients(server, args.rounds, args.tokens)
         if "latency" in stages:
             met &= latency(server)
     if "images" in stages:

@@ -11,7 +11,7 @@ import pytest
 
 from mllama_gguf.cli import main
 from mllama_gguf.cli.chat import Chat, split_source
-from support import tiny
+from support import tiny, work_of
 from support.scenes import QUESTION, scene
 from support.system import heed_ctrl_c, posix_only
 
@@ -86,14 +86,8 @@ def test_a_conversation_equals_the_pipelines_and_survives_mistakes(load, images,
 
 
 def test_a_turn_costs_only_its_new_tokens(demo, images, talk):
-    calls = []
-
-    def record(module, args, kwargs):
-        (images / "red circle.png").unlink(missing_ok=True)
-        calls.append("image" if "pixel_values" in kwargs else kwargs["input_ids"].numel())
-
-    demo.model.register_forward_pre_hook(record, with_kwargs=True)
-    out, err = talk(demo, f"/image red circle.png {QUESTION}", "What color is it?", "What shape is it?")
+    with work_of(demo, lambda _: (images / "red circle.png").unlink(missing_ok=True)) as calls:
+        out, err = talk(demo, f"/image red circle.png {QUESTION}", "What color is it?", "What shape is it?")
     prompt, new = map(int, re.findall(r"(\d+) prompt tokens, (\d+) new", err)[-1])
     assert out.startswith("A red circle.\n")
     assert calls.count("image") == 1

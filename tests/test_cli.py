@@ -85,6 +85,12 @@ def test_help_does_not_import_torch():
     assert not re.search(r"\|\s+torch$", run.stderr, re.MULTILINE)
 
 
+def test_a_huge_limit_takes_no_memory(capsys):
+    limits = "--max-length", str(10**15), "--max-new-tokens", str(10**15)
+    assert main(["generate", "demo", "--image", IMAGE, "--prompt", "What is in this image?", *limits]) == 0
+    assert capsys.readouterr().out == "A red circle.\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -94,7 +100,6 @@ def test_help_does_not_import_torch():
         (["demo", "--image", __file__], "not an image"),
         (["demo", "--temperature", "-1"], "temperature"),
         (["demo", "--max-length", "5"], "max_length=5"),
-        (["demo", "--max-length", str(10**15), "--max-new-tokens", str(10**15)], "No memory for a cache"),
     ],
 )
 def test_a_mistake_gives_one_line(capsys, arguments, message):

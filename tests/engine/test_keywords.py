@@ -113,4 +113,4 @@ def test_the_pipelines_bar_shows_the_wait(demo, capsys):
     demo.set_progress_bar_config(mininterval=0)
     demo(QUESTION, scene("red circle"))
     err = capsys.readouterr().err
-    assert err.index("encoding an image, 00:") < err.index("prefill, 00:") < err.index("it/s]\n")
+    assert err.index("encoding an image, 00:") < err.index("prefill, 00:") < err.rindex("it/s]")

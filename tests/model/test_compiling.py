@@ -86,6 +86,7 @@ def test_several_compiled_models_do_not_use_up_the_limit(load, dynamo):
     for dtype in torch.float32, torch.bfloat16:
         pipe = load(dtype=dtype)
         want = [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP[2:]]
+        pipe.reset()
         pipe.model = torch.compile(pipe.model, fullgraph=True, backend="eager")
         assert [pipe(*request, temperature=0, max_new_tokens=2).sequences for request in WARM_UP[2:]] == want
     assert dynamo() == 10
