@@ -154,7 +154,7 @@ class MllamaPipeline(DiffusionPipeline):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As in diffusers. The packed bytes never change, and the cache is not left behind on the old device."""
-        with self._engine.turns.exclusive():
+        with self._engine.between_calls():
             before = self.device, self.dtype
             if not args and kwargs == {"dtype": self.dtype}:  # `from_pipe` asks this even of an offloaded model.
                 return self
@@ -172,8 +172,11 @@ class MllamaPipeline(DiffusionPipeline):
             # Generating uses most of dynamo's default limit, which would leave none for `pipe.model(**inputs)`.
             value.forward = room_for_variants()(value.forward)
         if name == "model" and "_engine" in vars(self) and uncompiled(value) is not uncompiled(self.model):
-            self._engine.invalidate()  # It would keep the old model alive.
-        super().__setattr__(name, value)
+            with self._engine.between_calls():
+                self._engine.invalidate()  # It would keep the old model alive.
+                super().__setattr__(name, value)
+        else:
+            super().__setattr__(name, value)
 
     def compile(self, **options: Any) -> Self:
         """Compile each kind of repeated layer, which is far quicker than compiling the whole model.
@@ -213,12 +216,11 @@ class MllamaPipeline(DiffusionPipeline):
         """
         lora.check_scale(scale)
         adapter = Adapter.read(pretrained_model_name_or_path, HubOptions(**options), subfolder, weight_name)
-        with self._engine.turns.exclusive():
+        with self._engine.between_calls():
             model = uncompiled(self.model)
             name = lora.free_name(model) if adapter_name is None else adapter_name
             lora.add(model, adapter, name)
             lora.activate(model, lora.active(model) | {name: scale})
-            self._engine.invalidate()
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
@@ -229,15 +231,13 @@ class MllamaPipeline(DiffusionPipeline):
         scales = list(given) if isinstance(given, Sequence) else [given] * len(names)
         if len(scales) != len(names):
             raise ValueError(f"There are {len(names)} adapters but {len(scales)} scales.")
-        with self._engine.turns.exclusive():
+        with self._engine.between_calls():
             lora.activate(uncompiled(self.model), dict(zip(names, scales, strict=True)))
-            self._engine.invalidate()
 
     def unload_lora_weights(self) -> None:
         """Remove every adapter, which leaves the model exactly as it was loaded."""
-        with self._engine.turns.exclusive():
+        with self._engine.between_calls():
             lora.remove_all(uncompiled(self.model))
-            self._engine.invalidate()
 
     def reset(self) -> None:
         """Free the prefix cache and the image cache."""

@@ -82,8 +82,8 @@ class Captioner:
         if prompts := {name: each for name, each in prepared.items() if isinstance(each, Prompt)}:
             options = {"generator": list(map(self._generator, prompts)), **self._task.sampling}
             requests = self._client.requests(list(prompts.values()), options)
-            for request in requests:
-                request.reuses_prefix = False  # So that the rounding does not depend on which batch came before.
+            for request in requests:  # So that the rounding does not depend on which batch came before.
+                request.reuses_prefix = request.stays_cached = False
             with closing(self._client.events(requests)) as events:
                 for event in events:
                     if event.error and not isinstance(event.error, InputError | FloatingPointError):

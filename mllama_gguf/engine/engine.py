@@ -3,7 +3,8 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Self
 
 import torch
@@ -36,17 +37,13 @@ class Engine:
 
     def __init__(self) -> None:
         self.max_running = MAX_RUNNING
-        self.restart()
-        _ENGINES.add(self)
-
-    def restart(self) -> None:
-        """With no requests and no caches."""
         self.turns = Turns()
         self.worker: Worker | None = None
         self._arrivals: deque[Sequence[Request]] = deque()
         self._requests: list[Request] = []  # Those that have been taken in, in their order.
-        self._ceiling = MAX_RUNNING  # Lowered by running out of memory, until the engine is idle.
-        self._stepping = self._free_when_idle = False
+        self._ceiling = MAX_RUNNING  # Halved by running out of memory, and raised by one as each request ends.
+        self._stepping = self._resetting = False
+        _ENGINES.add(self)
 
     def __reduce__(self) -> tuple[type[Self], tuple[()]]:
         """A copy starts afresh."""
@@ -79,14 +76,29 @@ class Engine:
                 if mine:
                     self.step()
 
-    def reset(self) -> None:
-        """Free the caches. Answers that are under way keep their part until they end, and share it with none."""
+    @contextmanager
+    def between_calls(self) -> Iterator[None]:
+        """The turn, once the calls under way have ended. It waits for no stream, whose reader may be this thread."""
         with self.turns.exclusive():
-            self._free_when_idle = True
-            if self.worker:
-                self.worker.forget()
+            while not self._stepping and not all(each.call.is_stream or each.done for each in self._requests):
+                self.step(admit=False)
+            yield
+            if not self._stepping:
+                self._notice_changes()
+
+    def reset(self) -> None:
+        """Free the caches. Open streams recompute what they need."""
+        with self.between_calls():
+            self._resetting = True
             if not self._stepping:
                 self._remove_done()
+
+    def after_fork(self) -> None:
+        """A child lacks the threads that held the turn, were halfway through a step, or waited for a call."""
+        self.turns, self._stepping = Turns(), False
+        self._take_in()
+        self._requests = [request for request in self._requests if request.call.is_stream]
+        self._drop_worker()
 
     def invalidate(self) -> None:
         """The model has changed: free the caches, and fail the answers that are under way. The others start anew."""
@@ -96,7 +108,7 @@ class Engine:
                     request.fail(RuntimeError(_CHANGED))
             self._drop_worker()
 
-    def step(self) -> None:
+    def step(self, *, admit: bool = True) -> None:
         """Take in what has arrived, run the model once, and deliver the events. The caller has the turn."""
         self._stepping = True
         running: list[Request] = []
@@ -108,7 +120,7 @@ class Engine:
         try:
             # The pipeline makes room around a compiled model when it is assigned, but a copy of that model loses it.
             with torch.no_grad(), room_for_variants():
-                with_advice(self._step, _ADVICE, free)
+                with_advice(lambda: self._step(admit), _ADVICE, free)
         except torch.OutOfMemoryError as error:
             if not running:
                 raise
@@ -117,15 +129,12 @@ class Engine:
             self._stepping = False
         self._remove_done()
 
-    def _step(self) -> None:
-        if self.worker and self.worker.watch.changed():
-            self.invalidate()
+    def _step(self, admit: bool) -> None:
+        self._notice_changes()
         self._remove_done()
         known = len(self._requests)
-        while self._arrivals:
-            self._requests += self._arrivals[0]
-            self._arrivals.popleft()
-            self._free_when_idle = False
+        if admit:
+            self._take_in()
         if not self._requests:
             return
         if len(self._requests) > known or not self.worker:
@@ -136,6 +145,15 @@ class Engine:
             self.worker.runner.model = target.model  # It may have been compiled since.
         self.worker.step(self._requests, min(self.max_running, self._ceiling))
 
+    def _take_in(self) -> None:
+        while self._arrivals:
+            self._requests += self._arrivals[0]
+            self._arrivals.popleft()
+
+    def _notice_changes(self) -> None:
+        if self.worker and self.worker.watch.changed():
+            self.invalidate()
+
     def _ran_out_of_memory(self, running: list[Request], error: Exception) -> None:
         """A request fails only if it runs out alone, from empty caches. So none fails for another's sake."""
         self._ceiling = max(len(running) // 2, 1)
@@ -143,32 +161,29 @@ class Engine:
             warn_once("mllama_gguf ran out of memory, and is running fewer requests at once.")
         elif running[0].ran_out_of_memory:
             running[0].fail(error)
+            self._ceiling = MAX_RUNNING  # The fault was that request's.
         else:
             running[0].ran_out_of_memory = True
 
     def _remove_done(self) -> None:
-        if self.worker and self.worker.torn:
+        if self._resetting or (self.worker and self.worker.torn):
             self._drop_worker()
         if self.worker:
             self.worker.remove_done()
-        self._requests = [request for request in self._requests if not request.done]
-        if not self._requests:
-            self._ceiling = MAX_RUNNING
-            if self._free_when_idle:
-                self.worker = None
+        before, self._requests = len(self._requests), [request for request in self._requests if not request.done]
+        self._ceiling = self._ceiling + before - len(self._requests) if self._requests else MAX_RUNNING
 
     def _drop_worker(self) -> None:
         """Its successor recomputes what the requests had."""
-        self.worker = None
+        self.worker, self._resetting = None, False
         for request in self._requests:
             request.slots, request.images = [], {}
 
 
-def _restart_all() -> None:
-    """A forked child lacks the threads that held a turn, or were halfway through a step."""
+def _after_fork() -> None:
     for engine in _ENGINES:
-        engine.restart()
+        engine.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_all)
+    os.register_at_fork(after_in_child=_after_fork)

@@ -41,11 +41,11 @@ class ImageCache:
         cached.users += 1
         return cached
 
-    def release(self, cached: CachedImage) -> None:
+    def release(self, cached: CachedImage, *, keep: bool) -> None:
         cached.users -= 1
         if cached.users:
             return
-        if cached.slots is None:
+        if cached.slots is None or not keep:
             self._remove(cached)
         else:
             self._idle[cached] = None
@@ -61,10 +61,6 @@ class ImageCache:
         self.pool.take(slots)
         cached.pixels, cached.slots, cached.encoding = None, index, None
 
-    def forget(self) -> None:
-        """Nothing that is cached now is found again. Requests keep what they hold."""
-        self._images.clear()
-
     def _evict(self) -> bool:
         if not self._idle:
             return False
@@ -73,7 +69,6 @@ class ImageCache:
 
     def _remove(self, cached: CachedImage) -> None:
         cached.encoding = None
-        if self._images.get(cached.digest) is cached:
-            del self._images[cached.digest]
+        del self._images[cached.digest]
         if self.pool and cached.slots is not None:
             self.pool.free(cached.slots.tolist())

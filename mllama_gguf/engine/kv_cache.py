@@ -67,16 +67,20 @@ class KVCache:
                 self._next[edge], self._edges[slot] = slot, edge
             self.acquire(held, [self._next[edge]])
 
+    def commit_privately(self, held: list[int], slots: list[int]) -> None:
+        """Like `commit`, for tokens that no other request will find, and that are freed on release."""
+        self.pool.take(slots)
+        self.acquire(held, slots)
+
     def release(self, held: list[int]) -> None:
         while held:
             self._users[slot := held.pop()] -= 1
             if not self._users[slot]:
                 del self._users[slot]
-                self._idle[slot] = None
-
-    def forget(self) -> None:
-        """Nothing that is cached now is found again. Requests keep what they hold."""
-        self._next.clear()
+                if slot in self._edges:
+                    self._idle[slot] = None
+                else:
+                    self.pool.free([slot])
 
     def _evict(self) -> bool:
         if not self._idle:

@@ -18,7 +18,7 @@ _SLOT_STEP = 128
 class Budget(NamedTuple):
     """In slots."""
 
-    idle: int  # The pool grows past this only for what is in use, and not to keep what might be used again.
+    idle: int  # The pool grows past this size only for what is in use, and not to keep what might be used again.
     limit: int  # On what is in use. Only a request that runs alone may pass it.
 
 
@@ -66,7 +66,8 @@ class KVPool:
         self._free += reversed(slots)
 
     def _grow(self, needed: int) -> None:
-        wanted = max(needed, min(self.capacity * self._growth, self.budget.limit))
+        most = self.budget.idle if needed - 1 <= self.budget.idle else self.budget.limit
+        wanted = max(needed, min(self.capacity * self._growth, most))
         capacity = math.ceil(wanted / _SLOT_STEP) * _SLOT_STEP
         self._static = []
         for index, layer in enumerate(self.layers):  # One at a time, so that there is never a second copy of all.

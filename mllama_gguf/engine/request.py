@@ -57,6 +57,10 @@ class Call:
     bytes_read: int = 0  # Of weights, in its decoding steps.
 
     @property
+    def is_stream(self) -> bool:
+        return self.max_unread is not None
+
+    @property
     def paused(self) -> bool:
         return self.max_unread is not None and len(self.events) >= self.max_unread
 
@@ -74,6 +78,7 @@ class Request:
     generator: torch.Generator | None = None
     guide: JsonGuide | None = None
     reuses_prefix: bool = True  # Whether it may take other requests' KV, which off the CPU kernels changes rounding.
+    stays_cached: bool = True  # Whether its KV and images are kept for other requests.
 
     logprobs: list[TokenLogprob] = field(default_factory=list)
     error: Exception | None = None
@@ -83,6 +88,7 @@ class Request:
     slots: list[int] = field(default_factory=list)  # Of the tokens whose KV is computed, which are the first ones.
     images: dict[int, CachedImage] = field(default_factory=dict)  # Those that it holds, by their place in the prompt.
     furthest: int = 0  # The most slots that it has had. Getting those back after a preemption is no cache hit.
+    latest_chunk: int = -1  # The number, among all prefills' chunks, of its own latest.
     ran_out_of_memory: bool = False
 
     @cached_property

@@ -78,7 +78,7 @@ def processed(logits: Tensor, request: Request) -> Tensor:
             if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
                 got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
                 raise InputError(f"A logits_processor must return scores of shape (1, {len(logits)}), got {got}.")
-        logits = scores[0].to(logits)
+        logits = scores[0].to(logits).clamp(max=torch.finfo(logits.dtype).max)  # Infinity forces a token.
     if request.guide:
         logits = logits.masked_fill(upload(request.guide.ruled_out(answer, len(logits)), logits.device), -torch.inf)
     return logits

@@ -50,6 +50,7 @@ class Scheduler:
         self.kv_cache, self.image_cache, self._budgets = kv_cache, image_cache, budgets
         self.running: list[Request] = []
         self._spent, self._clock, self._contested = dict.fromkeys(_KINDS, 0.0), 0.0, False
+        self._chunks = 0
 
     def schedule(self, requests: list[Request], max_running: int) -> Step | None:
         """`requests` run or wait, in their order. None if none of them can go on. The step's tokens fit the budget."""
@@ -65,6 +66,9 @@ class Scheduler:
     def charge(self, step: Step, seconds: float) -> None:
         if self._contested:  # Work that held up nothing is free.
             self._spent[step.kind] += seconds
+        if step.kind == "prefill":
+            self._chunks += 1
+            step.chunks[0].request.latest_chunk = self._chunks
 
     def remove_done(self) -> None:
         for request in [request for request in self.running if request.done]:
@@ -104,10 +108,12 @@ class Scheduler:
         candidates: dict[Kind, Step] = {}
         if decoding:
             candidates["decode"] = Step("decode", decoding)
-        if prefilling:
-            shortest = min(prefilling, key=lambda request: request.pending)
-            alone = all(request.call is shortest.call for request in active)
-            candidates["prefill"] = Step("prefill", [self._next_chunk(shortest, alone=alone)])
+        if prefilling:  # The shortest goes first, but the oldest gets every other chunk, or it might never get one.
+            chosen = prefilling[0]
+            if chosen.latest_chunk == self._chunks:
+                chosen = min(prefilling, key=lambda request: request.pending)
+            alone = all(request.call is chosen.call for request in active)
+            candidates["prefill"] = Step("prefill", [self._next_chunk(chosen, alone=alone)])
         if images:  # One at a time, since an encoding's activations are several times its result.
             image = max(images, key=lambda image: image.encoding is not None)
             candidates["encode"] = Step("encode", images[image], image)
@@ -177,4 +183,4 @@ class Scheduler:
 
     def _release_images(self, request: Request) -> None:
         while request.images:
-            self.image_cache.release(request.images.popitem()[1])
+            self.image_cache.release(request.images.popitem()[1], keep=request.stays_cached or not request.done)

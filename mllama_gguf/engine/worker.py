@@ -44,10 +44,6 @@ class Worker:
     def suits(self, target: Target) -> bool:
         return uncompiled(target.model) is self.runner.network and target.device == self.runner.device
 
-    def forget(self) -> None:
-        self.kv_cache.forget()
-        self.image_cache.forget()
-
     def remove_done(self) -> None:
         with self._bookkeeping():
             self.scheduler.remove_done()
@@ -132,9 +128,13 @@ class Worker:
         results = sample(logits, [chunk.request if chunk.samples else None for chunk in chunks])
         with self._bookkeeping():
             for (request, positions), own, result in zip(chunks, slots, results, strict=True):
-                if not isinstance(result, Exception):  # One NaN spoils its whole chunk, which others must not find.
+                if isinstance(result, Exception):  # One NaN spoils its whole chunk, which others must not find.
+                    continue
+                if request.stays_cached:
                     self.kv_cache.commit(request.slots, map(request.key, positions), own, share=request.reuses_prefix)
-                    request.furthest = max(request.furthest, positions.stop)
+                else:
+                    self.kv_cache.commit_privately(request.slots, own)
+                request.furthest = max(request.furthest, positions.stop)
         return [(chunk.request, result) for chunk, result in zip(chunks, results, strict=True) if result is not None]
 
     def _account(self, step: Step, seconds: float) -> None:

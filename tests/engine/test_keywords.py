@@ -47,6 +47,12 @@ def test_transformers_processors_work_with_an_image(pipe):
     )
 
 
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_an_infinite_score_forces_its_token(pipe, temperature):
+    forcing = [transformers.SequenceBiasLogitsProcessor([[[65], float("inf")]])]
+    assert pipe("Hi", logits_processor=forcing, temperature=temperature, max_new_tokens=2).sequences == [[65, 65]]
+
+
 def test_a_processor_that_writes_in_place_leaves_the_logprobs_alone(pipe):
     plain = pipe("Hi", logprobs=1, max_new_tokens=1).logprobs[0][0].top
     pipe.reset()

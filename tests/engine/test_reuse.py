@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from mllama_gguf.engine.pool import Budget
 from support import logits_of_each_step, noise_for, relative_error, tiny, work_of
-from support.engine import budgets
+from support.engine import budgets, finish, start
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6}
 A, B, C = noise_for(1, 1), noise_for(2, 2), noise_for(1, 1, seed=1)
@@ -113,6 +113,21 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(pipe):
 
     with budgets(text=Budget(0, 999)):  # The pool's first size, 127 slots, is all that it keeps.
         assert list(map(cached, "abacab")) == [0, 1, 50, 1, 50, 26]
+
+
+def test_the_cache_grows_no_further_than_max_length_for_what_is_idle(load):
+    pipe = load(max_length=500)
+    for index in range(8):
+        pipe(f"{index}" * 100, raw=True, max_new_tokens=1)
+    assert pipe._engine.worker.kv_cache.pool.capacity == 512
+
+
+def test_requests_that_do_not_stay_cached_leave_nothing(pipe):
+    requests = [start(pipe, f"<|image|>{index}", B) for index in range(2)]
+    for request in requests:
+        request.reuses_prefix = request.stays_cached = False
+    finish(pipe, *requests)
+    assert pipe._engine.worker.kv_cache.pool.used == pipe._engine.worker.image_cache.pool.used == 0
 
 
 def test_rows_share_an_image_and_a_prefix(pipe):

@@ -48,11 +48,13 @@ def test_random_arrivals_aborts_and_evictions(alone, seed):
         for _ in range(14):
             case = chance.randrange(len(CASES))
             started.append((case, start(pipe, *CASES[case], **options(case))))
+            if chance.random() < 0.2:  # As the captioner's are.
+                started[-1][1].reuses_prefix = started[-1][1].stays_cached = False
             step(pipe, chance.choice([0, 1, 4, 12]))
             if chance.random() < 0.25:
                 pipe._engine.abort([chance.choice(started)[1]])
             if chance.random() < 0.1:
-                pipe.reset()
+                pipe._engine._drop_worker()
             assert not pipe._engine.worker or pipe._engine.worker.kv_cache.in_use <= text.limit
         finish(pipe, *(request for _, request in started))
 
@@ -101,6 +103,16 @@ def test_a_short_request_passes_an_image_and_a_long_prompt(load):
         assert not long.answer.tokens
         assert max(count for count in work if count != "image") <= 8
         assert list(map(len, finish(pipe, image, long, short))) == [6, 6, 6]
+
+
+def test_short_prompts_that_keep_coming_do_not_starve_a_long_one(load):
+    pipe = load()
+    with budgets(chunk=8, shared_chunk=8):
+        long = start(pipe, "x" * 79, max_new_tokens=1)
+        for index in range(20):
+            start(pipe, f"{index}", max_new_tokens=1)
+            step(pipe)
+    assert long.done
 
 
 def test_answers_flow_while_an_image_is_encoded_and_an_abort_ends_it_within_a_part(load):
@@ -171,6 +183,22 @@ def test_running_out_of_memory_together_fails_none(load):
     pipe.model.token_embd.register_forward_pre_hook(fail)
     with pytest.warns(UserWarning, match="fewer requests at once"):
         assert finish(pipe, *(start(pipe, text) for text in "abcd")) == want
+
+
+def test_batching_returns_once_the_request_that_ran_out_of_memory_has_failed(load):
+    pipe = load()
+
+    def fail(_, args):
+        if args[0].shape[1] > 20:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    pipe.model.token_embd.register_forward_pre_hook(fail)
+    next(stream := pipe.stream("Hi", raw=True, logit_bias={65: 100}))  # So the engine is never idle.
+    with stream, pytest.warns(UserWarning, match="fewer requests"), work_of(pipe) as work:
+        with pytest.raises(torch.OutOfMemoryError):
+            pipe("x" * 30, raw=True)
+        pipe(list("abcd"), raw=True, max_new_tokens=3, logit_bias={65: 100})
+    assert work[-1] == 4
 
 
 @pytest.mark.parametrize(

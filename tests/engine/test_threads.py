@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -114,10 +115,34 @@ def test_a_scale_set_through_peft_is_noticed(pipe, adapter):
     assert pipe("Hi", max_new_tokens=1).stats.cached_tokens == 0
 
 
-def test_compiling_or_resetting_disturbs_no_stream(pipe):
+def test_what_changes_no_weight_disturbs_no_stream(pipe):
     want, stream = pipe("Hi", **LETTERS).texts[0], pipe.stream("Hi", **LETTERS)
     first = next(stream)
     pipe.reset()
+    assert pipe._engine.worker is None
+    first += next(stream)
+    pipe.unload_lora_weights()
     pipe.to("cpu").model = torch.compile(pipe.model, backend="eager")
     assert first + "".join(stream) == want
-    assert pipe._engine.worker is None
+
+
+def test_a_change_waits_for_the_calls_of_other_threads(pipe, adapter):
+    want, under_way = pipe("Hi", **LETTERS).texts[0], threading.Event()
+
+    def until_the_change_waits(_):
+        under_way.set()
+        while not pipe._engine.turns._urgent:
+            time.sleep(0.01)
+
+    with work_of(pipe, until_the_change_waits), ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(pipe, "Hi", **LETTERS)
+        under_way.wait()
+        pipe.load_lora_weights(adapter)
+    assert asking.result().texts[0] == want
+
+
+def test_a_stream_goes_on_after_a_fork(pipe):
+    want, stream = pipe("Hi", **LETTERS).texts[0], pipe.stream("Hi", **LETTERS)
+    first = next(stream)
+    pipe._engine.after_fork()
+    assert first + "".join(stream) == want
