@@ -78,8 +78,8 @@ def test_a_text_only_llama(tmp_path, out, load, settings):
     pipe = load(convert_checkpoint(tmp_path / "hf", out, type="BF16"), kernels="torch")
     ids = pipe.processor(text=llama.TEXT)["input_ids"]
     assert ids.tolist() == [llama.TOKENIZER.encode(llama.TEXT).ids]
-    want = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "hf", dtype=torch.float32)(ids).logits
-    assert relative_error(pipe.model(ids).logits, want.detach()) < 2e-5
+    theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "hf", dtype=torch.float32, use_kernels=False)
+    assert relative_error(pipe.model(ids).logits, theirs(ids).logits.detach()) < 2e-5
 
 
 def test_a_repository_gives_only_what_is_needed(hf, out, hub, load, tiny_logits):

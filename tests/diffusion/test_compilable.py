@@ -110,6 +110,7 @@ def test_each_token_goes_to_two_experts_of_four(stock):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.slow
 def test_experts_without_a_token(stock, kernels, dynamo):
     reference, mixture = (
         model.double_stream_blocks[0].block.ff_i

@@ -27,6 +27,7 @@ def test_the_fast_kernels_generate_as_eager(exported, load):
     exports.assert_generates_as_eager(exported, load(tiny.Q4_K_M))
 
 
+@pytest.mark.slow
 def test_plain_programs_need_only_torch_and_equal_transformers(tmp_path, thin, pipe, oracles):
     export_programs(thin, tmp_path, prompt=exports.PROMPTS, image=exports.IMAGES, max_length=64, kernels="torch")
     assert exports.manifest_of(tmp_path)["imports"] == []

@@ -60,6 +60,7 @@ def test_iree(tmp_path, thin, pipe):
     assert run(programs["decode"]["commands"]["run"]).returncode
 
 
+@pytest.mark.slow
 def test_iree_expands_every_type_as_gguf_does(tmp_path):
     class Expand(torch.nn.Module):
         def forward(self, *packed):

@@ -40,6 +40,7 @@ def stand_ins(tmp_path, monkeypatch):
     return use
 
 
+@pytest.mark.slow
 def test_results_are_written_for_stages_that_finish_and_those_that_fail(command, tmp_path, capsys):
     status, stages = command("--model", tmp_path / "absent.gguf", "--only", "eager", "--only", "copy")
     assert (status, list(stages)) == (1, ["copy", "eager"])

@@ -32,7 +32,7 @@ LATER = [
     ("kernels", "backend", "limit"),
     [
         ("auto", "inductor", 2e-2),
-        ("torch", "eager", 2e-5),
+        pytest.param("torch", "eager", 2e-5, marks=pytest.mark.slow),
         pytest.param("torch", "inductor", 2e-5, marks=pytest.mark.slow),
     ],
 )

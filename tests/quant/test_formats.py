@@ -29,7 +29,11 @@ def test_every_16_bit_pattern(qtype, compiled, dynamo):
     assert_same_bits(function(torch.from_numpy(data), qtype), expanded(data, qtype))
 
 
-@each_type
+@pytest.mark.parametrize(
+    "qtype",
+    [each if each in (Q.Q4_K, Q.Q6_K) else pytest.param(each, marks=pytest.mark.slow) for each in TYPES],
+    ids=lambda qtype: qtype.name,
+)
 def test_inductor_is_exact_as_shapes_change(qtype, dynamo):
     compiled = torch.compile(dequantize, fullgraph=True)
     for rows, length in [(3, 512), (5, 768), (33, 1280)]:
