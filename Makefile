@@ -64,5 +64,5 @@ $(VENV)/.package: $(BUILD_INPUTS) | $(BIN)/pip
 	touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $(VENV)/.package $@
