@@ -113,12 +113,14 @@ def _self_attention_layers(
     packed, normed = _weights(matrices, qtypes, norms, epsilons)
     places = positions.contiguous(), rotation.contiguous()
     new_keys, new_values = x.new_empty(2, batch, queries, shared.key_heads * shared.size)
-    for index in range(layers):  # One call for each, so that Ctrl-C need not wait for them all.
+    calls = []  # All built first, since a layer's weights push the interpreter out of the processor's caches.
+    for index in range(layers):
         q, output, gate, up, down, k, v = packed[7 * index : 7 * index + 7]
         layer = structs.DecoderLayer(normed[2 * index], normed[2 * index + 1], q, output, gate, up, down)
         own = shared.cache(cache[2 * index], cache[2 * index + 1])
-        whole = structs.SelfAttentionLayer(shared.residual, own, layer, k, v, *places, new_keys, new_values)
-        library.run("mllama_self_attention_layer", whole)
+        calls.append(structs.SelfAttentionLayer(shared.residual, own, layer, k, v, *places, new_keys, new_values))
+    for call in calls:  # One for each layer, so that Ctrl-C need not wait for them all.
+        library.run("mllama_self_attention_layer", call)
     return shared.x
 
 
