@@ -3,8 +3,7 @@
 
 template <>
 struct Gemv<Q4_K> {
-  using Total = Floats;
-  static INLINE Floats in_lanes(Total total) {
+  static INLINE Floats in_lanes(Floats total) {
     return _mm256_permutevar8x32_ps(total, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
   }
 
@@ -20,7 +19,7 @@ struct Gemv<Q4_K> {
     x.offsets = _mm256_permutevar8x32_ps(x.offsets, order) / 16;
   }
 
-  static INLINE void add(const uint8_t* block, const Spans<32>* x, Total& total) {
+  static INLINE void add(const uint8_t* block, const Spans<32>* x, Floats& total) {
     Bytes packed[4];
     UNROLL for (int i = 0; i < 4; ++i) packed[i] = read<Bytes>(block + 16 + 32 * i);
     transpose(packed);

@@ -30,14 +30,31 @@ INLINE void add_spans(const Spans<Span>& w, const Spans<Span>* x, Floats (&total
 // activations and of the total.
 template <class F>
 struct Gemv {
-  using Total = Floats;
-  static INLINE Floats in_lanes(Total total) { return total; }
+  static INLINE Floats in_lanes(Floats total) { return total; }
   static INLINE void rearrange(Spans<F::span>&) {}
 
-  static INLINE void add(const uint8_t* block, const Spans<F::span>* x, Total& total) {
+  static INLINE void add(const uint8_t* block, const Spans<F::span>* x, Floats& total) {
     Floats sum[1] = {total};
     for_each_spans<F>(block, [&](int i, const Spans<F::span>& w) LAMBDA { add_spans<F::top>(w, x + i, sum); });
     total = *sum;
+  }
+};
+
+// One token times the blocks at one index of two rows. An instruction set may have the rows share their vectors.
+template <class F>
+struct RowPair {
+  Floats totals[2] = {};
+
+  static INLINE void rearrange(Spans<F::span>& x) { Gemv<F>::rearrange(x); }
+  INLINE Floats in_lanes(int row) const { return Gemv<F>::in_lanes(totals[row]); }
+
+  INLINE void add(const uint8_t* const (&rows)[2], int64_t row_bytes, int64_t index, const Spans<F::span>* x) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      read_ahead(rows[i] + index * F::size, F::size);
+      uint8_t spare[F::size];
+      Gemv<F>::add(whole_block<F>(rows[i], row_bytes, index, spare), x, totals[i]);
+      if (kRegisters < 32) asm volatile("" ::: "memory");  // Keeping x for the second row would leave too few.
+    }
   }
 };
 
@@ -63,7 +80,7 @@ bool integer_gemv(const Matmul& p, int64_t row_bytes) {
   if (!rounded) return false;
   for (int64_t i = 0; i < blocks * S::per_block; ++i) {
     round_activations(p.x, i * S::count, p.length, rounded[i]);
-    Gemv<F>::rearrange(rounded[i]);
+    RowPair<F>::rearrange(rounded[i]);
   }
 
   return tasks_by_row(half, 2 * row_bytes, p.threads).each([&, blocks](int64_t first) {
@@ -72,16 +89,11 @@ bool integer_gemv(const Matmul& p, int64_t row_bytes) {
     Floats sums[2] = {};
     const S* x = rounded;
     for (int64_t index = 0; index < blocks;) {
-      typename Gemv<F>::Total totals[2] = {};
+      RowPair<F> pair;
       for (const int64_t end = std::min(index + kChunkBlocks, blocks); index < end; ++index, x += S::per_block) {
-        UNROLL for (int i = 0; i < 2; ++i) {
-          read_ahead(rows[i] + index * F::size, F::size);
-          uint8_t spare[F::size];
-          Gemv<F>::add(whole_block<F>(rows[i], row_bytes, index, spare), x, totals[i]);
-          if (kRegisters < 32) asm volatile("" ::: "memory");  // Keeping x for the second row would leave too few.
-        }
+        pair.add(rows, row_bytes, index, x);
       }
-      UNROLL for (int i = 0; i < 2; ++i) sums[i] += sum_fours(Gemv<F>::in_lanes(totals[i]));
+      UNROLL for (int i = 0; i < 2; ++i) sums[i] += sum_fours(pair.in_lanes(i));
     }
     p.out[first] = sum_groups(sums[0], 0);
     if (first + half < p.rows) p.out[second] = sum_groups(sums[1], 0);

@@ -1,12 +1,9 @@
-// GEMV for Q4_K, the commonest format, in vectors of 64 bytes. Each span has two lanes. Both gather its products, the
-// even one has its scale and the odd one its min, and the even one keeps its total.
+// GEMV for Q4_K, the commonest format, in vectors of 64 bytes. Each span has two lanes. At first a vector is one row's:
+// both lanes gather products, the even one has the scale and the odd one the min. Then each row gets one of the lanes.
 
 template <>
-struct Gemv<Q4_K> {
-  using Total = wide::Floats;
-  static INLINE Floats in_lanes(Total total) {
-    return from_lanes<Floats>([&](int span) { return total[2 * span]; });
-  }
+struct RowPair<Q4_K> {
+  wide::Floats total = {};
 
   static INLINE void rearrange(Spans<32>& spans) {
     Token x;
@@ -19,21 +16,23 @@ struct Gemv<Q4_K> {
     write(&spans, x);
   }
 
-  static INLINE void add(const uint8_t* block, const Spans<32>* spans, Total& total) {
+  INLINE Floats in_lanes(int row) const {
+    return Floats(_mm512_maskz_cvtepi64_epi32(0xff, __m512i(wide::Longs(total) >> 32 * row)));
+  }
+
+  INLINE void add(const uint8_t* const (&rows)[2], int64_t, int64_t index, const Spans<32>* spans) {
     const Token& x = *reinterpret_cast<const Token*>(spans);
-    const __m512i first = read<__m512i>(block + 16), second = read<__m512i>(block + 80);
-    const wide::Longs pieces = {0, 0, 4, 4, 8, 8, 12, 12};
-    const wide::Longs nibbles = 0x0f0f0f0f0f0f0f0f * wide::Longs{1, 16, 1, 16, 1, 16, 1, 16};
-    __m512i sums = {};
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const __m512i packed = _mm512_permutex2var_epi64(first, __m512i(pieces + i), second);
-      sums = _mm512_dpbusd_epi32(sums, packed & __m512i(nibbles), __m512i(x.quants[i]));
+    wide::Floats sums[2], factors[2];  // The sums are integers, held as floats for the shuffles.
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const uint8_t* block = rows[i] + index * Q4_K::size;
+      read_ahead(block, Q4_K::size);
+      const Words halves = read<uint32_t>(block) + Words{};
+      sums[i] = wide::Floats(products(block, x));
+      factors[i] = wide::to_floats(sixes(block)) * wide::widen_halves(&halves);
     }
-    const wide::Ints joined = wide::Ints(sums) + wide::Ints(wide::Longs(sums) >> 32);
-    const Words halves = read<uint32_t>(block) + Words{};
-    const wide::Floats factors = wide::to_floats(sixes(block)) * wide::widen_halves(&halves);
-    total = wide::fma(odd_lanes(factors), odd_lanes(x.factors), total);
-    total = wide::fma(wide::to_floats(joined), factors * x.factors, total);
+    const wide::Ints joined = wide::Ints(evens(sums)) + wide::Ints(odds(sums));
+    total = wide::fma(odds(factors), _mm512_maskz_movehdup_ps(0xffff, x.factors), total);
+    total = wide::fma(wide::to_floats(joined), evens(factors) * _mm512_maskz_moveldup_ps(0xffff, x.factors), total);
   }
 
  private:
@@ -42,7 +41,21 @@ struct Gemv<Q4_K> {
     wide::Floats factors;
   };
 
-  static INLINE wide::Floats odd_lanes(wide::Floats x) { return wide::Floats(wide::Longs(x) >> 32); }
+  // The even or the odd lanes of both rows, alternating.
+  static INLINE wide::Floats evens(const wide::Floats (&x)[2]) { return _mm512_mask_moveldup_ps(x[0], 0xaaaa, x[1]); }
+  static INLINE wide::Floats odds(const wide::Floats (&x)[2]) { return _mm512_mask_movehdup_ps(x[1], 0x5555, x[0]); }
+
+  static INLINE __m512i products(const uint8_t* block, const Token& x) {
+    const __m512i first = read<__m512i>(block + 16), second = read<__m512i>(block + 80);
+    const wide::Longs pieces = {0, 0, 4, 4, 8, 8, 12, 12};
+    const wide::Longs nibbles = 0x0f0f0f0f0f0f0f0f * wide::Longs{1, 16, 1, 16, 1, 16, 1, 16};
+    __m512i sums = {};
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const __m512i packed = _mm512_permutex2var_epi64(first, __m512i(pieces + i), second);
+      sums = _mm512_dpbusd_epi32(sums, packed & __m512i(nibbles), __m512i(x.quants[i]));
+    }
+    return sums;
+  }
 
   static INLINE __m512i by_half(uint64_t low, uint64_t high) {
     return __m512i(wide::Longs{low, low, low, low, high, high, high, high});
