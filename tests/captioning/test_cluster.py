@@ -1,10 +1,12 @@
 """`--ray`, on a real cluster."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from local_ray import SETTINGS, local_ray
@@ -32,12 +34,15 @@ def test_a_cluster_gives_the_local_captions_though_a_worker_dies(folder, caption
                 while not (there.exists() and there.stat().st_size) and run.poll() is None:
                     assert time.monotonic() < deadline
                     time.sleep(0.01)
-                family = head.children(recursive=True)
-                workers = [each for each in family if "_Worker" in " ".join(each.cmdline())]
+                workers, listening = [], []
+                for each in head.children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle processes at any time.
+                        listening += [c for c in each.net_connections() if c.status == "LISTEN"]
+                        if "_Worker" in " ".join(each.cmdline()):
+                            workers.append(each)
                 next(each for each in workers if any(tiny.F16.name in m.path for m in each.memory_maps())).kill()
                 assert len(there.read_bytes().splitlines()) < 40
                 assert len(workers) == 2
-                listening = [c for each in family for c in each.net_connections() if c.status == "LISTEN"]
                 assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
                 said = run.communicate(timeout=300)[1]
             finally:
