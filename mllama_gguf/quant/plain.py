@@ -6,33 +6,55 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from mllama_gguf.quant.formats import dequantize
+from mllama_gguf.quant.formats import dequantize, expand
 
-# Weights expanded at a time. On a CPU the intermediate results should stay in its cache.
-_CPU_SLICE = 1 << 20
-_ACCELERATOR_SLICE = 1 << 24
+_FEW_TOKENS = 16  # A fused GEMV unpacks the matrix once for each.
+
+# Weights at a time.
+_CPU_SLICE = 1 << 21  # Their floats stay in the last cache.
+_ACCELERATOR_SLICE = 1 << 25
+_TRACED_SLICE = 1 << 26  # A traced loop unrolls. All of the 11B's matrices but the output fit in one.
+
+
+def has_few_tokens(x: Tensor, limit: int) -> bool:
+    """Comparing a size that varies would compile a variant for each side. A decoding step counts at any batch size."""
+    if statically_known_true(x.numel() <= limit * x.shape[-1]):
+        return True
+    return torch.compiler.is_compiling() and x.ndim > 2 and statically_known_true(x.shape[-2] == 1)
 
 
 def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     """`x @ dequantize(packed).T`."""
     if not torch.compiler.is_compiling():
-        return _linear_by_slices(x, packed, qtype)
-    # Traced, the loop over slices would unroll.
-    if x.ndim == 1 or statically_known_true(x.shape[-2] == 1):
-        # The compiler fuses dequantization into a sum, though not into a matmul, so no weight is written out.
-        return (x.unsqueeze(-2).float() * dequantize(packed, qtype)).sum(-1).to(x.dtype)
+        return _by_slices(x, packed, qtype)
+    if has_few_tokens(x, _FEW_TOKENS):
+        return _gemv(x, packed, qtype)
+    parts = [_gemm(x, rows, qtype) for rows in packed.split(max(_TRACED_SLICE // x.shape[-1], 1))]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+
+def _gemm(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     return F.linear(x, dequantize(packed, qtype, x.dtype))
 
 
-def _linear_by_slices(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+def _gemv(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+    """A compiler fuses unpacking into a sum, though not into a matmul, so here no weight is written out."""
+    weights = expand(packed, qtype, torch.float32)
+    terms = weights * x.float().reshape(-1, 1, *weights.shape[1:])
+    # A block's groups get an axis for each bit of their index, so that the loops over them unroll with fixed shifts.
+    terms = terms.unflatten(3, [1, *[2] * (terms.shape[3].bit_length() - 1)])
+    return terms.sum(list(range(2, terms.ndim))).view(*x.shape[:-1], len(packed)).to(x.dtype)
+
+
+def _by_slices(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     # Each slice reads all of `x`, so a slice is never the smaller of the two.
     step = max(max(_CPU_SLICE if x.is_cpu else _ACCELERATOR_SLICE, x.numel()) // x.shape[-1], 1)
-    first = F.linear(x, dequantize(packed[:step], qtype, x.dtype))
+    first = _gemm(x, packed[:step], qtype)
     if step >= len(packed):
         return first
     out = first.new_empty(*x.shape[:-1], len(packed))
     out[..., :step] = first
     del first
     for start in range(step, len(packed), step):
-        out[..., start : start + step] = F.linear(x, dequantize(packed[start : start + step], qtype, x.dtype))
+        out[..., start : start + step] = _gemm(x, packed[start : start + step], qtype)
     return out

@@ -42,10 +42,13 @@ def test_inductor_is_exact_as_shapes_change(qtype, dynamo):
 
 
 @each_type
-def test_the_trace_has_no_dtype_view(qtype):
-    graph = make_fx(lambda packed: dequantize(packed, qtype))(torch.from_numpy(random_bytes(qtype, 2, 256))).graph
-    operators = {node.target for node in graph.nodes}
-    assert torch.ops.aten.mul.Tensor in operators
+@pytest.mark.parametrize("compiling", [False, True])
+def test_the_trace_has_no_dtype_view(qtype, compiling, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+    data = random_bytes(qtype, 2, 256)
+    traced = make_fx(lambda packed: dequantize(packed, qtype))(torch.from_numpy(random_bytes(qtype, 2, 256, seed=1)))
+    assert_same_bits(traced(torch.from_numpy(data)), expanded(data, qtype))
+    operators = {node.target for node in traced.graph.nodes}
     assert torch.ops.aten.view.dtype not in operators
 
 

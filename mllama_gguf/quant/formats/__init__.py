@@ -1,6 +1,6 @@
 """Dequantization in plain operators: the reference, and the path for any device.
 
-Each format's function maps uint8 blocks `[..., bytes]` to float32 weights `[..., weights]`.
+Each format's function maps uint8 blocks `[..., bytes]` to their `Groups`, or for a float type to float32 `[..., 1]`.
 """
 
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.quant.formats import bits, codebooks, k_quants, uniform
+from mllama_gguf.quant.formats.groups import Groups
 
-FORMATS: dict[GGMLQuantizationType, Callable[[Tensor], Tensor]] = {
+FORMATS: dict[GGMLQuantizationType, Callable[[Tensor], Groups | Tensor]] = {
     GGMLQuantizationType.F32: bits.f32,
     GGMLQuantizationType.F16: bits.f16,
     GGMLQuantizationType.BF16: bits.bf16,
@@ -55,12 +56,17 @@ def row_length(packed: Tensor, qtype: GGMLQuantizationType) -> int:
     return packed.shape[-1] // size * weights
 
 
+def expand(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype) -> Tensor:
+    """`dequantize`, with a row's weights still on the several axes along which they were unpacked."""
+    length = row_length(packed, qtype)
+    weights, size = GGML_QUANT_SIZES[qtype]
+    blocks = FORMATS[qtype](packed.unflatten(-1, (length // weights, size)))
+    return blocks.weights(dtype) if isinstance(blocks, Groups) else blocks.to(dtype)
+
+
 def dequantize(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype = torch.float32) -> Tensor:
     """Expand uint8 `[..., bytes per row]`, in the file's layout, to `[..., weights per row]`.
 
     In float32 the result equals `gguf.dequantize` bit for bit. Other types are that result, rounded once.
     """
-    length = row_length(packed, qtype)
-    weights, size = GGML_QUANT_SIZES[qtype]
-    blocks = packed.unflatten(-1, (length // weights, size))
-    return FORMATS[qtype](blocks).flatten(-2).to(dtype)
+    return expand(packed, qtype, dtype).flatten(packed.ndim - 1)

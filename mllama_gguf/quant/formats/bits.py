@@ -1,18 +1,27 @@
 """Integers and floats from the bytes that hold them.
 
-Nothing here reinterprets bytes with `Tensor.view(dtype)`, which breaks tracing and is suspected in wrong
+Nothing here reinterprets a tensor with `Tensor.view(dtype)`, which breaks tracing and is suspected in wrong
 compiled results (PyTorch issues 151589 and 172747). Floats are built from their fields, exactly.
 """
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor
+
+LANES = 16  # The weights in the shortest group, and the floats in a CPU's widest vector.
+
+# By their bits.
+_EVERY_F16 = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32))
+_EVERY_BF16 = torch.from_numpy((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32))
 
 
 def integer(data: Tensor) -> Tensor:
     """Little-endian bytes `[..., n]` as int32 `[..., 1]`, for n up to 3."""
     value = data[..., :1].int()
     for index in range(1, data.shape[-1]):
-        value = value | (data[..., index : index + 1].int() << 8 * index)
+        value = value.add(data[..., index : index + 1].int(), alpha=256**index)
     return value
 
 
@@ -22,23 +31,35 @@ def words(data: Tensor) -> Tensor:
 
 
 def signed(data: Tensor) -> Tensor:
-    return (data ^ 128).float() - 128
+    """Bytes as signed integers, in the type that is quickest to work on.
+
+    A compiled loop wants them as wide as the floats that they will become. Eager operators want them narrow.
+    """
+    return (data.int() ^ 128) - 128 if torch.compiler.is_compiling() else data.to(torch.int8)
 
 
-def fields(data: Tensor, bits: int) -> Tensor:
-    """The `bits`-wide fields of bytes `[..., n]`, lowest first, as `[..., 8 // bits, n]`."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return (data.unsqueeze(-2) >> shifts[:, None]) & (2**bits - 1)
+def fields(data: Tensor, bits: int, axis: int = -2) -> Tensor:
+    """The `bits`-wide fields of bytes, lowest first, along a new `axis` of `8 // bits`."""
+    if torch.compiler.is_compiling():  # It would write out a stack.
+        shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=data.device)
+        return (data.int().unsqueeze(axis) >> shifts.view(-1, *[1] * (-1 - axis))) & (2**bits - 1)
+    data = signed(data)  # On a CPU, shifting these adjacent bytes by a number is five times as quick as by a tensor.
+    return torch.stack([data, *(data >> shift for shift in range(bits, 8, bits))], axis).bitwise_and_(2**bits - 1)
 
 
 def planes(data: Tensor, bits: int, run: int) -> Tensor:
-    """Every field of bytes `[..., n]`, where each `run` of bytes gives all its lowest fields first."""
-    return fields(data.unflatten(-1, (-1, run)), bits).flatten(-3)
+    """Every field of bytes `[..., n]`, where each `run` of bytes gives all its lowest fields first.
+
+    They come as `[..., m, LANES]`, or with a shorter run for the last axis. Were it flattened, a compiler could not
+    tell that its bytes are adjacent, and would load them one by one.
+    """
+    lanes = min(run, LANES)
+    return fields(data.unflatten(-1, (-1, run // lanes, lanes)), bits, axis=-3).flatten(-4, -2)
 
 
 def in_order(data: Tensor, bits: int) -> Tensor:
     """Every field of bytes `[..., n]`, byte after byte."""
-    return planes(data, bits, 1)
+    return fields(data, bits, axis=-1).flatten(-2)
 
 
 def _not_finite(fraction: Tensor) -> Tensor:
@@ -46,8 +67,31 @@ def _not_finite(fraction: Tensor) -> Tensor:
     return torch.where(fraction == 0, torch.inf, torch.nan).float()
 
 
-def half(bits: Tensor) -> Tensor:
-    """A half-precision float from its bits in an int32: 1 of sign, 5 of exponent, 10 of fraction."""
+def materialized(tensor: Tensor) -> Tensor:
+    """The same tensor. Inductor can give strides only to one in memory, so it computes this one ahead of its uses.
+
+    Left alone, it writes out whichever expression first grows too long, and that may be all of a matrix's weights.
+    """
+    return tensor.as_strided(tensor.shape, tensor.stride())
+
+
+def look_up(table: Tensor, codes: Tensor) -> Tensor:
+    """`table[codes]`, on the device of the codes."""
+    table, codes = table.to(codes.device, non_blocking=codes.is_cuda), codes.int()
+    if torch.compiler.is_compiling():
+        return table[codes]
+    return table.index_select(0, codes.flatten()).view(*codes.shape, *table.shape[1:])  # Several times as quick.
+
+
+def _16_bit_float(bits: Tensor, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+    """Looking one up is far quicker than computing it. A graph computes its own table, so that it holds no constant."""
+    if torch.compiler.is_compiling():
+        table = materialized(compute(torch.arange(1 << 16, dtype=torch.int32, device=bits.device)))
+    return look_up(table, bits)
+
+
+def _computed_half(bits: Tensor) -> Tensor:
+    """1 bit of sign, 5 of exponent, 10 of fraction."""
     exponent, fraction = (bits >> 10) & 31, bits & 1023
     significand = fraction + (exponent.clamp(max=1) << 10)
     size = significand.float() * (1 << (exponent - 1).clamp(min=0)).float() * 2.0**-24
@@ -55,7 +99,12 @@ def half(bits: Tensor) -> Tensor:
     return torch.where(bits >= 32768, -size, size)
 
 
-def scaled(value: Tensor, power: Tensor) -> Tensor:
+def half(bits: Tensor) -> Tensor:
+    """A half-precision float from its bits in an int32."""
+    return _16_bit_float(bits, _EVERY_F16, _computed_half)
+
+
+def scaled(value: Tensor | float, power: Tensor) -> Tensor:
     """`value * 2 ** (power - 128)` for an int32 `power` of 0 to 255.
 
     That power of two overflows a shift, so it is applied as three factors.
@@ -65,9 +114,8 @@ def scaled(value: Tensor, power: Tensor) -> Tensor:
     return value * (1 << (power & 7)).float() * factor * factor
 
 
-def _single(top: Tensor, low_bits: Tensor | int) -> Tensor:
-    """A float32 from its top two bytes and its low 16 bits: 1 sign bit, 8 of exponent, 23 of fraction."""
-    bits = integer(top)
+def _single(bits: Tensor, low_bits: Tensor | int = 0) -> Tensor:
+    """A float32 from its top 16 bits and its low 16: 1 bit of sign, 8 of exponent, 23 of fraction."""
     exponent, fraction = (bits >> 7) & 255, ((bits & 127) << 16) | low_bits
     significand = fraction + (exponent.clamp(max=1) << 23)
     size = scaled(significand.float() * 2.0**-22, exponent.clamp(min=1))
@@ -81,14 +129,8 @@ def f16(data: Tensor) -> Tensor:
 
 def bf16(data: Tensor) -> Tensor:
     """The top half of a float32."""
-    return _single(data, 0)
+    return _16_bit_float(integer(data), _EVERY_BF16, _single)
 
 
 def f32(data: Tensor) -> Tensor:
-    return _single(data[..., 2:], integer(data[..., :2]))
-
-
-def by_group(scales: Tensor, q: Tensor, mins: Tensor | None = None) -> Tensor:
-    """`scale * q - min`, where `q` `[..., weights]` falls into as many equal groups as there are `scales`."""
-    weights = scales.unsqueeze(-1) * q.unflatten(-1, (scales.shape[-1], -1))
-    return (weights if mins is None else weights - mins.unsqueeze(-1)).flatten(-2)
+    return _single(integer(data[..., 2:]), integer(data[..., :2]))

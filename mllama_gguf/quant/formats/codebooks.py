@@ -7,7 +7,19 @@ import torch
 from gguf import GGMLQuantizationType, quants
 from torch import Tensor
 
-from mllama_gguf.quant.formats.bits import by_group, f16, half, in_order, integer, planes, scaled, words
+from mllama_gguf.quant.formats.bits import (
+    f16,
+    fields,
+    half,
+    in_order,
+    integer,
+    look_up,
+    materialized,
+    planes,
+    scaled,
+    words,
+)
+from mllama_gguf.quant.formats.groups import Groups
 
 
 def _table(qtype: GGMLQuantizationType) -> Tensor:
@@ -25,18 +37,18 @@ TABLES = {
 _LISTS = {name: table.tolist() for name, table in TABLES.items()}
 
 
-def _look_up(table: str, codes: Tensor) -> Tensor:
+def _look_up(name: str, codes: Tensor) -> Tensor:
+    """The table's rows, along a new last axis if they have several weights."""
+    table = TABLES[name]
     # Traced, a table made on the device is a constant there. A copy from the host would not fit in a CUDA graph.
     if torch.compiler.is_compiling() and not codes.is_cpu:
-        rows = torch.tensor(_LISTS[table], dtype=torch.int8, device=codes.device)
-    else:
-        rows = TABLES[table].to(codes.device, non_blocking=codes.is_cuda)
-    return rows[codes.int()].flatten(-2).float()
+        table = torch.tensor(_LISTS[name], dtype=torch.int8, device=codes.device)
+    return look_up(table.squeeze(1), codes)
 
 
 def _flip(values: Tensor, sign_bytes: Tensor) -> Tensor:
     """Negate the values whose bit is set."""
-    return torch.where(in_order(sign_bytes, 1) == 1, -values, values)
+    return values * (1 - 2 * fields(sign_bytes, 1, axis=-1).reshape(values.shape))
 
 
 def _with_parity(signs: Tensor) -> Tensor:
@@ -55,14 +67,14 @@ def _split_words(data: Tensor, bits: int, count: int) -> Tensor:
 def _signs_and_scales(data: Tensor) -> tuple[Tensor, Tensor]:
     """Bytes `[..., groups, 4]` that each hold four sets of 7 sign bits, then a 4-bit scale."""
     signs = integer(data[..., :3]) | ((data[..., 3:] & 15).int() << 24)
-    return _with_parity(_split_words(signs.squeeze(-1), 7, 4)), data[..., 3] >> 4
+    return materialized(_with_parity(_split_words(signs.squeeze(-1), 7, 4)).byte()), data[..., 3] >> 4
 
 
 def _odd(d: Tensor, scales: Tensor) -> Tensor:
     return d * (2 * scales + 1)
 
 
-def iq1_s(blocks: Tensor) -> Tensor:
+def iq1_s(blocks: Tensor) -> Groups:
     """256 weights in 8 groups: f16 d, the low 8 bits of code[32], and a 16-bit word for each group.
 
     The word has the high 3 bits of 4 codes, a 3-bit scale and a sign. A weight is d * (2 scale + 1) * (value ± 1/8).
@@ -70,10 +82,10 @@ def iq1_s(blocks: Tensor) -> Tensor:
     d, low, rest = blocks.split([2, 32, 16], dim=-1)
     rest = words(rest)
     values = _look_up("IQ1_S", low | (_split_words(rest, 3, 4) << 8))
-    return by_group(_odd(f16(d), (rest >> 12) & 7), _nudge(values, rest >> 15))
+    return Groups(_in_eighths(values, rest >> 15), _odd(f16(d) / 8, (rest >> 12) & 7))
 
 
-def iq1_m(blocks: Tensor) -> Tensor:
+def iq1_m(blocks: Tensor) -> Groups:
     """256 weights in 16 groups: the low 8 bits of code[32], a nibble each for their high 3 bits and a sign, 4 words.
 
     Each word has four 3-bit scales, then a nibble of f16 d. A weight is as in IQ1_S.
@@ -83,15 +95,15 @@ def iq1_m(blocks: Tensor) -> Tensor:
     a, b, c, e = (rest >> 12).split(1, dim=-1)
     d = half(a | (b << 4) | (c << 8) | (e << 12))
     values = _look_up("IQ1_S", low | ((high & 7) << 8))
-    return by_group(_odd(d, _split_words(rest, 3, 4)), _nudge(values, high >> 3))
+    return Groups(_in_eighths(values, high >> 3), _odd(d / 8, _split_words(rest, 3, 4)))
 
 
-def _nudge(values: Tensor, down: Tensor) -> Tensor:
-    """Add 1/8 to each group of `values`, or subtract it where `down` is 1."""
-    return (values.unflatten(-1, (down.shape[-1], -1)) + (0.125 - 0.25 * down.float()).unsqueeze(-1)).flatten(-2)
+def _in_eighths(values: Tensor, down: Tensor) -> Tensor:
+    """8 times each group of `values` plus 1, or minus 1 where `down` is 1."""
+    return 8 * values.unflatten(-2, (down.shape[-1], -1)) + (1 - 2 * down).to(values.dtype)[..., None, None]
 
 
-def iq2_xxs(blocks: Tensor) -> Tensor:
+def iq2_xxs(blocks: Tensor) -> Groups:
     """256 weights: f16 d, then 8 groups of code[4], their signs and a scale.
 
     In all three IQ2 formats a weight is ± d / 8 * (2 scale + 1) * value.
@@ -99,67 +111,67 @@ def iq2_xxs(blocks: Tensor) -> Tensor:
     d, groups = blocks.split([2, 64], dim=-1)
     codes, rest = groups.unflatten(-1, (8, 8)).split(4, dim=-1)
     signs, scales = _signs_and_scales(rest)
-    return by_group(_odd(f16(d) / 8, scales), _flip(_look_up("IQ2_XXS", codes.flatten(-2)), signs))
+    return Groups(_flip(_look_up("IQ2_XXS", codes.flatten(-2)), signs), _odd(f16(d) / 8, scales))
 
 
-def iq2_xs(blocks: Tensor) -> Tensor:
+def iq2_xs(blocks: Tensor) -> Groups:
     """256 weights in 16 groups: f16 d, 32 words of a 9-bit code and 7 sign bits, 4-bit scale[16]."""
     d, both, scales = blocks.split([2, 64, 8], dim=-1)
     both = words(both)
     values = _flip(_look_up("IQ2_XS", both & 511), _with_parity(both >> 9))
-    return by_group(_odd(f16(d) / 8, in_order(scales, 4)), values)
+    return Groups(values, _odd(f16(d) / 8, in_order(scales, 4)))
 
 
-def iq2_s(blocks: Tensor) -> Tensor:
+def iq2_s(blocks: Tensor) -> Groups:
     """256 weights in 16 groups: f16 d, the low 8 bits of code[32], 256 signs, the high 2 bits, 4-bit scale[16]."""
     d, low, signs, high, scales = blocks.split([2, 32, 32, 8, 8], dim=-1)
     values = _flip(_look_up("IQ2_S", low | (in_order(high, 2).int() << 8)), signs)
-    return by_group(_odd(f16(d) / 8, in_order(scales, 4)), values)
+    return Groups(values, _odd(f16(d) / 8, in_order(scales, 4)))
 
 
-def iq3_xxs(blocks: Tensor) -> Tensor:
+def iq3_xxs(blocks: Tensor) -> Groups:
     """256 weights in 8 groups: f16 d, code[64], each group's signs and scale.
 
     A weight is ± d / 4 * (2 scale + 1) * value.
     """
     d, codes, rest = blocks.split([2, 64, 32], dim=-1)
     signs, scales = _signs_and_scales(rest.unflatten(-1, (8, 4)))
-    return by_group(_odd(f16(d) / 4, scales), _flip(_look_up("IQ3_XXS", codes), signs))
+    return Groups(_flip(_look_up("IQ3_XXS", codes), signs), _odd(f16(d) / 4, scales))
 
 
-def iq3_s(blocks: Tensor) -> Tensor:
+def iq3_s(blocks: Tensor) -> Groups:
     """256 weights in 8 groups: f16 d, the low 8 bits of code[64], their high bit, 256 signs, 4-bit scale[8].
 
     A weight is ± d * (2 scale + 1) * value.
     """
     d, low, high, signs, scales = blocks.split([2, 64, 8, 32, 4], dim=-1)
     values = _flip(_look_up("IQ3_S", low | (in_order(high, 1).int() << 8)), signs)
-    return by_group(_odd(f16(d), in_order(scales, 4)), values)
+    return Groups(values, _odd(f16(d), in_order(scales, 4)))
 
 
-def iq4_nl(blocks: Tensor) -> Tensor:
+def iq4_nl(blocks: Tensor) -> Groups:
     """32 weights: f16 d, 4-bit code[32]. A weight is d * value."""
     d, codes = blocks.split([2, 16], dim=-1)
-    return f16(d) * _look_up("IQ4_NL", planes(codes, 4, 16))
+    return Groups(_look_up("IQ4_NL", planes(codes, 4, 16)), f16(d))
 
 
-def iq4_xs(blocks: Tensor) -> Tensor:
+def iq4_xs(blocks: Tensor) -> Groups:
     """256 weights in 8 groups: f16 d, the high 2 bits of scale[8], their low 4 bits, 4-bit code[256].
 
     A weight is d * (scale - 32) * value.
     """
     d, high, low, codes = blocks.split([2, 2, 4, 128], dim=-1)
     scales = in_order(low, 4) | (in_order(high, 2) << 4)
-    return by_group(f16(d) * (scales.float() - 32), _look_up("IQ4_NL", planes(codes, 4, 16)))
+    return Groups(_look_up("IQ4_NL", planes(codes, 4, 16)), f16(d) * (scales.float() - 32))
 
 
-def mxfp4(blocks: Tensor) -> Tensor:
+def mxfp4(blocks: Tensor) -> Groups:
     """32 weights: an 8-bit exponent e, 4-bit code[32]. A weight is 2 ** (e - 128) * value."""
     exponent, codes = blocks.split([1, 16], dim=-1)
-    return scaled(_look_up("MXFP4", planes(codes, 4, 16)), exponent.int())
+    return Groups(_look_up("MXFP4", planes(codes, 4, 16)), scaled(1.0, exponent.int()))
 
 
-def nvfp4(blocks: Tensor) -> Tensor:
+def nvfp4(blocks: Tensor) -> Groups:
     """64 weights in 4 groups: scale[4], 4-bit code[64]. A weight is scale / 2 * value.
 
     A scale has 4 bits of exponent, biased by 7, and 3 of fraction. 0x7F, its NaN, counts as 0.
@@ -167,4 +179,4 @@ def nvfp4(blocks: Tensor) -> Tensor:
     scales, codes = blocks.split([4, 32], dim=-1)
     exponent, fraction = (scales.int() >> 3) & 15, scales & 7
     size = (fraction + (exponent.clamp(max=1) << 3)) << exponent.clamp(min=1)
-    return by_group(torch.where(scales == 0x7F, 0, size).float() * 2.0**-11, _look_up("MXFP4", planes(codes, 4, 8)))
+    return Groups(_look_up("MXFP4", planes(codes, 4, 8)), torch.where(scales == 0x7F, 0, size).float() * 2.0**-11)

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from gguf import GGMLQuantizationType
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mllama_gguf.quant import plain
 from mllama_gguf.quant.gpu import trial
@@ -15,17 +14,11 @@ _SLICE = 1 << 26  # Weights expanded at a time. All of the 11B's matrices but th
 
 def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     """`x @ dequantize(packed).T`."""
-    if _is_few(x) and not x.requires_grad and trial.works("product", qtype.value, x.dtype, x.device):
+    few = plain.has_few_tokens(x, _FEW_TOKENS)
+    if few and not x.requires_grad and trial.works("product", qtype.value, x.dtype, x.device):
         return torch.ops.mllama_gguf.triton_product(x, packed, qtype.value)
     if not trial.works("expand", qtype.value, x.dtype, x.device):
         return plain.linear(x, packed, qtype)
     slices = packed.split(max(_SLICE // x.shape[-1], 1))
     parts = [F.linear(x, torch.ops.mllama_gguf.triton_expand(rows, qtype.value, x.dtype)) for rows in slices]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
-
-
-def _is_few(x: Tensor) -> bool:
-    """Comparing a size that varies would compile a variant for each side. A decoding step counts at any batch size."""
-    if statically_known_true(x.numel() <= _FEW_TOKENS * x.shape[-1]):
-        return True
-    return torch.compiler.is_compiling() and x.ndim > 2 and statically_known_true(x.shape[-2] == 1)

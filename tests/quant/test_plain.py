@@ -1,0 +1,53 @@
+"""The matmuls in plain operators, eager and under real Inductor."""
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Q
+
+from mllama_gguf.quant import QuantLinear, dequantize, plain
+from support import relative_error
+from support.blocks import BLOCK_TYPES, TYPES, expanded, random_bytes, random_matrix
+from support.compiled import allocations
+
+
+def each_of(types):
+    marked = [each if each in (Q.Q4_K, Q.Q6_K) else pytest.param(each, marks=pytest.mark.slow) for each in types]
+    return pytest.mark.parametrize("qtype", marked, ids=lambda qtype: qtype.name)
+
+
+@each_of(TYPES)
+def test_compiled_equals_eager_as_shapes_change(qtype, dynamo):
+    packed, weight = random_matrix(qtype, 70, 768)
+    layer = QuantLinear(packed, qtype, kernels="torch")
+    compiled = torch.compile(layer, fullgraph=True)
+    for shape in (1, 1), (3, 1), (20, 1), (2, 5), (3, 40):
+        x = torch.randn(*shape, 768) + 1  # With a mean, a sum that left out the mins until its end would lose digits.
+        torch._dynamo.maybe_mark_dynamic(x, (0, 1))
+        assert relative_error(compiled(x), (x.double() @ weight.double().T).float()) < 1e-6
+        assert relative_error(compiled(x), layer(x)) < 1e-6
+    assert dynamo() == 3  # One token, a batch of steps, a prompt.
+
+
+@each_of([each for each in BLOCK_TYPES if each != Q.TQ1_0])  # That one joins three runs of unlike lengths.
+def test_one_token_writes_out_no_weights(qtype, dynamo):
+    layer = QuantLinear(random_matrix(qtype, 512, 2048)[0], qtype, kernels="torch")
+    sizes = allocations(torch.compile(layer, fullgraph=True), torch.randn(1, 1, 2048))
+    assert 0 < max(sizes) <= 512 * 2048 // 4
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_slices_join_up(compiled, monkeypatch, dynamo):
+    monkeypatch.setattr(plain, "_TRACED_SLICE" if compiled else "_CPU_SLICE", 30 * 256)
+    (packed, weight), x = random_matrix(Q.Q4_K, 70, 256), torch.randn(20, 256)
+    linear = torch.compile(plain.linear, fullgraph=True, backend="aot_eager") if compiled else plain.linear
+    assert relative_error(linear(x, packed, Q.Q4_K), x @ weight.T) < 1e-6
+
+
+@pytest.mark.parametrize("qtype", BLOCK_TYPES, ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_accelerators_single_pass_gives_the_same_bits(qtype, dtype, monkeypatch):
+    data = random_bytes(qtype, 67, 1024)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    got, want = dequantize(torch.from_numpy(data), qtype, dtype), expanded(data, qtype).to(dtype)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.signbit()[~want.isnan()], want.signbit()[~want.isnan()])
