@@ -8,14 +8,15 @@ WINDOWS_TESTS := $(addprefix tests/,test_windows.py test_cli.py test_chat_comman
 	captioning/test_files.py captioning/test_losing_nothing.py test_interruptions.py engine/test_grammar.py engine/test_schedules.py engine/test_threads.py \
 	weights/test_devices.py model/test_fused.py \
 	quant/test_native.py quant/test_attention.py quant/test_quantize.py)
+TEST_TOOLS := hypothesis jsonschema llama-models==0.3.0 ollama openai pexpect pytest pytest-xdist
 
-.PHONY: demo test slow lint wheels windows gpu gpu-wheels
+.PHONY: demo test slow lint wheels windows oldest newest gpu gpu-wheels
 
 demo: $(VENV)/.package
 	$(BIN)/mllama-gguf $(DEMO)
 
 # Compiling is most of the time, and runs on one core. Idle threads must sleep, or the two workers starve each other.
-test slow windows: export OMP_WAIT_POLICY = passive
+test slow windows oldest newest: export OMP_WAIT_POLICY = passive
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
@@ -29,6 +30,16 @@ windows: .wine/.installed
 	$(BIN)/python tools/wine.py run -m mllama_gguf $(DEMO)
 	$(BIN)/python tools/wine.py run -m pytest -n 2 --dist worksteal -m "not slow" -p no:cacheprovider \
 		-o pythonpath="benchmarks examples tests tools .wine/references" $(WINDOWS_TESTS)
+
+# Each downloads a torch of its own. The tests' tools come second, and change nothing that is installed.
+oldest: RESOLUTION = lowest-direct
+newest: RESOLUTION = highest
+oldest newest: $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$@
+	$(BIN)/uv pip install --quiet --python build/$@ --resolution $(RESOLUTION) --editable ".[diffusion,iree,serve]"
+	$(BIN)/uv pip install --quiet --python build/$@ $(TEST_TOOLS)
+	build/$@/bin/pytest -n 2 --dist worksteal --ignore tests/test_wheels.py --ignore tests/captioning/test_cluster.py \
+		-k "not wheel" $(PYTEST_FLAGS)
 
 gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/on_gpu.py

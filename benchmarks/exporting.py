@@ -1,6 +1,8 @@
 """The time, memory and size of an export: two prompts, one with a one-tile image. Then its check.
 
 python benchmarks/exporting.py 11b.gguf --target aoti --kernels auto
+
+With `--kernels torch`, it then generates in a process that cannot import the package, which prints its rate.
 """
 
 import argparse
@@ -10,7 +12,9 @@ from pathlib import Path
 
 from watching import watch
 
-IMAGE = Path(__file__).parent.parent / "examples" / "red-circle.png"
+EXAMPLES = Path(__file__).parent.parent / "examples"
+IMAGE = EXAMPLES / "red-circle.png"
+WITHOUT_US = "import runpy, sys; sys.modules['mllama_gguf'] = None; del sys.argv[0]; runpy.run_path(sys.argv[0])"
 PROMPTS = "What is in this image?", "Name three rivers, and say which of them is the longest."
 
 
@@ -30,7 +34,10 @@ def main() -> None:
             size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
             print(f"{size / 1e6:10.1f} MB  {path.name}", flush=True)
         usage = watch([*command, "--verify-only", "--max-new-tokens", args.steps])
-        print(f"Check: {usage.seconds:.0f} s, {usage.private / 1e9:.1f} GB beside the mapped files")
+        print(f"Check: {usage.seconds:.0f} s, {usage.private / 1e9:.1f} GB beside the mapped files", flush=True)
+        if args.kernels == "torch" and args.target != "iree":
+            usage = watch([sys.executable, "-c", WITHOUT_US, str(EXAMPLES / "run_export.py"), folder])
+            print(f"With torch alone: {usage.seconds:.0f} s, {usage.private / 1e9:.1f} GB beside the mapped files")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ SCALES = {
     GGMLQuantizationType.Q4_K: {0: 1 / 260, 2: 7.5 / 260},
     GGMLQuantizationType.Q6_K: {208: 1 / 1370},
     GGMLQuantizationType.Q8_0: {0: 1 / 74},
+    GGMLQuantizationType.Q4_0: {0: 1 / 4.6},
 }
 
 

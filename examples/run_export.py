@@ -6,15 +6,25 @@ python examples/run_export.py OUT
 
 import json
 import math
+import statistics
 import sys
+import time
 from pathlib import Path
 
 import torch
+import torch._inductor
 
 folder = Path(sys.argv[1])
 manifest = json.loads((folder / "manifest.json").read_bytes())
 entries = manifest["programs"]
-programs = {name: torch.export.load(folder / entry["file"]).module() for name, entry in entries.items()}
+
+
+def load(path):
+    return (
+        torch._inductor.aoti_load_package(str(path))
+        if manifest["target"] == "aoti"
+        else torch.export.load(path).module()
+    )
 
 
 def read_weights(path):
@@ -55,6 +65,7 @@ def text_of(tokens):
     return bytes(byte_of.get(c, 32) for token in tokens for c in spelling.get(token, "")).decode(errors="replace")
 
 
+programs = {name: load(folder / entry["file"]) for name, entry in entries.items()}
 weights = read_weights(folder / "weights.safetensors")
 state = {name: torch.zeros(x["shape"], dtype=getattr(torch, x["dtype"])) for name, x in manifest["state"].items()}
 
@@ -66,7 +77,7 @@ for sample in entries["encode"]["samples"] if "encode" in entries else []:
 prompts = read_inputs("prefill", entries["prefill"]["samples"][0])
 step = read_inputs("decode", entries["decode"]["samples"][0])
 logits, answers = run("prefill", prompts)["logits"], [[] for _ in prompts["lengths"]]
-running = set(range(len(answers)))
+running, seconds = set(range(len(answers))), []
 for count in range(min(32, manifest["sizes"]["max_length"] - int(prompts["lengths"].max()))):
     tokens = logits.argmax(-1)
     running -= {row for row in running if int(tokens[row]) in manifest["stop_ids"]}
@@ -75,7 +86,11 @@ for count in range(min(32, manifest["sizes"]["max_length"] - int(prompts["length
     for row in running:
         answers[row].append(int(tokens[row]))
     step |= {"input_ids": tokens[:, None], "positions": prompts["lengths"][:, None] + count}
+    start = time.perf_counter()
     logits = run("decode", step)["logits"]
+    seconds.append(time.perf_counter() - start)
 
 for answer in answers:
     print(text_of(answer))
+if seconds:
+    print(f"Decoding: a median of {statistics.median_low(seconds):.3f} s a step, of {len(seconds)}", file=sys.stderr)

@@ -17,6 +17,7 @@ from mllama_gguf.engine.results import Stats
 from mllama_gguf.internals import execution_device
 from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.quant import QuantLinear, gpu, library
+from mllama_gguf.warming import warm_up
 
 REPORT_VERSION = 1
 SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, BATCH, ROUNDS = 16, 256, 17, 4, 3
@@ -125,14 +126,10 @@ def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Cal
     tiles = int(pipe.model.v is not None) if tiles is None else tiles
     image = bench.image(tiles) if tiles else None
 
-    say("Reading the weights" + " and compiling" * compiled)
     if compiled:
         pipe.compile()
-    for rows in 1, BATCH:
-        bench.run(4, 2, rows=rows)
-    if compiled and image:
-        bench.run(4, 2, image=bench.image(1))
-    elif image:
+    warm_up(bench.client, images=image is not None, batches=True)
+    if image:
         bench.read_file()
 
     rounds = []

@@ -91,6 +91,17 @@ def recompile_limit_of_at_least(limit: int) -> Iterator[None]:
         torch._dynamo.config.recompile_limit = before
 
 
+def inductor_settings() -> dict[str, Any] | None:
+    """Those with which the frame that dynamo is now tracing will be compiled, or None if it is for another backend."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._inductor import config
+
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    if getattr(backend, "_compiler_name", None) != "inductor":
+        return None
+    return config.get_config_copy() | getattr(backend, "config", {})
+
+
 def compiler_error() -> type[Exception]:
     """The base of all its failures, such as the lack of a C++ compiler."""
     from torch._dynamo.exc import ShortenTraceback

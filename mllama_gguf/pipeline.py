@@ -28,6 +28,10 @@ from mllama_gguf.weights.pretrained import MllamaModel, check_saved, fill, fitti
 from mllama_gguf.weights.saving import SaveOptions, origin_of, save
 
 MAX_LENGTH = 8192  # The default.
+_COMPILE_THE_MODEL = (
+    "torch.compile cannot take the pipeline, which tokenizes, schedules and samples in Python. Compile its model: "
+    "pipe.model = torch.compile(pipe.model, fullgraph=True), or call pipe.compile()."
+)
 
 
 class MllamaPipeline(DiffusionPipeline):
@@ -278,6 +282,8 @@ class MllamaPipeline(DiffusionPipeline):
             json_schema: A JSON schema, as a dict or as text, that each answer follows. `{}` allows any JSON. An
                 answer that ends with "length" is incomplete.
         """
+        if torch.compiler.is_dynamo_compiling():
+            _refuse_compiling()
         client = client_of(self)
         requests = client.prepare(prompt, image, options)
         with self.progress_bar(total=max(request.answer.limit for request in requests)) as bar:
@@ -301,6 +307,12 @@ class MllamaPipeline(DiffusionPipeline):
         if len(requests) != 1:
             raise ValueError(f"stream() takes one prompt, got {len(requests)}. Call the pipeline for a batch.")
         return client.stream(*requests)
+
+
+@torch.compiler.disable(reason=_COMPILE_THE_MODEL)
+def _refuse_compiling() -> None:
+    """Dynamo would hide an error in traced code, by running that code again uncompiled."""
+    raise TypeError(_COMPILE_THE_MODEL)
 
 
 def client_of(pipe: MllamaPipeline) -> Client:

@@ -39,6 +39,14 @@ def dynamo():
     assert not counters["graph_break"]
 
 
+@pytest.fixture
+def graphs(monkeypatch, dynamo):
+    """What dynamo hands to Inductor. They then run as they are."""
+    found = []
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: found.append(graph) or graph)
+    return found
+
+
 @pytest.fixture(scope="session")
 def oracles():
     return {file: tiny.oracle(file) for file in tiny.CONFIGS}

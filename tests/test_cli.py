@@ -33,7 +33,7 @@ def test_flags(capsys, dynamo, flags):
     out, err = capsys.readouterr()
     assert out == "A red\n"
     assert "cut off" in err
-    assert (dynamo() > 0) == ("--compile" in flags)
+    assert (dynamo() > 0) == ("This time is spent once" in err) == ("--compile" in flags)
 
 
 def test_compiling_without_a_compiler_gives_one_message(tmp_path):

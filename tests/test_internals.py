@@ -61,6 +61,20 @@ def test_marks(dynamo):
     assert "unguarded" in str([node.meta.get("tensor_dict") for node in graph.graph.nodes])
 
 
+def test_inductors_settings(dynamo):
+    seen = []
+
+    @torch.compiler.assume_constant_result
+    def look():
+        return seen.append(internals.inductor_settings()) or 1
+
+    for options in {"backend": "eager"}, {}, {"mode": "reduce-overhead"}:
+        torch.compile(lambda x: x.view(look()), **options)(torch.ones(1))
+    other, usual, with_graphs = seen
+    assert other is None
+    assert (usual["cpp_wrapper"], usual["triton.cudagraphs"], with_graphs["triton.cudagraphs"]) == (False, False, True)
+
+
 def test_the_compilers_limit_errors_and_tools(dynamo):
     with internals.recompile_limit_of_at_least(99):
         assert torch._dynamo.config.recompile_limit == 99

@@ -21,6 +21,7 @@ from mllama_gguf.errors import InputError
 from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.images import ImageLike
+from mllama_gguf.warming import warm_up
 
 _DECODERS = 4  # Threads, each with one full-size image in memory.
 
@@ -48,6 +49,8 @@ class Captioner:
         self._task, self._client = task, client_of(pipe.compile() if task.compile else pipe)
         # What would fail for every image fails here, once.
         self._client.requests([self._prompt(task.template.text, Image.new("RGB", (1, 1)))], task.sampling)
+        if task.compile:
+            warm_up(self._client, images=True, batches=True)
 
     def caption(self, batches: Iterable[Sequence[str]]) -> Generator[list[Outcome], None, None]:
         """The next batch's images are decoded while the model works on this one."""

@@ -137,32 +137,43 @@ def export(args: argparse.Namespace) -> None:
 
 def generate(args: argparse.Namespace) -> None:
     from mllama_gguf.pipeline import client_of
+    from mllama_gguf.warming import warm_up
 
     options = _sampling(args) | _seeded(args) | _given(args, "system", "raw", "chat_template_kwargs", "logprobs")
     client = client_of(_load(args, compiled=args.compile))
     (request,) = client.prepare(args.prompt, args.image, options)
-    with running_the_model(), client.stream(request) as stream:
-        for piece in with_progress(stream, request):
-            show(piece, end="")
+    with running_the_model():
+        if args.compile:
+            warm_up(client, images=bool(args.image), batches=False)
+        with client.stream(request) as stream:
+            for piece in with_progress(stream, request):
+                show(piece, end="")
     show()
     assert stream.result is not None
     show_logprobs(request)
-    show_figures(stream.result, " (compiling included)" * args.compile)
+    show_figures(stream.result)
 
 
 def chat(args: argparse.Namespace) -> None:
     from mllama_gguf.cli.chat import Chat
+    from mllama_gguf.pipeline import client_of
+    from mllama_gguf.warming import warm_up
 
     options = _sampling(args) | _seeded(args) | _given(args, "chat_template_kwargs")
-    conversation = Chat(_load(args, compiled=args.compile), args.system, options)
+    pipe = _load(args, compiled=args.compile)
+    conversation = Chat(pipe, args.system, options)
     for source in args.image:
         conversation.attach(source)
+    if args.compile:
+        with running_the_model():
+            warm_up(client_of(pipe), images=True, batches=False)
     conversation.run()
 
 
 def serve(args: argparse.Namespace) -> None:
     from mllama_gguf.pipeline import client_of
     from mllama_gguf.serving import Access, Card, Dispatcher, Preparer, Server, listen, make_app, single_threaded
+    from mllama_gguf.warming import warm_up
 
     key = os.environ.get("MLLAMA_GGUF_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not (key and key.isascii() and key == key.strip()):
@@ -183,7 +194,11 @@ def serve(args: argparse.Namespace) -> None:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
         log.info("Serving %s at http://%s:%d", args.source, f"[{host}]" if ":" in host else host, port)
+        warm = partial(warm_up, client, images=args.max_images > 0, batches=args.parallel > 1)
         try:
+            with running_the_model():  # Clients that connect meanwhile wait in the listener's queue.
+                dispatcher.prepare_model(warm)
+            log.info("Ready")
             Server(app, dispatcher).run([listener])
         finally:
             if dispatcher.working:  # Python would wait for the threads, and one may be in a long step.

@@ -61,13 +61,13 @@ def show_logprobs(request: "Request") -> None:
         print(f"{described(each.id, each.logprob):32} {alternatives}".rstrip(), file=sys.stderr)
 
 
-def show_figures(result: "MllamaPipelineOutput", note: str = "") -> None:
+def show_figures(result: "MllamaPipelineOutput") -> None:
     if result.finish_reasons == ["length"]:
         print("The answer was cut off by --max-new-tokens or --max-length.", file=sys.stderr)
     stats = result.stats
     print(
         f"{stats.prompt_tokens} prompt tokens, {stats.new_tokens} new; "
         f"first token in {stats.seconds_to_first_token:.2f} s, "
-        f"{stats.tokens_per_second:.2f} tokens/s, {stats.bytes_per_second / 1e9:.2f} GB/s{note}",
+        f"{stats.tokens_per_second:.2f} tokens/s, {stats.bytes_per_second / 1e9:.2f} GB/s",
         file=sys.stderr,
     )

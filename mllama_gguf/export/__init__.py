@@ -1,6 +1,7 @@
 """The model as ahead-of-time programs, with real inputs to run them on and a check of the result."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -14,7 +15,7 @@ from mllama_gguf.export import manifest
 from mllama_gguf.export.driving import Sizes, drive
 from mllama_gguf.export.targets import target_named
 from mllama_gguf.export.verifying import LIMITS, compare, eager_logits
-from mllama_gguf.export.writing import phase, write
+from mllama_gguf.export.writing import write
 from mllama_gguf.loaders import FileOptions, SourceLike
 from mllama_gguf.paths import typed_path
 from mllama_gguf.pipeline import MllamaPipeline, client_of
@@ -22,6 +23,7 @@ from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.prompter import Images, image_list
 from mllama_gguf.quant.layers import Kernels, check_kernels
 from mllama_gguf.staging import sweep
+from mllama_gguf.terminal import phase
 
 MAX_LENGTH = 131_072  # Llama 3's context.
 _DEFAULT_LENGTH = 1024  # Less than the pipeline's, since the samples hold a whole cache.
@@ -85,7 +87,8 @@ def export_programs(
         form.check_tools()
     kernels = kernels if form.runs_our_kernels else "torch"
 
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch.export warns about its own code.
         pipe = MllamaPipeline.from_single_file(
             source, device="cpu", kernels=kernels, max_length=sizes.max_length, **options
         )

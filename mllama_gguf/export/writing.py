@@ -2,11 +2,7 @@
 
 import math
 import shutil
-import sys
-import time
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -25,16 +21,7 @@ from mllama_gguf.paths import naming
 from mllama_gguf.pipeline import MllamaPipeline
 from mllama_gguf.processing import Prompt, prompter_of
 from mllama_gguf.staging import check_room, staging
-
-
-@contextmanager
-def phase(name: str) -> Iterator[None]:
-    print(f"{name}...", file=sys.stderr, flush=True)
-    start = time.perf_counter()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch.export warns about its own code.
-        yield
-    print(f"  {time.perf_counter() - start:.1f} s", file=sys.stderr, flush=True)
+from mllama_gguf.terminal import phase
 
 
 def write(

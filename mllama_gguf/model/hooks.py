@@ -9,12 +9,16 @@ from torch import nn
 from mllama_gguf.internals import group_offload_hook, has_forward_hooks
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """torch's, or those that accelerate and diffusers lay over `forward`."""
+    return has_forward_hooks(module) or "forward" in module.__dict__
+
+
 def is_plain(module: Any, kind: type[nn.Module]) -> bool:
     """Hooks, adapters, patches and subclasses need their modules to be called."""
     return (
         type(module) is kind
-        and not has_forward_hooks(module)
-        and "forward" not in module.__dict__
+        and not has_hooks(module)
         and getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__  # Or the class is patched.
     )
 

@@ -15,6 +15,7 @@ from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
 from mllama_gguf.model.float16 import normed, widened
 from mllama_gguf.model.hooks import in_group, visiting
+from mllama_gguf.model.regions import layers_of
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.model.vision import VisionTower
 
@@ -160,7 +161,7 @@ class Mllama(nn.Module):
                 yield 0
             with visiting(layer):
                 if isinstance(layer, CrossAttentionLayer):
-                    kv = layer.cross_attention_kv(features)
+                    kv = KeyValues(*layer.cross_attention_kv(features))
                     layers.append(kv if tokens is None else layer.attend.compact(kv))
         yield layers
 
@@ -175,7 +176,7 @@ class Mllama(nn.Module):
         parts, x = fused.grouped(layers, x) if text.layers else layers, widened(x)
         # The marks serve layers that are compiled one by one.
         context = varying(batch.positions, 0, 1), varying(rotation, 0, 1), varying(text.visible, 0, 1, 2)
-        text_kv, image_kv = iter(text.layers), iter(images.layers if images else [])
+        text_kv, image_kv = iter(layers_of(text)), iter(layers_of(images))
         for part in parts:
             if isinstance(part, SelfAttentionLayer):
                 x = part(varying(x, 0, 1), *context, next(text_kv, None), text.slots)

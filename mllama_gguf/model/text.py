@@ -8,6 +8,7 @@ from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.config import TextConfig
 from mllama_gguf.model.float16 import normed, projected
+from mllama_gguf.model.regions import region
 
 
 def rotations(positions: Tensor, config: TextConfig) -> Tensor:
@@ -63,9 +64,7 @@ class SelfAttentionLayer(DecoderLayer):
         cache: KeyValues | None,
         slots: Tensor | None = None,
     ) -> Tensor:
-        h = normed(self.attn_norm, x)
-        q, k, v = (self.split_heads(project(h)) for project in (self.attn_q, self.attn_k, self.attn_v))
-        q, k = rotate(torch.cat([q, k], dim=2), rotation).split([q.shape[2], k.shape[2]], dim=2)
+        q, k, v = self.project(x, rotation)
         if cache is None:
             kv = KeyValues(k.transpose(1, 2), v.transpose(1, 2))
         else:
@@ -74,6 +73,19 @@ class SelfAttentionLayer(DecoderLayer):
             cache.keys[rows, :, places] = k
             cache.values[rows, :, places] = v
             kv = cache.map(lambda tensor: tensor.narrow(2, 0, visible.shape[-1])) if slots is None else cache
+        return self.update(x, q, kv, visible, slots)
+
+    @region
+    def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        h = normed(self.attn_norm, x)
+        q, k, v = (self.split_heads(project(h)) for project in (self.attn_q, self.attn_k, self.attn_v))
+        if torch.compiler.is_compiling():  # A region's results may not share memory.
+            return rotate(q, rotation), rotate(k, rotation), v
+        q, k = rotate(torch.cat([q, k], dim=2), rotation).split([q.shape[2], k.shape[2]], dim=2)
+        return q, k, v
+
+    @region
+    def update(self, x: Tensor, q: Tensor, kv: KeyValues, visible: Tensor, slots: Tensor | None) -> Tensor:
         x = x + self.attn_output(self.attend(q, kv, visible, slots))
         return x + self.feed_forward(x)
 
@@ -90,13 +102,18 @@ class CrossAttentionLayer(DecoderLayer):
         self.cross_attn_attn_gate = nn.Parameter(torch.zeros(1))
         self.cross_attn_mlp_gate = nn.Parameter(torch.zeros(1))
 
-    def cross_attention_kv(self, features: Tensor) -> KeyValues:
+    @region
+    def cross_attention_kv(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """This layer's keys and values for the image features `[B, M, D]`."""
         keys = self.cross_attn_k_norm(self.split_heads(self.cross_attn_k_proj(features)))
         values = self.split_heads(self.cross_attn_v_proj(features))
-        return KeyValues(keys, values).map(lambda y: y.transpose(1, 2).contiguous())
+        return keys.transpose(1, 2).contiguous(), values.transpose(1, 2).contiguous()
 
     def forward(self, x: Tensor, images: KeyValues, visible: Tensor, slots: Tensor | None = None) -> Tensor:
+        return self.update(x, images, visible, slots)
+
+    @region
+    def update(self, x: Tensor, images: KeyValues, visible: Tensor, slots: Tensor | None) -> Tensor:
         # A token whose row is fully masked passes unchanged. It attends to every key, since to none would give NaN.
         masked = ~visible.any(-1, keepdim=True)
         q = self.cross_attn_q_norm(self.split_heads(self.cross_attn_q_proj(normed(self.attn_norm, x))))

@@ -13,6 +13,7 @@ from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.config import VisionConfig
 from mllama_gguf.model.hooks import is_plain
+from mllama_gguf.model.regions import region
 
 
 class PositionEmbedding(nn.Module):
@@ -69,6 +70,10 @@ class VisionLayer(nn.Module):
 
     def forward(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         """`x` is `[N, T, P, D]`. The biases are those of `attention_biases`."""
+        return self.all_tiles(x, tile_bias, padding_bias)
+
+    @region
+    def all_tiles(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         h = self.attn_norm(x)
         return self.update(x, h, KeyValues(self.attn_k(h), self.attn_v(h)), tile_bias, padding_bias)
 

@@ -15,12 +15,13 @@ KV_TYPES = {
     torch.float16: GGMLQuantizationType.F16,
     torch.bfloat16: GGMLQuantizationType.BF16,
 }
+_DTYPES = tuple(KV_TYPES)  # A nested compile region cannot guard on a dict with such keys.
 _FEW_QUERIES = 32  # Up to here, widening the keys for torch's attention costs more than it can gain.
 
 
 def takes(*tensors: Tensor) -> bool:
     """Whether the operator suits these tensors. It has no gradient."""
-    return all(tensor.is_cpu and tensor.dtype in KV_TYPES and not tensor.requires_grad for tensor in tensors)
+    return all(tensor.is_cpu and tensor.dtype in _DTYPES and not tensor.requires_grad for tensor in tensors)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None) -> None:

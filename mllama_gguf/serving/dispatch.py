@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -63,9 +63,13 @@ class _Lane:
     def working(self) -> bool:
         return any(not each.done() for each in self._running)
 
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        self._running.add(submitted := self._pool.submit(work))
+        return submitted
+
     async def run(self, work: Callable[[], T]) -> T:
         await self._free.acquire()
-        self._running.add(submitted := self._pool.submit(work))
+        submitted = self.submit(work)
 
         def finish(done: asyncio.Future[T]) -> None:
             self._running.discard(submitted)
@@ -109,6 +113,13 @@ class Dispatcher:
     @property
     def generating(self) -> bool:
         return self._model.working
+
+    def prepare_model(self, work: Callable[[], None]) -> None:
+        """Before the server runs, do `work` on the model's thread, which alone may have a pool of OpenMP's."""
+        submitted = self._model.submit(work)
+        while wait([submitted], timeout=0.1).not_done:  # On Windows, Ctrl-C cannot end a wait without a limit.
+            pass
+        submitted.result()
 
     def stop(self) -> None:
         """Fail the requests that are running or waiting, while their clients can still be told."""

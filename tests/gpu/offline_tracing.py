@@ -128,6 +128,17 @@ def test_a_layer_down_to_what_inductor_gets(qtype, dynamo):
         assert len(calls(graph, "triton_kernel_wrapper")) == (qtype in trial.TYPES)
 
 
+def test_regions_hold_the_triton_kernels(load, dynamo, monkeypatch):
+    model, graphs = load(tiny.F16, dtype=torch.bfloat16).model, []
+    lower = aot_autograd(fw_compiler=recorder(graphs))
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: lower(graph, inputs))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        torch.compile(move(model), fullgraph=True)(torch.empty(1, 5, dtype=torch.long, device=DEVICE))
+    (graph,) = graphs
+    assert len(calls(graph, "invoke_subgraph")) == 6
+    assert [len(calls(region, "triton_kernel_wrapper")) for region in graph.children()] == [3, 4]
+
+
 def test_a_codebook_is_not_copied_from_the_host(dynamo):
     layer, graphs = QuantLinear(random_matrix(Q.IQ4_XS, 70, 512)[0], Q.IQ4_XS), []
     with FakeTensorMode(allow_non_fake_inputs=True):

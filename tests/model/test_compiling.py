@@ -82,6 +82,15 @@ def test_calling_the_compiled_model_directly(load, thin, dynamo):
     assert dynamo() == 1
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiling_the_pipeline_itself_says_what_to_do(demo, fullgraph):
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"pipe\.model = torch\.compile\(pipe\.model") as caught:
+        torch.compile(demo, fullgraph=fullgraph)("Hi")
+    assert fullgraph or caught.type is TypeError
+    assert demo("Hi", max_new_tokens=1).texts
+
+
 def test_several_compiled_models_do_not_use_up_the_limit(load, dynamo):
     for dtype in torch.float32, torch.bfloat16:
         pipe = load(dtype=dtype)

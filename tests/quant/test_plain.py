@@ -4,10 +4,10 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
 
+from allocations import allocations
 from mllama_gguf.quant import QuantLinear, dequantize, plain
 from support import relative_error
 from support.blocks import BLOCK_TYPES, TYPES, expanded, random_bytes, random_matrix
-from support.compiled import allocations
 
 
 def each_of(types):
@@ -26,13 +26,8 @@ def test_compiled_equals_eager_as_shapes_change(qtype, dynamo):
         assert relative_error(compiled(x), (x.double() @ weight.double().T).float()) < 1e-6
         assert relative_error(compiled(x), layer(x)) < 1e-6
     assert dynamo() == 3  # One token, a batch of steps, a prompt.
-
-
-@each_of([each for each in BLOCK_TYPES if each != Q.TQ1_0])  # That one joins three runs of unlike lengths.
-def test_one_token_writes_out_no_weights(qtype, dynamo):
-    layer = QuantLinear(random_matrix(qtype, 512, 2048)[0], qtype, kernels="torch")
-    sizes = allocations(torch.compile(layer, fullgraph=True), torch.randn(1, 1, 2048))
-    assert 0 < max(sizes) <= 512 * 2048 // 4
+    if qtype not in (Q.F32, Q.TQ1_0):  # The first is never left packed, and the second joins runs of unlike lengths.
+        assert 0 < max(allocations(compiled, x[:1, :1].clone())) <= weight.numel() / 4  # No weights are written out.
 
 
 @pytest.mark.parametrize("compiled", [False, True])

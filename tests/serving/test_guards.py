@@ -156,5 +156,5 @@ def test_the_command(capsys):
             press_ctrl_c(server)
         log = server.stderr.read()
     assert server.returncode == 130
-    assert "temprature" in log
+    assert re.search(r"spent once\.\nWarming up for text \(1 of 1\).*\nReady\n.*temprature", log, re.DOTALL)
     assert "Traceback" not in log

@@ -87,10 +87,10 @@ def test_several_adapters_and_a_stale_cache(pipe, load, everywhere, tmp_path, hu
     assert torch.equal(answer(pipe), without)
 
 
-def test_no_graph_break_before_during_or_after(load, tmp_path, dynamo):
+def test_no_graph_break_before_during_or_after(load, tmp_path, dynamo, graphs):
     adapters.make(tmp_path, target_modules=["q_proj", "embed_tokens"])
     eager, whole, layers = load(), load(), load().compile(backend="eager")
-    whole.model = torch.compile(whole.model, fullgraph=True, backend="eager")
+    whole.model = torch.compile(whole.model, fullgraph=True)
     changes = ("reset",), ("load_lora_weights", tmp_path, "a"), ("set_adapters", "a", 0.3), ("unload_lora_weights",)
     for change, *arguments in changes:
         for each in eager, whole, layers:

@@ -84,8 +84,8 @@ def look_up(table: Tensor, codes: Tensor) -> Tensor:
 
 
 def _16_bit_float(bits: Tensor, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
-    """Looking one up is far quicker than computing it. A graph computes its own table, so that it holds no constant."""
-    if torch.compiler.is_compiling():
+    """Looking one up is far quicker than computing it, and takes far fewer operators to trace."""
+    if torch.compiler.is_compiling() and not bits.is_cpu:  # A copy from the host would not fit in a CUDA graph.
         table = materialized(compute(torch.arange(1 << 16, dtype=torch.int32, device=bits.device)))
     return look_up(table, bits)
 

@@ -1,4 +1,4 @@
-"""What compiled code does with memory."""
+"""What a call asks of torch's allocator on the CPU."""
 
 from itertools import accumulate
 

@@ -1,0 +1,91 @@
+"""Makes compiling the whole model cost by kind of layer, and not by number of layers.
+
+A layer's work is in nested compile regions. Inductor lowers a region once for each mix of weight types that it meets,
+and every layer with that mix calls the result. The model is still one graph.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.internals import inductor_settings, is_compiled
+from mllama_gguf.model.attention import Attention
+from mllama_gguf.model.batch import KeyValues, KVView
+from mllama_gguf.model.hooks import has_hooks
+from mllama_gguf.quant import QuantLinear
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# Where torch has this limit, passing it is an error, and a file may have more than its default of 8 mixes.
+_HAS_LIMIT = "max_reuse_entries" in inspect.signature(torch.compiler.nested_compile_region).parameters
+_OPTIONS: dict[str, Any] = {"max_reuse_entries": 1024} if _HAS_LIMIT else {}
+
+# Inductor's C++ wrapper, which AOTInductor uses too, has no regions before torch 2.16. And when Inductor decides what
+# a CUDA graph may hold, it does not look inside them.
+_UNFIT = "cpp_wrapper", "triton.cudagraphs"
+_PARTS = QuantLinear, nn.Linear, nn.LayerNorm, nn.RMSNorm, Attention
+
+
+def region(method: Method) -> Method:
+    """For a layer's method that returns new tensors. If it wrote to an input, torch would trace it at every call."""
+
+    # Dynamo reuses a region whose guards hold, and those miss a weight's type: Q4_0 would pass for Q4_K, which has the
+    # same size. It does compare the arguments.
+    @torch.compiler.nested_compile_region(**_OPTIONS)
+    def nested(kind: str, *args: Any) -> Any:
+        return method(*args)
+
+    @functools.wraps(method)
+    def call(layer: nn.Module, x: Tensor, *args: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() or is_compiled(layer) or not _backend_takes_regions():
+            return method(layer, x, *args)
+        if _is_as_loaded(layer) and not _needs_gradients(layer, x):
+            return nested(f"{method.__qualname__} {_weight_types(layer)}", layer, x, *args)
+        _warn_of_flat_graph()
+        return method(layer, x, *args)
+
+    return cast(Method, call)
+
+
+def layers_of(view: KVView | None) -> list[KeyValues]:
+    """Dynamo gives each tensor of a pool a size of its own. With one size for all, they fit the same region."""
+    if view is None or not view.layers:
+        return []
+    if view.slots is None or not torch.compiler.is_dynamo_compiling() or not _backend_takes_regions():
+        return view.layers
+    shape = view.layers[0].keys.shape
+    return [layer.map(lambda pool: pool.view(-1).view(shape)) for layer in view.layers]
+
+
+def _weight_types(layer: nn.Module) -> str:
+    return " ".join([str(part.qtype.value) for part in layer.children() if isinstance(part, QuantLinear)])
+
+
+def _is_as_loaded(layer: nn.Module) -> bool:
+    """A hook may break the graph, and an adapter's scale may become a symbol. Either is an error in a region."""
+    return all(type(part) in _PARTS and not has_hooks(part) for part in layer.children())
+
+
+def _needs_gradients(layer: nn.Module, x: Tensor) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or any(weight.requires_grad for weight in layer.parameters()))
+
+
+@torch.compiler.assume_constant_result
+def _backend_takes_regions() -> bool:
+    """Other backends, and `torch.export`, get a flat graph, which is what all of them understand."""
+    settings = inductor_settings()
+    return settings is not None and not any(settings[name] for name in _UNFIT)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_flat_graph() -> bool:
+    warn_once(
+        "mllama_gguf is compiling each layer with hooks, adapters or gradients anew, which takes several times as long "
+        "as compiling each kind of layer once. pipe.compile() can do that for these layers too."
+    )
+    return True
