@@ -38,8 +38,7 @@ def layers(name: str, path: str) -> list[Callable[[torch.Tensor], torch.Tensor]]
     packed = torch.from_numpy(random_packed(np.random.default_rng(0), ROWS, LENGTH, qtype))
     kernels = "auto" if path == "native" else "torch"
     made = [QuantLinear(packed.clone(), qtype, kernels=kernels) for _ in range(250_000_000 // packed.nbytes + 1)]
-    made = [torch.compile(layer, fullgraph=True) for layer in made] if path == "compiled" else made
-    return made
+    return [torch.compile(layer, fullgraph=True) for layer in made] if path == "compiled" else made
 
 
 def milliseconds(name: str, path: str) -> float:

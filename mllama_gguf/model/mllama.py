@@ -15,7 +15,7 @@ from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
 from mllama_gguf.model.float16 import normed, widened
 from mllama_gguf.model.hooks import in_group, visiting
-from mllama_gguf.model.regions import layers_of
+from mllama_gguf.model.regions import sized_alike
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.model.vision import VisionTower
 
@@ -176,10 +176,10 @@ class Mllama(nn.Module):
         parts, x = fused.grouped(layers, x) if text.layers else layers, widened(x)
         # The marks serve layers that are compiled one by one.
         context = varying(batch.positions, 0, 1), varying(rotation, 0, 1), varying(text.visible, 0, 1, 2)
-        text_kv, image_kv = iter(layers_of(text)), iter(layers_of(images))
+        text_kv, image_kv = iter(text.layers), iter(images.layers if images else [])
         for part in parts:
             if isinstance(part, SelfAttentionLayer):
-                x = part(varying(x, 0, 1), *context, next(text_kv, None), text.slots)
+                x = part(varying(x, 0, 1), *context, sized_alike(next(text_kv, None), text), text.slots)
             elif isinstance(part, list) and isinstance(part[0], SelfAttentionLayer):
                 x = fused.self_attention_layers(part, x, *context, [next(text_kv) for _ in part], text.slots)
             elif images is None:
@@ -188,7 +188,7 @@ class Mllama(nn.Module):
             elif isinstance(part, list):
                 x = fused.cross_attention_layer(part[0], x, next(image_kv), images.visible, images.slots)
             else:
-                x = part(varying(x, 0, 1), next(image_kv), images.visible, images.slots)
+                x = part(varying(x, 0, 1), sized_alike(next(image_kv), images), images.visible, images.slots)
         if batch.logit_indices is not None:
             x = x[torch.arange(x.shape[0], device=x.device), batch.logit_indices.to(x.device)][:, None]
         return self.output(normed(self.output_norm, x)).float()

@@ -46,20 +46,17 @@ def region(method: Method) -> Method:
             return method(layer, x, *args)
         if _is_as_loaded(layer) and not _needs_gradients(layer, x):
             return nested(f"{method.__qualname__} {_weight_types(layer)}", layer, x, *args)
-        _warn_of_flat_graph()
+        _warn_of_flat_graph("each layer with hooks, adapters or gradients")
         return method(layer, x, *args)
 
     return cast(Method, call)
 
 
-def layers_of(view: KVView | None) -> list[KeyValues]:
-    """Dynamo gives each tensor of a pool a size of its own. With one size for all, they fit the same region."""
-    if view is None or not view.layers:
-        return []
-    if view.slots is None or not torch.compiler.is_dynamo_compiling() or not _backend_takes_regions():
-        return view.layers
-    shape = view.layers[0].keys.shape
-    return [layer.map(lambda pool: pool.view(-1).view(shape)) for layer in view.layers]
+def sized_alike(kv: KeyValues | None, view: KVView) -> KeyValues | None:
+    """One layer's part of the `view`. Dynamo gives each pool a size of its own, and a region needs one for all."""
+    if kv is None or view.slots is None or not torch.compiler.is_dynamo_compiling() or not _backend_takes_regions():
+        return kv
+    return kv.map(lambda pool: pool.view(-1).view(view.layers[0].keys.shape))
 
 
 def _weight_types(layer: nn.Module) -> str:
@@ -72,6 +69,7 @@ def _is_as_loaded(layer: nn.Module) -> bool:
 
 
 def _needs_gradients(layer: nn.Module, x: Tensor) -> bool:
+    """Through regions, torch 2.14 gives an adapter wrong ones."""
     return torch.is_grad_enabled() and (x.requires_grad or any(weight.requires_grad for weight in layer.parameters()))
 
 
@@ -79,13 +77,14 @@ def _needs_gradients(layer: nn.Module, x: Tensor) -> bool:
 def _backend_takes_regions() -> bool:
     """Other backends, and `torch.export`, get a flat graph, which is what all of them understand."""
     settings = inductor_settings()
-    return settings is not None and not any(settings[name] for name in _UNFIT)
+    if settings is None:
+        return False
+    if unfit := [name for name in _UNFIT if settings[name]]:
+        _warn_of_flat_graph(f"every layer under {unfit[0]}")
+    return not unfit
 
 
 @torch.compiler.assume_constant_result
-def _warn_of_flat_graph() -> bool:
-    warn_once(
-        "mllama_gguf is compiling each layer with hooks, adapters or gradients anew, which takes several times as long "
-        "as compiling each kind of layer once. pipe.compile() can do that for these layers too."
-    )
+def _warn_of_flat_graph(layers: str) -> bool:
+    warn_once(f"mllama_gguf is compiling {layers} anew, which takes several times as long as compiling by kind.")
     return True

@@ -55,7 +55,8 @@ def test_layers_compiled_one_by_one_tell_those_types_apart_too(dynamo):
 
 @pytest.mark.parametrize("options", [{"options": {"cpp_wrapper": True}}, {"mode": "reduce-overhead"}])
 def test_settings_that_take_no_regions_get_a_flat_graph(load, graphs, options):
-    assert_answers_as_eager(load(), fullgraph=True, **options)
+    with pytest.warns(UserWarning, match="compiling every layer under"):
+        assert_answers_as_eager(load(), fullgraph=True, **options)
     assert list(map(region_calls, graphs)) == [[], [], []]
 
 

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mllama_gguf.quant import dequantize
+from mllama_gguf.quant.formats import bits
 from support.blocks import TYPES, expanded, random_bytes
 
 each_type = pytest.mark.parametrize("qtype", TYPES, ids=lambda qtype: qtype.name)
@@ -27,6 +29,29 @@ def test_every_16_bit_pattern(qtype, compiled, dynamo):
     data = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(64, -1)
     function = torch.compile(dequantize, fullgraph=True) if compiled else dequantize
     assert_same_bits(function(torch.from_numpy(data), qtype), expanded(data, qtype))
+
+
+@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16], ids=lambda qtype: qtype.name)
+def test_the_table_that_an_accelerators_graph_computes(qtype, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(bits, f"_EVERY_{qtype.name}", None)
+    data = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(64, -1)
+    assert_same_bits(dequantize(torch.from_numpy(data), qtype), expanded(data, qtype))
+
+
+@each_type
+def test_any_leading_axes(qtype):
+    data = random_bytes(qtype, 6, 512)
+    packed, want = torch.from_numpy(data), expanded(data, qtype)
+    assert_same_bits(dequantize(packed[0], qtype), want[0])
+    assert_same_bits(dequantize(packed.T.contiguous().T.unflatten(0, (2, 3)), qtype), want.unflatten(0, (2, 3)))
+    assert dequantize(packed[:0], qtype).shape == (0, 512)
+
+
+def test_fake_tensors():
+    with FakeTensorMode():
+        assert dequantize(torch.empty(3, 144, dtype=torch.uint8), Q.Q4_K).shape == (3, 256)
 
 
 @pytest.mark.parametrize(

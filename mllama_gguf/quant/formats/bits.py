@@ -1,7 +1,7 @@
 """Integers and floats from the bytes that hold them.
 
 Nothing here reinterprets a tensor with `Tensor.view(dtype)`, which breaks tracing and is suspected in wrong
-compiled results (PyTorch issues 151589 and 172747). Floats are built from their fields, exactly.
+compiled results (PyTorch issues 151589 and 172747). Floats are looked up or built from their fields, exactly.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
+
+from mllama_gguf.internals import is_fake
 
 LANES = 16  # The weights in the shortest group, and the floats in a CPU's widest vector.
 
@@ -40,7 +42,7 @@ def signed(data: Tensor) -> Tensor:
 
 def fields(data: Tensor, bits: int, axis: int = -2) -> Tensor:
     """The `bits`-wide fields of bytes, lowest first, along a new `axis` of `8 // bits`."""
-    if torch.compiler.is_compiling():  # It would write out a stack.
+    if torch.compiler.is_compiling():  # Inductor would write out the stack below.
         shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=data.device)
         return (data.int().unsqueeze(axis) >> shifts.view(-1, *[1] * (-1 - axis))) & (2**bits - 1)
     data = signed(data)  # On a CPU, shifting these adjacent bytes by a number is five times as quick as by a tensor.
@@ -85,7 +87,8 @@ def look_up(table: Tensor, codes: Tensor) -> Tensor:
 
 def _16_bit_float(bits: Tensor, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     """Looking one up is far quicker than computing it, and takes far fewer operators to trace."""
-    if torch.compiler.is_compiling() and not bits.is_cpu:  # A copy from the host would not fit in a CUDA graph.
+    # A copy from the host would not fit in a CUDA graph, and outside a compiler a fake tensor cannot meet a real one.
+    if not bits.is_cpu if torch.compiler.is_compiling() else is_fake(bits):
         table = materialized(compute(torch.arange(1 << 16, dtype=torch.int32, device=bits.device)))
     return look_up(table, bits)
 

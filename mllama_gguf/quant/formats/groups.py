@@ -1,5 +1,6 @@
 """What every block format comes down to."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,9 @@ class Groups(NamedTuple):
 
     def weights(self, dtype: torch.dtype) -> Tensor:
         """`[..., groups, m, lanes]`, computed in float32 and rounded once."""
-        quants = self.quants.reshape(*self.scales.shape, -1, min(self.quants.shape[-1], LANES))
+        size = math.prod(self.quants.shape[self.scales.ndim - 1 :]) // self.scales.shape[-1]
+        lanes = min(self.quants.shape[-1], LANES)
+        quants = self.quants.reshape(*self.scales.shape, size // lanes, lanes)
         scales, mins = _for_each_lane(self.scales), None if self.mins is None else _for_each_lane(self.mins)
         if quants.is_cpu or torch.compiler.is_compiling():
             weights = quants.float().mul_(scales)
