@@ -9,6 +9,7 @@ WINDOWS_TESTS := $(addprefix tests/,test_windows.py test_cli.py test_chat_comman
 	weights/test_devices.py model/test_fused.py \
 	quant/test_native.py quant/test_attention.py quant/test_quantize.py)
 TEST_TOOLS := hypothesis jsonschema llama-models==0.3.0 ollama openai pexpect pytest pytest-xdist
+ORACLE := $(shell grep -o 'transformers>=[0-9.]*,<[0-9.]*' pyproject.toml)
 
 .PHONY: demo test slow lint wheels windows oldest newest gpu gpu-wheels
 
@@ -31,13 +32,15 @@ windows: .wine/.installed
 	$(BIN)/python tools/wine.py run -m pytest -n 2 --dist worksteal -m "not slow" -p no:cacheprovider \
 		-o pythonpath="benchmarks examples tests tools .wine/references" $(WINDOWS_TESTS)
 
-# Each downloads a torch of its own. The tests' tools come second, and change nothing that is installed.
+# Each downloads a torch of its own. The parts that use transformers are tested before it becomes the tests' oracle.
 oldest: RESOLUTION = lowest-direct
 newest: RESOLUTION = highest
 oldest newest: $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$@
 	$(BIN)/uv pip install --quiet --python build/$@ --resolution $(RESOLUTION) --editable ".[diffusion,iree,serve]"
 	$(BIN)/uv pip install --quiet --python build/$@ $(TEST_TOOLS)
+	build/$@/bin/pytest -n 2 tests/test_text_encoder.py tests/diffusion/test_hidream_pipeline.py
+	$(BIN)/uv pip install --quiet --python build/$@ "$(ORACLE)"
 	build/$@/bin/pytest -n 2 --dist worksteal --ignore tests/test_wheels.py --ignore tests/captioning/test_cluster.py \
 		-k "not wheel" $(PYTEST_FLAGS)
 

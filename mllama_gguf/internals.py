@@ -102,6 +102,15 @@ def inductor_settings() -> dict[str, Any] | None:
     return config.get_config_copy() | getattr(backend, "config", {})
 
 
+def specialize_floats() -> None:
+    """For the rest of the frame that dynamo is now tracing, a Python float is a constant and never a symbol."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if not (config := torch._dynamo.config).specialize_float:
+        config.specialize_float = True
+        InstructionTranslator.current_tx().output.add_cleanup_hook(lambda: setattr(config, "specialize_float", False))
+
+
 def compiler_error() -> type[Exception]:
     """The base of all its failures, such as the lack of a C++ compiler."""
     from torch._dynamo.exc import ShortenTraceback

@@ -75,6 +75,15 @@ def test_inductors_settings(dynamo):
     assert (usual["cpp_wrapper"], usual["triton.cudagraphs"], with_graphs["triton.cudagraphs"]) == (False, False, True)
 
 
+def test_specializing_floats(dynamo):
+    graphs, norm = [], nn.LayerNorm(2)
+    specialize = torch.compiler.assume_constant_result(lambda: internals.specialize_floats() or 0)
+    record = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    torch.compile(lambda x: (x + specialize()) * norm.eps, dynamic=True, backend=record)(torch.ones(2))
+    assert "1e-05" in graphs[0].code
+    assert not torch._dynamo.config.specialize_float
+
+
 def test_the_compilers_limit_errors_and_tools(dynamo):
     with internals.recompile_limit_of_at_least(99):
         assert torch._dynamo.config.recompile_limit == 99

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
-from transformers import MllamaConfig, MllamaForConditionalGeneration, MllamaImageProcessorPil
+from transformers import MllamaConfig, MllamaForConditionalGeneration
 
 from toy.vocabulary import CHAT_TEMPLATE
 
@@ -64,8 +65,8 @@ def small_config(tokenizer: Tokenizer, *, width: int, layers: int, patch_size: i
     }
 
 
-def image_processor(tile_size: int = 56) -> MllamaImageProcessorPil:
-    return MllamaImageProcessorPil(
+def image_processor(tile_size: int = 56) -> Any:
+    return transformers.MllamaImageProcessorPil(
         size={"height": tile_size, "width": tile_size},
         image_mean=[0.48145466, 0.4578275, 0.40821073],
         image_std=[0.26862954, 0.26130258, 0.27577711],

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.internals import inductor_settings, is_compiled
+from mllama_gguf.internals import inductor_settings, is_compiled, specialize_floats
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.batch import KeyValues, KVView
 from mllama_gguf.model.hooks import has_hooks
@@ -41,13 +41,13 @@ def region(method: Method) -> Method:
         return method(*args)
 
     @functools.wraps(method)
-    def call(layer: nn.Module, x: Tensor, *args: Any) -> Any:
+    def call(layer: nn.Module, *args: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() or is_compiled(layer) or not _backend_takes_regions():
-            return method(layer, x, *args)
-        if _is_as_loaded(layer) and not _needs_gradients(layer, x):
-            return nested(f"{method.__qualname__} {_weight_types(layer)}", layer, x, *args)
+            return method(layer, *args)
+        if _is_as_loaded(layer) and not _needs_gradients(layer, *args):
+            return nested(f"{method.__qualname__} {_weight_types(layer)}", layer, *args)
         _warn_of_flat_graph("each layer with hooks, adapters or gradients")
-        return method(layer, x, *args)
+        return method(layer, *args)
 
     return cast(Method, call)
 
@@ -64,13 +64,16 @@ def _weight_types(layer: nn.Module) -> str:
 
 
 def _is_as_loaded(layer: nn.Module) -> bool:
-    """A hook may break the graph, and an adapter's scale may become a symbol. Either is an error in a region."""
+    """Other code may break the graph, which is an error in a region."""
     return all(type(part) in _PARTS and not has_hooks(part) for part in layer.children())
 
 
-def _needs_gradients(layer: nn.Module, x: Tensor) -> bool:
+def _needs_gradients(layer: nn.Module, *args: Tensor | KeyValues | None) -> bool:
     """Through regions, torch 2.14 gives an adapter wrong ones."""
-    return torch.is_grad_enabled() and (x.requires_grad or any(weight.requires_grad for weight in layer.parameters()))
+    if not torch.is_grad_enabled():
+        return False
+    inputs = [tensor for arg in args if arg is not None for tensor in (arg if isinstance(arg, tuple) else [arg])]
+    return any(tensor.requires_grad for tensor in (*inputs, *layer.parameters()))
 
 
 @torch.compiler.assume_constant_result
@@ -81,7 +84,9 @@ def _backend_takes_regions() -> bool:
         return False
     if unfit := [name for name in _UNFIT if settings[name]]:
         _warn_of_flat_graph(f"every layer under {unfit[0]}")
-    return not unfit
+        return False
+    specialize_floats()  # A region takes no symbolic float, which is what `dynamic=True` makes of a norm's epsilon.
+    return True
 
 
 @torch.compiler.assume_constant_result

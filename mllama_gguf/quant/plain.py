@@ -38,12 +38,18 @@ def _gemm(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
 
 
 def _gemv(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
-    """A compiler fuses unpacking into a sum, though not into a matmul, so here no weight is written out."""
+    """A compiler fuses unpacking into a sum, though not into a matmul, so here no weight is written out.
+
+    Each weight is scaled, so that a row adds up in one vector. To sum a group first and scale that takes a sum across
+    lanes for every group, which is slower, and loses digits where the mins cancel.
+    """
     weights = expand(packed, qtype, torch.float32)
     terms = weights * x.float().reshape(-1, 1, *weights.shape[1:])
     # A block's groups get an axis for each bit of their index, so that the loops over them unroll with fixed shifts.
     terms = terms.unflatten(3, [1, *[2] * (terms.shape[3].bit_length() - 1)])
-    return terms.sum(list(range(2, terms.ndim))).view(*x.shape[:-1], len(packed)).to(x.dtype)
+    out = terms.sum(list(range(2, terms.ndim))).view(*x.shape[:-1], len(packed))
+    autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return out.to(torch.get_autocast_dtype(x.device.type) if autocast else x.dtype)
 
 
 def _by_slices(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:

@@ -46,6 +46,20 @@ def test_types_of_one_size_stay_apart(load, graphs, kernels):
     assert region_calls(graphs[0])[:2] == [2, 2]  # The Q4_0 layers, and the projections for cross-attention.
 
 
+def test_every_size_dynamic(pipe, graphs):
+    assert_answers_as_eager(pipe, fullgraph=True, dynamic=True)
+    assert all(map(region_calls, graphs))
+
+
+def test_models_with_different_epsilons(load, graphs):
+    for eps in 1e-5, 0.1:
+        pipe = load()
+        for layer in pipe.model.v.blk:
+            layer.attn_norm.eps = eps
+        assert_answers_as_eager(pipe, fullgraph=True)
+    assert not torch._dynamo.config.specialize_float
+
+
 def test_layers_compiled_one_by_one_tell_those_types_apart_too(dynamo):
     for qtype in Q.Q4_0, Q.IQ4_NL, Q.Q4_K:
         (packed, weight), x = random_matrix(qtype, 8, 256), torch.randn(1, 256)

@@ -38,6 +38,12 @@ def test_slices_join_up(compiled, monkeypatch, dynamo):
     assert relative_error(linear(x, packed, Q.Q4_K), x @ weight.T) < 1e-6
 
 
+def test_a_compiled_gemv_follows_autocast(dynamo):
+    layer = QuantLinear(random_matrix(Q.Q4_K, 8, 256)[0], Q.Q4_K, kernels="torch")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.compile(layer, fullgraph=True, backend="eager")(torch.randn(4, 256)).dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("qtype", BLOCK_TYPES, ids=lambda qtype: qtype.name)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_accelerators_single_pass_gives_the_same_bits(qtype, dtype, monkeypatch):
