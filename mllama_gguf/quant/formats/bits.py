@@ -77,6 +77,13 @@ def materialized(tensor: Tensor) -> Tensor:
     return tensor.as_strided(tensor.shape, tensor.stride())
 
 
+def needs_own_table(codes: Tensor) -> bool:
+    """Whether a table that the module holds is of no use, so that the graph must make one."""
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return not codes.is_cpu  # A copy from the host would not fit in a CUDA graph.
+    return is_fake(codes)  # Other tracers, such as that of a backward pass, take in no real tensor.
+
+
 def look_up(table: Tensor, codes: Tensor) -> Tensor:
     """`table[codes]`, on the device of the codes."""
     table, codes = table.to(codes.device, non_blocking=codes.is_cuda), codes.int()
@@ -87,8 +94,7 @@ def look_up(table: Tensor, codes: Tensor) -> Tensor:
 
 def _16_bit_float(bits: Tensor, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     """Looking one up is far quicker than computing it, and takes far fewer operators to trace."""
-    # A copy from the host would not fit in a CUDA graph, and outside a compiler a fake tensor cannot meet a real one.
-    if not bits.is_cpu if torch.compiler.is_compiling() else is_fake(bits):
+    if needs_own_table(bits):
         table = materialized(compute(torch.arange(1 << 16, dtype=torch.int32, device=bits.device)))
     return look_up(table, bits)
 
