@@ -33,7 +33,7 @@ def test_every_16_bit_pattern(qtype, compiled, dynamo):
 
 @pytest.mark.parametrize("qtype", [Q.F16, Q.BF16], ids=lambda qtype: qtype.name)
 def test_the_table_that_an_accelerators_graph_computes(qtype, monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(bits, f"_EVERY_{qtype.name}", None)
     data = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(64, -1)
@@ -49,9 +49,10 @@ def test_any_leading_axes(qtype):
     assert dequantize(packed[:0], qtype).shape == (0, 512)
 
 
-def test_fake_tensors():
+@each_type
+def test_fake_tensors(qtype):
     with FakeTensorMode():
-        assert dequantize(torch.empty(3, 144, dtype=torch.uint8), Q.Q4_K).shape == (3, 256)
+        assert dequantize(torch.empty(random_bytes(qtype, 3, 256).shape, dtype=torch.uint8), qtype).shape == (3, 256)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from mllama_gguf.quant.formats.bits import (
     integer,
     look_up,
     materialized,
+    needs_own_table,
     planes,
     scaled,
     words,
@@ -40,8 +41,7 @@ _LISTS = {name: table.tolist() for name, table in TABLES.items()}
 def _look_up(name: str, codes: Tensor) -> Tensor:
     """The table's rows, along a new last axis if they have several weights."""
     table = TABLES[name]
-    # Traced, a table made on the device is a constant there. A copy from the host would not fit in a CUDA graph.
-    if torch.compiler.is_compiling() and not codes.is_cpu:
+    if needs_own_table(codes):
         table = torch.tensor(_LISTS[name], dtype=torch.int8, device=codes.device)
     return look_up(table.squeeze(1), codes)
 
