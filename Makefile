@@ -32,14 +32,15 @@ windows: .wine/.installed
 	$(BIN)/python tools/wine.py run -m pytest -n 2 --dist worksteal -m "not slow" -p no:cacheprovider \
 		-o pythonpath="benchmarks examples tests tools .wine/references" $(WINDOWS_TESTS)
 
-# Each downloads a torch of its own. The parts that use transformers are tested before it becomes the tests' oracle.
+# Each downloads a torch of its own. The oracle's transformers raises other versions, so those are tested first.
 oldest: RESOLUTION = lowest-direct
 newest: RESOLUTION = highest
 oldest newest: $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$@
 	$(BIN)/uv pip install --quiet --python build/$@ --resolution $(RESOLUTION) --editable ".[diffusion,iree,serve]"
 	$(BIN)/uv pip install --quiet --python build/$@ $(TEST_TOOLS)
-	build/$@/bin/pytest -n 2 tests/test_text_encoder.py tests/diffusion/test_hidream_pipeline.py
+	build/$@/bin/pytest -n 2 tests/test_text_encoder.py tests/diffusion/test_hidream_pipeline.py \
+		tests/loaders/test_hub.py tests/processing/test_tokenizer.py
 	$(BIN)/uv pip install --quiet --python build/$@ "$(ORACLE)"
 	build/$@/bin/pytest -n 2 --dist worksteal --ignore tests/test_wheels.py --ignore tests/captioning/test_cluster.py \
 		-k "not wheel" $(PYTEST_FLAGS)

@@ -99,7 +99,7 @@ def inductor_settings() -> dict[str, Any] | None:
     backend = InstructionTranslator.current_tx().output.compiler_fn
     if getattr(backend, "_compiler_name", None) != "inductor":
         return None
-    return config.get_config_copy() | getattr(backend, "config", {})
+    return config.get_config_copy() | getattr(backend, "config", {}) | {"dynamic": getattr(backend, "dynamic", None)}
 
 
 def specialize_floats() -> None:

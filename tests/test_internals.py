@@ -68,10 +68,10 @@ def test_inductors_settings(dynamo):
     def look():
         return seen.append(internals.inductor_settings()) or 1
 
-    for options in {"backend": "eager"}, {}, {"mode": "reduce-overhead"}:
+    for options in {"backend": "eager"}, {}, {"mode": "reduce-overhead", "dynamic": True}:
         torch.compile(lambda x: x.view(look()), **options)(torch.ones(1))
     other, usual, with_graphs = seen
-    assert other is None
+    assert (other, usual["dynamic"], with_graphs["dynamic"]) == (None, None, True)
     assert (usual["cpp_wrapper"], usual["triton.cudagraphs"], with_graphs["triton.cudagraphs"]) == (False, False, True)
 
 

@@ -5,7 +5,6 @@ and every layer with that mix calls the result. The model is still one graph.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -21,13 +20,15 @@ from mllama_gguf.quant import QuantLinear
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-# Where torch has this limit, passing it is an error, and a file may have more than its default of 8 mixes.
-_HAS_LIMIT = "max_reuse_entries" in inspect.signature(torch.compiler.nested_compile_region).parameters
-_OPTIONS: dict[str, Any] = {"max_reuse_entries": 1024} if _HAS_LIMIT else {}
+# Before this, torch traces a region anew at every call, and seldom finds that two are the same.
+REUSES_REGIONS = torch.__version__ >= "2.13"
+_OPTIONS: dict[str, Any] = {"max_reuse_entries": 1024} if REUSES_REGIONS else {}  # A file may pass the default of 8.
 
 # Inductor's C++ wrapper, which AOTInductor uses too, has no regions before torch 2.16. And when Inductor decides what
 # a CUDA graph may hold, it does not look inside them.
-_UNFIT = "cpp_wrapper", "triton.cudagraphs"
+_UNFIT = ["cpp_wrapper", "triton.cudagraphs"]
+if torch.__version__ < "2.14.1":  # It loses track of a size that a region finds to be constant.
+    _UNFIT.append("dynamic")
 _PARTS = QuantLinear, nn.Linear, nn.LayerNorm, nn.RMSNorm, Attention
 
 
@@ -82,7 +83,7 @@ def _backend_takes_regions() -> bool:
     settings = inductor_settings()
     if settings is None:
         return False
-    if unfit := [name for name in _UNFIT if settings[name]]:
+    if unfit := [name for name in _UNFIT if settings[name]] + [f"torch {torch.__version__}"] * (not REUSES_REGIONS):
         _warn_of_flat_graph(f"every layer under {unfit[0]}")
         return False
     specialize_floats()  # A region takes no symbolic float, which is what `dynamic=True` makes of a norm's epsilon.

@@ -73,7 +73,8 @@ class Placement:
         away = tuple(f"{part}." for part, place in plan.items() if place in _HOST and place != main)
         offloaded = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(away)}
         # The cache is written in place, so no hook may hand a layer a copy of it.
-        dispatch_model(model, plan, main, state_dict=offloaded, offload_index={}, skip_keys=["batch"])
+        options: dict[str, Any] = {"state_dict": offloaded, "offload_index": {}, "skip_keys": ["batch"]}
+        dispatch_model(model, plan, main, **options, force_hooks="disk" in places)  # Implied from accelerate 1.15.
 
 
 def _free_memory() -> dict[Place, int]:

@@ -20,6 +20,7 @@ from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.engine.sampling import draw, processed
 from mllama_gguf.engine.scheduler import Chunk
+from mllama_gguf.model.regions import REUSES_REGIONS
 from mllama_gguf.quant import QuantLinear
 from mllama_gguf.quant.gpu import operators, trial  # noqa: F401 (The trial would import it.)
 from support import diffusion, noise_for, tiny
@@ -128,6 +129,7 @@ def test_a_layer_down_to_what_inductor_gets(qtype, dynamo):
         assert len(calls(graph, "triton_kernel_wrapper")) == (qtype in trial.TYPES)
 
 
+@pytest.mark.skipif(not REUSES_REGIONS, reason="this torch gets a flat graph")
 def test_regions_hold_the_triton_kernels(load, dynamo, monkeypatch):
     model, graphs = load(tiny.F16, dtype=torch.bfloat16).model, []
     lower = aot_autograd(fw_compiler=recorder(graphs))

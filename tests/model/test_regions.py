@@ -7,11 +7,13 @@ import torch
 from gguf import GGMLQuantizationType as Q
 
 from allocations import allocations, peak_bytes
+from mllama_gguf.model.regions import REUSES_REGIONS
 from mllama_gguf.model.text import rotations
 from mllama_gguf.quant import QuantLinear
 from support import adapters, logits_of_each_step, noise_for, relative_error, tiny
 from support.blocks import random_matrix
 
+with_regions = pytest.mark.skipif(not REUSES_REGIONS, reason="this torch gets a flat graph")
 QUESTION = "What is this?", noise_for(1, 2)
 
 
@@ -28,6 +30,7 @@ def assert_answers_as_eager(pipe, **options):
     assert relative_error(logits_of_each_step(pipe, *QUESTION), want) < 2e-5
 
 
+@with_regions
 def test_layers_of_a_kind_share_their_regions(pipe, graphs):
     assert_answers_as_eager(pipe, fullgraph=True)
     text, vision = pipe.model.text_config, pipe.model.v.config
@@ -38,6 +41,7 @@ def test_layers_of_a_kind_share_their_regions(pipe, graphs):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "auto"])
+@with_regions
 def test_types_of_one_size_stay_apart(load, graphs, kernels):
     pipe = load(kernels=kernels)
     for layer, qtype in zip(pipe.model.v.blk, [Q.Q4_0, Q.IQ4_NL, Q.Q4_0], strict=True):
@@ -48,7 +52,7 @@ def test_types_of_one_size_stay_apart(load, graphs, kernels):
 
 def test_every_size_dynamic(pipe, graphs):
     assert_answers_as_eager(pipe, fullgraph=True, dynamic=True)
-    assert all(map(region_calls, graphs))
+    assert all(map(region_calls, graphs)) == (torch.__version__ >= "2.14.1")
 
 
 def test_models_with_different_epsilons(load, graphs):
@@ -74,14 +78,17 @@ def test_settings_that_take_no_regions_get_a_flat_graph(load, graphs, options):
     assert list(map(region_calls, graphs)) == [[], [], []]
 
 
+@with_regions
 def test_a_hook_may_still_break_the_graph(load, graphs):
     pipe, seen = load(), []
-    pipe.model.v.blk[1].ffn_up.register_forward_hook(torch.compiler.disable(lambda *_: seen.append(1)))
+    hook = torch.compiler.disable(lambda *_: seen.append(1))
+    for layer in pipe.model.v.blk:
+        layer.ffn_up.register_forward_hook(hook)
     with pytest.warns(UserWarning, match="compiling each layer with hooks"):
         assert_answers_as_eager(pipe)
     seen.clear()
     pipe("And this?", noise_for(1, 1), max_new_tokens=1)
-    assert seen == [1]
+    assert len(seen) == len(pipe.model.v.blk)
     torch._dynamo.utils.counters["graph_break"].clear()
 
 
