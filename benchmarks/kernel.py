@@ -42,7 +42,7 @@ def run_all(layers: list[QuantLinear], x: torch.Tensor) -> None:
 def main() -> int:
     x, missed = torch.randn(1, 1, LENGTH), False
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    print("type     ms/layer  GB/s  read GB/s  share  plain operators, ms")
+    print("type     ms/layer  GB/s  read GB/s  share")
     for name in sys.argv[1:] or [qtype.name for qtype in FORMATS if qtype.name != "F32"]:
         qtype = GGMLQuantizationType[name]
         packed = torch.from_numpy(random_packed(np.random.default_rng(0), ROWS, LENGTH, qtype))
@@ -50,11 +50,10 @@ def main() -> int:
         multiply = partial(run_all, [QuantLinear(matrix, qtype) for matrix in data], x)
         passes = [(seconds(multiply), seconds(partial(read, data))) for _ in range(PASSES)]
         ours, limit = map(statistics.median, zip(*passes, strict=True))
-        plain = min(seconds(partial(QuantLinear(packed, qtype, kernels="torch"), x)) for _ in range(3))
         gigabytes = data.nbytes / 1e9
         print(
             f"{name:7}  {ours / len(data) * 1e3:8.2f}  {gigabytes / ours:4.1f}  {gigabytes / limit:9.1f}"
-            f"  {limit / ours:5.0%}  {plain * 1e3:19.0f}"
+            f"  {limit / ours:5.0%}"
         )
         missed |= name in ("Q4_K", "Q6_K") and limit / ours < TARGET
     return int(missed)

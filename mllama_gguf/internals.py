@@ -106,7 +106,8 @@ def specialize_floats() -> None:
     """For the rest of the frame that dynamo is now tracing, a Python float is a constant and never a symbol."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    if not (config := torch._dynamo.config).specialize_float:
+    config: Any = torch._dynamo.config
+    if not config.specialize_float:
         config.specialize_float = True
         InstructionTranslator.current_tx().output.add_cleanup_hook(lambda: setattr(config, "specialize_float", False))
 
