@@ -15,19 +15,20 @@ SCOPE = "model"  # Of the parameters, as in `--parameters=model=FILE`.
 
 aten = torch.ops.aten
 _ELEMENTS = {torch.uint8: "i8", torch.float32: "f32"}
+_BYTES = torch.uint8, torch.int8
 
 
 def _on_bits(operator: Callable[[Tensor, Tensor], Tensor], a: Tensor | int, b: Tensor | int) -> Tensor:
     """IREE lacks most spellings of these, and shifts a uint8 as if it had a sign."""
     dtype = torch.result_type(a, b)
-    wide = torch.int32 if dtype == torch.uint8 else dtype
+    wide = torch.int32 if dtype in _BYTES else dtype
     operands = (x.to(wide) if isinstance(x, Tensor) else torch.full((), x, dtype=wide) for x in (a, b))
     return operator(*operands).to(dtype)
 
 
 def _arithmetic(operator: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor | int, **options: Any) -> Any:
     """Between bytes and a number, it crashes the compiler."""
-    return _on_bits(operator, a, b) if a.dtype == torch.uint8 and type(b) is int and not options else NotImplemented
+    return _on_bits(operator, a, b) if a.dtype in _BYTES and type(b) is int and not options else NotImplemented
 
 
 def _arange(*bounds: int, dtype: torch.dtype | None = None, **options: Any) -> Any:
@@ -51,6 +52,12 @@ def _index_put(cache: Tensor, indices: list[Tensor | None], values: Tensor) -> A
     return NotImplemented
 
 
+def _as_strided(tensor: Tensor, shape: list[int], strides: list[int], offset: int | None = None) -> Any:
+    """With the tensor's own strides it is only a hint for Inductor. IREE would make a gather of it, and fail."""
+    same = (tuple(shape), tuple(strides), offset) == (tensor.shape, tensor.stride(), None)
+    return tensor.view(shape) if same else NotImplemented
+
+
 _BITS = {
     aten.bitwise_and.Tensor: (aten.__and__.Scalar, aten.__and__.Tensor),
     aten.bitwise_or.Tensor: (aten.__or__.Scalar, aten.__or__.Tensor),
@@ -66,6 +73,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     **{spelling: partial(_on_bits, operator) for operator, spellings in _BITS.items() for spelling in spellings},
     **{operator: partial(_arithmetic, operator) for operator in (aten.add.Tensor, aten.mul.Tensor)},
     aten.arange.start_step: _arange,
+    aten.as_strided.default: _as_strided,
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
 }
