@@ -127,7 +127,7 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-RUNNABLE = [name for name in library.INSTRUCTION_SETS if not library.why_unavailable() and library._kernels(name)]
+RUNNABLE = [] if library.why_unavailable() else library.runnable()
 
 
 IN_DRIVERS = [*(f"sanitized {name}" for name in RUNNABLE), "emulated neon"]

@@ -135,7 +135,7 @@ class Mllama(nn.Module):
     def encode_images(
         self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor, tokens: Tensor | None, in_parts: bool
     ) -> Encoding:
-        """The tower, the projector, and each cross-attention layer's KV. The CPU kernels take a tile at a time."""
+        """The tower, the projector, and each cross-attention layer's KV. On a CPU, floats go a tile at a time."""
         # A place without an image counts as one real tile, so that its attention has keys. No text attends to it.
         real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
         inputs = pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1)
@@ -148,12 +148,14 @@ class Mllama(nn.Module):
         features = features.reshape(pixels.shape[0], -1, features.shape[-1])
         if tokens is not None:
             features = features[:, tokens.to(features.device)]  # The tower may be on another GPU.
-        if by_tiles:
+        if by_tiles and not self.tower.can_round(features, self.mm):
             features = list(features.split(self.tower.config.tile_tokens, dim=1))
             for tile in range(len(features)):
                 features[tile] = self.mm(features[tile])
                 yield 1
-        features = torch.cat(features, dim=1) if by_tiles else self.mm(features)
+            features = torch.cat(features, dim=1)
+        else:
+            features = self.tower.multiply(self.mm, features)
 
         layers = []
         for layer in self.blk:

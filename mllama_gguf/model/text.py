@@ -8,6 +8,7 @@ from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.config import TextConfig
 from mllama_gguf.model.float16 import normed, projected
+from mllama_gguf.model.low_precision import ImageModule
 from mllama_gguf.model.regions import region
 
 
@@ -90,7 +91,7 @@ class SelfAttentionLayer(DecoderLayer):
         return x + self.feed_forward(x)
 
 
-class CrossAttentionLayer(DecoderLayer):
+class CrossAttentionLayer(DecoderLayer, ImageModule):
     def __init__(self, config: TextConfig) -> None:
         super().__init__(config)
         self.cross_attn_q_proj = nn.Linear(config.width, config.heads * config.head_size, bias=False)
@@ -105,8 +106,8 @@ class CrossAttentionLayer(DecoderLayer):
     @region
     def cross_attention_kv(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """This layer's keys and values for the image features `[B, M, D]`."""
-        keys = self.cross_attn_k_norm(self.split_heads(self.cross_attn_k_proj(features)))
-        values = self.split_heads(self.cross_attn_v_proj(features))
+        keys = self.cross_attn_k_norm(self.split_heads(self.multiply(self.cross_attn_k_proj, features)))
+        values = self.split_heads(self.multiply(self.cross_attn_v_proj, features))
         return keys.transpose(1, 2).contiguous(), values.transpose(1, 2).contiguous()
 
     def forward(self, x: Tensor, images: KeyValues, visible: Tensor, slots: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.config import VisionConfig
 from mllama_gguf.model.hooks import is_plain
+from mllama_gguf.model.low_precision import ImageModule, vision_layer
 from mllama_gguf.model.regions import region
 
 
@@ -51,7 +52,7 @@ class TileEmbedding(nn.Module):
         return True
 
 
-class VisionLayer(nn.Module):
+class VisionLayer(ImageModule):
     def __init__(self, config: VisionConfig, *, gated: bool) -> None:
         super().__init__()
         self.heads, self.tile_tokens, self.gated = config.heads, config.tile_tokens, gated
@@ -74,11 +75,13 @@ class VisionLayer(nn.Module):
 
     @region
     def all_tiles(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
+        if self.can_round(x, *self.children()):
+            return vision_layer(self, x, tile_bias, padding_bias)
         h = self.attn_norm(x)
         return self.update(x, h, KeyValues(self.attn_k(h), self.attn_v(h)), tile_bias, padding_bias)
 
     def by_tiles(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Generator[int, None, Tensor]:
-        """`forward` for one image, with a pause after each tile, since a whole layer takes seconds on a CPU."""
+        """`forward` for one image, with a pause after each tile, since a layer of floats takes seconds on a CPU."""
         h, tiles = self.attn_norm(x), []
         kv = KeyValues(self.attn_k(h), self.attn_v(h))
         yield 0
@@ -125,7 +128,7 @@ def attention_biases(x: Tensor, real_tiles: Tensor, config: VisionConfig) -> tup
     return tile_bias.flatten(0, 1), only_real[:, None].repeat(1, tiles, 1).flatten(0, 1)
 
 
-class VisionTower(nn.Module):
+class VisionTower(ImageModule):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.config = config
@@ -165,7 +168,8 @@ class VisionTower(nn.Module):
                 taps.append(x)
             if index == config.layers:
                 x = self.post_tile_position_embd(self.post_ln(x), aspect_ids)
-            if by_tiles and is_plain(layer, VisionLayer) and not is_compiled(layer):
+            can_pause = by_tiles and is_plain(layer, VisionLayer) and not is_compiled(layer)
+            if can_pause and not layer.can_round(x, *layer.children()):
                 x = yield from layer.by_tiles(x, *biases)
             else:
                 x = layer(varying(x, 1), *biases)

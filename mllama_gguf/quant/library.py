@@ -46,10 +46,15 @@ def _kernels(instruction_set: str) -> ctypes.c_void_p:
     return ctypes.c_void_p(_library().mllama_kernels(instruction_set.encode()))
 
 
+def runnable() -> list[str]:
+    """The instruction sets that this processor has. Raises `OSError` if the library cannot be loaded."""
+    return [name for name in INSTRUCTION_SETS if _kernels(name)]
+
+
 @functools.cache
 def instruction_set() -> str:
-    """The one in use. Raises `OSError` if the library cannot be loaded."""
-    return next(name for name in INSTRUCTION_SETS if _kernels(name))
+    """The one in use."""
+    return runnable()[0]
 
 
 @functools.cache

@@ -89,12 +89,12 @@ class Attention(Struct):
 @struct
 class Matrix(Struct):
     type: int
-    packed: Tensor
+    packed: Tensor | None
 
 
 @struct
 class Norm(Struct):
-    weight: Tensor
+    weight: Tensor | None
     epsilon: float
 
 
@@ -150,6 +150,44 @@ class CrossAttentionLayer(Struct):
 
 
 @struct
+class Projection(Struct):
+    matrix: Matrix
+    bias: Tensor | None
+    rows: int
+
+
+@struct
+class Int8Linear(Struct):
+    threads: int
+    x: Tensor
+    out: Tensor
+    tokens: int
+    length: int
+    norm: Norm
+    norm_bias: Tensor | None
+    up: Projection
+    down: Projection
+    gate: Tensor | None
+    residual: Tensor | None
+
+
+@struct
+class Int8Attention(Struct):
+    threads: int
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor
+    group_of: Tensor
+    out: Tensor
+    queries: int
+    keys: int
+    heads: int
+    size: int
+    groups: int
+
+
+@struct
 class Search(Struct):
     threads: int
     x: Tensor
@@ -186,5 +224,7 @@ FUNCTIONS: dict[str, type[Struct]] = {
     "mllama_self_attention_layer": SelfAttentionLayer,
     "mllama_cross_attention_layer": CrossAttentionLayer,
     "mllama_quantize": Search,
+    "mllama_int8_linear": Int8Linear,
+    "mllama_int8_attention": Int8Attention,
     "mllama_read": Reading,
 }

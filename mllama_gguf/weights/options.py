@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mllama_gguf.loaders import FileOptions
+from mllama_gguf.model.low_precision import VisionPrecision, allow_low_precision, check_vision_precision
 from mllama_gguf.quant.layers import Kernels, check_kernels, warn_of_slow_layers
 from mllama_gguf.weights.devices import check_device, default_device, fastest_dtype
 from mllama_gguf.weights.memory import SPREAD, with_advice
@@ -25,6 +26,7 @@ class LoadOptions:
     device: torch.device
     dtype: torch.dtype
     kernels: Kernels
+    vision_precision: VisionPrecision
     files: FileOptions
     placement: Placement | None
 
@@ -38,11 +40,13 @@ class LoadOptions:
         max_memory: Mapping[Place, int | str] | None = None,
         offload_folder: str | os.PathLike[str] | None = None,  # Never needed: what is offloaded stays in its file.
         kernels: Kernels = "auto",
+        vision_precision: VisionPrecision = "auto",
         torch_dtype: torch.dtype | None = None,
         **of_files: Any,
     ) -> Self:
         files = FileOptions.parse(**of_files)
         check_kernels(kernels)
+        check_vision_precision(vision_precision)
         if dtype and torch_dtype and dtype != torch_dtype:
             raise ValueError(f"dtype={dtype} and torch_dtype={torch_dtype} disagree. Pass one of them.")
         placement = Placement.parse(device_map, max_memory)
@@ -57,12 +61,14 @@ class LoadOptions:
         dtype = dtype or torch_dtype or fastest_dtype(device)
         if dtype not in _DTYPES:
             raise ValueError(f"dtype must be one of {_DTYPES}, got {dtype!r}.")
-        return cls(device, dtype, kernels, files, placement)
+        return cls(device, dtype, kernels, vision_precision, files, placement)
 
     def place(self, model: Model) -> Model:
-        """Give a model on the CPU its dtype and its devices."""
+        """Give a model on the CPU its precision and its devices."""
         if self.kernels == "auto":
             warn_of_slow_layers(model, self.device)
+            if self.vision_precision == "auto":
+                allow_low_precision(model)
         model.to(self.dtype)
         advice = f"The weights do not fit on {self.device}. Use a smaller quantization, or "
         advice += "lower max_memory." if self.placement else f"{SPREAD}."

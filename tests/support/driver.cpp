@@ -16,6 +16,8 @@ int mllama_attend(const Kernels*, const Attention*);
 int mllama_self_attention_layer(const Kernels*, const SelfAttentionLayer*);
 int mllama_cross_attention_layer(const Kernels*, const CrossAttentionLayer*);
 int mllama_quantize(const Kernels*, const Search*);
+int mllama_int8_linear(const Kernels*, const Int8Linear*);
+int mllama_int8_attention(const Kernels*, const Int8Attention*);
 }
 
 static int64_t word() {
@@ -61,6 +63,8 @@ int main(int, char** arguments) {
     if (function == 4) ok = mllama_self_attention_layer(kernels, static_cast<const SelfAttentionLayer*>(structure));
     if (function == 5) ok = mllama_cross_attention_layer(kernels, static_cast<const CrossAttentionLayer*>(structure));
     if (function == 6) ok = mllama_quantize(kernels, static_cast<const Search*>(structure));
+    if (function == 7) ok = mllama_int8_linear(kernels, static_cast<const Int8Linear*>(structure));
+    if (function == 8) ok = mllama_int8_attention(kernels, static_cast<const Int8Attention*>(structure));
     if (!ok) return 4;
     for (Memory& m : memory) {
       std::fwrite(m.start + m.offset, 1, m.size, stdout);

@@ -61,6 +61,18 @@ EXPORT int mllama_cross_attention_layer(const Kernels* kernels, const CrossAtten
 
 EXPORT int mllama_quantize(const Kernels* kernels, const Search* search) { return kernels->quantize(*search); }
 
+EXPORT int mllama_int8_linear(const Kernels* kernels, const Int8Linear* linear) {
+  const int64_t count = linear->tokens * (linear->down.matrix.packed ? linear->down : linear->up).rows;
+  make_room(count);
+  want_huge_pages(linear->out, count);
+  return kernels->int8_linear(*linear);
+}
+
+EXPORT int mllama_int8_attention(const Kernels* kernels, const Int8Attention* attention) {
+  want_huge_pages(attention->out, attention->queries * attention->heads * attention->size);
+  return kernels->int8_attention(*attention);
+}
+
 // Only reads the bytes, in `streams` places at once on each thread: the limit that benchmarks compare with.
 EXPORT int mllama_read(const Kernels*, const Reading* reading) {
   const auto read = [](int64_t first, int64_t last, void* context) {

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #ifdef _WIN32
 #include <malloc.h>
@@ -114,6 +115,33 @@ struct CrossAttentionLayer {
   const float *attention_gate, *ffn_gate;
 };
 
+struct Projection {
+  Matrix matrix;
+  const float* bias;  // [rows], or null.
+  int64_t rows;
+};
+
+// out = residual + gate * down(gelu(up(layer_norm(x)))), less each part whose pointer is null. GELU goes with `down`.
+struct Int8Linear {
+  int64_t threads;
+  const float* x;  // [tokens, length]
+  float* out;
+  int64_t tokens, length;
+  Norm norm;
+  const float* norm_bias;
+  Projection up, down;
+  const float *gate, *residual;
+};
+
+struct Int8Attention {
+  int64_t threads;
+  const float *q, *k, *v;   // [queries or keys, heads, size]
+  const float* bias;        // [groups, keys]
+  const int64_t* group_of;  // [queries]: each one's row of `bias`.
+  float* out;
+  int64_t queries, keys, heads, size, groups;
+};
+
 // The fields of a `Grid` and of a `Found`, in quantizing/search.py.
 struct Search {
   int64_t threads;
@@ -136,11 +164,13 @@ struct Reading {
 struct Kernels {
   bool (*supports)(int64_t type);
   bool (*linear)(const Matmul&);
-  bool (*expand)(const Matmul&);  // out[rows, length] = packed, which is F16 or BF16.
+  bool (*expand)(const Matmul&);  // out[rows, length] = packed
   bool (*attend)(const Attention&);
   bool (*self_attention_layer)(const SelfAttentionLayer&);
   bool (*cross_attention_layer)(const CrossAttentionLayer&);
   bool (*quantize)(const Search&);
+  bool (*int8_linear)(const Int8Linear&);  // The portable build lacks these two, in which it would gain nothing.
+  bool (*int8_attention)(const Int8Attention&);
 };
 
 // Null where this build or this processor lacks the instructions.

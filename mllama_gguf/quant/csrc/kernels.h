@@ -30,8 +30,11 @@ inline bool attend(const Attention& a) {
 }
 
 #include "float_gemv.h"
+#include "expand.h"
 #include "linear.h"
 #include "decoder.h"
 #include "quantize.h"
+#include "int8_kernels.h"
 
-constexpr Kernels kKernels = {supports, linear, expand, attend, self_attention_layer, cross_attention_layer, quantize};
+constexpr Kernels kKernels = {supports, linear,      expand,        attend, self_attention_layer, cross_attention_layer,
+                              quantize, kInt8Linear, kInt8Attention};

@@ -56,6 +56,7 @@ INLINE Partial accumulate(Partial sums, Bytes weights, Bytes activations) {
 
 INLINE Ints add_partial(Ints total, Partial sums) { return total + sums; }
 
+#define WITH_NEON
 #include "kernels.h"
 
 }  // namespace

@@ -1,0 +1,92 @@
+"""An image's way through the int8 operators. The modules in `vision.py` and `text.py` define what these compute."""
+
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.model.attention import Attention
+from mllama_gguf.model.hooks import is_plain
+from mllama_gguf.quant import int8
+from mllama_gguf.quant.attention import takes
+from mllama_gguf.quant.layers import QuantLinear
+
+VisionPrecision = Literal["auto", "full"]
+
+_NO_NORM = None, None, 0.0
+
+
+def check_vision_precision(precision: object) -> None:
+    if precision not in get_args(VisionPrecision):
+        raise ValueError(f"vision_precision must be 'auto' or 'full', got {precision!r}.")
+
+
+class ImageModule(nn.Module):
+    """A module that multiplies an image's tokens."""
+
+    low_precision = False  # Whether it may do so in 8 and 16 bits.
+
+    def can_round(self, x: Tensor, *parts: nn.Module) -> bool:
+        """Whether the int8 operators are to stand in for these of its parts."""
+        if not self.low_precision or not x.is_cpu:
+            return False
+        if all(map(_is_as_loaded, parts)) and takes(x) and not _needs_gradients(*parts):
+            return True
+        return not _warn_of_full_precision()
+
+    def multiply(self, linear: nn.Module, x: Tensor) -> Tensor:
+        """`linear(x)`, for `x` `[N, tokens, D]`."""
+        return int8.linear(x, *_matrix(linear), *_NO_NORM, None, None) if self.can_round(x, linear) else linear(x)
+
+
+def allow_low_precision(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, ImageModule):
+            module.low_precision = int8.is_available()
+
+
+def vision_layer(layer: Any, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
+    """`VisionLayer.forward`."""
+    images, tiles, tokens, _ = x.shape
+    # Each tile's tokens have a bias of their own, and the padding of all tiles shares one more.
+    bias = torch.cat([tile_bias.unflatten(0, (images, tiles)), padding_bias.unflatten(0, (images, tiles))[:, :1]], 1)
+    is_padding = torch.arange(tokens, device=x.device) >= layer.tile_tokens
+    group_of = torch.arange(tiles, device=x.device)[:, None].where(~is_padding, tiles).flatten()
+
+    h = x.flatten(1, 2)
+    q, k, v = (
+        int8.linear(h, *_matrix(linear), *_norm(layer.attn_norm), None, None).unflatten(-1, (layer.heads, -1))
+        for linear in (layer.attn_q, layer.attn_k, layer.attn_v)
+    )
+    attended = int8.attention(q, k, v, bias, group_of).flatten(2)
+    h = int8.linear(attended, *_matrix(layer.attn_output), *_NO_NORM, layer.attn_gate, h)
+    h = int8.feed_forward(h, *_matrix(layer.ffn_up), *_matrix(layer.ffn_down), *_norm(layer.ffn_norm), layer.ffn_gate)
+    return h.view(x.shape)
+
+
+def _matrix(linear: Any) -> tuple[Tensor, int, Tensor | None]:
+    return linear.weight, linear.qtype.value, linear.bias
+
+
+def _norm(norm: nn.LayerNorm) -> tuple[Tensor, Tensor, float]:
+    return norm.weight, norm.bias, norm.eps
+
+
+def _is_as_loaded(part: Any) -> bool:
+    if is_plain(part, QuantLinear):
+        return part.native and part.in_features <= int8.MAX_LENGTH
+    return is_plain(part, nn.LayerNorm) or is_plain(part, Attention)
+
+
+def _needs_gradients(*parts: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(weight.requires_grad for part in parts for weight in part.parameters())
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_full_precision() -> bool:
+    warn_once(
+        "mllama_gguf is encoding images in full precision in some layers, which takes them two to three times as long. "
+        "The 8-bit kernels take only packed matrices, without hooks, adapters or gradients."
+    )
+    return True

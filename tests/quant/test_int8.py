@@ -1,0 +1,258 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Q
+
+from mllama_gguf.quant import int8, library
+from support import relative_error, threads
+from support.blocks import BLOCK_TYPES, random_matrix
+from support.driver import Driver
+
+# Rounding normal values to 8 bits costs about 0.008 on each side, and more on AVX2, where pairs share their range.
+ROUNDING = 0.016
+
+
+@pytest.fixture
+def each_int8_build(each_build, _kernel_build):
+    if _kernel_build[0] == "portable":
+        pytest.skip("the portable kernels have no int8")
+
+
+@pytest.fixture(autouse=True)
+def _available():
+    if not int8.is_available():
+        pytest.skip("needs AVX2 or NEON dot products")
+
+
+def halves(weight):
+    return weight.half().view(torch.uint8), weight.half().double()
+
+
+def linear(x, packed, qtype=Q.F16, bias=None, norm=(None, None, 0.0), gate=None, residual=None):
+    return int8.linear(x, packed, qtype, bias, *norm, gate, residual)
+
+
+def feed_forward_arguments(width, inner):
+    (up, _), (down, _) = halves(torch.randn(inner, width) / width**0.5), halves(torch.randn(width, inner))
+    norm = torch.rand(width) + 0.5, torch.randn(width), 1e-5
+    return up, Q.F16, torch.randn(inner), down, Q.F16, torch.randn(width), *norm, torch.tensor([-0.7])
+
+
+def attention_arguments(queries, keys, heads, size, groups=2):
+    q, k, v = (torch.randn(2, tokens, heads, size) for tokens in (queries, keys, keys))
+    return q, k, v, torch.randn(2, groups, keys), torch.randint(groups, (queries,))
+
+
+def reference_attention(q, k, v, bias, group_of):
+    q, k, v = (each.double().transpose(1, 2) for each in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, bias.double()[:, None, group_of]).transpose(1, 2)
+
+
+@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, *BLOCK_TYPES], ids=lambda qtype: qtype.name)
+def test_linear_equals_gguf_for_every_type(each_int8_build, qtype):
+    length = {1: 301, 32: 288, 64: 320, 256: 512}[GGML_QUANT_SIZES[qtype][0]]
+    (packed, weight), x = random_matrix(qtype, 51, length), torch.randn(1, 19, length)
+    assert relative_error(linear(x, packed, qtype), x.double() @ weight.double().T) < ROUNDING
+    # One token is its own mean, which meets the weights as floats.
+    assert relative_error(linear(x[:, :1], packed, qtype), x[:, :1].double() @ weight.double().T) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (9, 7, 50), (97, 129, 17), (201, 40, 97)], ids=str)
+def test_linear_with_all_that_surrounds_it(each_int8_build, shape):
+    tokens, length, rows = shape
+    (packed, weight), x = halves(torch.randn(rows, length)), 3 * torch.randn(2, tokens, length) + 1
+    bias, residual, gate = torch.randn(rows), torch.randn(2, tokens, rows), torch.tensor([-0.3])
+    norm = torch.rand(length) + 0.5, torch.randn(length), 0.5
+    want = gate * (F.layer_norm(x, [length], *norm).double() @ weight.T + bias)
+    assert relative_error(linear(x, packed, Q.F16, bias, norm, gate, residual) - residual, want) < ROUNDING
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 3), (13, 40, 150), (200, 130, 49)], ids=str)
+def test_feed_forward_equals_torch(each_int8_build, shape):
+    tokens, width, inner = shape
+    x, arguments = torch.randn(2, tokens, width), feed_forward_arguments(width, inner)
+    up, _, up_bias, down, _, down_bias, *norm, gate = arguments
+    up, down = (packed.view(torch.float16).float() for packed in (up, down))
+    want = gate * F.linear(F.gelu(F.linear(F.layer_norm(x, [width], *norm), up, up_bias)), down, down_bias)
+    assert relative_error(int8.feed_forward(x, *arguments) - x, want) < ROUNDING * 2**0.5
+
+
+def test_gelu_is_the_exact_one(each_int8_build):
+    values = torch.cat([torch.linspace(-10, 10, 252), torch.tensor([-1e30, -100, 100, 1e30])])
+    (zeros, _), (identity, _), nothing = halves(torch.zeros(256, 256)), halves(torch.eye(256)), torch.zeros(256)
+    arguments = zeros, Q.F16, values, identity, Q.F16, None, nothing, nothing, 1e-5, torch.ones(1)
+    got = int8.feed_forward(torch.zeros(1, 1, 256), *arguments)[0, 0]
+    torch.testing.assert_close(got, F.gelu(values.double()).float(), rtol=2e-7, atol=1e-6)
+
+
+def test_outliers_and_offsets_cost_no_accuracy(each_int8_build):
+    x, weight = torch.randn(1, 150, 256), torch.randn(40, 256)
+    x[..., 7] *= 300  # A loud channel with small weights, as a trained model has.
+    weight[:, 7] /= 300
+    x[:, 60] *= 50
+    (packed, weight), offset = halves(weight), 100 * torch.randn(256)
+    want = x.double() @ weight.T
+    errors = (linear(x + offset, packed) - offset.double() @ weight.T - want).norm(dim=-1) / want.norm(dim=-1)
+    assert errors.median() < 3 * ROUNDING
+
+
+def test_the_longest_rows_of_the_largest_values_do_not_saturate(each_int8_build):
+    """A lone channel in each 128 is rotated into values that are all of one size."""
+    pattern = (torch.arange(int8.MAX_LENGTH) % 128 == 0).float()
+    (packed, weight), x = halves(torch.stack([pattern, -pattern])), torch.stack([pattern, -pattern])[None]
+    assert relative_error(linear(x, packed), x.double() @ weight.T) < ROUNDING
+
+
+@pytest.mark.parametrize("size", [2.0**-90, 2.0**90])
+def test_tiny_and_huge_activations(each_int8_build, size):
+    (packed, _), x = halves(torch.randn(5, 200)), torch.randn(1, 9, 200)
+    assert torch.equal(linear(x * size, packed), linear(x, packed) * size)
+
+
+def test_zeros_stay_zero_and_what_is_not_finite_shows(each_int8_build):
+    packed, _ = halves(torch.randn(5, 200))
+    x = torch.randn(4, 300, 200)
+    x[0], x[1, 0, 77], x[2, 1, 199] = 0, torch.nan, torch.inf
+    out = linear(x, packed)
+    assert (out[0] == 0).all()
+    assert not out[1, 0].isfinite().any()
+    assert not out[2, 1].isfinite().any()
+    assert out[3].isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (3, 97, 2, 10), (50, 128, 1, 64), (131, 300, 2, 80)], ids=str)
+def test_attention_equals_torch(each_int8_build, shape):
+    q, k, v, bias, group_of = attention_arguments(*shape)
+    keys = shape[1]
+    bias[0, 0, keys // 3 + 1 :], bias[1, 1, : max(keys - 5, 0)] = -torch.inf, -torch.inf
+    want = reference_attention(q, k, v, bias, group_of)
+    assert relative_error(int8.attention(q, k + 50, v + 50, bias, group_of) - 50, want) < ROUNDING
+
+
+def test_values_keep_11_bits_and_light_keys_count_beside_a_heavy_one(each_int8_build):
+    q, k, v, bias, group_of = attention_arguments(2, 4000, 1, 16, groups=1)
+    bias[..., 0], v[:, 0] = 11, -2  # It outweighs each of the others more than 16 bits could say.
+    arguments = 0 * q, k, v + 2, bias, group_of
+    assert relative_error(int8.attention(*arguments), reference_attention(*arguments)) < 0.02
+    bias[..., 0] = 0
+    assert relative_error(int8.attention(*arguments), reference_attention(*arguments)) < 1e-4
+
+
+def test_a_full_block_of_the_largest_values_does_not_overflow(each_int8_build):
+    ones = torch.ones(1, 256, 1, 16)
+    signed = ones * (torch.arange(256) < 128)[:, None, None] * 2 - 1
+    arguments = ones[:, :1], 9 * signed, signed, torch.zeros(1, 1, 256), torch.zeros(1).long()
+    torch.testing.assert_close(int8.attention(*arguments), ones[:, :1])
+
+
+def test_attention_to_nothing_is_zero_and_what_is_not_finite_shows(each_int8_build):
+    q, k, v, bias, group_of = attention_arguments(4, 140, 3, 8, groups=1)
+    bias[0], q[1, 2, 0, 3], k[1, 5, 1, 0], v[1, 139, 2, 7] = -torch.inf, torch.inf, torch.nan, torch.nan
+    out, spoiled = int8.attention(q, k, v, bias, group_of), torch.zeros(4, 3, 8, dtype=torch.bool)
+    spoiled[2, 0], spoiled[:, 1], spoiled[:, 2, 7] = True, True, True
+    assert (out[0] == 0).all()
+    assert torch.equal(~out[1].isfinite(), spoiled)
+
+
+def test_threads_and_other_images_change_nothing(each_int8_build):
+    x, weights, attending = torch.randn(2, 210, 24), feed_forward_arguments(24, 60), attention_arguments(99, 130, 2, 8)
+    with threads(1):
+        want = int8.feed_forward(x, *weights), int8.attention(*attending)
+    with threads(5):
+        assert torch.equal(int8.feed_forward(x[1:], *weights), want[0][1:])
+        assert torch.equal(int8.attention(*(each[1:] for each in attending[:4]), attending[4]), want[1][1:])
+
+
+def test_strided_unaligned_16_bit_and_empty_inputs(each_int8_build):
+    (packed, _), x = halves(torch.randn(10, 70)), torch.randn(70, 6).bfloat16().float().T[None]
+    want = linear(x.contiguous(), packed)
+    assert torch.equal(linear(x, torch.cat([packed.new_zeros(1), packed.flatten()])[1:].view(packed.shape)), want)
+    assert torch.equal(linear(torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape), packed), want)
+    assert torch.equal(linear(x.bfloat16(), packed), want.bfloat16())
+    assert linear(x[:, :0], packed).shape == (1, 0, 10)
+
+
+@pytest.mark.parametrize("_kernel_build", ["emulated neon"], indirect=True)
+def test_i8mm_gives_the_bits_of_dot_products(_kernel_build, monkeypatch):
+    """The emulator's own processor, which the other tests get, has i8mm."""
+    x, weights, attending = torch.randn(1, 21, 40), feed_forward_arguments(40, 150), attention_arguments(20, 140, 2, 24)
+    emulator, *rest = _kernel_build[1].process.args
+    results = []
+    for processor in "max", "neoverse-n1":
+        running = Driver([emulator, "-cpu", processor, *rest])
+        monkeypatch.setattr(library, "run", running.run)
+        results.append((int8.feed_forward(x, *weights), int8.attention(*attending)))
+        running.close()
+    assert all(map(torch.equal, *results))
+
+
+def test_a_thread_with_a_small_stack_can_run_them():
+    x, weights, attending = torch.randn(1, 9, 24), feed_forward_arguments(24, 60), attention_arguments(9, 130, 2, 8)
+
+    def run():
+        return int8.feed_forward(x, *weights), int8.attention(*attending)
+
+    want, before = run(), threading.stack_size(128 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert all(map(torch.equal, pool.submit(run).result(), want))
+    finally:
+        threading.stack_size(before)
+
+
+def test_opcheck():
+    x, (packed, _) = torch.randn(2, 5, 24), halves(torch.randn(7, 24))
+    for operator, arguments in {
+        int8.linear: (x, packed, Q.F16.value, None, None, None, 0.0, torch.ones(1), torch.randn(2, 5, 7)),
+        int8.feed_forward: (x, *(int(a) if isinstance(a, Q) else a for a in feed_forward_arguments(24, 9))),
+        int8.attention: attention_arguments(5, 7, 2, 8),
+    }.items():
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": torch.zeros(3, 8)}, "batch, tokens, length"),
+        ({"x": torch.zeros(1, 3, 9)}, "rows of 9"),
+        ({"x": torch.zeros(1, 3, 8).long()}, "int64"),
+        ({"x": torch.zeros(1, 1, 65537), "packed": torch.zeros(1, 2 * 65537).byte()}, "at most 65536"),
+        ({"bias": torch.zeros(3)}, "A bias"),
+        ({"norm": (torch.zeros(8), None, 0.0)}, "both"),
+        ({"norm": (torch.zeros(7), torch.zeros(8), 0.0)}, "norm's weight"),
+        ({"gate": torch.zeros(2)}, "gate"),
+        ({"residual": torch.zeros(1, 3, 8)}, "residual"),
+    ],
+)
+def test_bad_arguments_never_reach_the_matmul(change, message):
+    with pytest.raises(ValueError, match=message):
+        linear(**{"x": torch.zeros(1, 3, 8), "packed": torch.zeros(2, 16).byte()} | change)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        (1, torch.zeros(2, 0, 2, 8), "takes queries"),
+        (1, torch.zeros(2, 7, 1, 8), "keys"),
+        (2, torch.zeros(2, 6, 2, 8), "values"),
+        (3, torch.zeros(2, 2, 6), "bias"),
+        (4, torch.full((5,), 2), "group_of"),
+        (4, torch.full((5,), -1), "group_of"),
+        (4, torch.zeros(5, dtype=torch.int32), "group_of"),
+    ],
+)
+def test_bad_arguments_never_reach_attention(place, value, message):
+    arguments = list(attention_arguments(5, 7, 2, 8))
+    arguments[place] = value
+    with pytest.raises(ValueError, match=message):
+        int8.attention(*arguments)
+
+
+def test_the_portable_kernels_refuse(monkeypatch):
+    monkeypatch.setattr(library, "instruction_set", lambda: "portable")
+    with pytest.raises(RuntimeError, match="neither AVX2 nor NEON"):
+        int8.attention(*attention_arguments(5, 7, 2, 8))
