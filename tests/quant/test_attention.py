@@ -53,6 +53,47 @@ def test_slots_give_the_bits_of_keys_in_order(each_build, queries):
     assert torch.equal(slot_attention(q[1:, -1:], k[:1], v[:1], visible[1:, -1:], slots[1:]), got[1:, -1:])
 
 
+def rows_that_share(batch, window, capacity):
+    """Slots and masks: of drafted tokens, of requests that part ways, and of one with holes that sees no early key."""
+    slots, lengths = torch.randperm(capacity)[:window].repeat(batch, 1), window - torch.arange(batch).flip(0)
+    slots[1, 100:], slots[3, 7] = torch.randint(capacity, (window - 100,)), capacity - 1
+    lengths[2] = 30
+    visible = torch.arange(window) < lengths[:, None]
+    slots[~visible] = 0
+    visible[4] &= (torch.rand(window) < 0.6) & (torch.arange(window) > 110)
+    return slots, visible[:, None]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "heads", "key_heads", "size"),
+    [(torch.float16, 6, 8, 2, 64), (torch.float32, 35, 2, 2, 10), (torch.bfloat16, 7, 3, 1, 37)],
+    ids=str,
+)
+def test_decoding_rows_get_the_bits_of_a_prefill_whatever_they_share(each_build, dtype, batch, heads, key_heads, size):
+    q, (k, v) = torch.randn(batch, 1, heads, size), torch.randn(2, 1, key_heads, 220, size).to(dtype)
+    slots, visible = rows_that_share(batch, 197, 220)
+    with threads(1):
+        got = slot_attention(q, k, v, visible, slots)
+    gathered = [pool[0][:, slots].transpose(0, 1) for pool in (k, v)]
+    assert relative_error(got, reference(q, *gathered, visible)) < 1e-6
+    with threads(3):
+        assert torch.equal(slot_attention(q, k, v, visible, slots), got)
+    prefill = slot_attention(q[:6].expand(-1, 9, -1, -1), k, v, visible[:6].expand(-1, 9, -1), slots[:6])
+    assert torch.equal(prefill[:, -1:], got[:6])
+    assert torch.equal(slot_attention(q[2:3], k, v, visible[2:3, :, :30], slots[2:3, :30]), got[2:3])
+
+
+def test_a_nan_stays_in_the_row_that_sees_it(each_build):
+    q, (k, v) = torch.randn(3, 1, 1, 8), torch.randn(2, 1, 1, 21, 8)
+    visible = torch.arange(20) < torch.tensor([18, 19, 20])[:, None, None]
+    slots = torch.arange(1, 21) * visible[:, 0]
+    want = slot_attention(q, k, v, visible, slots)
+    k[:, :, 20], v[:, :, 20] = torch.nan, torch.nan
+    got = slot_attention(q, k, v, visible, slots)
+    assert torch.equal(got[:2], want[:2])
+    assert got[2].isnan().all()
+
+
 def test_bad_slots_never_reach_native_code():
     (q, k, v), visible, slots = inputs(3, 5, 4, 2, 8), torch.ones(2, 3, 4, dtype=torch.bool), torch.ones(2, 4).long()
     assert set(torch.library.opcheck(slot_attention, (q, k[:1], v[:1], visible, slots)).values()) == {"SUCCESS"}
@@ -63,8 +104,9 @@ def test_bad_slots_never_reach_native_code():
         slot_attention(q, k, v, visible, slots)
 
 
-def test_scores_far_apart(each_build):
-    q, k, v = inputs(30, 300, 2, 1, 16)
+@pytest.mark.parametrize("queries", [2, 30])
+def test_scores_far_apart(each_build, queries):
+    q, k, v = inputs(queries, 300, 2, 1, 16)
     q, k = q.round() * 16, k.round() * torch.linspace(1, 8, 300).round()[:, None]
     assert relative_error(attention(q, k, v, None, None), reference(q, k, v)) < 1e-4
 
@@ -79,8 +121,9 @@ def test_a_query_that_sees_nothing_gets_zeros_and_nan_shows(each_build):
     assert (attention(q, k[:, :, :0], v[:, :, :0], None, None) == 0).all()
 
 
-def test_keys_that_the_bias_hides_at_the_end_are_never_read(each_build, monkeypatch):
-    q, k, v = inputs(40, 300, 1, 1, 8)
+@pytest.mark.parametrize("queries", [1, 40])
+def test_keys_that_the_bias_hides_at_the_end_are_never_read(each_build, monkeypatch, queries):
+    q, k, v = inputs(queries, 300, 1, 1, 8)
     want, bias = reference(q, k[:, :, :101], v[:, :, :101]), torch.zeros(2, 300)
     k[:, :, 101:], v[:, :, 101:], bias[:, 101:] = torch.nan, torch.nan, -torch.inf
     for ours in True, False:

@@ -3,6 +3,7 @@
 // together, and keys that none of them sees are skipped.
 
 constexpr float kLog2E = 1.44269504f;
+constexpr int kChunkKeys = 96;  // The softmax is rescaled once for each chunk of the window.
 
 // 2 ** x for x <= 0, to a relative 2e-7. It is 0 from -125 down, so no result is subnormal.
 INLINE Floats power_of_two(Floats x) {
@@ -18,7 +19,7 @@ INLINE Floats power_of_two(Floats x) {
 template <int V, int N>
 class Attender {
  public:
-  static constexpr int kTile = V * kLanes, kTiles = V == 1 ? 1 : 16, kRows = kTiles * kTile, kKeys = 96;
+  static constexpr int kTile = V * kLanes, kTiles = 16, kRows = kTiles * kTile, kKeys = kChunkKeys;
 
   explicit Attender(const Attention& a)
       : a_(a),
@@ -180,8 +181,13 @@ bool attend_with(const Attention& a) {
   });
 }
 
-inline bool few_queries(const Attention& a) { return attend_with<Attender<1, 8>>(a); }
-
 // A tile of 3 x 4 would take all of 16 registers, and Clang then keeps one of its sums in memory.
 using WideTile = std::conditional_t<kRegisters == 16, Attender<2, 6>, Attender<3, kRegisters / 4>>;
 inline bool many_queries(const Attention& a) { return attend_with<WideTile>(a); }
+
+#include "decode_attention.h"
+
+inline bool few_queries(const Attention& a) {
+  if (a.cache.type == kF32) return wide::decode_attention<wide::F32>(a);
+  return a.cache.type == kF16 ? wide::decode_attention<wide::F16>(a) : wide::decode_attention<wide::BF16>(a);
+}

@@ -48,3 +48,5 @@ INLINE void add_products(Floats (&sums)[N][V], const float* scalars, int64_t acr
     }
   }
 }
+
+#include "strips.h"
