@@ -186,3 +186,8 @@ def set_repeated_blocks(model: Any, names: list[str]) -> None:
 
 def adapter_names(layer: Any) -> list[str]:
     return layer._all_available_adapter_names()
+
+
+def is_lora_linear(layer: nn.Module) -> bool:
+    """Whether it is peft's LoRA over a linear layer, and no subclass of that."""
+    return type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"

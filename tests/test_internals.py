@@ -122,6 +122,7 @@ def test_diffusers_and_accelerate(load):
 def test_peft():
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(2, 2)), "a")
     assert internals.adapter_names(model[0]) == ["a"]
+    assert (internals.is_lora_linear(model[0]), internals.is_lora_linear(model[0].base_layer)) == (True, False)
 
 
 @pytest.mark.parametrize("kind", structs.Struct.__subclasses__(), ids=lambda kind: kind.__name__)

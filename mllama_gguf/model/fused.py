@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import children, own_parameters
+from mllama_gguf.model.adapters import active_loras, base_layer, only_adds_loras
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.hooks import is_plain
@@ -28,15 +29,20 @@ _CROSS_NORMS = "attn_norm", "ffn_norm", "cross_attn_q_norm"
 
 
 def _can_fuse(layer: nn.Module) -> bool:
-    """Whether the layer is as the loader makes it for the kernels."""
+    """Whether the layer is as the loader makes it for the kernels, but for LoRAs."""
     parts, is_cross = children(layer), isinstance(layer, CrossAttentionLayer)
-    matrices, norms = (_CROSS_MATRICES, _CROSS_NORMS) if is_cross else (_SELF_MATRICES, _SELF_NORMS)
+    names, norms = (_CROSS_MATRICES, _CROSS_NORMS) if is_cross else (_SELF_MATRICES, _SELF_NORMS)
+    if not is_plain(layer, CrossAttentionLayer if is_cross else SelfAttentionLayer):
+        return False
+    matrices = [
+        base_layer(each) if type(each) is not QuantLinear and only_adds_loras(each) else each
+        for each in [parts[name] for name in names]
+    ]
     return (
-        is_plain(layer, CrossAttentionLayer if is_cross else SelfAttentionLayer)
-        and is_plain(parts["attend"], Attention)
+        is_plain(parts["attend"], Attention)
         and all(is_plain(parts[name], nn.RMSNorm) for name in norms)
-        and all(is_plain(parts[name], QuantLinear) for name in matrices)
-        and all(parts[name].native and own_parameters(parts[name])["bias"] is None for name in matrices)
+        and all(is_plain(matrix, QuantLinear) for matrix in matrices)
+        and all(matrix.native and own_parameters(matrix)["bias"] is None for matrix in matrices)
     )
 
 
@@ -45,15 +51,17 @@ def grouped(layers: Sequence[Any], x: Tensor) -> Sequence[nn.Module | list[nn.Mo
     if not x.is_cpu or x.requires_grad:
         return layers
     parts: list[nn.Module | list[nn.Module]] = []
-    for layer in layers:
+    for index, layer in enumerate(layers):
         if x.dtype != torch.float32 or not _can_fuse(layer):
-            parts.append(layer)
             if layer.attend.native and not torch.compiler.is_compiling():
                 warn_once(
                     "mllama_gguf is decoding module by module, which is about a quarter slower, and in which batching "
-                    "can change the rounding. It fuses layers only in float32, with packed matrices, and without hooks "
-                    "or adapters."
+                    "can change the rounding. It fuses layers only in float32, with packed matrices, without hooks, "
+                    "and with no adapters but plain LoRAs that need no gradient."
                 )
+            if torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters()):
+                return [*parts, *layers[index:]]  # Its gradient passes through all the later layers.
+            parts.append(layer)
         elif parts and isinstance(parts[-1], list) and type(parts[-1][0]) is type(layer) is SelfAttentionLayer:
             parts[-1].append(layer)
         else:
@@ -61,15 +69,27 @@ def grouped(layers: Sequence[Any], x: Tensor) -> Sequence[nn.Module | list[nn.Mo
     return parts
 
 
-def _weights(layers: Sequence[nn.Module], matrix_names: Sequence[str], norm_names: Sequence[str]) -> tuple[Any, ...]:
-    matrices = [children(layer)[name] for layer in layers for name in matrix_names]
-    norms = [children(layer)[name] for layer in layers for name in norm_names]
-    return (
-        [matrix.weight for matrix in matrices],
-        [matrix.qtype.value for matrix in matrices],
-        [norm.weight for norm in norms],
+def _weights(
+    layers: Sequence[nn.Module], matrix_names: Sequence[str], norm_names: Sequence[str]
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The operators' arguments for the weights, and those for the LoRAs if any is active."""
+    parts = [children(layer) for layer in layers]
+    matrices = [own[name] for own in parts for name in matrix_names]
+    norms = [own[name] for own in parts for name in norm_names]
+    loras, targets, scales = [], [], []
+    for index in [index for index, matrix in enumerate(matrices) if type(matrix) is not QuantLinear]:
+        for down, up, scale in active_loras(matrices[index]):
+            loras += [down, up]
+            targets.append(index)
+            scales.append(scale)
+        matrices[index] = base_layer(matrices[index])
+    weights = (
+        [own_parameters(matrix)["weight"] for matrix in matrices],
+        [int(matrix.qtype) for matrix in matrices],
+        [own_parameters(norm)["weight"] for norm in norms],
         [torch.finfo(torch.float32).eps if norm.eps is None else norm.eps for norm in norms],
     )
+    return weights, (loras, targets, scales) if loras else ()
 
 
 def self_attention_layers(
@@ -81,11 +101,14 @@ def self_attention_layers(
     cache: list[KeyValues],
     slots: Tensor | None,
 ) -> Tensor:
-    tensors, weights = [tensor for layer in cache for tensor in layer], _weights(layers, _SELF_MATRICES, _SELF_NORMS)
-    return decoder.self_attention_layers(x, positions, rotation, visible, slots, tensors, *weights)
+    tensors = [tensor for layer in cache for tensor in layer]
+    weights, loras = _weights(layers, _SELF_MATRICES, _SELF_NORMS)
+    operator = decoder.adapted_self_attention_layers if loras else decoder.self_attention_layers
+    return operator(x, positions, rotation, visible, slots, tensors, *weights, *loras)
 
 
 def cross_attention_layer(layer: Any, x: Tensor, images: KeyValues, visible: Tensor, slots: Tensor | None) -> Tensor:
-    weights = _weights([layer], _CROSS_MATRICES, _CROSS_NORMS)
+    weights, loras = _weights([layer], _CROSS_MATRICES, _CROSS_NORMS)
     gates = [layer.cross_attn_attn_gate, layer.cross_attn_mlp_gate]
-    return decoder.cross_attention_layer(x, visible, slots, list(images), *weights, gates)
+    operator = decoder.adapted_cross_attention_layer if loras else decoder.cross_attention_layer
+    return operator(x, visible, slots, list(images), *weights, gates, *loras)

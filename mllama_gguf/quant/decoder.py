@@ -3,30 +3,101 @@
 A layer's matrices come in the order q, output, gate, up, down, and then k and v for self-attention. Its norms are
 those before attention and before the feed-forward network, and then that of the queries for cross-attention. `slots`
 and `visible` are as for `slot_attention`. Native code trusts its arguments, so every one is checked here.
+
+The `adapted_` operators also take LoRAs. Each has a `[rank, length]` and a `[rows, rank]` matrix in `loras`, the index
+of the matrix that it changes in `targets`, and a factor in `scales`.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mllama_gguf.quant import library, native, structs
 from mllama_gguf.quant.attention import KV_TYPES, check_slots
+from mllama_gguf.quant.borrowing import Layouts, borrowed, layouts
 
 _WEIGHTS = "Tensor[] matrices, int[] qtypes, Tensor[] norms, float[] epsilons"
-_SCHEMAS = {
-    "self_attention_layers": (
-        f"Tensor x, Tensor positions, Tensor rotation, Tensor visible, Tensor? slots, Tensor(a!)[] cache, {_WEIGHTS}"
-    ),
-    "cross_attention_layer": f"Tensor x, Tensor visible, Tensor? slots, Tensor[] cache, {_WEIGHTS}, Tensor[] gates",
-    "step": f"Tensor x, Tensor positions, Tensor rotation, Tensor visible, Tensor(a!)[] cache, {_WEIGHTS}",
-}
+_LORAS = "Tensor[] loras, int[] targets, float[] scales"
+_SELF = f"Tensor x, Tensor positions, Tensor rotation, Tensor visible, Tensor? slots, Tensor(a!)[] cache, {_WEIGHTS}"
+_CROSS = f"Tensor x, Tensor visible, Tensor? slots, Tensor[] cache, {_WEIGHTS}, Tensor[] gates"
+_STEP = f"Tensor x, Tensor positions, Tensor rotation, Tensor visible, Tensor(a!)[] cache, {_WEIGHTS}"
+_CALLS_REMEMBERED = 128  # A step of the 90B makes 41.
 
 
 def _expect(name: str, tensors: list[Tensor], shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
     for tensor in tensors:
         if tensor.shape != shape or tensor.dtype != dtype:
             raise ValueError(f"{name} must be {dtype} of shape {shape}, got {tensor.dtype} {tuple(tensor.shape)}.")
+
+
+class _Weights(NamedTuple):
+    """Checked against each other and against the cache. They point to memory that they do not keep alive."""
+
+    layers: list[tuple[structs.DecoderLayer, *tuple[structs.Struct, ...]]]  # With k and v, or the queries' norm.
+    width: int
+    ffn_width: int
+    heads: int
+
+
+def _matrices(
+    matrices: list[Tensor], qtypes: Sequence[int], loras: list[Tensor], targets: Sequence[int], scales: Sequence[float]
+) -> tuple[list[structs.Matrix], list[tuple[int, int]]]:
+    """Each with its LoRAs, and their shapes."""
+    shapes = [native.matrix_shape(matrix, qtype) for matrix, qtype in zip(matrices, qtypes, strict=True)]
+    if not len(loras) == 2 * len(targets) == 2 * len(scales) or not all(0 <= at < len(shapes) for at in targets):
+        raise ValueError(f"Each LoRA must be 2 matrices, with a scale and a target under {len(shapes)}.")
+    first: list[structs.Pointer | None] = [None] * len(shapes)
+    for down, up, target, scale in reversed(list(zip(loras[::2], loras[1::2], targets, scales, strict=True))):
+        (rows, length), rank = shapes[target], max(down.numel() // shapes[target][1], 1)
+        _expect("A LoRA's first matrix", [down], (rank, length))
+        _expect("A LoRA's second matrix", [up], (rows, rank))
+        first[target] = structs.Pointer(structs.Lora(down, up, rank, scale, first[target]))
+    return [structs.Matrix(*fields) for fields in zip(qtypes, matrices, first, strict=True)], shapes
+
+
+# Checking the weights and building their structures at every step would cost a small model a fifth of its time.
+@functools.lru_cache(_CALLS_REMEMBERED)
+def _weights(
+    tensors: Layouts,
+    qtypes: tuple[int, ...],
+    epsilons: tuple[float, ...],
+    targets: tuple[int, ...],
+    scales: tuple[float, ...],
+    layers: int,
+    key_heads: int,
+    size: int,
+) -> _Weights:
+    """`tensors` are the matrices, the norms and the LoRAs, all contiguous."""
+    given, first_norm, first_lora = borrowed(tensors), len(qtypes), len(qtypes) + len(epsilons)
+    matrices, shapes = _matrices(given[:first_norm], qtypes, given[first_lora:], targets, scales)
+    (q, width), kv, inner, count = shapes[0], key_heads * size, shapes[2][0], len(shapes) // layers
+    fitting = [(q, width), (width, q), (inner, width), (inner, width), (width, inner), (kv, width), (kv, width)][:count]
+    if shapes != fitting * layers or q % kv or size % 2:
+        raise ValueError(f"The matrices must be {fitting} in every layer, with whole and even heads of {size}.")
+    norms = given[first_norm:first_lora]
+    _expect("A norm", norms[: 2 * layers], (width,))
+    _expect("The queries' norm", norms[2 * layers :], (size,))
+
+    normed = [structs.Norm(*fields) for fields in zip(norms, epsilons, strict=True)]
+    built = []
+    for index in range(layers):
+        own = matrices[count * index : count * (index + 1)]
+        layer = structs.DecoderLayer(*normed[2 * index : 2 * index + 2], *own[:5])
+        built.append((layer, *own[5:], *normed[2 * layers :]))
+    return _Weights(built, width, inner, q // size)
+
+
+@functools.lru_cache(_CALLS_REMEMBERED)
+def _keys_and_values(tensors: Layouts, batch: int) -> list[tuple[structs.Heads, structs.Heads]]:
+    cache = borrowed(tensors)
+    _expect("The cache", cache, (batch, *cache[0].shape[1:]), cache[0].dtype)
+    if cache[0].ndim != 4 or not cache[0].numel() or any(tensor.stride(3) != 1 for tensor in cache):
+        raise ValueError(f"The cache must be [rows, heads, slots, size] with dense heads, got {tuple(cache[0].shape)}.")
+    heads = [structs.heads(tensor, 2) for tensor in cache]
+    return list(zip(heads[::2], heads[1::2], strict=True))
 
 
 class _Pass:
@@ -38,53 +109,34 @@ class _Pass:
         visible: Tensor,
         slots: Tensor | None,
         cache: list[Tensor],
-        matrices: list[Tensor],
-        qtypes: list[int],
+        weights: list[Tensor],
+        *numbers: Sequence[float],
     ) -> None:
+        """`weights` and `numbers` are as for `_weights`."""
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError("x must be detached, since whole layers have no gradient.")
-        (batch, queries, width), (_, self.key_heads, capacity, self.size) = x.shape, cache[0].shape
-        self.window, layers = visible.shape[-1], len(cache) // 2
-        _expect("x", [x], (batch, queries, width))
+        batch, queries, _ = x.shape
+        keys_and_values = _keys_and_values(layouts(cache), batch if slots is None else 1)
+        (_, self.key_heads, capacity, self.size), self.window = cache[0].shape, visible.shape[-1]
+        self._alive = list(map(Tensor.contiguous, weights))
+        sizes = len(keys_and_values), self.key_heads, self.size
+        self.layers, width, inner, heads = _weights(layouts(self._alive), *map(tuple, numbers), *sizes)
+        _expect("x", [x], (max(batch, 1), max(queries, 1), width))
         _expect("visible", [visible], (batch, queries, self.window), torch.bool)
-        _expect("The cache", cache, (batch if slots is None else 1, *cache[0].shape[1:]), cache[0].dtype)
         if slots is not None:
             check_slots(slots, visible, capacity)
         elif self.window > capacity:
             raise ValueError(f"A window of {self.window} keys must be within the cache's {capacity} slots.")
 
-        shapes = [native.matrix_shape(matrix, qtype) for matrix, qtype in zip(matrices, qtypes, strict=True)]
-        q, kv, inner = shapes[0][0], self.key_heads * self.size, shapes[2][0]
-        fitting = [(q, width), (width, q), (inner, width), (inner, width), (width, inner), (kv, width), (kv, width)]
-        fitting = fitting[: len(shapes) // layers]
-        dense = all(tensor.stride(3) == 1 for tensor in cache)
-        if shapes != fitting * layers or not (kv and x.numel() and dense) or q % kv or self.size % 2:
-            raise ValueError(
-                f"The matrices must be {fitting} in every layer, with whole, even and dense heads of {self.size}."
-            )
-
-        self.x = x.clone(memory_format=torch.contiguous_format)
-        self._visible, self._slots = visible.contiguous(), None if slots is None else slots.contiguous()
+        self.x, q = x.clone(memory_format=torch.contiguous_format), heads * self.size
         hidden, queried, attended, gate, up = (x.new_empty(batch, queries, n) for n in (width, q, q, inner, inner))
         self.residual = structs.Residual(
             *(torch.get_num_threads(), self.x, hidden, queried, attended, gate, up),
-            *(batch, queries, width, inner, q // self.size, self.size),
+            *(batch, queries, width, inner, heads, self.size),
         )
-
-    def cache(self, keys: Tensor, values: Tensor) -> structs.KVCache:
-        keys_values = structs.heads(keys, 2), structs.heads(values, 2)
-        return structs.KVCache(
-            *keys_values, KV_TYPES[keys.dtype], self._slots, self._visible, self.window, self.key_heads
-        )
-
-
-def _weights(
-    matrices: list[Tensor], qtypes: list[int], norms: list[Tensor], epsilons: list[float]
-) -> tuple[list[structs.Matrix], list[structs.Norm]]:
-    return (
-        [structs.Matrix(qtype, matrix.contiguous()) for matrix, qtype in zip(matrices, qtypes, strict=True)],
-        [structs.Norm(norm.contiguous(), epsilon) for norm, epsilon in zip(norms, epsilons, strict=True)],
-    )
+        view = None if slots is None else slots.contiguous(), visible.contiguous(), self.window, self.key_heads
+        qtype = KV_TYPES[cache[0].dtype]
+        self.caches = [structs.KVCache(keys, values, qtype, *view) for keys, values in keys_and_values]
 
 
 def _self_attention_layers(
@@ -98,27 +150,28 @@ def _self_attention_layers(
     qtypes: list[int],
     norms: list[Tensor],
     epsilons: list[float],
+    loras: Sequence[Tensor] = (),
+    targets: Sequence[int] = (),
+    scales: Sequence[float] = (),
 ) -> Tensor:
     layers = len(cache) // 2
     if not layers or [len(each) / layers for each in (cache, norms, epsilons, matrices, qtypes)] != [2, 2, 2, 7, 7]:
         raise ValueError("Each of one or more layers needs keys, values, 2 norms, and 7 matrices with their types.")
-    shared, (batch, queries, width) = _Pass(x, visible, slots, cache, matrices, qtypes), x.shape
     _expect("The cache", cache[:1], cache[0].shape)
+    shared = _Pass(x, visible, slots, cache, [*matrices, *norms, *loras], qtypes, epsilons, targets, scales)
+    batch, queries, _ = x.shape
     _expect("positions", [positions], (batch, queries), torch.int64)
     _expect("rotation", [rotation], (batch, queries, 2, shared.size // 2, 2))
-    _expect("A norm", norms, (width,))
     if not all(0 <= position < shared.window for row in positions.tolist() for position in row):
         raise ValueError(f"Some positions do not fit a window of {shared.window} keys.")
 
-    packed, normed = _weights(matrices, qtypes, norms, epsilons)
-    places = positions.contiguous(), rotation.contiguous()
     new_keys, new_values = x.new_empty(2, batch, queries, shared.key_heads * shared.size)
-    calls = []  # All built first, since a layer's weights push the interpreter out of the processor's caches.
-    for index in range(layers):
-        q, output, gate, up, down, k, v = packed[7 * index : 7 * index + 7]
-        layer = structs.DecoderLayer(normed[2 * index], normed[2 * index + 1], q, output, gate, up, down)
-        own = shared.cache(cache[2 * index], cache[2 * index + 1])
-        calls.append(structs.SelfAttentionLayer(shared.residual, own, layer, k, v, *places, new_keys, new_values))
+    tokens = positions.contiguous(), rotation.contiguous(), new_keys, new_values
+    # All are built first, since a layer's weights push the interpreter out of the processor's caches.
+    calls = [
+        structs.SelfAttentionLayer(shared.residual, own, *layer, *tokens)
+        for own, layer in zip(shared.caches, shared.layers, strict=True)
+    ]
     for call in calls:  # One for each layer, so that Ctrl-C need not wait for them all.
         library.run("mllama_self_attention_layer", call)
     return shared.x
@@ -134,20 +187,18 @@ def _cross_attention_layer(
     norms: list[Tensor],
     epsilons: list[float],
     gates: list[Tensor],
+    loras: Sequence[Tensor] = (),
+    targets: Sequence[int] = (),
+    scales: Sequence[float] = (),
 ) -> Tensor:
     counts = [len(each) for each in (cache, norms, epsilons, matrices, qtypes, gates)]
     if counts != [2, 3, 3, 5, 5, 2] or cache[0].dtype not in KV_TYPES:
         raise ValueError(
             "The layer needs keys and values of floats, 3 norms, 5 matrices with their types, and 2 gates."
         )
-    shared = _Pass(x, visible, slots, cache, matrices, qtypes)
-    _expect("A norm", norms[:2], (x.shape[2],))
-    _expect("The queries' norm", norms[2:], (shared.size,))
+    shared = _Pass(x, visible, slots, cache, [*matrices, *norms, *loras], qtypes, epsilons, targets, scales)
     _expect("A gate", gates, (1,))
-
-    (q, output, gate, up, down), (attention_norm, ffn_norm, q_norm) = _weights(matrices, qtypes, norms, epsilons)
-    layer = structs.DecoderLayer(attention_norm, ffn_norm, q, output, gate, up, down)
-    whole = structs.CrossAttentionLayer(shared.residual, shared.cache(*cache), layer, q_norm, *gates)
+    whole = structs.CrossAttentionLayer(shared.residual, shared.caches[0], *shared.layers[0], *gates)
     library.run("mllama_cross_attention_layer", whole)
     return shared.x
 
@@ -173,11 +224,19 @@ def _like_x(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-_RUNS: list[Callable[..., Tensor]] = [_self_attention_layers, _cross_attention_layer, _step]
-for _name, _run in zip(_SCHEMAS, _RUNS, strict=True):
-    torch.library.define(f"mllama_gguf::{_name}", f"({_SCHEMAS[_name]}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+_OPERATORS: dict[str, tuple[str, Callable[..., Tensor]]] = {
+    "self_attention_layers": (_SELF, _self_attention_layers),
+    "cross_attention_layer": (_CROSS, _cross_attention_layer),
+    "adapted_self_attention_layers": (f"{_SELF}, {_LORAS}", _self_attention_layers),
+    "adapted_cross_attention_layer": (f"{_CROSS}, {_LORAS}", _cross_attention_layer),
+    "step": (_STEP, _step),
+}
+for _name, (_schema, _run) in _OPERATORS.items():
+    torch.library.define(f"mllama_gguf::{_name}", f"({_schema}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
     torch.library.impl(f"mllama_gguf::{_name}", "cpu", _run)
     torch.library.register_fake(f"mllama_gguf::{_name}", _like_x)
 
 self_attention_layers = torch.ops.mllama_gguf.self_attention_layers.default
 cross_attention_layer = torch.ops.mllama_gguf.cross_attention_layer.default
+adapted_self_attention_layers = torch.ops.mllama_gguf.adapted_self_attention_layers.default
+adapted_cross_attention_layer = torch.ops.mllama_gguf.adapted_cross_attention_layer.default

@@ -5,15 +5,27 @@ from typing import Any, TypeVar, dataclass_transform
 
 from torch import Tensor
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 
 S = TypeVar("S", bound="Struct")
+
+
+class Pointer:
+    """To another structure, which it keeps alive."""
+
+    def __init__(self, target: "Struct") -> None:
+        self.target = target
+
+    def data_ptr(self) -> int:
+        return ctypes.addressof(self.target)
+
 
 _C_TYPES: dict[Any, Any] = {
     int: ctypes.c_int64,
     float: ctypes.c_double,
     Tensor: ctypes.c_void_p,
     Tensor | None: ctypes.c_void_p,
+    Pointer | None: ctypes.c_void_p,
 }
 
 
@@ -21,7 +33,7 @@ class Struct(ctypes.Structure):
     """A tensor becomes a pointer to its data. `given` keeps it alive for as long as the structure is."""
 
     def __init__(self, *given: Any) -> None:
-        super().__init__(*[value.data_ptr() if isinstance(value, Tensor) else value for value in given])
+        super().__init__(*[value.data_ptr() if hasattr(value, "data_ptr") else value for value in given])
         self.given = given
 
 
@@ -87,9 +99,19 @@ class Attention(Struct):
 
 
 @struct
+class Lora(Struct):
+    down: Tensor
+    up: Tensor
+    rank: int
+    scale: float
+    next: Pointer | None
+
+
+@struct
 class Matrix(Struct):
     type: int
     packed: Tensor | None
+    lora: Pointer | None
 
 
 @struct

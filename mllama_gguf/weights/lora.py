@@ -121,7 +121,7 @@ def add(model: MllamaModel, adapter: Adapter, name: str) -> None:
         peft.inject_adapter_in_model(config, model, name, low_cpu_mem_usage=True)
     for path, (up, down, _) in by_path.items():
         layer: Any = model.get_submodule(path)
-        up, down = (each.to(layer.get_base_layer().weight.device, dtype) for each in (up, down))
+        up, down = (each.to(layer.get_base_layer().weight.device, dtype).contiguous() for each in (up, down))
         if name in layer.lora_A:
             layer.lora_A[name].weight, layer.lora_B[name].weight = nn.Parameter(down), nn.Parameter(up)
         else:

@@ -1,6 +1,8 @@
 """The operators for whole layers, against the modules that define them."""
 
+import gc
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -106,6 +108,28 @@ def test_concurrent_callers_change_nothing(arguments):
     inputs = torch.randn(16, *arguments[0].shape)
     with ThreadPoolExecutor(4) as pool:
         assert torch.equal(torch.stack(list(pool.map(call, inputs))), torch.stack([call(x) for x in inputs]))
+
+
+def test_what_is_remembered_of_the_weights_is_never_stale_and_keeps_none_alive(arguments):
+    before, norms = decoder.self_attention_layers(*arguments), arguments[8]
+    for change in (
+        lambda: norms[0].mul_(2),
+        lambda: setattr(norms[0], "data", norms[0] + 1),
+        lambda: norms.__setitem__(0, torch.stack([-norms[0], norms[0]], dim=1)[:, 0]),
+    ):
+        change()
+        after = decoder.self_attention_layers(*arguments)
+        assert torch.equal(after, decoder.self_attention_layers(*copied(arguments)))
+        assert not torch.equal(after, before)
+        before = after
+    norms[1].data = norms[1].data[:-1]
+    with pytest.raises(ValueError, match="A norm must be"):
+        decoder.self_attention_layers(*arguments)
+    held = [weakref.ref(arguments[place][0].untyped_storage()) for place in (5, 6)]
+    assert all(ref() is not None for ref in held)
+    arguments.clear()
+    gc.collect()
+    assert [ref() for ref in held] == [None, None]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])

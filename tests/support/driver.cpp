@@ -40,6 +40,10 @@ int main(int, char** arguments) {
     const int64_t function = word();
     std::vector<int64_t> words(word());
     for (int64_t& each : words) each = word();
+    for (int64_t links = word(); links; --links) {  // Pointers to later words.
+      const int64_t index = word();
+      words[index] = reinterpret_cast<int64_t>(&words[word()]);
+    }
 
     struct Memory {
       char* start;

@@ -73,12 +73,20 @@ class Driver:
             self._call(function, list(_words(argument)))
 
     def _call(self, function, fields):
+        links = []  # The structures that are pointed to follow the first.
+        for index, field in enumerate(fields):
+            if isinstance(field, structs.Pointer):
+                links += index, len(fields)
+                fields[index] = 0
+                fields += _words(field.target)
+
         def send(*values):
             self.process.stdin.write(b"".join(struct.pack("d" if type(v) is float else "q", v) for v in values))
 
         tensors = {index: field for index, field in enumerate(fields) if isinstance(field, torch.Tensor)}
         before = {index: ctypes.string_at(tensor.data_ptr(), _extent(tensor)) for index, tensor in tensors.items()}
         send(FUNCTIONS.index(function), len(fields), *(0 if i in tensors else f for i, f in enumerate(fields)))
+        send(len(links) // 2, *links)
         send(len(tensors))
         for index, tensor in tensors.items():
             send(index, tensor.data_ptr() % 16, len(before[index]))

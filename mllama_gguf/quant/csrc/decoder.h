@@ -43,18 +43,23 @@ class LayerPass {
   LayerPass(const Residual& r, const KVCache& cache, const DecoderLayer& layer)
       : r_(r), cache_(cache), layer_(layer), tokens_(r.batch * r.queries), query_width_(r.heads * r.size) {}
 
+  // `width` is about how many floats work(token) handles.
   template <class Work>
-  bool for_each_token(Work work) const {
-    return Tasks(tokens_, 4, r_.threads).each(work);
+  bool for_each_token(int64_t width, Work work) const {
+    return Tasks(tokens_, divide_up(kLeastFloats, width), r_.threads).each(work);
   }
 
   bool multiply(const Matrix& matrix, const float* x, int64_t length, float* out, int64_t rows) const {
-    return linear({r_.threads, matrix.type, matrix.packed, x, out, rows, length, tokens_, r_.queries == 1});
+    const Matmul matmul = {r_.threads, matrix.type, matrix.packed, x, out, rows, length, tokens_, r_.queries == 1};
+    bool ok = linear(matmul);
+    for (const Lora* lora = matrix.lora; ok && lora; lora = lora->next) ok = wide::add_lora(matmul, *lora);
+    return ok;
   }
 
   // Leaves the normed input in `hidden`, and the queries in `q`.
   bool project_queries() const {
-    return normalize(layer_.attention_norm) && multiply(layer_.q, r_.hidden, r_.width, r_.q, query_width_);
+    return for_each_token(r_.width, [&](int64_t token) { normalize(token, layer_.attention_norm); }) &&
+           multiply(layer_.q, r_.hidden, r_.width, r_.q, query_width_);
   }
 
   // Attention and the feed-forward network. add(token, stage) adds that token's part of `hidden` to the residual.
@@ -64,12 +69,12 @@ class LayerPass {
     const Heads q = {reinterpret_cast<uint8_t*>(r_.q), r_.queries * token_bytes, token_bytes, head_bytes};
     return attend({r_.threads, q, cache_, nullptr, r_.attended, r_.batch, r_.queries, r_.heads, r_.size}) &&
            multiply(layer_.output, r_.attended, query_width_, r_.hidden, r_.width) &&
-           for_each_token([&](int64_t token) { add(token, 0); }) && normalize(layer_.ffn_norm) &&
+           for_each_token(r_.width, [&](int64_t token) { add(token, 0), normalize(token, layer_.ffn_norm); }) &&
            multiply(layer_.gate, r_.hidden, r_.width, r_.gate, inner) &&
            multiply(layer_.up, r_.hidden, r_.width, r_.up, inner) &&
-           for_each_token([&](int64_t token) { swiglu(r_.gate + token * inner, r_.up + token * inner, inner); }) &&
+           for_each_token(inner, [&](int64_t t) { swiglu(r_.gate + t * inner, r_.up + t * inner, inner); }) &&
            multiply(layer_.down, r_.gate, inner, r_.hidden, r_.width) &&
-           for_each_token([&](int64_t token) { add(token, 1); });
+           for_each_token(r_.width, [&](int64_t token) { add(token, 1); });
   }
 
   void add_scaled(int64_t token, float scale) const {
@@ -77,8 +82,10 @@ class LayerPass {
   }
 
  private:
-  bool normalize(const Norm& norm) const {
-    return for_each_token([&](int64_t t) { rms_norm(r_.x + t * r_.width, r_.width, norm, r_.hidden + t * r_.width); });
+  static constexpr int64_t kLeastFloats = 16 << 10;  // Fewer take a thread less time than it takes to wake it.
+
+  void normalize(int64_t token, const Norm& norm) const {
+    rms_norm(r_.x + token * r_.width, r_.width, norm, r_.hidden + token * r_.width);
   }
 
   const Residual& r_;
@@ -103,7 +110,8 @@ inline bool self_attention_layer(const SelfAttentionLayer& s) {
     }
   };
   return pass.project_queries() && pass.multiply(s.k, r.hidden, r.width, s.new_keys, key_width) &&
-         pass.multiply(s.v, r.hidden, r.width, s.new_values, key_width) && pass.for_each_token(rotate_and_store) &&
+         pass.multiply(s.v, r.hidden, r.width, s.new_values, key_width) &&
+         pass.for_each_token(r.width, rotate_and_store) &&
          pass.finish([&](int64_t token, int) { pass.add_scaled(token, 1); });
 }
 
@@ -115,8 +123,9 @@ inline bool cross_attention_layer(const CrossAttentionLayer& c) {
     float* q = r.q + token * r.heads * r.size;
     for (int64_t head = 0; head < r.heads; ++head, q += r.size) rms_norm(q, r.size, c.q_norm, q);
   };
-  return pass.project_queries() && pass.for_each_token(normalize_queries) && pass.finish([&](int64_t token, int stage) {
-    const bool sees = std::memchr(c.cache.visible + token * c.cache.window, 1, c.cache.window);
-    if (sees) pass.add_scaled(token, stage ? *c.ffn_gate : *c.attention_gate);
-  });
+  return pass.project_queries() && pass.for_each_token(r.width, normalize_queries) &&
+         pass.finish([&](int64_t token, int stage) {
+           const bool sees = std::memchr(c.cache.visible + token * c.cache.window, 1, c.cache.window);
+           if (sees) pass.add_scaled(token, stage ? *c.ffn_gate : *c.attention_gate);
+         });
 }

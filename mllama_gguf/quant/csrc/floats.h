@@ -50,3 +50,4 @@ INLINE void add_products(Floats (&sums)[N][V], const float* scalars, int64_t acr
 }
 
 #include "strips.h"
+#include "lora.h"

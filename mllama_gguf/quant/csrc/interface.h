@@ -29,7 +29,7 @@ inline void free_aligned(void* data) { std::free(data); }
 #endif
 
 // quant/structs.py mirrors the structures below, field for field. A change to any of them raises this, there too.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 constexpr int64_t kF32 = 0, kF16 = 1;  // GGML's numbers.
 
@@ -73,9 +73,18 @@ struct Attention {
   int64_t batch, queries, heads, size;
 };
 
+// It adds scale * up * down to a matrix.
+struct Lora {
+  const float *down, *up;  // [rank, length] and [rows, rank]
+  int64_t rank;
+  double scale;
+  const Lora* next;  // Another on the same matrix, or null.
+};
+
 struct Matrix {
   int64_t type;
   const uint8_t* packed;
+  const Lora* lora;  // Or null.
 };
 
 struct Norm {
