@@ -18,7 +18,7 @@ _FIELDS = Tensor.data_ptr, attrgetter("shape"), Tensor.stride, attrgetter("dtype
 
 def layouts(tensors: Sequence[Tensor]) -> Layouts:
     """The addresses, shapes, strides and dtypes of CPU tensors."""
-    return tuple(tuple(map(field, tensors)) for field in _FIELDS)  # type: ignore[arg-type]
+    return tuple(tuple(map(field, tensors)) for field in _FIELDS)
 
 
 def borrowed(described: Layouts) -> list[Tensor]:

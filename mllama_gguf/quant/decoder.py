@@ -10,7 +10,7 @@ of the matrix that it changes in `targets`, and a factor in `scales`.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def _expect(name: str, tensors: list[Tensor], shape: tuple[int, ...], dtype: tor
 class _Weights(NamedTuple):
     """Checked against each other and against the cache. They point to memory that they do not keep alive."""
 
-    layers: list[tuple[structs.DecoderLayer, *tuple[structs.Struct, ...]]]  # With k and v, or the queries' norm.
+    layers: list[tuple[Any, ...]]  # Each is a `DecoderLayer`, and then k and v, or the queries' norm.
     width: int
     ffn_width: int
     heads: int
@@ -85,7 +85,7 @@ def _weights(
     built = []
     for index in range(layers):
         own = matrices[count * index : count * (index + 1)]
-        layer = structs.DecoderLayer(*normed[2 * index : 2 * index + 2], *own[:5])
+        layer = structs.DecoderLayer(normed[2 * index], normed[2 * index + 1], *own[:5])
         built.append((layer, *own[5:], *normed[2 * layers :]))
     return _Weights(built, width, inner, q // size)
 
@@ -169,8 +169,8 @@ def _self_attention_layers(
     tokens = positions.contiguous(), rotation.contiguous(), new_keys, new_values
     # All are built first, since a layer's weights push the interpreter out of the processor's caches.
     calls = [
-        structs.SelfAttentionLayer(shared.residual, own, *layer, *tokens)
-        for own, layer in zip(shared.caches, shared.layers, strict=True)
+        structs.SelfAttentionLayer(shared.residual, own, layer, k, v, *tokens)
+        for own, (layer, k, v) in zip(shared.caches, shared.layers, strict=True)
     ]
     for call in calls:  # One for each layer, so that Ctrl-C need not wait for them all.
         library.run("mllama_self_attention_layer", call)

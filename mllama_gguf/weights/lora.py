@@ -127,6 +127,12 @@ def add(model: MllamaModel, adapter: Adapter, name: str) -> None:
         else:
             layer.lora_embedding_A[name], layer.lora_embedding_B[name] = nn.Parameter(up.T), nn.Parameter(down.T)
     model.eval().requires_grad_(False)
+    first: Any = model.blk[0]
+    if by_path.keys() & {"token_embd", "output"} and first.attend.native and first.attn_norm.weight.is_cpu:
+        warn_once(
+            f"{adapter.label} changes the token embedding or the output layer. That part runs on torch's operators, "
+            "in which batching can change the rounding. `mllama-gguf convert --lora` merges it in."
+        )
 
 
 def _differs(copy: StoredTensor, layer: Any) -> bool:

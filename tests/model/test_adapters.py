@@ -59,7 +59,7 @@ def test_scales_and_switches_equal_peft(load):
     assert torch.equal(logits_of_each_step(pipe, "Hello", IMAGE), base)
 
 
-def test_a_loaded_adapter_equals_the_merged_model(load, tmp_path):
+def test_a_loaded_adapter_equals_plain_torch(load, tmp_path):
     adapters.make(tmp_path)
     got, want = load(), load(kernels="torch")
     for pipe in got, want:
@@ -76,6 +76,12 @@ def test_the_same_bits_in_any_batch_chunk_and_number_of_threads(load, file):
     pipe.reset()
     with threads(3):  # All but the first find most of their prompt in the cache.
         assert torch.equal(logits_of_each_step(pipe, prompts, [IMAGE] * 5)[:, -1:], alone)
+
+
+def test_an_adapter_outside_the_layers_says_that_it_can_change_the_rounding(load, tmp_path):
+    adapters.make(tmp_path, target_modules=["lm_head"])
+    with pytest.warns(UserWarning, match="output layer.*batching can change the rounding"):
+        load().load_lora_weights(tmp_path)
 
 
 def hook(name):
