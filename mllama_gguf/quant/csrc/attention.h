@@ -187,7 +187,4 @@ inline bool many_queries(const Attention& a) { return attend_with<WideTile>(a); 
 
 #include "decode_attention.h"
 
-inline bool few_queries(const Attention& a) {
-  if (a.cache.type == kF32) return wide::decode_attention<wide::F32>(a);
-  return a.cache.type == kF16 ? wide::decode_attention<wide::F16>(a) : wide::decode_attention<wide::BF16>(a);
-}
+inline bool few_queries(const Attention& a) { return wide::decode_attention(a); }

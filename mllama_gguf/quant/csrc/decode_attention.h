@@ -6,12 +6,26 @@
 
 constexpr int kDecodeTokens = 32;
 
-template <class F>
+// How to read keys and values of one type.
+struct KVReader {
+  int bytes;
+  decltype(&fill_columns<F32>) fill_keys;
+  decltype(&fill_rows<F32>) fill_values;
+
+  template <class F>
+  static KVReader of() {
+    return {F::bytes, fill_columns<F>, fill_rows<F>};
+  }
+
+  static KVReader of(int64_t type) { return type == kF32 ? of<F32>() : type == kF16 ? of<F16>() : of<BF16>(); }
+};
+
 class DecodeAttender {
  public:
   // Tokens count the batch's rows and then their positions. It takes up to `tokens` of them at a time.
   DecodeAttender(const Attention& a, int64_t tokens)
       : a_(a),
+        reader_(KVReader::of(a.cache.type)),
         group_(a.heads / a.cache.key_heads),
         size_(round_up(a.size, kStripColumns)),
         stride_(2 * size_ + kChunkKeys + kStripColumns),
@@ -113,10 +127,10 @@ class DecodeAttender {
     const int padded = round_up(count, kStripColumns);
     locate(a_.cache.keys, batch, key_, count, keys_), locate(a_.cache.values, batch, key_, count, values_);
     std::fill(keys_ + count, keys_ + padded, keys_[0]);
-    if (key_ == 0) Lookahead(keys_, count, a_.size * F::bytes, 1).advance(1);
-    Lookahead ahead(values_, count, a_.size * F::bytes, padded / kStripColumns * a_.size * (1 + tile_count_));
+    if (key_ == 0) Lookahead(keys_, count, a_.size * reader_.bytes, 1).advance(1);
+    Lookahead ahead(values_, count, a_.size * reader_.bytes, padded / kStripColumns * a_.size * (1 + tile_count_));
     for (int key = 0; key < count; key += kStripColumns) {
-      fill_columns<F>(keys_ + key, a_.size, strip_, ahead);
+      reader_.fill_keys(keys_ + key, a_.size, strip_, ahead);
       for (int i = 0; i < tile_count_; ++i) {
         const Tile tile = tiles_[i];
         if (key >= tile.keys) continue;
@@ -178,9 +192,9 @@ class DecodeAttender {
   void accumulate(int64_t batch, int count) {
     const int next = std::clamp<int64_t>(a_.cache.window - key_ - kChunkKeys, 0, kChunkKeys);
     locate(a_.cache.keys, batch, key_ + kChunkKeys, next, keys_);
-    Lookahead ahead(keys_, next, a_.size * F::bytes, size_ / kStripColumns * count * (1 + tile_count_));
+    Lookahead ahead(keys_, next, a_.size * reader_.bytes, size_ / kStripColumns * count * (1 + tile_count_));
     for (int64_t feature = 0; feature < size_; feature += kStripColumns) {
-      fill_rows<F>(values_, count, feature, a_.size, strip_, ahead);
+      reader_.fill_values(values_, count, feature, a_.size, strip_, ahead);
       for (int i = 0; i < tile_count_; ++i) {
         const Tile tile = tiles_[i];
         StripProducts sums;
@@ -204,6 +218,7 @@ class DecodeAttender {
   }
 
   const Attention& a_;
+  const KVReader reader_;
   const int64_t group_, size_, stride_;
   const Scratch<float> rows_;  // Each has room after its scores for `mask` to write a whole vector.
   const Scratch<Softmax> softmaxes_;
@@ -216,15 +231,14 @@ class DecodeAttender {
 };
 
 // Tokens stay together, to share their reads, unless that would leave threads idle.
-template <class F>
-bool decode_attention(const Attention& a) {
+inline bool decode_attention(const Attention& a) {
   const int64_t tokens = a.batch * a.queries, key_heads = a.cache.key_heads;
   const int64_t even = a.threads / std::gcd(a.threads, key_heads);  // So many parts give each thread as many tasks.
   const int64_t step = divide_up(tokens, std::max(even, divide_up(tokens, kDecodeTokens)));
   const int64_t parts = divide_up(tokens, step);
   Tasks tasks(key_heads * parts, 1, a.threads);
   return tasks.share([&] {
-    DecodeAttender<F> attender(a, step);
+    DecodeAttender attender(a, step);
     if (!attender.has_memory()) return false;
     tasks.drain([&](int64_t i) {
       const int64_t first = i % parts * step;
