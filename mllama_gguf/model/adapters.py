@@ -1,41 +1,48 @@
 """Reads peft's LoRA layers, so that the fused operators can do their work. peft is not imported."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mllama_gguf.internals import children, is_lora_linear, own_parameters
 from mllama_gguf.model.hooks import is_plain
+from mllama_gguf.quant.layers import QuantLinear
+
+Loras = tuple[list[Tensor], list[int], list[float]]  # As `native.matrix_structs` takes them.
 
 
-class Lora(NamedTuple):
-    """It adds `scale * up @ down` to a matrix."""
-
-    down: Tensor
-    up: Tensor
-    scale: float
+def is_native_matrix(layer: Any) -> bool:
+    """Whether it is a packed matrix on the CPU kernels, or peft's layer that only adds LoRAs to one."""
+    base = _base_layer(layer) if type(layer) is not QuantLinear and _only_adds_loras(layer) else layer
+    return is_plain(base, QuantLinear) and base.native
 
 
-def base_layer(layer: nn.Module) -> Any:
+def unwrapped(layers: Sequence[nn.Module]) -> tuple[list[Any], Loras]:
+    """The `QuantLinear`s of such layers, and their active LoRAs."""
+    matrices: list[Any] = list(layers)
+    loras, targets, scales = [], [], []
+    for index in [index for index, matrix in enumerate(matrices) if type(matrix) is not QuantLinear]:
+        for name, down, up, _ in _active(matrices[index]):
+            loras += [own_parameters(down)["weight"], own_parameters(up)["weight"]]
+            targets.append(index)
+            scales.append(matrices[index].scaling[name])
+        matrices[index] = _base_layer(matrices[index])
+    return matrices, (loras, targets, scales)
+
+
+def _base_layer(layer: nn.Module) -> Any:
     return children(layer)["base_layer"]
 
 
-def only_adds_loras(layer: Any) -> bool:
-    """Whether it is peft's, and computes no more than its base layer and its `active_loras`."""
+def _only_adds_loras(layer: Any) -> bool:
     if not (is_lora_linear(layer) and is_plain(layer, type(layer))) or layer.merged_adapters:
         return False
     return all(
         name not in layer.lora_variant and _is_matmul(down) and _is_matmul(up) and _drops_nothing(dropout)
         for name, down, up, dropout in _active(layer)
     )
-
-
-def active_loras(layer: Any) -> list[Lora]:
-    return [
-        Lora(own_parameters(down)["weight"], own_parameters(up)["weight"], layer.scaling[name])
-        for name, down, up, _ in _active(layer)
-    ]
 
 
 def _active(layer: Any) -> list[tuple[str, nn.Module, nn.Module, nn.Module]]:

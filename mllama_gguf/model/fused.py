@@ -13,13 +13,12 @@ from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import children, own_parameters
-from mllama_gguf.model.adapters import active_loras, base_layer, only_adds_loras
+from mllama_gguf.model.adapters import is_native_matrix, unwrapped
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer
 from mllama_gguf.quant import decoder
-from mllama_gguf.quant.layers import QuantLinear
 
 # In the order that the operators take them.
 _SELF_MATRICES = "attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "attn_k", "attn_v"
@@ -32,17 +31,12 @@ def _can_fuse(layer: nn.Module) -> bool:
     """Whether the layer is as the loader makes it for the kernels, but for LoRAs."""
     parts, is_cross = children(layer), isinstance(layer, CrossAttentionLayer)
     names, norms = (_CROSS_MATRICES, _CROSS_NORMS) if is_cross else (_SELF_MATRICES, _SELF_NORMS)
-    if not is_plain(layer, CrossAttentionLayer if is_cross else SelfAttentionLayer):
-        return False
-    matrices = [
-        base_layer(each) if type(each) is not QuantLinear and only_adds_loras(each) else each
-        for each in [parts[name] for name in names]
-    ]
     return (
-        is_plain(parts["attend"], Attention)
+        is_plain(layer, CrossAttentionLayer if is_cross else SelfAttentionLayer)
+        and is_plain(parts["attend"], Attention)
         and all(is_plain(parts[name], nn.RMSNorm) for name in norms)
-        and all(is_plain(matrix, QuantLinear) for matrix in matrices)
-        and all(matrix.native and own_parameters(matrix)["bias"] is None for matrix in matrices)
+        and all(is_native_matrix(parts[name]) for name in names)
+        and all(own_parameters(matrix)["bias"] is None for matrix in unwrapped([parts[name] for name in names])[0])
     )
 
 
@@ -74,22 +68,15 @@ def _weights(
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The operators' arguments for the weights, and those for the LoRAs if any is active."""
     parts = [children(layer) for layer in layers]
-    matrices = [own[name] for own in parts for name in matrix_names]
+    matrices, loras = unwrapped([own[name] for own in parts for name in matrix_names])
     norms = [own[name] for own in parts for name in norm_names]
-    loras, targets, scales = [], [], []
-    for index in [index for index, matrix in enumerate(matrices) if type(matrix) is not QuantLinear]:
-        for down, up, scale in active_loras(matrices[index]):
-            loras += [down, up]
-            targets.append(index)
-            scales.append(scale)
-        matrices[index] = base_layer(matrices[index])
     weights = (
         [own_parameters(matrix)["weight"] for matrix in matrices],
         [int(matrix.qtype) for matrix in matrices],
         [own_parameters(norm)["weight"] for norm in norms],
         [torch.finfo(torch.float32).eps if norm.eps is None else norm.eps for norm in norms],
     )
-    return weights, (loras, targets, scales) if loras else ()
+    return weights, loras if loras[0] else ()
 
 
 def self_attention_layers(

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
+from mllama_gguf.model.adapters import is_native_matrix, unwrapped
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.quant import int8
 from mllama_gguf.quant.attention import takes
-from mllama_gguf.quant.layers import QuantLinear
 
 VisionPrecision = Literal["auto", "full"]
-
-_NO_NORM = None, None, 0.0
 
 
 def check_vision_precision(precision: object) -> None:
@@ -37,7 +35,7 @@ class ImageModule(nn.Module):
 
     def multiply(self, linear: nn.Module, x: Tensor) -> Tensor:
         """`linear(x)`, for `x` `[N, tokens, D]`."""
-        return int8.linear(x, *_matrix(linear), *_NO_NORM, None, None) if self.can_round(x, linear) else linear(x)
+        return _through(x, linear) if self.can_round(x, linear) else linear(x)
 
 
 def allow_low_precision(model: nn.Module) -> None:
@@ -56,27 +54,33 @@ def vision_layer(layer: Any, x: Tensor, tile_bias: Tensor, padding_bias: Tensor)
 
     h = x.flatten(1, 2)
     q, k, v = (
-        int8.linear(h, *_matrix(linear), *_norm(layer.attn_norm), None, None).unflatten(-1, (layer.heads, -1))
+        _through(h, linear, norm=layer.attn_norm).unflatten(-1, (layer.heads, -1))
         for linear in (layer.attn_q, layer.attn_k, layer.attn_v)
     )
     attended = int8.attention(q, k, v, bias, group_of).flatten(2)
-    h = int8.linear(attended, *_matrix(layer.attn_output), *_NO_NORM, layer.attn_gate, h)
-    h = int8.feed_forward(h, *_matrix(layer.ffn_up), *_matrix(layer.ffn_down), *_norm(layer.ffn_norm), layer.ffn_gate)
-    return h.view(x.shape)
+    h = _through(attended, layer.attn_output, gate=layer.attn_gate, residual=h)
+    return _through(h, layer.ffn_up, layer.ffn_down, norm=layer.ffn_norm, gate=layer.ffn_gate, residual=h).view(x.shape)
 
 
-def _matrix(linear: Any) -> tuple[Tensor, int, Tensor | None]:
-    return linear.weight, linear.qtype.value, linear.bias
-
-
-def _norm(norm: nn.LayerNorm) -> tuple[Tensor, Tensor, float]:
-    return norm.weight, norm.bias, norm.eps
+def _through(
+    x: Tensor,
+    *linears: nn.Module,
+    norm: nn.LayerNorm | None = None,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    matrices, loras = unwrapped(linears)
+    weights = [matrix.weight for matrix in matrices], [matrix.qtype.value for matrix in matrices]
+    biases = matrices[0].bias, matrices[1].bias if len(matrices) > 1 else None
+    norm_fields = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
+    return int8.linear(x, *weights, *loras, *biases, *norm_fields, gate, residual)
 
 
 def _is_as_loaded(part: Any) -> bool:
-    if is_plain(part, QuantLinear):
-        return part.native and part.in_features <= int8.MAX_LENGTH
-    return is_plain(part, nn.LayerNorm) or is_plain(part, Attention)
+    """But for LoRAs."""
+    if is_plain(part, nn.LayerNorm) or is_plain(part, Attention):
+        return True
+    return is_native_matrix(part) and part.in_features <= int8.MAX_LENGTH
 
 
 def _needs_gradients(*parts: nn.Module) -> bool:
@@ -87,6 +91,6 @@ def _needs_gradients(*parts: nn.Module) -> bool:
 def _warn_of_full_precision() -> bool:
     warn_once(
         "mllama_gguf is encoding images in full precision in some layers, which takes them two to three times as long. "
-        "The 8-bit kernels take only packed matrices, without hooks, adapters or gradients."
+        "The 8-bit kernels take only packed matrices, without hooks or gradients, and no adapters but plain LoRAs."
     )
     return True

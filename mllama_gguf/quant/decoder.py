@@ -4,8 +4,7 @@ A layer's matrices come in the order q, output, gate, up, down, and then k and v
 those before attention and before the feed-forward network, and then that of the queries for cross-attention. `slots`
 and `visible` are as for `slot_attention`. Native code trusts its arguments, so every one is checked here.
 
-The `adapted_` operators also take LoRAs. Each has a `[rank, length]` and a `[rows, rank]` matrix in `loras`, the index
-of the matrix that it changes in `targets`, and a factor in `scales`.
+The `adapted_` operators also take LoRAs, as `native.matrix_structs` does.
 """
 
 import functools
@@ -15,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mllama_gguf.quant import library, native, structs
+from mllama_gguf.quant import library, structs
 from mllama_gguf.quant.attention import KV_TYPES, check_slots
 from mllama_gguf.quant.borrowing import Layouts, borrowed, layouts
+from mllama_gguf.quant.native import expect, matrix_structs
 
 _WEIGHTS = "Tensor[] matrices, int[] qtypes, Tensor[] norms, float[] epsilons"
 _LORAS = "Tensor[] loras, int[] targets, float[] scales"
@@ -27,12 +27,6 @@ _STEP = f"Tensor x, Tensor positions, Tensor rotation, Tensor visible, Tensor(a!
 _CALLS_REMEMBERED = 128  # A step of the 90B makes 41.
 
 
-def _expect(name: str, tensors: list[Tensor], shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
-    for tensor in tensors:
-        if tensor.shape != shape or tensor.dtype != dtype:
-            raise ValueError(f"{name} must be {dtype} of shape {shape}, got {tensor.dtype} {tuple(tensor.shape)}.")
-
-
 class _Weights(NamedTuple):
     """Checked against each other and against the cache. They point to memory that they do not keep alive."""
 
@@ -40,22 +34,6 @@ class _Weights(NamedTuple):
     width: int
     ffn_width: int
     heads: int
-
-
-def _matrices(
-    matrices: list[Tensor], qtypes: Sequence[int], loras: list[Tensor], targets: Sequence[int], scales: Sequence[float]
-) -> tuple[list[structs.Matrix], list[tuple[int, int]]]:
-    """Each with its LoRAs, and their shapes."""
-    shapes = [native.matrix_shape(matrix, qtype) for matrix, qtype in zip(matrices, qtypes, strict=True)]
-    if not len(loras) == 2 * len(targets) == 2 * len(scales) or not all(0 <= at < len(shapes) for at in targets):
-        raise ValueError(f"Each LoRA must be 2 matrices, with a scale and a target under {len(shapes)}.")
-    first: list[structs.Pointer | None] = [None] * len(shapes)
-    for down, up, target, scale in reversed(list(zip(loras[::2], loras[1::2], targets, scales, strict=True))):
-        (rows, length), rank = shapes[target], max(down.numel() // shapes[target][1], 1)
-        _expect("A LoRA's first matrix", [down], (rank, length))
-        _expect("A LoRA's second matrix", [up], (rows, rank))
-        first[target] = structs.Pointer(structs.Lora(down, up, rank, scale, first[target]))
-    return [structs.Matrix(*fields) for fields in zip(qtypes, matrices, first, strict=True)], shapes
 
 
 # Checking the weights and building their structures at every step would cost a small model a fifth of its time.
@@ -72,14 +50,14 @@ def _weights(
 ) -> _Weights:
     """`tensors` are the matrices, the norms and the LoRAs, all contiguous."""
     given, first_norm, first_lora = borrowed(tensors), len(qtypes), len(qtypes) + len(epsilons)
-    matrices, shapes = _matrices(given[:first_norm], qtypes, given[first_lora:], targets, scales)
+    matrices, shapes = matrix_structs(given[:first_norm], qtypes, given[first_lora:], targets, scales)
     (q, width), kv, inner, count = shapes[0], key_heads * size, shapes[2][0], len(shapes) // layers
     fitting = [(q, width), (width, q), (inner, width), (inner, width), (width, inner), (kv, width), (kv, width)][:count]
     if shapes != fitting * layers or q % kv or size % 2:
         raise ValueError(f"The matrices must be {fitting} in every layer, with whole and even heads of {size}.")
     norms = given[first_norm:first_lora]
-    _expect("A norm", norms[: 2 * layers], (width,))
-    _expect("The queries' norm", norms[2 * layers :], (size,))
+    expect("A norm", norms[: 2 * layers], (width,))
+    expect("The queries' norm", norms[2 * layers :], (size,))
 
     normed = [structs.Norm(*fields) for fields in zip(norms, epsilons, strict=True)]
     built = []
@@ -93,7 +71,7 @@ def _weights(
 @functools.lru_cache(_CALLS_REMEMBERED)
 def _keys_and_values(tensors: Layouts, batch: int) -> list[tuple[structs.Heads, structs.Heads]]:
     cache = borrowed(tensors)
-    _expect("The cache", cache, (batch, *cache[0].shape[1:]), cache[0].dtype)
+    expect("The cache", cache, (batch, *cache[0].shape[1:]), cache[0].dtype)
     if cache[0].ndim != 4 or not cache[0].numel() or any(tensor.stride(3) != 1 for tensor in cache):
         raise ValueError(f"The cache must be [rows, heads, slots, size] with dense heads, got {tuple(cache[0].shape)}.")
     heads = [structs.heads(tensor, 2) for tensor in cache]
@@ -121,8 +99,8 @@ class _Pass:
         self._alive = list(map(Tensor.contiguous, weights))
         sizes = len(keys_and_values), self.key_heads, self.size
         self.layers, width, inner, heads = _weights(layouts(self._alive), *map(tuple, numbers), *sizes)
-        _expect("x", [x], (max(batch, 1), max(queries, 1), width))
-        _expect("visible", [visible], (batch, queries, self.window), torch.bool)
+        expect("x", [x], (max(batch, 1), max(queries, 1), width))
+        expect("visible", [visible], (batch, queries, self.window), torch.bool)
         if slots is not None:
             check_slots(slots, visible, capacity)
         elif self.window > capacity:
@@ -157,11 +135,11 @@ def _self_attention_layers(
     layers = len(cache) // 2
     if not layers or [len(each) / layers for each in (cache, norms, epsilons, matrices, qtypes)] != [2, 2, 2, 7, 7]:
         raise ValueError("Each of one or more layers needs keys, values, 2 norms, and 7 matrices with their types.")
-    _expect("The cache", cache[:1], cache[0].shape)
+    expect("The cache", cache[:1], cache[0].shape)
     shared = _Pass(x, visible, slots, cache, [*matrices, *norms, *loras], qtypes, epsilons, targets, scales)
     batch, queries, _ = x.shape
-    _expect("positions", [positions], (batch, queries), torch.int64)
-    _expect("rotation", [rotation], (batch, queries, 2, shared.size // 2, 2))
+    expect("positions", [positions], (batch, queries), torch.int64)
+    expect("rotation", [rotation], (batch, queries, 2, shared.size // 2, 2))
     if not all(0 <= position < shared.window for row in positions.tolist() for position in row):
         raise ValueError(f"Some positions do not fit a window of {shared.window} keys.")
 
@@ -197,7 +175,7 @@ def _cross_attention_layer(
             "The layer needs keys and values of floats, 3 norms, 5 matrices with their types, and 2 gates."
         )
     shared = _Pass(x, visible, slots, cache, [*matrices, *norms, *loras], qtypes, epsilons, targets, scales)
-    _expect("A gate", gates, (1,))
+    expect("A gate", gates, (1,))
     whole = structs.CrossAttentionLayer(shared.residual, shared.caches[0], *shared.layers[0], *gates)
     library.run("mllama_cross_attention_layer", whole)
     return shared.x

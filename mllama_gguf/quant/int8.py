@@ -4,39 +4,18 @@ Each entry of a batch is rounded by its own statistics, so its result does not d
 a gradient. Native code trusts its arguments, so every one is checked here.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from mllama_gguf.quant import library, native, structs
+from mllama_gguf.quant import library, structs
+from mllama_gguf.quant.native import expect, matrix_structs
 
 MAX_LENGTH = 1 << 16  # So many products of bytes add up in 32 bits.
-
-
-class _Projection(NamedTuple):
-    packed: Tensor
-    qtype: int
-    bias: Tensor | None
-
-
-class _Norm(NamedTuple):
-    weight: Tensor | None
-    bias: Tensor | None
-    epsilon: float
 
 
 def is_available() -> bool:
     """The portable kernels lack these operators, since their integers are no quicker than torch's floats."""
     return not library.why_unavailable() and library.instruction_set() != "portable"
-
-
-def _expect(name: str, tensor: Tensor | None, *shape: int) -> None:
-    if tensor is not None and (tensor.shape != shape or not tensor.is_floating_point() or not tensor.is_cpu):
-        raise ValueError(
-            f"{name} must be floats of shape {shape} on the CPU, got {tensor.dtype} {tuple(tensor.shape)} on "
-            f"{tensor.device}."
-        )
 
 
 def _check_available() -> None:
@@ -45,97 +24,67 @@ def _check_available() -> None:
         raise RuntimeError(f"The int8 kernels cannot run: {reason}.")
 
 
-def _result_shape(
-    x: Tensor, norm: _Norm, projections: list[_Projection], gate: Tensor | None, residual: Tensor | None
-) -> tuple[int, int, int]:
-    _check_available()
-    if x.ndim != 3:
-        raise ValueError(f"x must have the shape [batch, tokens, length], got {tuple(x.shape)}.")
-    batch, tokens, width = x.shape
-    _expect("x", x, batch, tokens, width)
-    _expect("The norm's weight", norm.weight, width)
-    _expect("The norm's bias", norm.bias, width)
-    if (norm.weight is None) != (norm.bias is None):
-        raise ValueError("A norm needs both a weight and a bias.")
-    for packed, qtype, bias in projections:
-        rows, length = native.matrix_shape(packed, qtype)
-        if length != width or length > MAX_LENGTH or not packed.is_cpu:
-            raise ValueError(
-                f"The weights must be on the CPU, with rows of {width} and at most {MAX_LENGTH}. They have rows of "
-                f"{length}, on {packed.device}."
-            )
-        _expect("A bias", bias, width := rows)
-    _expect("The gate", gate, 1)
-    _expect("The residual", residual, batch, tokens, width)
-    return batch, tokens, width
+def _floats(name: str, tensor: Tensor, *shape: int) -> Tensor:
+    """In float32 and contiguous."""
+    expect(name, [tensor := tensor.float() if tensor.is_floating_point() else tensor], shape)
+    return tensor.contiguous()
 
 
-def _floats(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.float().contiguous()
-
-
-def _project(
-    x: Tensor, norm: _Norm, projections: list[_Projection], gate: Tensor | None, residual: Tensor | None
-) -> Tensor:
-    out = x.new_empty(_result_shape(x, norm, projections, gate, residual), dtype=torch.float32)
-    up, down, *_ = [
-        *(
-            structs.Projection(structs.Matrix(qtype, packed.contiguous()), _floats(bias), len(packed))
-            for packed, qtype, bias in projections
-        ),
-        structs.Projection(structs.Matrix(0, None), None, 0),
-    ]
-    weights = structs.Norm(_floats(norm.weight), norm.epsilon), _floats(norm.bias), up, down, _floats(gate)
-    for entry in range(len(x) if out.numel() else 0):
-        tokens, added = x[entry].float().contiguous(), None if residual is None else _floats(residual[entry])
-        call = structs.Int8Linear(torch.get_num_threads(), tokens, out[entry], x.shape[1], x.shape[2], *weights, added)
-        library.run("mllama_int8_linear", call)
-    return out.to(x.dtype)
+def _optional(name: str, tensor: Tensor | None, *shape: int) -> Tensor | None:
+    return None if tensor is None else _floats(name, tensor, *shape)
 
 
 @torch.library.custom_op("mllama_gguf::int8_linear", mutates_args=(), device_types="cpu")
 def linear(
     x: Tensor,
-    packed: Tensor,
-    qtype: int,
-    bias: Tensor | None,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    epsilon: float,
-    gate: Tensor | None,
-    residual: Tensor | None,
+    matrices: list[Tensor],
+    qtypes: list[int],
+    loras: list[Tensor],
+    targets: list[int],
+    scales: list[float],
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    epsilon: float = 0.0,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + gate * linear(layer_norm(x))` for `x` `[batch, tokens, length]`, less each part that is None."""
-    return _project(x, _Norm(norm_weight, norm_bias, epsilon), [_Projection(packed, qtype, bias)], gate, residual)
+    """`residual + gate * down(gelu(up(layer_norm(x))))` for `x` `[B, S, D]`, less each part that is not given.
+
+    `matrices` are up alone, or up and down, and GELU goes with down. LoRAs, given as for `native.matrix_structs`, are
+    merged into the weights before those are rounded.
+    """
+    _check_available()
+    if x.ndim != 3 or len(matrices) not in (1, 2) or (norm_weight is None) != (norm_bias is None):
+        raise ValueError(
+            "The layer takes x [batch, tokens, length], one or two matrices, and a norm's weight and bias or neither. "
+            f"It got x {tuple(x.shape)} and {len(matrices)} matrices."
+        )
+    (batch, tokens, length), dense = x.shape, [each.contiguous() for each in (*matrices, *loras)]
+    packed, shapes = matrix_structs(dense[: len(matrices)], qtypes, dense[len(matrices) :], targets, scales)
+    projections, width = [structs.Projection(structs.Matrix(0, None, None), None, 0)] * 2, length
+    for index, (rows, columns) in enumerate(shapes):
+        if columns != width or columns > MAX_LENGTH:
+            raise ValueError(f"A matrix must have rows of {width}, and at most {MAX_LENGTH}, got rows of {columns}.")
+        bias, width = _optional("A bias", (up_bias, down_bias)[index], rows), rows
+        projections[index] = structs.Projection(packed[index], bias, rows)
+    norm = structs.Norm(_optional("The norm's weight", norm_weight, length), epsilon)
+    weights = norm, _optional("The norm's bias", norm_bias, length), *projections, _optional("The gate", gate, 1)
+    inputs, added = _floats("x", x, *x.shape), _optional("The residual", residual, batch, tokens, width)
+
+    out = inputs.new_empty(batch, tokens, width)
+    for entry in range(batch if tokens else 0):
+        fields = inputs[entry], out[entry], tokens, length, *weights, None if added is None else added[entry]
+        library.run("mllama_int8_linear", structs.Int8Linear(torch.get_num_threads(), *fields))
+    return out.to(x.dtype)
 
 
 @linear.register_fake
-def _(x: Tensor, packed: Tensor, *_: object) -> Tensor:
-    return x.new_empty(*x.shape[:-1], packed.shape[0])
-
-
-@torch.library.custom_op("mllama_gguf::int8_feed_forward", mutates_args=(), device_types="cpu")
-def feed_forward(
-    x: Tensor,
-    up: Tensor,
-    up_qtype: int,
-    up_bias: Tensor | None,
-    down: Tensor,
-    down_qtype: int,
-    down_bias: Tensor | None,
-    norm_weight: Tensor,
-    norm_bias: Tensor,
-    epsilon: float,
-    gate: Tensor,
-) -> Tensor:
-    """`x + gate * down(gelu(up(layer_norm(x))))`. A few tokens at a time go through all of it."""
-    projections = [_Projection(up, up_qtype, up_bias), _Projection(down, down_qtype, down_bias)]
-    return _project(x, _Norm(norm_weight, norm_bias, epsilon), projections, gate, x)
-
-
-@feed_forward.register_fake
-def _(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
+def _(x: Tensor, matrices: list[Tensor], *rest: object) -> Tensor:
+    if any(isinstance(each, Tensor) and each.device != x.device for each in (*matrices, *rest)):
+        raise ValueError(f"The input is on {x.device}, and so must all the weights be.")
+    return x.new_empty(*x.shape[:-1], matrices[-1].shape[0])
 
 
 @torch.library.custom_op("mllama_gguf::int8_attention", mutates_args=(), device_types="cpu")
@@ -146,17 +95,27 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, group_of: Tensor) -
         shapes = ", ".join(str(tuple(each.shape)) for each in (q, k, bias))
         raise ValueError(f"Attention takes queries [B, S, H, E], keys [B, M, H, E] and a bias [B, G, M], got {shapes}.")
     (batch, queries, heads, size), keys, groups = q.shape, k.shape[1], bias.shape[1]
-    _expect("The queries", q, batch, queries, heads, size)
-    _expect("The keys", k, batch, keys, heads, size)
-    _expect("The values", v, batch, keys, heads, size)
-    _expect("The bias", bias, batch, groups, keys)
+    inputs = (
+        _floats("The queries", q, batch, queries, heads, size),
+        _floats("The keys", k, batch, keys, heads, size),
+        _floats("The values", v, batch, keys, heads, size),
+        _floats("The bias", bias, batch, groups, keys),
+    )
     if group_of.shape != (queries,) or group_of.dtype != torch.int64 or ((group_of < 0) | (group_of >= groups)).any():
         raise ValueError(f"group_of must be int64, with one of the bias's {groups} rows for each of {queries} queries.")
 
     out = q.new_empty(q.shape, dtype=torch.float32)
     for entry in range(batch if out.numel() else 0):
-        inputs = (each[entry].float().contiguous() for each in (q, k, v, bias))
-        fields = *inputs, group_of.contiguous(), out[entry], queries, keys, heads, size, groups
+        fields = (
+            *(each[entry] for each in inputs),
+            group_of.contiguous(),
+            out[entry],
+            queries,
+            keys,
+            heads,
+            size,
+            groups,
+        )
         library.run("mllama_int8_attention", structs.Int8Attention(torch.get_num_threads(), *fields))
     return out.to(q.dtype)
 

@@ -1,5 +1,6 @@
 """Matmuls with a packed matrix on the CPU kernels, as one operator that compiles with no graph break."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ _WIDENED_TOKENS = 512  # At a time, so that the float32 copies of 16-bit activat
 _TYPES = {qtype.value: qtype for qtype in GGMLQuantizationType}
 
 
+def expect(name: str, tensors: list[Tensor], shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+    for tensor in tensors:
+        if tensor.shape != shape or tensor.dtype != dtype:
+            raise ValueError(f"{name} must be {dtype} of shape {shape}, got {tensor.dtype} {tuple(tensor.shape)}.")
+
+
 def matrix_shape(packed: Tensor, qtype: int) -> tuple[int, int]:
     """The rows and their length, of a matrix that the kernels can multiply. Anything else is an error."""
     if qtype not in _TYPES:
@@ -27,6 +34,26 @@ def matrix_shape(packed: Tensor, qtype: int) -> tuple[int, int]:
     if reason := library.why_unavailable(_TYPES[qtype]):
         raise RuntimeError(f"The native kernels cannot run: {reason}.")
     return packed.shape[0], length
+
+
+def matrix_structs(
+    matrices: list[Tensor], qtypes: Sequence[int], loras: list[Tensor], targets: Sequence[int], scales: Sequence[float]
+) -> tuple[list[structs.Matrix], list[tuple[int, int]]]:
+    """Each matrix with its LoRAs, and their shapes. All the tensors are contiguous.
+
+    A LoRA has a `[rank, length]` and a `[rows, rank]` matrix in `loras`, the index of the matrix that it changes in
+    `targets`, and a factor in `scales`.
+    """
+    shapes = [matrix_shape(matrix, qtype) for matrix, qtype in zip(matrices, qtypes, strict=True)]
+    if not len(loras) == 2 * len(targets) == 2 * len(scales) or not all(0 <= at < len(shapes) for at in targets):
+        raise ValueError(f"Each LoRA must be 2 matrices, with a scale and a target under {len(shapes)}.")
+    first: list[structs.Pointer | None] = [None] * len(shapes)
+    for down, up, target, scale in reversed(list(zip(loras[::2], loras[1::2], targets, scales, strict=True))):
+        (rows, length), rank = shapes[target], max(down.numel() // shapes[target][1], 1)
+        expect("A LoRA's first matrix", [down], (rank, length))
+        expect("A LoRA's second matrix", [up], (rows, rank))
+        first[target] = structs.Pointer(structs.Lora(down, up, rank, scale, first[target]))
+    return [structs.Matrix(*fields) for fields in zip(qtypes, matrices, first, strict=True)], shapes
 
 
 def _check(x: Tensor, packed: Tensor, qtype: int) -> tuple[int, int]:

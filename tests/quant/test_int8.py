@@ -33,13 +33,17 @@ def halves(weight):
 
 
 def linear(x, packed, qtype=Q.F16, bias=None, norm=(None, None, 0.0), gate=None, residual=None):
-    return int8.linear(x, packed, qtype, bias, *norm, gate, residual)
+    return int8.linear(x, [packed], [qtype], [], [], [], bias, None, *norm, gate, residual)
+
+
+def feed_forward(x, up, up_bias, down, down_bias, *norm_and_gate, loras=([], [], [])):
+    return int8.linear(x, [up, down], [Q.F16] * 2, *loras, up_bias, down_bias, *norm_and_gate, x)
 
 
 def feed_forward_arguments(width, inner):
     (up, _), (down, _) = halves(torch.randn(inner, width) / width**0.5), halves(torch.randn(width, inner))
     norm = torch.rand(width) + 0.5, torch.randn(width), 1e-5
-    return up, Q.F16, torch.randn(inner), down, Q.F16, torch.randn(width), *norm, torch.tensor([-0.7])
+    return up, torch.randn(inner), down, torch.randn(width), *norm, torch.tensor([-0.7])
 
 
 def attention_arguments(queries, keys, heads, size, groups=2):
@@ -75,17 +79,27 @@ def test_linear_with_all_that_surrounds_it(each_int8_build, shape):
 def test_feed_forward_equals_torch(each_int8_build, shape):
     tokens, width, inner = shape
     x, arguments = torch.randn(2, tokens, width), feed_forward_arguments(width, inner)
-    up, _, up_bias, down, _, down_bias, *norm, gate = arguments
+    up, up_bias, down, down_bias, *norm, gate = arguments
     up, down = (packed.view(torch.float16).float() for packed in (up, down))
     want = gate * F.linear(F.gelu(F.linear(F.layer_norm(x, [width], *norm), up, up_bias)), down, down_bias)
-    assert relative_error(int8.feed_forward(x, *arguments) - x, want) < ROUNDING * 2**0.5
+    assert relative_error(feed_forward(x, *arguments) - x, want) < ROUNDING * 2**0.5
+
+
+def test_loras_are_merged_into_the_weights(each_int8_build):
+    x, (up, up_bias, down, *rest) = torch.randn(1, 1, 21), feed_forward_arguments(21, 37)
+    loras = [torch.randn(shape) for shape in [(3, 37), (21, 3), (1, 21), (37, 1), (2, 37), (21, 2)]]
+    got = feed_forward(x, up, up_bias, down, *rest, loras=(loras, [1, 0, 1], [0.5, -2.0, 3.0]))
+    (down_bias, *norm, gate), (up, down) = rest, (packed.view(torch.float16).float() for packed in (up, down))
+    up, down = up - 2 * loras[3] @ loras[2], down + 0.5 * loras[1] @ loras[0] + 3 * loras[5] @ loras[4]
+    want = x + gate * F.linear(F.gelu(F.linear(F.layer_norm(x, [21], *norm), up, up_bias)), down, down_bias)
+    assert relative_error(got, want) < 1e-5
 
 
 def test_gelu_is_the_exact_one(each_int8_build):
     values = torch.cat([torch.linspace(-10, 10, 252), torch.tensor([-1e30, -100, 100, 1e30])])
     (zeros, _), (identity, _), nothing = halves(torch.zeros(256, 256)), halves(torch.eye(256)), torch.zeros(256)
-    arguments = zeros, Q.F16, values, identity, Q.F16, None, nothing, nothing, 1e-5, torch.ones(1)
-    got = int8.feed_forward(torch.zeros(1, 1, 256), *arguments)[0, 0]
+    arguments = zeros, values, identity, None, nothing, nothing, 1e-5, torch.ones(1)
+    got = feed_forward(torch.zeros(1, 1, 256), *arguments)[0, 0]
     torch.testing.assert_close(got, F.gelu(values.double()).float(), rtol=2e-7, atol=1e-6)
 
 
@@ -161,9 +175,9 @@ def test_attention_to_nothing_is_zero_and_what_is_not_finite_shows(each_int8_bui
 def test_threads_and_other_images_change_nothing(each_int8_build):
     x, weights, attending = torch.randn(2, 210, 24), feed_forward_arguments(24, 60), attention_arguments(99, 130, 2, 8)
     with threads(1):
-        want = int8.feed_forward(x, *weights), int8.attention(*attending)
+        want = feed_forward(x, *weights), int8.attention(*attending)
     with threads(5):
-        assert torch.equal(int8.feed_forward(x[1:], *weights), want[0][1:])
+        assert torch.equal(feed_forward(x[1:], *weights), want[0][1:])
         assert torch.equal(int8.attention(*(each[1:] for each in attending[:4]), attending[4]), want[1][1:])
 
 
@@ -185,7 +199,7 @@ def test_i8mm_gives_the_bits_of_dot_products(_kernel_build, monkeypatch):
     for processor in "max", "neoverse-n1":
         running = Driver([emulator, "-cpu", processor, *rest])
         monkeypatch.setattr(library, "run", running.run)
-        results.append((int8.feed_forward(x, *weights), int8.attention(*attending)))
+        results.append((feed_forward(x, *weights), int8.attention(*attending)))
         running.close()
     assert all(map(torch.equal, *results))
 
@@ -194,7 +208,7 @@ def test_a_thread_with_a_small_stack_can_run_them():
     x, weights, attending = torch.randn(1, 9, 24), feed_forward_arguments(24, 60), attention_arguments(9, 130, 2, 8)
 
     def run():
-        return int8.feed_forward(x, *weights), int8.attention(*attending)
+        return feed_forward(x, *weights), int8.attention(*attending)
 
     want, before = run(), threading.stack_size(128 << 10)
     try:
@@ -205,10 +219,9 @@ def test_a_thread_with_a_small_stack_can_run_them():
 
 
 def test_opcheck():
-    x, (packed, _) = torch.randn(2, 5, 24), halves(torch.randn(7, 24))
+    x, (up, up_bias, down, *rest) = torch.randn(2, 5, 24), feed_forward_arguments(24, 9)
     for operator, arguments in {
-        int8.linear: (x, packed, Q.F16.value, None, None, None, 0.0, torch.ones(1), torch.randn(2, 5, 7)),
-        int8.feed_forward: (x, *(int(a) if isinstance(a, Q) else a for a in feed_forward_arguments(24, 9))),
+        int8.linear: (x, [up, down], [Q.F16.value] * 2, [], [], [], up_bias, *rest, x),
         int8.attention: attention_arguments(5, 7, 2, 8),
     }.items():
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
@@ -221,8 +234,9 @@ def test_opcheck():
         ({"x": torch.zeros(1, 3, 9)}, "rows of 9"),
         ({"x": torch.zeros(1, 3, 8).long()}, "int64"),
         ({"x": torch.zeros(1, 1, 65537), "packed": torch.zeros(1, 2 * 65537).byte()}, "at most 65536"),
+        ({"bias": torch.zeros(2, device="meta")}, "so must all"),
         ({"bias": torch.zeros(3)}, "A bias"),
-        ({"norm": (torch.zeros(8), None, 0.0)}, "both"),
+        ({"norm": (torch.zeros(8), None, 0.0)}, "or neither"),
         ({"norm": (torch.zeros(7), torch.zeros(8), 0.0)}, "norm's weight"),
         ({"gate": torch.zeros(2)}, "gate"),
         ({"residual": torch.zeros(1, 3, 8)}, "residual"),

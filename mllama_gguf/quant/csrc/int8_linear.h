@@ -106,10 +106,25 @@ class Int8Weights {
   float* scales() const { return floats_ + 3 * depth; }  // These two are [columns].
   float* biases() const { return scales() + columns_; }
 
+  // A row with its LoRAs, as `depth` floats.
+  void merged_row(int64_t row, float* out) const {
+    expand_row(p_.matrix, row, length, out);
+    std::fill(out + length, out + depth, 0.0f);
+    for (const Lora* lora = p_.matrix.lora; lora; lora = lora->next) {
+      for (int64_t at = 0; at < length; at += kLanes) {
+        Floats sum = {};
+        for (int64_t i = 0; i < lora->rank; ++i) {
+          sum = fma(splat(lora->up[row * lora->rank + i]), read_upto(lora->down + i * length + at, length - at), sum);
+        }
+        write(out + at, fma(sum, splat(lora->scale), read<Floats>(out + at)));
+      }
+    }
+  }
+
   // Sets the means and the factors. The squares are doubles, so that no finite input overflows.
   bool balance(const float* sample, int64_t count) const {
     const Scratch<double> sums(3 * length);
-    const Scratch<float> row(length);
+    const Scratch<float> row(depth);
     if (!sums || !row) return false;
     std::memset(sums, 0, 3 * length * sizeof(double));
     std::memset(floats_, 0, 3 * depth * sizeof(float));
@@ -122,7 +137,7 @@ class Int8Weights {
       for (int64_t i = 0; i < length; ++i) of_tokens[i] += double(x[i] - means()[i]) * (x[i] - means()[i]);
     }
     for (int64_t index = 0, some = std::min<int64_t>(rows, kSample); index < some; ++index) {
-      expand_row(p_.matrix, sampled(index, some, rows), length, row);
+      merged_row(sampled(index, some, rows), row);
       for (int64_t i = 0; i < length; ++i) of_weights[i] += double(row[i]) * row[i];
     }
 
@@ -143,8 +158,7 @@ class Int8Weights {
 
   void round_row(int64_t column, float gate, float* w) const {
     const int64_t row = std::min(column, rows - 1);  // The last fills its panel.
-    expand_row(p_.matrix, row, length, w);
-    std::fill(w + length, w + depth, 0.0f);
+    merged_row(row, w);
     Floats of_means = {};
     for (int64_t at = 0; at < depth; at += kLanes) {
       of_means = fma(read<Floats>(w + at), read<Floats>(means() + at), of_means);

@@ -64,6 +64,6 @@ inline void expand_row(const Matrix& matrix, int64_t row, int64_t length, float*
 
 inline bool expand(const Matmul& p) {
   return tasks_by_row(p.rows, 2 * p.length, p.threads).each([&](int64_t row) {
-    expand_row({p.type, p.packed}, row, p.length, p.out + row * p.length);
+    expand_row({p.type, p.packed, nullptr}, row, p.length, p.out + row * p.length);
   });
 }
