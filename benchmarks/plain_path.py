@@ -8,9 +8,7 @@ they move, and measures a compiled prefill's memory. It exits with 1 if a target
 """
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -27,6 +25,7 @@ from allocations import peak_bytes
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.quant import QuantLinear
 from random_weights import random_packed
+from sides import start, work
 
 ROWS, LENGTH, ROUNDS = 14336, 4096, 9
 COMPILED_GAIN, EAGER_GAIN, OF_NATIVE = 8, 2, 20
@@ -45,10 +44,10 @@ def milliseconds(name: str, path: str) -> float:
     each, x = layers(name, path), torch.randn(1, 1, LENGTH)
     time.sleep(0.1)  # The other side's threads spin for a while.
     each[-1](x)
-    start = time.perf_counter()
+    begun = time.perf_counter()
     for layer in each:
         layer(x)
-    return (time.perf_counter() - start) / len(each) * 1e3
+    return (time.perf_counter() - begun) / len(each) * 1e3
 
 
 def prefill_memory(model: str) -> list[int]:
@@ -93,25 +92,6 @@ def traffic(model: str) -> tuple[int, int]:
                 x = torch.empty(1, 1, layer.in_features, dtype=torch.bfloat16, device="meta")
                 QuantLinear(weight, layer.qtype, kernels="torch")(x)
     return counted.operators, counted.moved
-
-
-@torch.no_grad()
-def work() -> None:
-    """Calls the function that each line of input names."""
-    for line in sys.stdin:
-        function, *arguments = json.loads(line)
-        print(json.dumps(globals()[function](*arguments)), flush=True)
-
-
-def start(python: str, stack: ExitStack) -> Callable:
-    process = subprocess.Popen([python, __file__, "--work"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    stack.enter_context(process)
-
-    def call(function: Callable, *arguments: str):
-        print(json.dumps([function.__name__, *arguments]), file=process.stdin, flush=True)
-        return json.loads(process.stdout.readline())
-
-    return call
 
 
 def compare(ours: Callable, theirs: Callable, name: str) -> bool:

@@ -70,7 +70,8 @@ def linear(
         bias, width = _optional("A bias", (up_bias, down_bias)[index], rows), rows
         projections[index] = structs.Projection(packed[index], bias, rows)
     norm = structs.Norm(_optional("The norm's weight", norm_weight, length), epsilon)
-    weights = norm, _optional("The norm's bias", norm_bias, length), *projections, _optional("The gate", gate, 1)
+    up, down = projections
+    weights = norm, _optional("The norm's bias", norm_bias, length), up, down, _optional("The gate", gate, 1)
     inputs, added = _floats("x", x, *x.shape), _optional("The residual", residual, batch, tokens, width)
 
     out = inputs.new_empty(batch, tokens, width)
@@ -95,27 +96,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, group_of: Tensor) -
         shapes = ", ".join(str(tuple(each.shape)) for each in (q, k, bias))
         raise ValueError(f"Attention takes queries [B, S, H, E], keys [B, M, H, E] and a bias [B, G, M], got {shapes}.")
     (batch, queries, heads, size), keys, groups = q.shape, k.shape[1], bias.shape[1]
-    inputs = (
-        _floats("The queries", q, batch, queries, heads, size),
-        _floats("The keys", k, batch, keys, heads, size),
-        _floats("The values", v, batch, keys, heads, size),
-        _floats("The bias", bias, batch, groups, keys),
-    )
+    k, v = _floats("The keys", k, batch, keys, heads, size), _floats("The values", v, batch, keys, heads, size)
+    wide, bias = _floats("The queries", q, *q.shape), _floats("The bias", bias, batch, groups, keys)
     if group_of.shape != (queries,) or group_of.dtype != torch.int64 or ((group_of < 0) | (group_of >= groups)).any():
         raise ValueError(f"group_of must be int64, with one of the bias's {groups} rows for each of {queries} queries.")
 
-    out = q.new_empty(q.shape, dtype=torch.float32)
+    out = torch.empty_like(wide)
     for entry in range(batch if out.numel() else 0):
-        fields = (
-            *(each[entry] for each in inputs),
-            group_of.contiguous(),
-            out[entry],
-            queries,
-            keys,
-            heads,
-            size,
-            groups,
-        )
+        tensors = wide[entry], k[entry], v[entry], bias[entry], group_of.contiguous(), out[entry]
+        fields = *tensors, queries, keys, heads, size, groups
         library.run("mllama_int8_attention", structs.Int8Attention(torch.get_num_threads(), *fields))
     return out.to(q.dtype)
 
