@@ -59,6 +59,8 @@ class Bench:
         config = self.client.prompter.vision()
         if not 0 < tiles <= config.max_tiles:
             raise ValueError(f"This model takes images of 1 to {config.max_tiles} tiles, not {tiles}.")
+        if tiles > (most := self.client.prompter.max_tiles or tiles):
+            raise ValueError(f"An image of {tiles} tiles would be shrunk to fit max_tiles={most}.")
         rows, columns = min((grid for grid in config.grids if grid[0] * grid[1] == tiles), key=sum)
         size = columns * config.tile_size, rows * config.tile_size
         return Image.frombytes("RGB", size, self._random.randbytes(3 * size[0] * size[1]))

@@ -20,7 +20,7 @@ from mllama_gguf.loaders.hf.adapter import Adapter
 from mllama_gguf.model import Mllama
 from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
 from mllama_gguf.processing import MllamaProcessor, prompter_of
-from mllama_gguf.processing.prompter import Images
+from mllama_gguf.processing.prompter import Images, check_max_tiles
 from mllama_gguf.weights import lora
 from mllama_gguf.weights.offloading import is_hooked
 from mllama_gguf.weights.options import LoadOptions
@@ -58,7 +58,9 @@ class MllamaPipeline(DiffusionPipeline):
         self._engine = Engine()
 
     @classmethod
-    def from_single_file(cls, source: SourceLike, *, max_length: int = MAX_LENGTH, **options: Any) -> Self:
+    def from_single_file(
+        cls, source: SourceLike, *, max_length: int = MAX_LENGTH, max_tiles: int | None = None, **options: Any
+    ) -> Self:
         """Load a GGUF file, keeping its weights packed on a map of it.
 
         Args:
@@ -69,6 +71,8 @@ class MllamaPipeline(DiffusionPipeline):
             layout: Overrides what is detected: "two-files", "ollama-0.7.0" or "ollama-0.7.1". Or, for one
                 question each, "raw-gates" or "tanh-gates" and "plain-rows" or "interleaved-rows", with a comma.
             max_length: The most tokens that a prompt and its answer may have together.
+            max_tiles: Shrink each image to fit so many tiles, which is quicker and shows the model less detail.
+                The default is the model's own 4.
             device: By default a CUDA GPU that torch can run, or else the CPU, also on a Mac.
             device_map: In place of `device`. "auto" or "balanced" share the model evenly among the GPUs, and
                 "sequential" fills them in turn; what does not fit is offloaded. Or a dict from the model's parts
@@ -78,6 +82,8 @@ class MllamaPipeline(DiffusionPipeline):
                 float16 on Volta and Turing, and otherwise float32.
             kernels: "auto" for the fastest that work here, which may round activations to 8 bits.
                 "torch" for plain PyTorch operators only.
+            vision_precision: "auto" may run the vision tower in 8 and 16 bits on the CPU kernels. "full" keeps
+                the compute type throughout. `kernels="torch"` always means "full".
             disable_mmap: Read the file into memory instead of mapping it.
             revision, token, cache_dir, local_files_only, force_download: For the Hub, as in diffusers.
 
@@ -86,10 +92,11 @@ class MllamaPipeline(DiffusionPipeline):
             FileNotFoundError: The source names nothing. Other failures to get a file are `OSError`s too.
         """
         check_count("max_length", max_length)
+        check_max_tiles(max_tiles)
         chosen = LoadOptions.parse(**options)
         checkpoint = load_checkpoint(source, chosen.files)
         # Every check comes before the weights are read.
-        model, processor = fitting_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint)
+        model, processor = fitting_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint, max_tiles)
         return cls(
             chosen.place(fill(model, checkpoint, chosen.kernels)), processor, max_length, usable(checkpoint.defaults)
         )
@@ -103,6 +110,7 @@ class MllamaPipeline(DiffusionPipeline):
         gguf_file: str | None = None,
         subfolder: str | None = None,
         max_length: int | None = None,
+        max_tiles: int | None = None,
         model: MllamaModel | None = None,
         processor: MllamaProcessor | None = None,
         **options: Any,
@@ -112,6 +120,9 @@ class MllamaPipeline(DiffusionPipeline):
         A `model` or `processor` is used in place of the stored one. `max_length` is by default the saved one, or
         8192. The other keywords are those of `from_single_file`.
         """
+        check_max_tiles(max_tiles)
+        if max_tiles is not None and processor is not None:
+            raise ValueError("Give max_tiles or a processor, which has its own, not both.")
         files, repository = LoadOptions.parse(**options).files, pretrained_model_name_or_path
         saved = None if gguf_file else index.Index.find(repository, subfolder, files.hub)
         if saved:
@@ -120,10 +131,10 @@ class MllamaPipeline(DiffusionPipeline):
             max_length = saved.max_length if saved else MAX_LENGTH
         source = in_repository(repository, gguf_file, subfolder)
         if model is None:
-            pipe = cls.from_single_file(source, max_length=max_length, **options)
+            pipe = cls.from_single_file(source, max_length=max_length, max_tiles=max_tiles, **options)
         else:
             checkpoint = load_checkpoint(source, files)
-            pipe = cls(model, MllamaProcessor(checkpoint), max_length, usable(checkpoint.defaults))
+            pipe = cls(model, MllamaProcessor(checkpoint, max_tiles), max_length, usable(checkpoint.defaults))
         if processor is not None:
             pipe.processor = processor
         if saved:

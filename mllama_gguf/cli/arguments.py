@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from mllama_gguf._version import VERSION
@@ -34,6 +34,17 @@ def _json_object(text: str) -> dict[str, object]:
     raise argparse.ArgumentTypeError(f"must be a JSON object, got {text:.80}")
 
 
+def _add_placing(add: _Add) -> None:
+    add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: 8192)")
+    add("--device-map", metavar="MAP", help="'auto' offloads what GPUs cannot hold; or a device, such as cpu")
+    add("--kernels", choices=_KERNELS, default="auto", help="'torch' is plain operators: exact but slow")
+
+
+def _add_speed(add: _Add) -> None:
+    add("--vision-precision", choices=["auto", "full"], help="'auto' may run the vision tower in 8 and 16 bits")
+    add("--max-tiles", type=_whole(1, 16), metavar="N", help="shrink each image to fit so many tiles (default: 4)")
+
+
 def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, or 0.6", tokens: str = "512") -> None:
     add("--system", metavar="TEXT", help="a system message")
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the file's chat template")
@@ -57,8 +68,14 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Callable[[argparse.Namespace], int | None], summary: str, *, runs: bool = True) -> _Add:
-        """Add a command with the arguments that find a model, and run it if it `runs`. Returns its `add_argument`."""
+    def command(
+        name: str,
+        run: Callable[[argparse.Namespace], int | None],
+        summary: str,
+        *,
+        flags: Sequence[Callable[[_Add], None]] = (_add_placing, _add_speed),
+    ) -> _Add:
+        """Add a command with the arguments that find a model, and `flags` to load it. Returns its `add_argument`."""
         # No abbreviations: each would break once a later flag began the same way.
         own = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         own.set_defaults(run=run)
@@ -67,10 +84,8 @@ def make_parser() -> argparse.ArgumentParser:
         add("--projector", metavar="SOURCE", help="a two-file model's mmproj file, if it is not beside the model")
         add("--no-projector", dest="projector", action="store_const", const=False, help="load only its text half")
         add("--layout", metavar="NAME", help="override what is detected: two-files, ollama-0.7.0, ollama-0.7.1, ...")
-        if runs:
-            add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: 8192)")
-            add("--device-map", metavar="MAP", help="'auto' offloads what GPUs cannot hold; or a device, such as cpu")
-            add("--kernels", choices=_KERNELS, default="auto", help="'torch' is plain operators: exact but slow")
+        for add_flags in flags:
+            add_flags(add)
         return own.add_argument
 
     add = command("generate", commands.generate, "answer one prompt, about images or not")
@@ -113,7 +128,10 @@ def make_parser() -> argparse.ArgumentParser:
     _add_sampling(add, temperature="0")
 
     add = command(
-        "inspect", commands.inspect, "show a model's layout, shapes, types, kernels, memory, and what it lacks"
+        "inspect",
+        commands.inspect,
+        "show a model's layout, shapes, types, kernels, memory, and what it lacks",
+        flags=[_add_placing],
     )
     add("--json", action="store_true", help="print JSON, which also lists every tensor")
 
@@ -125,7 +143,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON")
 
     add = command(
-        "convert", commands.convert, "make one GGUF file of a Hugging Face checkpoint, or of a GGUF", runs=False
+        "convert", commands.convert, "make one GGUF file of a Hugging Face checkpoint, or of a GGUF", flags=[]
     )
     add("out", metavar="OUT.gguf", help="the file to write. SOURCE may also be a safetensors folder or repository")
     add("--type", metavar="TYPE", help="F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0, Q3_K_M or Q2_K; else copy a GGUF")
@@ -135,7 +153,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="replace OUT.gguf if it exists")
 
     add = command(
-        "export", commands.export, "write ahead-of-time programs, with real inputs and expected outputs", runs=False
+        "export", commands.export, "write ahead-of-time programs, with real inputs and expected outputs", flags=[]
     )
     add("out", metavar="OUT", help="a new or empty folder")
     add("--prompt", required=True, action="extend", nargs="+", metavar="TEXT", help="one for each row of the samples")

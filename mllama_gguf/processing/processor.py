@@ -27,8 +27,8 @@ class ModelInputs(dict[str, Tensor]):
 class MllamaProcessor:
     """Makes the model's inputs from text and images."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._prompter = Prompter(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, max_tiles: int | None = None) -> None:
+        self._prompter = Prompter(checkpoint, max_tiles)
 
     def __call__(
         self, text: str | Sequence[str], images: Images | Sequence[Images] = None, *, return_tensors: str = "pt"

@@ -1,6 +1,7 @@
 """Makes prompts from text, conversations and images."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from mllama_gguf.errors import GGUFError, InputError, LimitError, warn_once
@@ -32,12 +33,25 @@ def images_per_prompt(images: Images | Sequence[Images], prompts: int) -> list[l
     return [image_list(entry) for entry in images]
 
 
+def check_max_tiles(max_tiles: object) -> None:
+    """What can be known without a model."""
+    whole = isinstance(max_tiles, Integral) and not isinstance(max_tiles, bool)
+    if max_tiles is not None and not (whole and max_tiles >= 1):  # type: ignore[operator]
+        raise InputError(f"max_tiles must be a whole number, 1 or more, got {max_tiles!r}.")
+
+
 class Prompter:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    max_tiles: int | None = None  # In one image. None is the model's own limit.
+
+    def __init__(self, checkpoint: Checkpoint, max_tiles: int | None = None) -> None:
+        check_max_tiles(max_tiles)
+        self._config, self._why_no_images = VisionConfig.read(checkpoint), checkpoint.why_no_images
+        if self._config and max_tiles and max_tiles > self._config.max_tiles:
+            raise InputError(f"max_tiles must be from 1 to this model's {self._config.max_tiles}, got {max_tiles}.")
+        self.max_tiles = max_tiles
         self.tokenizer = Tokenizer(checkpoint.metadata)
         self.keys = checkpoint.metadata.starting_with("tokenizer.")  # For saving.
         self.template = checkpoint.metadata.get("tokenizer.chat_template", str, "")
-        self._config, self._why_no_images = VisionConfig.read(checkpoint), checkpoint.why_no_images
         self._trained_length = checkpoint.metadata.get(f"{checkpoint.architecture}.context_length", int, 0)
 
     def from_raw(self, text: str, images: list[ImageLike]) -> Prompt:
@@ -85,7 +99,7 @@ class Prompter:
         if isinstance(image, TiledImage):
             return image
         with shown(image) as upright:
-            return tile_image(upright, config)
+            return tile_image(upright, config, self.max_tiles)
 
     def vision(self) -> VisionConfig:
         if self._config is None:

@@ -30,7 +30,7 @@ class TiledImage:
         return hashlib.sha256(bytes([self.aspect_id]) + self.tiles.numpy().tobytes()).digest()
 
 
-def choose_grid(width: int, height: int, config: VisionConfig) -> tuple[int, int]:
+def choose_grid(width: int, height: int, config: VisionConfig, max_tiles: int) -> tuple[int, int]:
     """The smallest (rows, columns) that holds the image, or else the one that shrinks it least."""
 
     def cost(grid: tuple[int, int]) -> tuple[bool, Fraction, int, int]:
@@ -38,12 +38,13 @@ def choose_grid(width: int, height: int, config: VisionConfig) -> tuple[int, int
         scale = min(Fraction(columns, width), Fraction(rows, height)) * config.tile_size
         return scale < 1, abs(scale - 1), rows * columns, columns
 
-    return min(config.grids, key=cost)
+    return min((grid for grid in config.grids if math.prod(grid) <= max_tiles), key=cost)
 
 
-def tile_image(image: Image.Image | Shown, config: VisionConfig) -> TiledImage:
+def tile_image(image: Image.Image | Shown, config: VisionConfig, max_tiles: int | None = None) -> TiledImage:
+    """`max_tiles` only narrows the choice of grid. Each grid keeps the model's aspect id."""
     size, (width, height) = config.tile_size, image.size
-    rows, columns = choose_grid(width, height, config)
+    rows, columns = choose_grid(width, height, config, max_tiles or config.max_tiles)
 
     # An image is enlarged only as far as one tile. The float arithmetic decides the last pixel, as in Meta's.
     box_width, box_height = min(max(width, size), columns * size), min(max(height, size), rows * size)

@@ -147,7 +147,7 @@ class Dispatcher:
 
         async def tiled(image: Encoded) -> TiledImage:
             lane = self._large if image.pixels > _LARGE_PIXELS else self._small
-            return await lane.run(partial(image.tiled, self.preparer.client.prompter.vision(), check))
+            return await lane.run(partial(image.tiled, self.preparer.client.prompter, check))
 
         # Every header is checked before any pixel is decoded.
         at_hand = [None if is_url(source) else await self._headers.run(opening(source)) for source in sources]

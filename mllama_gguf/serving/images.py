@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mllama_gguf.errors import LimitError
-from mllama_gguf.model import VisionConfig
+from mllama_gguf.processing import Prompter
 from mllama_gguf.processing.decoding import decode, identify, reading
 from mllama_gguf.processing.downloading import download
 from mllama_gguf.processing.images import MAX_DOWNLOAD_BYTES
@@ -46,12 +46,13 @@ class Encoded:
         except OSError as error:
             raise Failure(400, f"{error!s:.400}") from None
 
-    def tiled(self, config: VisionConfig, check: Callable[[], None]) -> TiledImage:
+    def tiled(self, prompter: Prompter, check: Callable[[], None]) -> TiledImage:
         """`check` is called now and then, and may raise to end the work."""
+        config = prompter.vision()
         with self._open() as file:
             stored = decode(file, self._name)
         with reading(self._name):
-            return tile_image(Shown(stored, check), config)
+            return tile_image(Shown(stored, check), config, prompter.max_tiles)
 
 
 def is_url(source: str) -> bool:
