@@ -32,7 +32,10 @@ class Bench:
     def requests(
         self, tokens: int, new_tokens: int, *, rows: int = 1, image: Image.Image | None = None
     ) -> list[Request]:
-        """One call of `rows` prompts of `tokens` random tokens, with no stop before `new_tokens`."""
+        """One call of `rows` prompts of `tokens` random tokens, with no stop before `new_tokens`.
+
+        They speculate only if the pipeline was given a `draft`. Answers to noise repeat themselves, which flatters it.
+        """
         start, prompter, prompts = time.perf_counter(), self.client.prompter, []
         tokenizer, special = prompter.tokenizer, set(prompter.tokenizer.special.values())
         words = [token for token in range(min(self.pipe.model.text_config.vocab_size, 1000)) if token not in special]
@@ -42,7 +45,10 @@ class Bench:
             ids += self._random.choices(words, k=tokens - len(ids))
             prompts.append(prompter.from_ids(ids, [image] if image else []))
         options = {"temperature": 0, "max_new_tokens": new_tokens, "repetition_penalty": 1, "stop": None}
-        return self.client.requests(prompts, options, start=start, ignore_eos=True)
+        requests = self.client.requests(prompts, options, start=start, ignore_eos=True)
+        for request in requests:
+            request.speculates = self.client.draft is not None
+        return requests
 
     def run(self, tokens: int, new_tokens: int, *, rows: int = 1, image: Image.Image | None = None) -> Stats:
         return self.client.complete(self.requests(tokens, new_tokens, rows=rows, image=image)).stats
@@ -154,6 +160,7 @@ def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Cal
         "version": REPORT_VERSION,
         **setting(pipe),
         "compiled": compiled,
+        "speculative": bool(bench.client.draft),
         "text": text,
         "picture": image and {"tiles": tiles, **bench.ask_twice(image)},
         "peak_memory": peak_memory(),
@@ -169,7 +176,7 @@ def render(report: Report) -> str:
     batch = text["batch_tokens_per_second"]
     rows = [
         ("Versions", "mllama-gguf {mllama_gguf}, torch {torch}".format_map(report)),
-        ("Running", how + ", compiled" * report["compiled"]),
+        ("Running", how + ", compiled" * report["compiled"] + ", speculative" * report["speculative"]),
         ("Decode", decode),
         (f"Decode, batch of {BATCH}", f"{batch:.2f} tokens/s, {batch / text['tokens_per_second']:.1f} times as many"),
         (f"Prefill, {LONG_PROMPT} tokens", f"{text['prefill_tokens_per_second']:.1f} tokens/s"),

@@ -12,8 +12,9 @@ from mllama_gguf.engine.client import Client
 from mllama_gguf.engine.engine import Engine
 from mllama_gguf.engine.params import check_count, usable
 from mllama_gguf.engine.progress import ProgressBar
-from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.request import Draft, Request
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stream
+from mllama_gguf.engine.speculation.loading import DraftSource, check_draft, load_draft
 from mllama_gguf.internals import uncompiled
 from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint, one_snapshot
 from mllama_gguf.loaders.hf.adapter import Adapter
@@ -41,6 +42,7 @@ class MllamaPipeline(DiffusionPipeline):
     """
 
     model_cpu_offload_seq = "model"
+    _draft: Draft = None  # Not a component, since it is a way to run the model, like the device, and is not saved.
 
     def __init__(
         self,
@@ -59,7 +61,13 @@ class MllamaPipeline(DiffusionPipeline):
 
     @classmethod
     def from_single_file(
-        cls, source: SourceLike, *, max_length: int = MAX_LENGTH, max_tiles: int | None = None, **options: Any
+        cls,
+        source: SourceLike,
+        *,
+        max_length: int = MAX_LENGTH,
+        max_tiles: int | None = None,
+        draft: DraftSource = None,
+        **options: Any,
     ) -> Self:
         """Load a GGUF file, keeping its weights packed on a map of it.
 
@@ -73,6 +81,9 @@ class MllamaPipeline(DiffusionPipeline):
             max_length: The most tokens that a prompt and its answer may have together.
             max_tiles: Shrink each image to fit so many tiles, which is quicker and shows the model less detail.
                 The default is the model's own 4.
+            draft: For speculative decoding, which is quicker and gives the same answers on the CPU kernels. The
+                source of a smaller model with the same vocabulary; or "lookup", which drafts from the prompt, the
+                answer so far and the schema; or False. The default is "lookup" wherever it cannot change an answer.
             device: By default a CUDA GPU that torch can run, or else the CPU, also on a Mac.
             device_map: In place of `device`. "auto" or "balanced" share the model evenly among the GPUs, and
                 "sequential" fills them in turn; what does not fit is offloaded. Or a dict from the model's parts
@@ -93,13 +104,17 @@ class MllamaPipeline(DiffusionPipeline):
         """
         check_count("max_length", max_length)
         check_max_tiles(max_tiles)
+        check_draft(draft)
         chosen = LoadOptions.parse(**options)
         checkpoint = load_checkpoint(source, chosen.files)
         # Every check comes before the weights are read.
         model, processor = fitting_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint, max_tiles)
-        return cls(
+        drafter = load_draft(draft, checkpoint, chosen)
+        pipe = cls(
             chosen.place(fill(model, checkpoint, chosen.kernels)), processor, max_length, usable(checkpoint.defaults)
         )
+        pipe._draft = drafter
+        return pipe
 
     @classmethod
     @one_snapshot()
@@ -111,6 +126,7 @@ class MllamaPipeline(DiffusionPipeline):
         subfolder: str | None = None,
         max_length: int | None = None,
         max_tiles: int | None = None,
+        draft: DraftSource = None,
         model: MllamaModel | None = None,
         processor: MllamaProcessor | None = None,
         **options: Any,
@@ -121,20 +137,22 @@ class MllamaPipeline(DiffusionPipeline):
         8192. The other keywords are those of `from_single_file`.
         """
         check_max_tiles(max_tiles)
+        check_draft(draft)
         if max_tiles is not None and processor is not None:
             raise ValueError("Give max_tiles or a processor, which has its own, not both.")
-        files, repository = LoadOptions.parse(**options).files, pretrained_model_name_or_path
-        saved = None if gguf_file else index.Index.find(repository, subfolder, files.hub)
+        chosen, repository = LoadOptions.parse(**options), pretrained_model_name_or_path
+        saved = None if gguf_file else index.Index.find(repository, subfolder, chosen.files.hub)
         if saved:
             subfolder = posixpath.join(subfolder or "", index.MODEL_FOLDER)
         if max_length is None:
             max_length = saved.max_length if saved else MAX_LENGTH
         source = in_repository(repository, gguf_file, subfolder)
         if model is None:
-            pipe = cls.from_single_file(source, max_length=max_length, max_tiles=max_tiles, **options)
+            pipe = cls.from_single_file(source, max_length=max_length, max_tiles=max_tiles, draft=draft, **options)
         else:
-            checkpoint = load_checkpoint(source, files)
+            checkpoint = load_checkpoint(source, chosen.files)
             pipe = cls(model, MllamaProcessor(checkpoint, max_tiles), max_length, usable(checkpoint.defaults))
+            pipe._draft = load_draft(draft, checkpoint, chosen)
         if processor is not None:
             pipe.processor = processor
         if saved:
@@ -144,7 +162,8 @@ class MllamaPipeline(DiffusionPipeline):
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write a folder for `from_pretrained`: the weights as they stand, still packed, and the settings.
 
-        A failure leaves what the folder held. The device, dtype and kernels are chosen anew on loading.
+        A failure leaves what the folder held. The device, dtype, kernels, draft and `max_tiles` are chosen anew
+        on loading.
 
         Args:
             save_directory: The folder, which is made if need be. An earlier save in it is replaced.
@@ -165,7 +184,10 @@ class MllamaPipeline(DiffusionPipeline):
         """As in diffusers, except that the shared model keeps its dtype unless another is given."""
         if "torch_dtype" not in kwargs:
             kwargs.setdefault("dtype", pipeline.dtype)
-        return super().from_pipe(pipeline, **kwargs)
+        pipe = super().from_pipe(pipeline, **kwargs)
+        if isinstance(pipeline, MllamaPipeline) and pipe.processor is pipeline.processor:  # So the vocabulary fits.
+            pipe._draft = pipeline._draft  # noqa: SLF001
+        return pipe
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As in diffusers. The packed bytes never change, and the cache is not left behind on the old device."""
@@ -176,6 +198,8 @@ class MllamaPipeline(DiffusionPipeline):
             super().to(*args, **kwargs)
             if (self.device, self.dtype) != before:
                 self._engine.invalidate()
+                if isinstance(self._draft, MllamaModel):
+                    self._draft.to(self.device, self.dtype)
         return self
 
     def reset_device_map(self) -> None:
@@ -328,4 +352,4 @@ def _refuse_compiling() -> None:
 
 def client_of(pipe: MllamaPipeline) -> Client:
     """The way to a pipeline's engine, for the package's applications."""
-    return Client(pipe, pipe._engine)  # noqa: SLF001
+    return Client(pipe, pipe._engine, pipe._draft)  # noqa: SLF001

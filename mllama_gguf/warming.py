@@ -25,6 +25,7 @@ def warm_up(client: Client, *, images: bool, batches: bool) -> None:
         return
     network = client.network
     compiled = any(map(is_compiled, network.blk))
+    batches |= bool(client.draft)  # Drafted tokens are rows of a batch.
     stages = [("text", False, 1)]
     if compiled:
         stages += [("a batch", False, 2)] * batches
@@ -47,7 +48,10 @@ def _answer(client: Client, with_image: bool, rows: int) -> None:
     assert first is not None
     prompts = [prompter.from_ids([first], list(images))] * rows
     options = {"temperature": 0, "max_new_tokens": _ANSWER, "stop": None}
-    client.complete(client.requests(prompts, options, ignore_eos=True))
+    requests = client.requests(prompts, options, ignore_eos=True)
+    for request in requests:
+        request.speculates = False  # So that each stage has its own number of rows.
+    client.complete(requests)
 
 
 class _Skipped(nn.Module):

@@ -43,6 +43,8 @@ def _add_placing(add: _Add) -> None:
 def _add_speed(add: _Add) -> None:
     add("--vision-precision", choices=["auto", "full"], help="'auto' may run the vision tower in 8 and 16 bits")
     add("--max-tiles", type=_whole(1, 16), metavar="N", help="shrink each image to fit so many tiles (default: 4)")
+    add("--draft", metavar="SOURCE", help="speculate with a smaller model, or 'lookup' (default: lookup where exact)")
+    add("--no-draft", dest="draft", action="store_const", const=False, help="decode without speculation")
 
 
 def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, or 0.6", tokens: str = "512") -> None:

@@ -22,7 +22,7 @@ from mllama_gguf.paths import real_path, typed_path
 if TYPE_CHECKING:
     from mllama_gguf.pipeline import MllamaPipeline
 
-_LOADING = "projector", "layout", "device_map", "kernels", "max_length", "vision_precision", "max_tiles"
+_LOADING = "projector", "layout", "device_map", "kernels", "max_length", "vision_precision", "max_tiles", "draft"
 _SAMPLING = "temperature", "top_p", "top_k", "min_p", "stop", "max_new_tokens", "logit_bias"
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 _MAX_SCHEMA_FILE_BYTES = 1 << 26
@@ -222,7 +222,7 @@ def caption(args: argparse.Namespace) -> int:
     task = Task(
         source=_for_any_directory(args.source),
         loading={
-            name: _for_any_directory(value) if name == "projector" else value
+            name: _for_any_directory(value) if name in ("projector", "draft") else value
             for name, value in _given(args, *_LOADING).items()
         },
         compile=args.compile,

@@ -65,6 +65,8 @@ def show_figures(result: "MllamaPipelineOutput") -> None:
     if result.finish_reasons == ["length"]:
         print("The answer was cut off by --max-new-tokens or --max-length.", file=sys.stderr)
     stats = result.stats
+    if stats.drafted_tokens:
+        print(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted.", file=sys.stderr)
     print(
         f"{stats.prompt_tokens} prompt tokens, {stats.new_tokens} new; "
         f"first token in {stats.seconds_to_first_token:.2f} s, "

@@ -13,7 +13,7 @@ from mllama_gguf.engine.answer import Answer
 from mllama_gguf.engine.engine import Engine
 from mllama_gguf.engine.grammar import JsonGuide
 from mllama_gguf.engine.params import SamplingParams
-from mllama_gguf.engine.request import Call, Request, Target, TokenEvent
+from mllama_gguf.engine.request import Call, Draft, Request, Target, TokenEvent
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stats, Stream
 from mllama_gguf.errors import InputError, LimitError
 from mllama_gguf.model import Mllama
@@ -30,6 +30,7 @@ _OF_PROMPTS = "messages", "system", "raw", "chat_template_kwargs", "continue_fin
 class Client:
     pipe: Any  # An `MllamaPipeline`, whose components and settings are read as they stand at each call.
     engine: Engine
+    draft: Draft
 
     @property
     def network(self) -> Mllama:
@@ -51,7 +52,7 @@ class Client:
         if (device := internals.execution_device(self.pipe)) == torch.device("cpu:0"):
             drop_cpu_index(self.pipe.model)
             device = torch.device("cpu")
-        return Target(self.pipe.model, device, self.max_length)
+        return Target(self.pipe.model, device, self.max_length, self.draft)
 
     def prepare(self, prompt: Any, image: Any, options: Mapping[str, Any]) -> list[Request]:
         """From the arguments of calling the pipeline. Whatever is wrong with them is raised here."""
@@ -113,7 +114,9 @@ class Client:
         if not all(isinstance(each, torch.Generator | None) for each in generators):
             raise TypeError(f"generator must be a torch.Generator or a list of them, got {generator!r}.")
 
-        call, requests = Call(self.target), []
+        shares_draws = chosen.temperature > 0 and len(set(map(id, generators))) < len(prompts)
+        shares_processors = bool(chosen.logits_processor) and len(prompts) > 1
+        call, requests = Call(self.target, in_lockstep=shares_draws or shares_processors), []
         for prompt, own_generator in zip(prompts, generators, strict=True):
             limit = min(chosen.max_new_tokens, self.room_after(prompt))
             answer = Answer(tokenizer, limit, chosen.stop, ignore_eos=chosen.ignore_eos)
@@ -198,6 +201,8 @@ def result_of(requests: Sequence[Request]) -> MllamaPipelineOutput:
             tokens_per_second=(new_tokens - len(answers)) * per_second,
             bytes_per_second=call.bytes_read * per_second,
             cached_tokens=sum(request.cached_tokens for request in requests),
+            drafted_tokens=sum(request.drafted_tokens for request in requests),
+            accepted_tokens=sum(request.accepted_tokens for request in requests),
         ),
         logprobs=None if requests[0].params.logprobs is None else [request.logprobs for request in requests],
     )

@@ -1,10 +1,11 @@
 """Keeps an answer to a JSON schema, with llguidance."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,17 +36,42 @@ class JsonGuide:
         # Each optional property that may come next takes four of the parser's items.
         limits = LLParserLimits(max_items_in_row=5 * MAX_WIDTH, step_max_items=100 * MAX_WIDTH, verbose_errors=False)
         self._matcher = _on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
-        self._followed = 0
+        self._followed: list[int] = []
         self._check()
+
+    def fork(self) -> Self:
+        """A copy for trying drafts on, so that none can change this one or bring it to a limit."""
+        fork = copy.copy(self)
+        vars(fork).update(_matcher=self._matcher.deep_copy(), _followed=list(self._followed))
+        return fork
 
     def ruled_out(self, answer: list[int], vocabulary: int) -> Tensor:
         """bool `[vocabulary]`, for the token after `answer`."""
-        self._matcher.consume_tokens(answer[self._followed :])
-        self._followed = len(answer)
+        self._follow(answer)
         allowed = self._matcher.compute_logit_bias()  # A byte for each token, 0 if it is ruled out.
         self._check()
         row = bytearray(allowed[:vocabulary].ljust(vocabulary, b"\0"))
         return torch.frombuffer(row, dtype=torch.uint8) == 0
+
+    def forced(self, answer: list[int]) -> int | None:
+        """The token after `answer`, if the schema leaves no choice of text there."""
+        self._follow(answer)
+        return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def allows(self, answer: list[int], token: int) -> bool:
+        self._follow(answer)
+        return self._matcher.validate_tokens([token]) == 1
+
+    def _follow(self, answer: list[int]) -> None:
+        """Roll back the tokens that `answer` does not have, and consume its new ones."""
+        kept = min(len(self._followed), len(answer))
+        while self._followed[:kept] != answer[:kept]:
+            kept -= 1
+        if kept < len(self._followed):
+            self._matcher.rollback(len(self._followed) - kept)
+        self._matcher.consume_tokens(answer[kept:])
+        self._followed = list(answer)
+        self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():

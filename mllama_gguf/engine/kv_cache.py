@@ -72,8 +72,9 @@ class KVCache:
         self.pool.take(slots)
         self.acquire(held, slots)
 
-    def release(self, held: list[int]) -> None:
-        while held:
+    def release(self, held: list[int], keep: int = 0) -> None:
+        """All but the first `keep`."""
+        while len(held) > keep:
             self._users[slot := held.pop()] -= 1
             if not self._users[slot]:
                 del self._users[slot]

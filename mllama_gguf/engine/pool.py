@@ -25,7 +25,7 @@ class Budget(NamedTuple):
 class KVPool:
     """It grows as slots are needed, and never shrinks."""
 
-    def __init__(self, like: list[KeyValues], budget: Budget, growth: float) -> None:
+    def __init__(self, like: list[KeyValues], budget: Budget, growth: float = 1.5) -> None:
         """`like` gives each layer's heads, dtype and device. Each time, the pool grows by `growth` at least."""
         self.budget, self._growth = budget, growth
         self.layers = [layer.map(_only_padding) for layer in like]

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -16,8 +16,11 @@ from mllama_gguf.engine.kv_cache import Key
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.progress import Progress
 from mllama_gguf.engine.results import TokenLogprob
+from mllama_gguf.model import Mllama
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.prompt import Content
+
+Draft = Mllama | Literal["lookup", False] | None  # None is "lookup" wherever that cannot change an answer.
 
 
 class Target(NamedTuple):
@@ -26,6 +29,7 @@ class Target(NamedTuple):
     model: Any  # It may be compiled.
     device: torch.device
     max_length: int
+    draft: Draft
 
 
 class TokenEvent(NamedTuple):
@@ -51,6 +55,7 @@ class Call:
     on_event: Callable[[TokenEvent], object] | None = None  # In place of `events`. It runs on the stepping thread.
     on_progress: Callable[[Progress], object] | None = None
     max_unread: int | None = None  # With so many `events` waiting, the call is paused.
+    in_lockstep: bool = False  # Whether its rows share random numbers or processors, so that their order matters.
     aborted: threading.Event = field(default_factory=threading.Event)
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -79,10 +84,13 @@ class Request:
     guide: JsonGuide | None = None
     reuses_prefix: bool = True  # Whether it may take other requests' KV, which off the CPU kernels changes rounding.
     stays_cached: bool = True  # Whether its KV and images are kept for other requests.
+    speculates: bool = True  # Whether tokens may be drafted for it.
 
     logprobs: list[TokenLogprob] = field(default_factory=list)
     error: Exception | None = None
     cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     # The engine's own.
     slots: list[int] = field(default_factory=list)  # Of the tokens whose KV is computed, which are the first ones.

@@ -19,6 +19,8 @@ class Stats(BaseOutput):
     tokens_per_second: float
     bytes_per_second: float  # Of weights read.
     cached_tokens: int = 0  # Those of `prompt_tokens` that the prefix cache had.
+    drafted_tokens: int = 0  # Guesses that the model was run on.
+    accepted_tokens: int = 0  # Those of them that were right, each of which saved its answer a pass over the weights.
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """Turns a step into tensors, and runs the model on them."""
 
-import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,21 +9,32 @@ from torch import Tensor
 
 from mllama_gguf.engine.image_cache import CachedImage
 from mllama_gguf.engine.pool import PADDING_SLOT, KVPool
+from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.internals import is_compiled, uncompiled
-from mllama_gguf.model import ForwardBatch, KeyValues, KVView, Mllama
+from mllama_gguf.model import ForwardBatch, KeyValues, KVView, Mllama, fused
 from mllama_gguf.model.batch import causal_mask
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.model.text import CrossAttentionLayer, DecoderLayer, SelfAttentionLayer
 from mllama_gguf.model.vision import VisionTower
 from mllama_gguf.processing.tiling import image_inputs
+from mllama_gguf.quant import QuantLinear
 from mllama_gguf.weights.offloading import device_of, is_hooked
 
 GRAPH_DEVICES = ("cuda",)  # Where a decoding step may be a CUDA graph, which replays one set of shapes and addresses.
 _WINDOW_STEP = 256
 
 Array = np.ndarray[Any, Any]
+
+
+class Row(NamedTuple):
+    """One row of a batch: some tokens of a prefill, or one token to decode."""
+
+    ids: list[int]
+    positions: list[int]
+    slots: list[int]  # Of every token up to its last.
+    request: Request | None = None  # Whose images it sees.
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -45,39 +55,57 @@ class ModelRunner:
         shape = 2, 1, config.kv_heads, 0, config.head_size
         return [KeyValues(*torch.empty(shape, dtype=dtype, device=at)) for at in self._devices(SelfAttentionLayer)]
 
-    def forward(self, chunks: list[Chunk], new_slots: list[list[int]], text: KVPool, images: KVPool | None) -> Tensor:
-        """Write each chunk's KV to its `new_slots`, and return the logits after it, `[chunks, vocabulary]`.
+    def forward(
+        self, chunks: list[Chunk], new_slots: list[list[int]], text: KVPool, images: KVPool | None
+    ) -> list[Tensor]:
+        """Write each chunk's KV to its `new_slots`. Each gets the logits after it and after each drafted token.
 
         A prompt's tokens always go through prefill, and an answer's through decode, a row for each. So a token's
         arithmetic is the same however it is scheduled.
         """
-        first = chunks[0]
-        prefill = first.positions.start < len(first.request.prompt.ids)
-        rows: list[tuple[int, list[int]]]  # The chunk and the positions of each.
-        if prefill:  # A lone token goes twice, to the same slot, since a length of 1 means decode.
-            rows = [(0, list(first.positions) * (2 if len(first.positions) == 1 else 1))]
-        else:
-            rows = [(index, [position]) for index, chunk in enumerate(chunks) for position in chunk.positions]
+        rows: list[Row] = []
+        ends = []
+        for chunk, own in zip(chunks, new_slots, strict=True):
+            request, ids, slots = chunk.request, chunk.ids, chunk.request.slots + own
+            if chunk.positions.start < len(request.prompt.ids):
+                copies = 2 if len(ids) == 1 else 1  # A lone token goes twice, to one slot, since 1 means decode.
+                rows.append(Row(ids * copies, list(chunk.positions) * copies, slots, request))
+            else:
+                numbered = enumerate(ids, chunk.positions.start)
+                rows += (Row([token], [position], slots[: position + 1], request) for position, token in numbered)
+            ends.append(len(rows))
+        logits = self.run(rows, text, images)
+        return [logits[end - 1 - len(chunk.draft) : end] for chunk, end in zip(chunks, ends, strict=True)]
+
+    def run(self, rows: list[Row], text: KVPool, images: KVPool | None = None) -> Tensor:
+        """The logits after each row, `[rows, vocabulary]`. A prefill has one row."""
+        first = rows[0].positions
+        prefill = len(first) > 1
         replayed = self._graphs and not prefill
 
-        window = max(2, *(chunk.positions.stop for chunk in chunks))  # A size of 1 would be another compiled variant.
+        window = max(2, *(len(row.slots) for row in rows))  # A size of 1 would be another compiled variant.
         window = math.ceil(window / _WINDOW_STEP) * _WINDOW_STEP if replayed else window
-        slots = _padded([chunks[index].request.slots + new_slots[index] for index, _ in rows], window)
-        ids = [[chunks[index].request.token(position) for position in own] for index, own in rows]
-        positions = self._input(np.array([own for _, own in rows], np.int64))
+        slots = self._input(_padded([row.slots for row in rows], window))
+        positions = self._input(np.array([row.positions for row in rows], np.int64))
         visible = varying(causal_mask(positions, window), 0, 1, 2)
-        image_layers = [] if images is None else images.static_layers if replayed else images.layers
         batch = ForwardBatch(
-            ids=self._input(np.array(ids, np.int64)),
+            ids=self._input(np.array([row.ids for row in rows], np.int64)),
             positions=positions,
-            text=KVView(text.static_layers if replayed else text.layers, visible, self._input(slots)),
-            images=self._image_view(chunks, rows, image_layers),
-            logit_indices=self._input(np.array([len(first.positions) - 1], np.int64)) if prefill else None,
+            text=KVView(text.static_layers if replayed else text.layers, visible, slots),
+            images=self._image_view(rows, images.static_layers if replayed else images.layers) if images else None,
+            logit_indices=self._input(np.array([first[-1] - first[0]], np.int64)) if prefill else None,
         )
-        logits = self.model(batch=batch).logits[:, 0]
-        if len(rows) == len(chunks):
-            return logits
-        return logits[[end - 1 for end in itertools.accumulate(len(chunk.positions) for chunk in chunks)]]
+        return self.model(batch=batch).logits[:, 0]
+
+    def is_batch_invariant(self, *, with_images: bool) -> bool:
+        """Whether a decode row gets the same bits beside others as alone, when the model is as it now stands."""
+        network, output = self.network, self.network.output
+        compiled = is_compiled(self.model) or is_compiled(network) or network.compiled_decoder is not None
+        if self.device.type != "cpu" or compiled or not (is_plain(output, QuantLinear) and output.native):
+            return False
+        layers = [layer for layer in network.blk if with_images or isinstance(layer, SelfAttentionLayer)]
+        parts = fused.grouped(layers, torch.empty(0, dtype=self.model.dtype, device=self.device))
+        return all(isinstance(part, list) for part in parts)
 
     def encode(self, image: CachedImage) -> list[KeyValues] | None:
         """Do the next part of an image's encoding. The last returns its keys and values."""
@@ -105,14 +133,12 @@ class ModelRunner:
         hooked = any(map(is_hooked, self.network.modules()))
         return is_plain(tower, VisionTower) and not (whole or is_compiled(tower) or hooked)
 
-    def _image_view(
-        self, chunks: list[Chunk], rows: list[tuple[int, list[int]]], layers: list[KeyValues]
-    ) -> KVView | None:
+    def _image_view(self, rows: list[Row], layers: list[KeyValues]) -> KVView | None:
         """None if no token sees an image. Images out of sight are left out, so a long chat pays only for its latest."""
         slots: list[Array] = []
         visible: list[Array] = []
-        for index, positions in rows:
-            request = chunks[index].request
+        for _, positions, _, request in rows:
+            assert request is not None
             held = [image.slots.numpy() for image in request.images.values() if image.slots is not None]
             slots.append(np.concatenate(held) if held else np.empty(0, np.int64))
             visible.append(request.prompt.sees(positions)[:, list(request.images)].repeat(list(map(len, held)), axis=1))

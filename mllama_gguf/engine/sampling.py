@@ -108,10 +108,13 @@ def draw(logits: Tensor, params: SamplingParams, generator: torch.Generator | No
     if params.temperature == 0:
         return logits.argmax().where(possible, _ALL_RULED_OUT)
     weights, tokens = candidates(logits, params)
-    # This is `torch.multinomial`, whose checks would wait for a GPU or halt it.
+    return tokens.gather(0, race(weights, generator).argmax(0, keepdim=True))[0].where(possible, _ALL_RULED_OUT)
+
+
+def race(weights: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Scores whose highest is a sample. This is `torch.multinomial`, whose checks would wait for a GPU or halt it."""
     noise = torch.empty_like(weights, device=generator.device if generator else None)
-    noise = upload(noise.exponential_(generator=generator), weights.device).clamp_(min=1e-30)
-    return tokens.gather(0, (weights / noise).argmax(0, keepdim=True))[0].where(possible, _ALL_RULED_OUT)
+    return weights / upload(noise.exponential_(generator=generator), weights.device).clamp_(min=1e-30)
 
 
 def candidates(logits: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Chooses each step, and decides which requests get memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -20,10 +21,15 @@ class Chunk(NamedTuple):
 
     request: Request
     positions: range
+    draft: Sequence[int] = ()  # Guesses at the tokens that follow, in a decoding step.
 
     @property
     def samples(self) -> bool:
         return self.positions.stop == self.request.length
+
+    @property
+    def ids(self) -> list[int]:
+        return [*map(self.request.token, self.positions), *self.draft]
 
 
 @dataclass(frozen=True)

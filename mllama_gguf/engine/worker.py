@@ -1,10 +1,12 @@
 """All that depends on one state of one model: its caches, their scheduler, and the runner."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from mllama_gguf.engine.budgets import Budgets
 from mllama_gguf.engine.image_cache import CachedImage, ImageCache
@@ -15,11 +17,11 @@ from mllama_gguf.engine.request import Call, Request, Target, TokenEvent
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.engine.sampling import Sample, sample
 from mllama_gguf.engine.scheduler import Chunk, Scheduler, Step
+from mllama_gguf.engine.speculation.lookahead import DraftedRow
+from mllama_gguf.engine.speculation.speculator import Speculator
 from mllama_gguf.engine.staleness import ModelWatch
 from mllama_gguf.internals import uncompiled
 from mllama_gguf.weights.memory import is_out_of_memory
-
-_GROWTH = 1.5  # Of the KV cache, which is copied each time.
 
 Outcome = tuple[Request, Sample | Exception]
 
@@ -31,9 +33,10 @@ class Worker:
         self.runner = ModelRunner(target.model, target.device)
         network = self.runner.network
         budgets = Budgets.of(network, target.model.dtype, target.device, target.max_length)
-        self.kv_cache = KVCache(KVPool(self.runner.text_layout(), budgets.text, _GROWTH))
+        self.kv_cache = KVCache(KVPool(self.runner.text_layout(), budgets.text))
         self.image_cache = ImageCache(budgets.images)
         self.scheduler = Scheduler(self.kv_cache, self.image_cache, budgets)
+        self.speculator = Speculator(target, self.runner, self.kv_cache)
         self.watch, self._pace = ModelWatch(network), Pace()
         self._step_bytes = {
             with_images: sum(weight.nbytes for weight in network.decoding_weights(with_images=with_images))
@@ -47,6 +50,7 @@ class Worker:
     def remove_done(self) -> None:
         with self._bookkeeping():
             self.scheduler.remove_done()
+            self.speculator.prune(self.scheduler.running)
 
     def step(self, requests: list[Request], max_running: int) -> None:
         """`requests` are all that the engine has, in their order."""
@@ -62,7 +66,10 @@ class Worker:
     def _run(self, step: Step, start: float) -> None:
         work = self._image_work(step.image)
         with torch.autocast(self.runner.device.type, enabled=False):
-            outcomes = self._encode(step.image, step.chunks) if step.image else self._forward(step.chunks)
+            if step.image:
+                outcomes = self._encode(step.image, step.chunks)
+            else:
+                outcomes = self._decode(step.chunks) if step.kind == "decode" else self._forward(step.chunks)
         seconds = time.perf_counter() - start
         self._account(step, seconds)
         if step.kind == "encode":
@@ -112,35 +119,65 @@ class Worker:
                 self.image_cache.store(image, layers)
         return []
 
-    def _forward(self, chunks: list[Chunk]) -> list[Outcome]:
+    def _decode(self, chunks: list[Chunk]) -> list[Outcome]:
+        speculator = self.speculator
+        if ready := speculator.ready(chunks):
+            with self._bookkeeping():
+                rows = [speculator.lookahead.accept(chunk.request) for chunk in ready]
+            for chunk in ready:
+                chunk.request.accepted_tokens += 1
+            return self._commit(ready, [[row.slot] for row in rows], [row.logits[None] for row in rows])
+
         with self._bookkeeping():
-            reserved = iter(self.kv_cache.reserve(sum(len(chunk.positions) for chunk in chunks)))
-        slots = [[next(reserved) for _ in chunk.positions] for chunk in chunks]
+            speculator.lookahead.discard(chunk.request for chunk in chunks)
+        chunks = speculator.drafted(chunks)
+        start = time.perf_counter()
+        outcomes = self._forward(chunks)
+        speculator.planner.costs.record(sum(len(chunk.ids) for chunk in chunks), time.perf_counter() - start)
+        step_bytes = self._step_bytes[any(chunk.request.images for chunk in chunks)]
+        for call in {chunk.request.call for chunk in chunks}:
+            call.bytes_read += step_bytes
+        return outcomes
+
+    def _forward(self, chunks: list[Chunk]) -> list[Outcome]:
+        counts = [len(chunk.positions) + len(chunk.draft) for chunk in chunks]
+        with self._bookkeeping():
+            reserved = iter(self.kv_cache.reserve(sum(counts)))
+        slots = [[next(reserved) for _ in range(count)] for count in counts]
         try:
             logits = self.runner.forward(chunks, slots, self.kv_cache.pool, self.image_cache.pool)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            if len(chunks) == 1:
+            if len(chunks) == 1 and not chunks[0].draft:
                 return [(chunks[0].request, error)]
-            return [outcome for chunk in chunks for outcome in self._forward([chunk])]  # To find whose fault it is.
+            # To find whose fault it is. It may be only a drafted token's.
+            return [outcome for chunk in chunks for outcome in self._forward([chunk._replace(draft=())])]
+        return self._commit(chunks, slots, logits)
 
-        results = sample(logits, [chunk.request if chunk.samples else None for chunk in chunks])
+    def _commit(self, chunks: list[Chunk], slots: list[list[int]], logits: list[Tensor]) -> list[Outcome]:
+        """Sample after each chunk, and keep its KV. Its `slots` and `logits` end with those of its draft."""
+        sampling = [chunk.request if chunk.samples else None for chunk in chunks]
+        results = sample(torch.stack([each[0] for each in logits]), sampling)
         with self._bookkeeping():
-            for (request, positions), own, result in zip(chunks, slots, results, strict=True):
+            for (request, positions, draft), own, after, result in zip(chunks, slots, logits, results, strict=True):
                 if isinstance(result, Exception):  # One NaN spoils its whole chunk, which others must not find.
                     continue
+                own, drafted = own[: len(positions)], own[len(positions) :]
                 if request.stays_cached:
                     self.kv_cache.commit(request.slots, map(request.key, positions), own, share=request.reuses_prefix)
                 else:
                     self.kv_cache.commit_privately(request.slots, own)
                 request.furthest = max(request.furthest, positions.stop)
+                if draft:
+                    request.drafted_tokens += len(draft)
+                    rows = map(DraftedRow, itertools.count(positions.stop), draft, drafted, after[1:])
+                    self.speculator.lookahead.keep(request, list(rows))
         return [(chunk.request, result) for chunk, result in zip(chunks, results, strict=True) if result is not None]
 
     def _account(self, step: Step, seconds: float) -> None:
         """A call's clock runs while it is admitted, also during other calls' steps."""
         self.scheduler.charge(step, seconds)
-        decoding = {chunk.request.call for chunk in step.chunks} if step.kind == "decode" else set()
         running = [request for request in self.scheduler.running if not request.call.paused]
         starting = {request.call for request in running if not request.answer.tokens}
         for call in {request.call for request in running}:
@@ -148,9 +185,6 @@ class Worker:
                 call.first_token_seconds += seconds
             else:
                 call.decode_seconds += seconds
-        step_bytes = self._step_bytes[any(chunk.request.images for chunk in step.chunks)]
-        for call in decoding:
-            call.bytes_read += step_bytes
 
     def _image_work(self, image: CachedImage | None) -> float:
         """What is left of its encoding."""

@@ -1,0 +1,142 @@
+"""Decides which tokens to draft, and how many of them are worth a row of the step."""
+
+import itertools
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.speculation.draft_model import DraftModel
+from mllama_gguf.engine.speculation.estimates import MAX_ROWS, Acceptance, Guess, StepCosts
+from mllama_gguf.engine.speculation.lookup import Lookup
+from mllama_gguf.errors import InputError
+
+_HOPELESS = 0.05  # A draft whose chance falls below this is not made longer.
+_FORCED, _ANY_MODEL = ("forced", 0.98), ("any model", 0.6)  # Kinds of guess, with their priors.
+_PROBE_EVERY = 32  # Steps without the draft model, after which it runs once to see if it has become worth it.
+
+
+class _Drafting:
+    """One request's drafters, and its latest draft."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.lookup = request, Lookup(request)
+        self.guide = request.guide.fork() if request.guide else None
+        self.start = 0  # The length of the answer that the draft follows.
+        self.tokens: list[int] = []
+        self.chances: list[float] = []  # For each token, that the draft is right up to and including it.
+        self.guesses: list[list[Guess]] = []  # For each token, and for the one after them, what each drafter said.
+
+    @property
+    def chance(self) -> float:
+        return self.chances[-1] if self.chances else 1.0
+
+
+class _Price(NamedTuple):
+    """In expected tokens: what the time would yield at the rate of the step as planned so far."""
+
+    row: float
+    model_step: float
+
+
+class Planner:
+    """It maximizes a step's expected tokens for its time.
+
+    A guess costs nothing to judge, since the answer later shows if it was right. So the acceptance rates stay
+    current even while nothing is worth verifying.
+    """
+
+    def __init__(self, model: DraftModel | None, vocabulary: int) -> None:
+        self._model, self._vocabulary = model, vocabulary
+        self.costs, self._acceptance = StepCosts(), Acceptance()
+        self._drafting: dict[Request, _Drafting] = {}
+        self._idle_steps = _PROBE_EVERY  # Of the draft model.
+
+    def plan(self, requests: Sequence[Request], rows: int, room: int) -> dict[Request, list[int]]:
+        """The drafts of `requests`, in a step that has `rows` without them, and `room` for so many more slots."""
+        if (most := min(MAX_ROWS - rows, room)) < 1:
+            return {}
+        drafts, costs = list(map(self._begin, requests)), self.costs.by_rows()
+        self._idle_steps += rows == 1
+        self._grow(drafts, rows, most, costs)
+
+        ranked = [(chance, draft) for draft in drafts for chance in draft.chances]
+        ranked.sort(key=lambda each: -each[0])
+        expected = list(itertools.accumulate((chance for chance, _ in ranked), initial=float(rows)))
+        count = max(range(len(expected)), key=lambda count: expected[count] / costs[rows + count])
+        chosen = [draft for _, draft in ranked[:count]]
+        return {draft.request: draft.tokens[: chosen.count(draft)] for draft in chosen}
+
+    def prune(self, running: Container[Request]) -> None:
+        self._drafting = {request: draft for request, draft in self._drafting.items() if request in running}
+        if self._model:
+            self._model.prune(running)
+
+    def _begin(self, request: Request) -> _Drafting:
+        """Judge the request's last draft by what its answer has become, and start another."""
+        if request not in self._drafting:
+            self._drafting[request] = _Drafting(request)
+        draft, answer = self._drafting[request], request.answer.tokens
+        for guesses, drafted, token in zip(draft.guesses, [*draft.tokens, None], answer[draft.start :], strict=False):
+            for guess in guesses:
+                self._acceptance.record(guess.kind, guess.token == token)
+            if drafted != token:
+                break
+        draft.start, draft.tokens, draft.chances, draft.guesses = len(answer), [], [], []
+        return draft
+
+    def _grow(self, drafts: list[_Drafting], rows: int, most: int, costs: list[float]) -> None:
+        """Add up to `most` tokens, each to the draft that is likeliest to be right so far."""
+        growing, expected, total = list(drafts), float(rows), rows
+        model_cost = self.costs.relative(self._model.step_seconds.value) if self._model else 0.0
+        while growing and total < rows + most:
+            draft = max(growing, key=lambda draft: draft.chance)
+            # Kernels take rows in groups, so one more row may cost much where three more cost little each.
+            ahead = range(1, min(3, MAX_ROWS - total) + 1)
+            row_cost = max(min((costs[total + more] - costs[total]) / more for more in ahead), 0)
+            rate = expected / (costs[total] + model_cost * (total - rows))
+            try:
+                extended = self._extend(draft, _Price(rate * row_cost, rate * model_cost))
+            except InputError:  # The draft took its grammar to a limit, which the answer may never reach.
+                extended = False
+                del self._drafting[draft.request]
+            if extended:
+                expected, total = expected + draft.chance, total + 1
+            else:
+                growing.remove(draft)
+
+    def _extend(self, draft: _Drafting, price: _Price) -> bool:
+        """Whether it got another token. The answer's last token needs no logits after it, so it is never drafted."""
+        answer = draft.request.answer
+        if draft.chance < _HOPELESS or draft.start + len(draft.tokens) + 1 >= answer.limit:
+            return False
+        guesses = self._free_guesses(draft)
+        draft.guesses.append(guesses)
+        if self._model and self._model_pays(draft, max(map(self._rate, guesses), default=0.0), price):
+            self._idle_steps, text = 0, answer.tokens + draft.tokens
+            ruled_out = draft.guide.ruled_out(text, self._model.vocabulary) if draft.guide else None
+            if guess := self._model.guess(draft.request, draft.tokens, ruled_out):
+                draft.guesses[-1] = [*guesses, guess, Guess(guess.token, *_ANY_MODEL)]
+                guesses = [*guesses, guess]
+        best = max(guesses, key=self._rate, default=None)
+        if best is None or best.token in answer.stop_ids or best.token >= self._vocabulary:
+            return False
+        draft.chances.append(draft.chance * self._rate(best))
+        draft.tokens.append(best.token)
+        return True
+
+    def _free_guesses(self, draft: _Drafting) -> list[Guess]:
+        """The token that the schema forces, or else the lookup's if the schema allows it."""
+        text = draft.request.answer.tokens + draft.tokens if draft.guide else []
+        if draft.guide and (token := draft.guide.forced(text)) is not None:
+            return [Guess(token, *_FORCED)]
+        guess = draft.lookup.guess(draft.tokens)
+        return [guess] if guess and (not draft.guide or draft.guide.allows(text, guess.token)) else []
+
+    def _model_pays(self, draft: _Drafting, free_rate: float, price: _Price) -> bool:
+        """Whether a step of the draft model is likely to beat both a free guess and no guess."""
+        alternative = max(draft.chance * free_rate, price.row)
+        gain = draft.chance * self._acceptance.rate(*_ANY_MODEL) - alternative
+        return gain > price.model_step or self._idle_steps > _PROBE_EVERY
+
+    def _rate(self, guess: Guess) -> float:
+        return self._acceptance.rate(guess.kind, guess.prior)
