@@ -81,8 +81,9 @@ class Server:
 
 
 @contextmanager
-def serving(python: str, model: Path) -> Iterator[Server]:
-    command = [python, "-P", "-m", "mllama_gguf", "serve", model, "--port", "0"]  # -P leaves out the working folder.
+def serving(python: str, model: Path, *flags: str) -> Iterator[Server]:
+    # -P leaves out the working folder.
+    command = [python, "-P", "-m", "mllama_gguf", "serve", model, "--port", "0", *flags]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
@@ -91,6 +92,12 @@ def serving(python: str, model: Path) -> Iterator[Server]:
                 yield Server(process, http)
         finally:
             process.terminate()
+
+
+def without_drafts(python: str) -> list[str]:
+    """The flag for that, if the version that `python` has speculates at all."""
+    usage = subprocess.check_output([python, "-P", "-m", "mllama_gguf", "serve", "--help"], text=True)
+    return ["--no-draft"] * ("--no-draft" in usage)
 
 
 def in_turns(rounds: int, first: Callable[[], float], second: Callable[[], float]) -> list[list[float]]:
@@ -173,12 +180,12 @@ def main() -> int:
     parser.add_argument("--only", action="append", choices=STAGES)
     args = parser.parse_args()
     stages, met = args.only or STAGES, True
-    with serving(sys.executable, args.model) as server:
+    with serving(sys.executable, args.model, "--no-draft") as server:  # Random weights would flatter lookup.
         if "memory" in stages:
             met &= memory(server)
         server.rate(1)  # It reads the file.
         if "one client" in stages and args.baseline:
-            with serving(args.baseline, args.model) as baseline:
+            with serving(args.baseline, args.model, *without_drafts(args.baseline)) as baseline:
                 print(f'In the baseline, "Hi" adds {growth_for_hi(baseline):.0f} MB', flush=True)
                 met &= one_client(server, baseline, args.rounds)
         if "eight clients" in stages:

@@ -22,7 +22,7 @@ TARGET = 0.4
 
 
 def work(model: str, kernels: str) -> None:
-    pipe = MllamaPipeline.from_single_file(model, kernels=kernels)
+    pipe = MllamaPipeline.from_single_file(model, kernels=kernels, draft=False)
     pipe.set_progress_bar_config(disable=True)
     pipe.model = torch.compile(pipe.model, fullgraph=True)
     pipe("What is in this image?", IMAGE, temperature=0, max_new_tokens=2)

@@ -133,7 +133,7 @@ class Worker:
         chunks = speculator.drafted(chunks)
         start = time.perf_counter()
         outcomes = self._forward(chunks)
-        speculator.planner.costs.record(sum(len(chunk.ids) for chunk in chunks), time.perf_counter() - start)
+        speculator.record(chunks, time.perf_counter() - start)
         step_bytes = self._step_bytes[any(chunk.request.images for chunk in chunks)]
         for call in {chunk.request.call for chunk in chunks}:
             call.bytes_read += step_bytes

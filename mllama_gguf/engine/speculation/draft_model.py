@@ -117,4 +117,4 @@ def _chosen(logits: Tensor, request: Request, draft: Sequence[int], ruled_out: T
     if math.isnan(confidence := float(share)):  # Every token is ruled out.
         return None
     level = min(int(confidence * _CONFIDENCES), _CONFIDENCES - 1)
-    return Guess(int(best), ("model", level), (level + 0.5) / _CONFIDENCES)
+    return Guess(int(best), ("model", level), (level + 1) / (_CONFIDENCES + 0.5))

@@ -12,8 +12,9 @@ MAX_ROWS = 16  # In a step that has drafted tokens.
 _MEMORY = 0.98  # The share of its past that an acceptance rate keeps at each try.
 _PRIOR_TRIES = 8
 _PRIOR_ROW_COST = 0.1  # Low, so that more rows get tried.
-_TIMINGS = 5  # The latest ones, whose median counts.
-_TIMING_LIFE = 256  # Steps. After that a number of rows is tried again, in case its timing was bad luck.
+_TIMINGS = 5
+_PLAIN_EVERY = 48  # Steps at least, since the others are timed against it.
+_RATIO_LIFE = 256  # Steps. After that a number of rows is tried again, in case its timing was bad luck.
 
 
 class Guess(NamedTuple):
@@ -38,50 +39,45 @@ class Acceptance:
 
 
 class Timing:
-    """The median of the latest samples."""
+    """The median of the latest samples, so that one interruption does not count."""
 
     def __init__(self) -> None:
-        self._samples: deque[float] = deque(maxlen=_TIMINGS)
+        self.samples: deque[float] = deque(maxlen=_TIMINGS)
         self.value = 0.0
 
     def record(self, sample: float) -> None:
-        self._samples.append(sample)
-        self.value = median_low(self._samples)
+        self.samples.append(sample)
+        self.value = median_low(self.samples)
 
 
 class StepCosts:
-    """The time of a decoding step by its number of rows, relative to one row's.
+    """For one size of batch: the time of a step by its number of drafted tokens, relative to a step with none.
 
     Ratios stay true when the context grows or the machine gets busy, which times in seconds would not.
     """
 
     def __init__(self) -> None:
-        self._unit = Timing()  # Seconds for one row.
+        self.plain_seconds = Timing()
         self._ratios: dict[int, Timing] = {}
         self._timed_at: dict[int, int] = {}
         self._steps = 0
 
-    def relative(self, seconds: float) -> float:
-        return seconds / self._unit.value if self._unit.value else 0.0
+    @property
+    def needs_plain_step(self) -> bool:
+        return len(self.plain_seconds.samples) < 2 or self._steps - self._timed_at[0] >= _PLAIN_EVERY
 
-    def by_rows(self) -> list[float]:
-        """For 0 to `MAX_ROWS` rows. Numbers that have not been timed lie on a line through their neighbours."""
-        known = {1: 1.0} | {rows: self._ratios[rows].value for rows in sorted(self._ratios)}
-        most = max(known)
-        slope = (known[most] - 1) / (most - 1) if most > 1 else _PRIOR_ROW_COST
-        known.setdefault(MAX_ROWS, 1 + slope * (MAX_ROWS - 1))
-        costs = np.interp(range(MAX_ROWS + 1), list(known), list(known.values()))
-        return np.maximum(costs, 1).tolist()
+    def up_to(self, most: int) -> list[float]:
+        """For 0 to `most` drafted tokens. Numbers that have not been timed lie on a line through their neighbours."""
+        fresh = sorted(count for count in self._ratios if self._steps - self._timed_at[count] < _RATIO_LIFE)
+        known = {0: 1.0} | {count: self._ratios[count].value for count in fresh}
+        slope = (known[fresh[-1]] - 1) / fresh[-1] if fresh else _PRIOR_ROW_COST
+        known[MAX_ROWS] = 1 + slope * MAX_ROWS
+        return np.interp(range(most + 1), list(known), list(known.values())).clip(min=1).tolist()
 
-    def record(self, rows: int, seconds: float) -> None:
-        if rows > MAX_ROWS:
-            return
+    def record(self, drafted: int, seconds: float) -> None:
         self._steps += 1
-        unit = self._unit.value
-        if rows == 1 or rows in self._ratios or not unit:
-            self._unit.record(seconds / self.by_rows()[rows])
-        if rows > 1:
-            self._ratios.setdefault(rows, Timing()).record(seconds / (unit or self._unit.value))
-            self._timed_at[rows] = self._steps
-        for stale in [rows for rows, step in self._timed_at.items() if step < self._steps - _TIMING_LIFE]:
-            del self._ratios[stale], self._timed_at[stale]
+        self._timed_at[drafted] = self._steps
+        if drafted:
+            self._ratios.setdefault(drafted, Timing()).record(seconds / self.plain_seconds.value)
+        else:
+            self.plain_seconds.record(seconds)

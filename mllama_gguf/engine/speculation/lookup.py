@@ -7,7 +7,8 @@ from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.speculation.estimates import Guess
 
 # By the length of the n-gram that matched: how often the guess is right.
-_PRIORS = {1: 0.2, 2: 0.4, 3: 0.5, 4: 0.65, 6: 0.75, 10: 0.9}
+_PRIORS = {1: 0.25, 2: 0.45, 3: 0.6, 4: 0.7, 6: 0.85, 10: 0.9}
+_CONTESTED = 0.4  # The share of that which is left if the n-gram first went on in another way.
 
 
 class Lookup:
@@ -29,7 +30,8 @@ class Lookup:
             return None
         token = request.token(after) if after < request.length else draft[after - request.length]
         contested = text[text.find(text[-length:]) + length] != text[after]
-        return Guess(token, ("lookup", length, after < prompt, contested), _PRIORS[length])
+        prior = _PRIORS[length] * (_CONTESTED if contested else 1)
+        return Guess(token, ("lookup", length, after < prompt, contested), prior)
 
 
 def _spelled(tokens: Sequence[int]) -> str:

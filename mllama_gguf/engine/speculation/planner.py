@@ -1,6 +1,7 @@
 """Decides which tokens to draft, and how many of them are worth a row of the step."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from mllama_gguf.engine.speculation.lookup import Lookup
 from mllama_gguf.errors import InputError
 
 _HOPELESS = 0.05  # A draft whose chance falls below this is not made longer.
-_FORCED, _ANY_MODEL = ("forced", 0.98), ("any model", 0.6)  # Kinds of guess, with their priors.
+_FORCED, _ANY_MODEL = ("forced", 0.98), ("any model", 0.7)  # Kinds of guess, with their priors.
+_PRIOR_GAIN, _GAIN_MEMORY = 1.5, 0.95
 _PROBE_EVERY = 32  # Steps without the draft model, after which it runs once to see if it has become worth it.
 
 
@@ -21,6 +23,7 @@ class _Drafting:
     def __init__(self, request: Request) -> None:
         self.request, self.lookup = request, Lookup(request)
         self.guide = request.guide.fork() if request.guide else None
+        self.model_steps = 0
         self.start = 0  # The length of the answer that the draft follows.
         self.tokens: list[int] = []
         self.chances: list[float] = []  # For each token, that the draft is right up to and including it.
@@ -47,22 +50,28 @@ class Planner:
 
     def __init__(self, model: DraftModel | None, vocabulary: int) -> None:
         self._model, self._vocabulary = model, vocabulary
-        self.costs, self._acceptance = StepCosts(), Acceptance()
+        self.costs = defaultdict[int, StepCosts](StepCosts)  # By the size of the batch.
+        self._acceptance = Acceptance()
         self._drafting: dict[Request, _Drafting] = {}
-        self._idle_steps = _PROBE_EVERY  # Of the draft model.
+        self._model_gain = _PRIOR_GAIN  # The speed-up that was expected of recent steps that ran the draft model.
+        self._idle_steps = _PROBE_EVERY  # Since the last of them.
 
     def plan(self, requests: Sequence[Request], rows: int, room: int) -> dict[Request, list[int]]:
         """The drafts of `requests`, in a step that has `rows` without them, and `room` for so many more slots."""
-        if (most := min(MAX_ROWS - rows, room)) < 1:
+        if (most := min(MAX_ROWS - rows, room)) < 1 or self.costs[rows].needs_plain_step:
             return {}
-        drafts, costs = list(map(self._begin, requests)), self.costs.by_rows()
+        drafts, costs = list(map(self._begin, requests)), self.costs[rows].up_to(most)
+        model_cost = self._model.step_seconds.value / self.costs[rows].plain_seconds.value if self._model else 0.0
         self._idle_steps += rows == 1
-        self._grow(drafts, rows, most, costs)
+        self._grow(drafts, rows, costs, model_cost)
 
         ranked = [(chance, draft) for draft in drafts for chance in draft.chances]
         ranked.sort(key=lambda each: -each[0])
         expected = list(itertools.accumulate((chance for chance, _ in ranked), initial=float(rows)))
-        count = max(range(len(expected)), key=lambda count: expected[count] / costs[rows + count])
+        count = max(range(len(expected)), key=lambda count: expected[count] / costs[count])
+        if model_steps := sum(draft.model_steps for draft in drafts):
+            gain = expected[count] / rows / (costs[count] + model_steps * model_cost)
+            self._model_gain, self._idle_steps = _GAIN_MEMORY * self._model_gain + (1 - _GAIN_MEMORY) * gain, 0
         chosen = [draft for _, draft in ranked[:count]]
         return {draft.request: draft.tokens[: chosen.count(draft)] for draft in chosen}
 
@@ -82,25 +91,24 @@ class Planner:
             if drafted != token:
                 break
         draft.start, draft.tokens, draft.chances, draft.guesses = len(answer), [], [], []
+        draft.model_steps = 0
         return draft
 
-    def _grow(self, drafts: list[_Drafting], rows: int, most: int, costs: list[float]) -> None:
-        """Add up to `most` tokens, each to the draft that is likeliest to be right so far."""
-        growing, expected, total = list(drafts), float(rows), rows
-        model_cost = self.costs.relative(self._model.step_seconds.value) if self._model else 0.0
-        while growing and total < rows + most:
+    def _grow(self, drafts: list[_Drafting], rows: int, costs: list[float], model_cost: float) -> None:
+        """Add tokens while `costs` has room, each to the draft that is likeliest to be right so far."""
+        growing, expected, count = list(drafts), float(rows), 0
+        while growing and count + 1 < len(costs):
             draft = max(growing, key=lambda draft: draft.chance)
             # Kernels take rows in groups, so one more row may cost much where three more cost little each.
-            ahead = range(1, min(3, MAX_ROWS - total) + 1)
-            row_cost = max(min((costs[total + more] - costs[total]) / more for more in ahead), 0)
-            rate = expected / (costs[total] + model_cost * (total - rows))
+            row_cost = min((cost - costs[count]) / more for more, cost in enumerate(costs[count + 1 : count + 4], 1))
+            rate = expected / (costs[count] + model_cost * sum(each.model_steps for each in drafts))
             try:
                 extended = self._extend(draft, _Price(rate * row_cost, rate * model_cost))
             except InputError:  # The draft took its grammar to a limit, which the answer may never reach.
                 extended = False
                 del self._drafting[draft.request]
             if extended:
-                expected, total = expected + draft.chance, total + 1
+                expected, count = expected + draft.chance, count + 1
             else:
                 growing.remove(draft)
 
@@ -112,7 +120,8 @@ class Planner:
         guesses = self._free_guesses(draft)
         draft.guesses.append(guesses)
         if self._model and self._model_pays(draft, max(map(self._rate, guesses), default=0.0), price):
-            self._idle_steps, text = 0, answer.tokens + draft.tokens
+            draft.model_steps += 1
+            text = answer.tokens + draft.tokens
             ruled_out = draft.guide.ruled_out(text, self._model.vocabulary) if draft.guide else None
             if guess := self._model.guess(draft.request, draft.tokens, ruled_out):
                 draft.guesses[-1] = [*guesses, guess, Guess(guess.token, *_ANY_MODEL)]
@@ -134,9 +143,12 @@ class Planner:
 
     def _model_pays(self, draft: _Drafting, free_rate: float, price: _Price) -> bool:
         """Whether a step of the draft model is likely to beat both a free guess and no guess."""
+        probing = self._idle_steps > _PROBE_EVERY
+        if probing and not draft.model_steps:
+            return True
         alternative = max(draft.chance * free_rate, price.row)
         gain = draft.chance * self._acceptance.rate(*_ANY_MODEL) - alternative
-        return gain > price.model_step or self._idle_steps > _PROBE_EVERY
+        return gain > price.model_step and (probing or self._model_gain > 1)
 
     def _rate(self, guess: Guess) -> float:
         return self._acceptance.rate(guess.kind, guess.prior)

@@ -25,7 +25,7 @@ class Speculator:
         self._asked_for = target.draft is not None
         self._enabled = target.draft is not False and (self._asked_for or target.device.type == "cpu")
         model = DraftModel(target.draft, target) if isinstance(target.draft, torch.nn.Module) else None
-        self.planner = Planner(model, runner.network.text_config.vocab_size)
+        self._planner = Planner(model, runner.network.text_config.vocab_size)
         self.lookahead = Lookahead(kv_cache.pool)
 
     def ready(self, chunks: list[Chunk]) -> list[Chunk]:
@@ -41,7 +41,7 @@ class Speculator:
         if any(chunk.request.ran_out_of_memory for chunk in chunks):
             return chunks
         room = self._kv_cache.pool.budget.limit - self._kv_cache.in_use - len(chunks)
-        drafts = self.planner.plan(requests, len(chunks), room)
+        drafts = self._planner.plan(requests, len(chunks), room)
         # Asked last, since it looks at every layer, and each time, since hooks come and go unnoticed.
         if drafts and not self._runner.is_batch_invariant(with_images=any(each.request.images for each in chunks)):
             if not self._asked_for:
@@ -49,9 +49,13 @@ class Speculator:
             warn_once(_INEXACT)
         return [chunk._replace(draft=drafts.get(chunk.request, ())) for chunk in chunks]
 
+    def record(self, chunks: list[Chunk], seconds: float) -> None:
+        """The time that the model took for a decoding step."""
+        self._planner.costs[len(chunks)].record(sum(len(chunk.draft) for chunk in chunks), seconds)
+
     def prune(self, running: Collection[Request]) -> None:
         self.lookahead.prune(running)
-        self.planner.prune(running)
+        self._planner.prune(running)
 
 
 def _may_drift_apart(chunks: list[Chunk]) -> bool:
