@@ -85,7 +85,8 @@ def test_a_conversation_equals_the_pipelines_and_survives_mistakes(load, images,
     assert "/reset starts again" in err
 
 
-def test_a_turn_costs_only_its_new_tokens(demo, images, talk):
+def test_a_turn_costs_only_its_new_tokens(load, images, talk):
+    demo = load("demo", draft=False)
     with work_of(demo, lambda _: (images / "red circle.png").unlink(missing_ok=True)) as calls:
         out, err = talk(demo, f"/image red circle.png {QUESTION}", "What color is it?", "What shape is it?")
     prompt, new = map(int, re.findall(r"(\d+) prompt tokens, (\d+) new", err)[-1])

@@ -65,9 +65,7 @@ def sample(logits: Tensor, requests: Sequence[Request | None]) -> list[Sample | 
 def processed(logits: Tensor, request: Request) -> Tensor:
     """`[vocabulary]`. The model's own are left as they are."""
     params, prompt, answer = request.params, request.prompt.ids, request.answer.tokens
-    logits = penalized(logits, params, prompt, answer)
-    if params.logit_bias:
-        logits = logits.index_add(0, *_scattered(params.logit_bias, logits))
+    logits = biased(penalized(logits, params, prompt, answer), params)
     if params.logits_processor:
         # The image token has no score, and processors index the scores by these ids. So the first token stands in.
         stand_in = prompt[0] if prompt[0] < len(logits) else 0
@@ -100,6 +98,10 @@ def penalized(logits: Tensor, params: SamplingParams, prompt: list[int], answer:
         seen, counts = _scattered(counted(answer), logits)
         logits = logits.index_put((seen,), logits[seen] - params.presence_penalty - params.frequency_penalty * counts)
     return logits
+
+
+def biased(logits: Tensor, params: SamplingParams) -> Tensor:
+    return logits.index_add(0, *_scattered(params.logit_bias, logits)) if params.logit_bias else logits
 
 
 def draw(logits: Tensor, params: SamplingParams, generator: torch.Generator | None) -> Tensor:

@@ -18,8 +18,19 @@ def start(load):
     """Runs a server on the loopback interface, with the two real clients and a plain one."""
 
     @contextlib.contextmanager
-    def running(file=tiny.F16, *, key=None, queue=64, origins=(), defaults=None, max_length=256, parallel=8, **access):
-        pipe = load(file, max_length=max_length)
+    def running(
+        file=tiny.F16,
+        *,
+        key=None,
+        queue=64,
+        origins=(),
+        defaults=None,
+        max_length=256,
+        parallel=8,
+        loading=None,
+        **access,
+    ):
+        pipe = load(file, max_length=max_length, **loading or {})
         dispatcher = Dispatcher(Preparer(client_of(pipe), 3, Access(**access), defaults or {}), parallel)
         app = make_app(dispatcher, Card.of(client_of(pipe), str(file)), api_key=key, origins=origins, max_queue=queue)
         server = Server(app, dispatcher)

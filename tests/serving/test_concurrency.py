@@ -104,7 +104,7 @@ def test_parallel_is_the_most_requests_in_a_step(start, parallel):
         return server.http.post("/v1/chat/completions", json=body).json()["usage"]["completion_tokens"]
 
     with (
-        start(parallel=parallel) as server,
+        start(parallel=parallel, loading={"draft": False}) as server,
         watched(server, hold_the_first_step) as calls,
         ThreadPoolExecutor(5) as pool,
     ):

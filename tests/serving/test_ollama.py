@@ -1,6 +1,7 @@
 """The real `ollama` client."""
 
 import base64
+import io
 import json
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 
 from mllama_gguf.serving.failures import log
 from mllama_gguf.serving.ollama_fields import _note_dropped
-from support import llama
+from support import llama, noise_for
 from support.scenes import QUESTION, scene
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -195,3 +196,10 @@ def test_an_image_takes_the_place_of_its_mark(babbling, load):
 
 def test_the_quantization_is_named_as_in_the_file(knowing, babbling):
     assert [server.ollama.show("m").details.quantization_level for server in (knowing, babbling)] == ["Q4_K_M", "F16"]
+
+
+def test_max_tiles_shrinks_a_clients_image(start):
+    noise_for(2, 2).save(png := io.BytesIO(), "PNG")
+    with start(loading={"max_tiles": 1}) as server:
+        server.ollama.generate("m", "Hi", images=[png.getvalue()], options={"num_predict": 1})
+        assert server.pipe._engine.worker.image_cache.pool.used == server.pipe.model.v.config.tile_tokens

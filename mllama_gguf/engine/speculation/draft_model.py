@@ -12,7 +12,7 @@ from mllama_gguf.engine.kv_cache import Key, KVCache
 from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.engine.request import Request, Target
 from mllama_gguf.engine.runner import ModelRunner, Row, upload
-from mllama_gguf.engine.sampling import candidates, penalized, race
+from mllama_gguf.engine.sampling import biased, candidates, penalized, race
 from mllama_gguf.engine.speculation.estimates import Guess, Timing
 from mllama_gguf.errors import warn_once
 from mllama_gguf.model import Mllama
@@ -101,7 +101,7 @@ def _chosen(logits: Tensor, request: Request, draft: Sequence[int], ruled_out: T
     if not logits.max().isfinite():
         warn_once("The draft model's logits are not finite, so it drafts nothing. Its weights may be damaged.")
         return None
-    logits = penalized(logits, params, request.prompt.ids, [*request.answer.tokens, *draft])
+    logits = biased(penalized(logits, params, request.prompt.ids, [*request.answer.tokens, *draft]), params)
     if ruled_out is not None:
         logits = logits.masked_fill(upload(ruled_out, logits.device), -torch.inf)
 

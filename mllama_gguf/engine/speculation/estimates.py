@@ -10,7 +10,7 @@ import numpy as np
 MAX_ROWS = 16  # In a step that has drafted tokens.
 
 _MEMORY = 0.98  # The share of its past that an acceptance rate keeps at each try.
-_PRIOR_TRIES = 8
+_PRIOR_TRIES = 4
 _PRIOR_ROW_COST = 0.1  # Low, so that more rows get tried.
 _TIMINGS = 5
 _PLAIN_EVERY = 48  # Steps at least, since the others are timed against it.
