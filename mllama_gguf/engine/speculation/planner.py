@@ -14,7 +14,7 @@ from mllama_gguf.errors import InputError
 _HOPELESS = 0.05  # A draft whose chance falls below this is not made longer.
 _FORCED, _ANY_MODEL = ("forced", 0.98), ("any model", 0.7)  # Kinds of guess, with their priors.
 _PRIOR_GAIN, _GAIN_MEMORY = 1.5, 0.95
-_PROBE_EVERY = 32  # Steps without the draft model, after which it runs once to see if it has become worth it.
+_PROBE_EVERY = 32  # Steps without the draft model, after which it runs anyway to see if it has become worth it.
 
 
 class _Drafting:
@@ -23,7 +23,7 @@ class _Drafting:
     def __init__(self, request: Request) -> None:
         self.request, self.lookup = request, Lookup(request)
         self.guide = request.guide.fork() if request.guide else None
-        self.model_steps = 0
+        self.model_steps, self.model_is_behind = 0, False
         self.start = 0  # The length of the answer that the draft follows.
         self.tokens: list[int] = []
         self.chances: list[float] = []  # For each token, that the draft is right up to and including it.
@@ -91,7 +91,7 @@ class Planner:
             if drafted != token:
                 break
         draft.start, draft.tokens, draft.chances, draft.guesses = len(answer), [], [], []
-        draft.model_steps = 0
+        draft.model_steps, draft.model_is_behind = 0, False
         return draft
 
     def _grow(self, drafts: list[_Drafting], rows: int, costs: list[float], model_cost: float) -> None:
@@ -126,6 +126,7 @@ class Planner:
             if guess := self._model.guess(draft.request, draft.tokens, ruled_out):
                 draft.guesses[-1] = [*guesses, guess, Guess(guess.token, *_ANY_MODEL)]
                 guesses = [*guesses, guess]
+            draft.model_is_behind = guess is None
         best = max(guesses, key=self._rate, default=None)
         if best is None or best.token in answer.stop_ids or best.token >= self._vocabulary:
             return False
@@ -143,8 +144,10 @@ class Planner:
 
     def _model_pays(self, draft: _Drafting, free_rate: float, price: _Price) -> bool:
         """Whether a step of the draft model is likely to beat both a free guess and no guess."""
+        if draft.model_is_behind:
+            return False
         probing = self._idle_steps > _PROBE_EVERY
-        if probing and not draft.model_steps:
+        if probing and draft.model_steps < 2:  # The first catches up, so only the second shows what a step takes.
             return True
         alternative = max(draft.chance * free_rate, price.row)
         gain = draft.chance * self._acceptance.rate(*_ANY_MODEL) - alternative
