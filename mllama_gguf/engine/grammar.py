@@ -36,7 +36,7 @@ class JsonGuide:
         # Each optional property that may come next takes four of the parser's items.
         limits = LLParserLimits(max_items_in_row=5 * MAX_WIDTH, step_max_items=100 * MAX_WIDTH, verbose_errors=False)
         self._matcher = _on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
-        self._followed: list[int] = []
+        self._vocabulary, self._followed = vocabulary, list[int]()
         self._check()
 
     def fork(self) -> Self:
@@ -54,9 +54,15 @@ class JsonGuide:
         return torch.frombuffer(row, dtype=torch.uint8) == 0
 
     def forced(self, answer: list[int]) -> int | None:
-        """The token after `answer`, if the schema leaves no choice of text there."""
+        """The token after `answer`, if the schema leaves no choice."""
         self._follow(answer)
         return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def likely(self, answer: list[int]) -> int | None:
+        """The first token of the text that is forced after `answer`. A longer one may be allowed too."""
+        self._follow(answer)
+        text = self._matcher.compute_ff_bytes()
+        return next(iter(self._vocabulary.tokenize_bytes(text)), None) if text else None
 
     def allows(self, answer: list[int], token: int) -> bool:
         self._follow(answer)

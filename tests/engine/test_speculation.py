@@ -259,6 +259,7 @@ def test_a_grammar_rolls_back_and_leaves_its_original_alone(plain):
     want, fork = guide.ruled_out(start, 264), guide.fork()
     assert fork.forced(start) is None
     assert fork.forced(start + tokenizer.encode('Al", "is_')) == tokenizer.encode("k")[0]
+    assert [fork.likely(each) for each in (start[:-2], start)] == [tokenizer.encode(" ")[0], None]
     assert not fork.allows(start + tokenizer.encode("Anna"), tokenizer.encode("b")[0])
     assert torch.equal(guide.ruled_out(start, 264), want)
     assert torch.equal(fork.ruled_out(start, 264), want)

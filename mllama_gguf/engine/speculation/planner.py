@@ -7,31 +7,14 @@ from typing import NamedTuple
 
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.speculation.draft_model import DraftModel
+from mllama_gguf.engine.speculation.drafting import Drafting
 from mllama_gguf.engine.speculation.estimates import MAX_ROWS, Acceptance, Guess, StepCosts
-from mllama_gguf.engine.speculation.lookup import Lookup
 from mllama_gguf.errors import InputError
 
 _HOPELESS = 0.05  # A draft whose chance falls below this is not made longer.
-_FORCED, _ANY_MODEL = ("forced", 0.98), ("any model", 0.7)  # Kinds of guess, with their priors.
+_ANY_MODEL = "any model", 0.7  # The kind and the prior of a draft model's guess, before its confidence is known.
 _PRIOR_GAIN, _GAIN_MEMORY = 1.5, 0.95
 _PROBE_EVERY = 32  # Steps without the draft model, after which it runs anyway to see if it has become worth it.
-
-
-class _Drafting:
-    """One request's drafters, and its latest draft."""
-
-    def __init__(self, request: Request) -> None:
-        self.request, self.lookup = request, Lookup(request)
-        self.guide = request.guide.fork() if request.guide else None
-        self.model_steps, self.model_is_behind = 0, False
-        self.start = 0  # The length of the answer that the draft follows.
-        self.tokens: list[int] = []
-        self.chances: list[float] = []  # For each token, that the draft is right up to and including it.
-        self.guesses: list[list[Guess]] = []  # For each token, and for the one after them, what each drafter said.
-
-    @property
-    def chance(self) -> float:
-        return self.chances[-1] if self.chances else 1.0
 
 
 class _Price(NamedTuple):
@@ -52,7 +35,7 @@ class Planner:
         self._model, self._vocabulary = model, vocabulary
         self.costs = defaultdict[int, StepCosts](StepCosts)  # By the size of the batch.
         self._acceptance = Acceptance()
-        self._drafting: dict[Request, _Drafting] = {}
+        self._drafting: dict[Request, Drafting] = {}
         self._model_gain = _PRIOR_GAIN  # The speed-up that was expected of recent steps that ran the draft model.
         self._idle_steps = _PROBE_EVERY  # Since the last of them.
 
@@ -60,13 +43,12 @@ class Planner:
         """The drafts of `requests`, in a step that has `rows` without them, and `room` for so many more slots."""
         if (most := min(MAX_ROWS - rows, room)) < 1 or self.costs[rows].needs_plain_step:
             return {}
-        drafts, costs = list(map(self._begin, requests)), self.costs[rows].up_to(most)
+        drafts, costs = list(map(self._restarted, requests)), self.costs[rows].up_to(most)
         model_cost = self._model.step_seconds.value / self.costs[rows].plain_seconds.value if self._model else 0.0
         self._idle_steps += rows == 1
         self._grow(drafts, rows, costs, model_cost)
 
-        ranked = [(chance, draft) for draft in drafts for chance in draft.chances]
-        ranked.sort(key=lambda each: -each[0])
+        ranked = sorted(((chance, draft) for draft in drafts for chance in draft.chances), key=lambda each: -each[0])
         expected = list(itertools.accumulate((chance for chance, _ in ranked), initial=float(rows)))
         count = max(range(len(expected)), key=lambda count: expected[count] / costs[count])
         if model_steps := sum(draft.model_steps for draft in drafts):
@@ -80,21 +62,16 @@ class Planner:
         if self._model:
             self._model.prune(running)
 
-    def _begin(self, request: Request) -> _Drafting:
-        """Judge the request's last draft by what its answer has become, and start another."""
+    def _restarted(self, request: Request) -> Drafting:
         if request not in self._drafting:
-            self._drafting[request] = _Drafting(request)
-        draft, answer = self._drafting[request], request.answer.tokens
-        for guesses, drafted, token in zip(draft.guesses, [*draft.tokens, None], answer[draft.start :], strict=False):
-            for guess in guesses:
-                self._acceptance.record(guess.kind, guess.token == token)
-            if drafted != token:
-                break
-        draft.start, draft.tokens, draft.chances, draft.guesses = len(answer), [], [], []
-        draft.model_steps, draft.model_is_behind = 0, False
+            self._drafting[request] = Drafting(request)
+        draft = self._drafting[request]
+        for guess, hit in draft.judged():
+            self._acceptance.record(guess.kind, hit)
+        draft.restart()
         return draft
 
-    def _grow(self, drafts: list[_Drafting], rows: int, costs: list[float], model_cost: float) -> None:
+    def _grow(self, drafts: list[Drafting], rows: int, costs: list[float], model_cost: float) -> None:
         """Add tokens while `costs` has room, each to the draft that is likeliest to be right so far."""
         growing, expected, count = list(drafts), float(rows), 0
         while growing and count + 1 < len(costs):
@@ -112,45 +89,34 @@ class Planner:
             else:
                 growing.remove(draft)
 
-    def _extend(self, draft: _Drafting, price: _Price) -> bool:
-        """Whether it got another token. The answer's last token needs no logits after it, so it is never drafted."""
-        answer = draft.request.answer
-        if draft.chance < _HOPELESS or draft.start + len(draft.tokens) + 1 >= answer.limit:
+    def _extend(self, draft: Drafting, price: _Price) -> bool:
+        """Whether it got another token."""
+        if draft.chance < _HOPELESS or draft.is_full:
             return False
-        guesses = self._free_guesses(draft)
-        draft.guesses.append(guesses)
+        guesses, overall = draft.free_guesses(), []
         if self._model and self._model_pays(draft, max(map(self._rate, guesses), default=0.0), price):
-            draft.model_steps += 1
-            text = answer.tokens + draft.tokens
-            ruled_out = draft.guide.ruled_out(text, self._model.vocabulary) if draft.guide else None
-            if guess := self._model.guess(draft.request, draft.tokens, ruled_out):
-                draft.guesses[-1] = [*guesses, guess, Guess(guess.token, *_ANY_MODEL)]
-                guesses = [*guesses, guess]
-            draft.model_is_behind = guess is None
+            ruled_out = draft.guide.ruled_out(draft.continued, self._model.vocabulary) if draft.guide else None
+            guess = self._model.guess(draft.request, draft.tokens, ruled_out)
+            draft.model_steps, draft.model_is_behind = draft.model_steps + 1, guess is None
+            if guess:
+                guesses.append(guess)
+                overall.append(Guess(guess.token, *_ANY_MODEL))
+        draft.guesses.append(guesses + overall)
         best = max(guesses, key=self._rate, default=None)
-        if best is None or best.token in answer.stop_ids or best.token >= self._vocabulary:
+        if best is None or best.token in draft.request.answer.stop_ids or best.token >= self._vocabulary:
             return False
         draft.chances.append(draft.chance * self._rate(best))
         draft.tokens.append(best.token)
         return True
 
-    def _free_guesses(self, draft: _Drafting) -> list[Guess]:
-        """The token that the schema forces, or else the lookup's if the schema allows it."""
-        text = draft.request.answer.tokens + draft.tokens if draft.guide else []
-        if draft.guide and (token := draft.guide.forced(text)) is not None:
-            return [Guess(token, *_FORCED)]
-        guess = draft.lookup.guess(draft.tokens)
-        return [guess] if guess and (not draft.guide or draft.guide.allows(text, guess.token)) else []
-
-    def _model_pays(self, draft: _Drafting, free_rate: float, price: _Price) -> bool:
+    def _model_pays(self, draft: Drafting, free_rate: float, price: _Price) -> bool:
         """Whether a step of the draft model is likely to beat both a free guess and no guess."""
         if draft.model_is_behind:
             return False
         probing = self._idle_steps > _PROBE_EVERY
         if probing and draft.model_steps < 2:  # The first catches up, so only the second shows what a step takes.
             return True
-        alternative = max(draft.chance * free_rate, price.row)
-        gain = draft.chance * self._acceptance.rate(*_ANY_MODEL) - alternative
+        gain = draft.chance * self._acceptance.rate(*_ANY_MODEL) - max(draft.chance * free_rate, price.row)
         return gain > price.model_step and (probing or self._model_gain > 1)
 
     def _rate(self, guess: Guess) -> float:
