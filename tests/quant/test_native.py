@@ -17,6 +17,7 @@ from support.blocks import BLOCK_TYPES, expanded, random_bytes, random_matrix, w
 
 each_type = pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, *BLOCK_TYPES], ids=lambda qtype: qtype.name)
 each_block_type = pytest.mark.parametrize("qtype", BLOCK_TYPES, ids=lambda qtype: qtype.name)
+GEMM = 35  # More tokens than any build gives to the GEMV of a block format.
 
 
 def on_the_grid(tokens, length):
@@ -34,7 +35,7 @@ def assert_equals_gguf(qtype, rows, length, tokens):
 
 @each_type
 def test_matmul_equals_gguf(each_build, qtype):
-    for tokens in 1, 2, 3, 4, 5, 7, 13:
+    for tokens in 1, 2, 3, 4, 5, 7, 13, GEMM:
         assert_equals_gguf(qtype, 1, 256, tokens)
         assert_equals_gguf(qtype, 67, 1280, tokens)
 
@@ -43,12 +44,15 @@ def test_matmul_equals_gguf(each_build, qtype):
 def test_rows_that_end_inside_a_block_of_256(each_build, qtype):
     unit = GGML_QUANT_SIZES[qtype][0]
     for length in {1: (1, 39, 588), 32: (32, 576, 736), 64: (64, 448), 256: (768,)}[unit]:
-        for tokens in 1, 3, 9:
+        for tokens in 1, 3, 9, GEMM:
             assert_equals_gguf(qtype, 7, length, tokens)
 
 
 @pytest.mark.parametrize("qtype", [Q.F16, Q.Q4_K, Q.Q6_K, Q.Q5_0], ids=lambda qtype: qtype.name)
-@pytest.mark.parametrize(("rows", "length", "tokens"), [(35, 4096 + 512, 2), (35, 8192 + 256, 9), (33, 256, 777)])
+@pytest.mark.parametrize(
+    ("rows", "length", "tokens"),
+    [(35, 4096 + 512, 2), (35, 8192 + 256, 9), (67, 2048 + 256, GEMM), (3, 32768 + 256, 16), (33, 256, 777)],
+)
 def test_long_rows_and_many_tokens(each_build, qtype, rows, length, tokens):
     assert_equals_gguf(qtype, rows, length, tokens)
 
@@ -82,7 +86,7 @@ def test_extreme_values_do_not_saturate(each_build, qtype):
     for byte in 0x00, 0x7F, 0x80, 0xFF:
         data = with_scales(np.full_like(random_bytes(qtype, 3, 512), byte), qtype)
         want = (x.double() @ expanded(data, qtype).double().T).float()
-        for tokens in [0], [1], [0, 1]:
+        for tokens in [0], [1], [0, 1], [0, 1] * GEMM:
             got = native.linear(x[tokens], torch.from_numpy(data), qtype)
             torch.testing.assert_close(got, want[tokens], rtol=1e-5, atol=1e-5)
 
@@ -90,8 +94,8 @@ def test_extreme_values_do_not_saturate(each_build, qtype):
 @each_type
 @pytest.mark.parametrize("size", [2.0**-90, 2.0**90])
 def test_tiny_and_huge_activations(each_build, qtype, size):
-    packed, x = random_matrix(qtype, 5, 256)[0], torch.randn(5, 256)
-    for tokens in 1, 5:
+    packed, x = random_matrix(qtype, 5, 256)[0], torch.randn(GEMM, 256)
+    for tokens in 1, 5, GEMM:
         assert torch.equal(
             native.linear(x[:tokens] * size, packed, qtype), native.linear(x[:tokens], packed, qtype) * size
         )
@@ -105,9 +109,10 @@ def test_every_half_precision_value(each_build):
 
 @each_type
 def test_zeros_stay_zero_and_what_is_not_finite_shows(each_build, qtype):
-    packed, x = random_matrix(qtype, 5, 256)[0], torch.randn(5, 256)
+    packed, x = random_matrix(qtype, 5, 256)[0], torch.randn(GEMM, 256)
     x[0], x[1, 77], x[2, 200] = 0, torch.nan, torch.inf
-    for out in native.linear(x, packed, qtype), torch.stack([native.linear(row, packed, qtype) for row in x]):
+    alone = torch.stack([native.linear(row, packed, qtype) for row in x[:5]])
+    for out in alone, native.linear(x[:5], packed, qtype), native.linear(x, packed, qtype):
         assert (out[0] == 0).all()
         assert not out[1:3].isfinite().any()
         assert out[3:].isfinite().all()
@@ -115,12 +120,29 @@ def test_zeros_stay_zero_and_what_is_not_finite_shows(each_build, qtype):
 
 @each_type
 def test_a_token_has_the_same_bits_whatever_the_others(each_build, qtype):
-    packed, x = random_matrix(qtype, 5, 4096 + 512)[0], torch.randn(19, 4096 + 512)
+    packed, x = random_matrix(qtype, 5, 4096 + 512)[0], torch.randn(GEMM, 4096 + 512)
     prefill, decode = native.linear(x, packed, qtype), native.linear(x[:, None], packed, qtype)[:, 0]
     assert torch.equal(native.linear(x[3:10], packed, qtype), prefill[3:10])
     for rows in 1, 3:
         assert torch.equal(native.linear(x[2 : 2 + rows, None], packed, qtype)[:, 0], decode[2 : 2 + rows])
     assert torch.equal(decode, prefill) if qtype in BLOCK_TYPES else relative_error(decode, prefill) < 1e-6
+
+
+@pytest.mark.parametrize("qtype", [Q.Q4_K, Q.Q6_K, Q.Q8_0], ids=lambda qtype: qtype.name)
+def test_every_number_of_tokens_gives_the_bits_of_one(each_build, qtype):
+    packed, x = random_matrix(qtype, 21, 512)[0], torch.randn(39, 512)
+    alone = torch.stack([native.linear(row, packed, qtype) for row in x])
+    for tokens in range(2, len(x) + 1):
+        assert torch.equal(native.linear(x[:tokens], packed, qtype), alone[:tokens])
+
+
+@pytest.mark.parametrize("length", [32, 576])
+def test_a_row_has_the_same_bits_whatever_the_others(each_build, length):
+    packed, x = random_matrix(Q.Q8_0, 19, length)[0], torch.randn(GEMM, length)
+    for tokens in x[:1], x[:3], x:
+        want = native.linear(tokens, packed, Q.Q8_0)
+        for rows in range(1, len(packed)):
+            assert torch.equal(native.linear(tokens, packed[:rows], Q.Q8_0), want[:, :rows])
 
 
 @each_type
@@ -139,7 +161,7 @@ def test_strided_unaligned_and_empty_inputs(each_build, qtype):
 
 
 @pytest.mark.parametrize("qtype", [Q.F16, Q.Q4_K], ids=lambda qtype: qtype.name)
-@pytest.mark.parametrize("tokens", [1, 2, 21])
+@pytest.mark.parametrize("tokens", [1, 2, 21, GEMM])
 def test_threads_and_concurrent_callers_change_nothing(each_build, qtype, tokens):
     packed, inputs = random_matrix(qtype, 701, 512)[0], torch.randn(4, tokens, 512)
     with threads(1):
@@ -176,12 +198,13 @@ def test_an_older_x86_processor_gets_only_what_it_can_run(processor, want):
     assert subprocess.run(["qemu-x86_64", "-cpu", processor, *python], capture_output=True).stdout.strip() == want
 
 
-def test_a_thread_with_a_small_stack_can_multiply():
-    (packed, _), x = random_matrix(Q.F16, 70, 300), torch.randn(9, 300)
-    want, before = native.linear(x, packed, Q.F16), threading.stack_size(128 << 10)  # musl's default.
+@pytest.mark.parametrize(("qtype", "length"), [(Q.F16, 300), (Q.Q4_K, 256)])
+def test_a_thread_with_a_small_stack_can_multiply(qtype, length):
+    (packed, _), x = random_matrix(qtype, 70, length), torch.randn(9, length)
+    want, before = native.linear(x, packed, qtype), threading.stack_size(128 << 10)  # musl's default.
     try:
         with ThreadPoolExecutor(1) as pool:
-            assert torch.equal(pool.submit(native.linear, x, packed, Q.F16).result(), want)
+            assert torch.equal(pool.submit(native.linear, x, packed, qtype).result(), want)
     finally:
         threading.stack_size(before)
 

@@ -18,11 +18,19 @@ namespace {
 constexpr int kRegisters = 16;
 #include "x86.h"
 
+INLINE Bytes spread_bits(uint32_t word) {
+  const Bytes each_bit = Bytes(0x8040201008040201u + Longs{});
+  return Bytes((shuffle(Bytes(word + Words{}), Bytes(Longs{0, 1, 2, 3} * 0x0101010101010101)) & each_bit) == each_bit);
+}
+
 using Partial = Shorts;
 
+// Multiplications of bytes want one side unsigned, so a signed weight passes its sign to its activation.
 template <int Top>
-INLINE Partial accumulate(Partial sums, Bytes w, Bytes x) {
-  return in_order(sums + Shorts(_mm256_maddubs_epi16(unsigned_side<Top>(w), signed_side<Top>(w, x))));
+INLINE Partial accumulate(Partial sums, Bytes weights, Bytes activations) {
+  __m256i w = __m256i(weights), x = __m256i(activations);
+  if (Top == kSigned) x = _mm256_sign_epi8(x, w), w = _mm256_abs_epi8(w);
+  return in_order(sums + Shorts(_mm256_maddubs_epi16(w, x)));
 }
 
 INLINE Ints add_partial(Ints total, Partial sums) {

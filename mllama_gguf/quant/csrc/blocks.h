@@ -6,31 +6,32 @@
 
 constexpr int kBlock = 256;
 
-// kLanes spans of weights or activations, one in each lane. A span is 16 or 32 values that share a scale. With
-// this layout a span's products add up as integers in its own lane, and one multiplication applies kLanes scales.
+// The kernels hold kLanes spans at once, one in each lane. A span is 16 or 32 values that share a scale. With this
+// layout a span's products add up as integers in its own lane, and one multiplication applies kLanes scales.
+// Where a vector holds two spans in their own order, the even ones come first, which saves a shuffle.
 template <int Span>
-struct Spans {
-  static constexpr int count = kLanes * Span, per_block = kBlock / count;
-  Bytes quants[Span / 4];
-  Floats scales, offsets;  // Of weights, their mins. Of activations, minus their sums.
+constexpr int span_in(int lane) {
+  return Span < kWidth ? lane % 4 * 2 + lane / 4 : lane;
+}
 
-  // From values in their own order, of which vector(at) gives kWidth. `at` is a multiple of that.
-  template <class Vector>
-  INLINE void set_quants(Vector vector) {
-    UNROLL for (int part = 0; part < Span / 16; ++part) {
-      UNROLL for (int lane = 0; lane < 4; ++lane) {
-        const int at = lane * Span + 16 * part, start = at / kWidth * kWidth;
-        quants[4 * part + lane] = side_by_side(vector(start), vector(start + (kLanes - 4) * Span), (at - start) / 16);
-      }
-      transpose(quants + 4 * part);
+// Gives out[i] the i-th four bytes of each span. vector(at) has the kWidth bytes from `at` on, a multiple of that.
+template <int Span, class Vector, class Source>
+INLINE void into_lanes(Vector* out, Source vector) {
+  UNROLL for (int lane = 0; lane < 4; ++lane) {
+    if constexpr (Span > 16 && kLanes > 4) {
+      const Vector low = vector(lane * Span), high = vector((lane + 4) * Span);
+      out[lane] = side_by_side(low, high, 0), out[4 + lane] = side_by_side(low, high, 1);
+    } else {
+      UNROLL for (int at = 0; at < Span; at += 16) out[at / 4 + lane] = vector(span_in<Span>(lane) * Span + at);
     }
   }
-};
+  UNROLL for (int i = 0; i < Span / 4; i += 4) transpose(out + i);
+}
 
 INLINE void transpose_square(Floats (&square)[kLanes]) {
-  Spans<kWidth> turned;
-  turned.set_quants([&](int at) LAMBDA { return Bytes(square[at / kWidth]); });
-  UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Floats(turned.quants[i]);
+  Bytes turned[kLanes];
+  into_lanes<kWidth>(turned, [&](int at) LAMBDA { return Bytes(square[at / kWidth]); });
+  UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Floats(turned[i]);
 }
 
 // kBlock weights in `Size` bytes. Quants are 0 to `Top`, or else kSigned, and then there are no mins.
@@ -38,6 +39,7 @@ INLINE void transpose_square(Floats (&square)[kLanes]) {
 template <int Size, int Span, int Top, int Unit = kBlock>
 struct Format {
   static constexpr int size = Size, span = Span, top = Top, unit = Unit, spans = kBlock / Span;
+  static constexpr int zero = 0;  // A format in which another quant stands for 0 names it, and calls `centre`.
   const uint8_t* block;
   float scales[spans], mins[spans];
 
@@ -70,7 +72,6 @@ struct Format {
     UNROLL for (int i = 0; i < spans; i += kLanes) write(out + i, sign * widen_halves(halves + i));
   }
 
-  // Sets the mins of a format in which the quant `zero` stands for 0.
   INLINE void centre(float zero) {
     UNROLL for (int i = 0; i < spans; i += kLanes) write(mins + i, zero * read<Floats>(scales + i));
   }
@@ -87,10 +88,23 @@ INLINE Bytes nibbles(const uint8_t* bytes, int at) {
   return Bytes(Words(repeat16(bytes)) >> from_lanes<Words>([&](int i) { return (at % 32 + 4 * i) / 16 * 4; })) & 15;
 }
 
+// A format F whose spans are such nibbles, from byte `First` of each of the file's blocks. If it is signed, they are
+// places in F::table().
+template <class F, int Size, int Top, int Unit, int First>
+struct Nibbles : Format<Size, 32, Top, Unit> {
+  INLINE explicit Nibbles(const uint8_t* block) : Format<Size, 32, Top, Unit>(block) {}
+  static constexpr int start(int span) { return First + span * (Unit == kBlock ? 16 : Size / 8); }
+
+  INLINE Bytes quants(int at) const {
+    const Bytes codes = nibbles(this->block + start(at / 32), at);
+    if constexpr (Top == kSigned) return shuffle(F::table(), codes);
+    else return codes;
+  }
+};
+
 // A byte for each bit from bit `at % 32` on: all ones where it is set.
 INLINE Bytes spread(uint32_t bits, int at) {
-  const Bytes each_bit = Bytes(0x8040201008040201u + Longs{});
-  return Bytes((repeat_bytes(bits >> at % 32) & each_bit) == each_bit);
+  return spread_bits(bits >> at % 32);
 }
 
 // Block `index` of a row. If the row ends inside it, the rest is zeros, in `spare`.
@@ -100,17 +114,4 @@ INLINE const uint8_t* whole_block(const uint8_t* row, int64_t row_bytes, int64_t
   if (F::unit == kBlock || __builtin_expect(left >= F::size, 1)) return row + index * F::size;
   std::memset(spare, 0, F::size);
   return static_cast<uint8_t*>(std::memcpy(spare, row + index * F::size, left));
-}
-
-// Calls use(i, spans) for each Spans of the block at `bytes`.
-template <class F, class Use>
-INLINE void for_each_spans(const uint8_t* bytes, Use use) {
-  const F block(bytes);
-  UNROLL for (int i = 0; i < Spans<F::span>::per_block; ++i) {
-    Spans<F::span> spans;
-    spans.set_quants([&](int at) LAMBDA { return block.quants(i * spans.count + at); });
-    spans.scales = read<Floats>(block.scales + i * kLanes);
-    spans.offsets = F::top == kSigned ? Floats{} : read<Floats>(block.mins + i * kLanes);
-    use(i, spans);
-  }
 }

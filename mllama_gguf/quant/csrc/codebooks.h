@@ -4,19 +4,27 @@
 template <class Row, class Code>
 INLINE Bytes look_up(const Row* table, int at, Code code) {
   const auto row = [&](int i) { return table[code(at / int(sizeof(Row)) + i)]; };
-  if constexpr (sizeof(Row) == 8) return Bytes(from_lanes<Longs>(row));
-  else return Bytes(from_lanes<Words>(row));
+  return Bytes(from_loads<std::conditional_t<sizeof(Row) == 8, Longs, Words>>(row));
 }
 
 INLINE Bytes flip(Bytes values, uint32_t signs, int at) { return (values ^ spread(signs, at)) - spread(signs, at); }
 
-// Four sets of 7 sign bits, `stride` bits apart, each with an 8th that makes its count even.
-INLINE uint32_t with_parity(uint64_t bits, int stride) {
-  uint32_t signs = 0;
-  UNROLL for (int i = 0; i < 4; ++i) signs |= (bits >> stride * i & 127) << 8 * i;
-  uint32_t parity = signs ^ signs >> 4;
+// Gives each byte of 7 sign bits an 8th that makes its count even.
+INLINE Words with_parity(Words signs) {
+  Words parity = signs ^ signs >> 4;
   parity ^= parity >> 2;
   return signs | ((parity ^ parity >> 1) & 0x01010101) << 7;
+}
+
+// The 32 signs of each lane, from four sets of 7 bits in a row.
+INLINE Words four_sevens(Words bits) {
+  return with_parity((bits & 127) | (bits << 1 & 127 << 8) | (bits << 2 & 127 << 16) | (bits << 3 & 127 << 24));
+}
+
+// The even or the odd ones of 2 * kLanes words.
+INLINE Words every_other(const uint8_t* words, int odd) {
+  const Words low = read<Words>(words), high = read<Words>(words + kWidth);
+  return from_lanes<Words>([&](int i) { return (2 * i < kLanes ? low : high)[(2 * i + odd) % kLanes]; });
 }
 
 // 2 n + 1, for the i-th nibble n.
@@ -29,8 +37,17 @@ INLINE Bytes nudge(Bytes values, Bytes down) {
   return (Bytes(Pairs(values) << 3) & 0xf8) + (down | 1);
 }
 
-struct IQ1_S : Format<50, 32, kSigned> {
-  INLINE explicit IQ1_S(const uint8_t* block) : Format(block) {
+// Such a format takes far longer to unpack than to read and multiply.
+template <int Size, int Span>
+struct Codebook : Format<Size, Span, kSigned> {
+  INLINE explicit Codebook(const uint8_t* block) : Format<Size, Span, kSigned>(block) {}
+};
+
+template <class F>
+constexpr bool kIsCodebook = std::is_base_of_v<Codebook<F::size, F::span>, F>;
+
+struct IQ1_S : Codebook<50, 32> {
+  INLINE explicit IQ1_S(const uint8_t* block) : Codebook(block) {
     UNROLL for (int i = 0; i < spans; i += kLanes) {
       write(scales + i, splat_half(block) / 8 * to_floats(Ints((widen_words(block + 34 + 2 * i) >> 11 & 14) | 1)));
     }
@@ -42,8 +59,8 @@ struct IQ1_S : Format<50, 32, kSigned> {
   }
 };
 
-struct IQ1_M : Format<56, 16, kSigned> {
-  INLINE explicit IQ1_M(const uint8_t* block) : Format(block) {
+struct IQ1_M : Codebook<56, 16> {
+  INLINE explicit IQ1_M(const uint8_t* block) : Codebook(block) {
     uint16_t d = 0;
     UNROLL for (int i = 0; i < 4; ++i) d |= block[49 + 2 * i] >> 4 << 4 * i;
     fill_with(scales, splat_half(&d) / 8,
@@ -57,30 +74,43 @@ struct IQ1_M : Format<56, 16, kSigned> {
   }
 };
 
-struct IQ2_XXS : Format<66, 32, kSigned> {
-  INLINE explicit IQ2_XXS(const uint8_t* block) : Format(block) {
-    fill_with(scales, splat_half(block) / 8, [&](int i) { return block[9 + 8 * i] >> 3 | 1; });
+struct IQ2_XXS : Codebook<66, 32> {
+  uint32_t signs[8];
+
+  INLINE explicit IQ2_XXS(const uint8_t* block) : Codebook(block) {
+    UNROLL for (int i = 0; i < spans; i += kLanes) {
+      const Words words = every_other(block + 2 + 8 * i, 1);
+      write(scales + i, splat_half(block) / 8 * to_floats(Ints(words >> 27 | 1)));
+      write(signs + i, four_sevens(words));
+    }
   }
   INLINE Bytes quants(int at) const {
-    const uint8_t* group = block + 2 + at / 32 * 8;
-    const auto code = [&](int i) { return group[i % 4]; };
-    return flip(look_up(tables.iq2_xxs, at, code), with_parity(read<uint32_t>(group + 4), 7), at);
+    const auto code = [&](int i) { return block[2 + at / 32 * 8 + i % 4]; };
+    return flip(look_up(tables.iq2_xxs, at, code), signs[at / 32], at);
   }
 };
 
-struct IQ2_XS : Format<74, 16, kSigned> {
-  INLINE explicit IQ2_XS(const uint8_t* block) : Format(block) {
+struct IQ2_XS : Codebook<74, 16> {
+  uint32_t signs[8];
+
+  INLINE explicit IQ2_XS(const uint8_t* block) : Codebook(block) {
     fill_with(scales, splat_half(block) / 8, [&](int i) { return odd_nibble(block + 66, i); });
+    UNROLL for (int i = 0; i < 8; i += kLanes) {
+      const auto two = [&](int odd) LAMBDA {
+        const Words words = every_other(block + 2 + 8 * i, odd);
+        return (words >> 9 & 127) | (words >> 17 & 127 << 8);
+      };
+      write(signs + i, with_parity(two(0) | two(1) << 16));
+    }
   }
   INLINE Bytes quants(int at) const {
-    const uint64_t words = read<uint64_t>(block + 2 + at / 32 * 8);
-    const auto code = [&](int i) { return words >> i % 4 * 16 & 511; };
-    return flip(look_up(tables.iq2_xs, at, code), with_parity(words >> 9, 16), at);
+    const auto code = [&](int i) { return read<uint16_t>(block + 2 + 2 * i) & 511; };
+    return flip(look_up(tables.iq2_xs, at, code), signs[at / 32], at);
   }
 };
 
-struct IQ2_S : Format<82, 16, kSigned> {
-  INLINE explicit IQ2_S(const uint8_t* block) : Format(block) {
+struct IQ2_S : Codebook<82, 16> {
+  INLINE explicit IQ2_S(const uint8_t* block) : Codebook(block) {
     fill_with(scales, splat_half(block) / 8, [&](int i) { return odd_nibble(block + 74, i); });
   }
   INLINE Bytes quants(int at) const {
@@ -89,20 +119,24 @@ struct IQ2_S : Format<82, 16, kSigned> {
   }
 };
 
-struct IQ3_XXS : Format<98, 32, kSigned> {
-  INLINE explicit IQ3_XXS(const uint8_t* block) : Format(block) {
+struct IQ3_XXS : Codebook<98, 32> {
+  uint32_t signs[8];
+
+  INLINE explicit IQ3_XXS(const uint8_t* block) : Codebook(block) {
     UNROLL for (int i = 0; i < spans; i += kLanes) {
-      write(scales + i, splat_half(block) / 4 * to_floats(Ints(read<Words>(block + 66 + 4 * i) >> 27 | 1)));
+      const Words words = read<Words>(block + 66 + 4 * i);
+      write(scales + i, splat_half(block) / 4 * to_floats(Ints(words >> 27 | 1)));
+      write(signs + i, four_sevens(words));
     }
   }
   INLINE Bytes quants(int at) const {
     const auto code = [&](int i) { return block[2 + i]; };
-    return flip(look_up(tables.iq3_xxs, at, code), with_parity(read<uint32_t>(block + 66 + at / 32 * 4), 7), at);
+    return flip(look_up(tables.iq3_xxs, at, code), signs[at / 32], at);
   }
 };
 
-struct IQ3_S : Format<110, 32, kSigned> {
-  INLINE explicit IQ3_S(const uint8_t* block) : Format(block) {
+struct IQ3_S : Codebook<110, 32> {
+  INLINE explicit IQ3_S(const uint8_t* block) : Codebook(block) {
     fill_with(scales, splat_half(block), [&](int i) { return odd_nibble(block + 106, i); });
   }
   INLINE Bytes quants(int at) const {
@@ -111,13 +145,13 @@ struct IQ3_S : Format<110, 32, kSigned> {
   }
 };
 
-struct IQ4_NL : Format<8 * 18, 32, kSigned, 32> {
-  INLINE explicit IQ4_NL(const uint8_t* block) : Format(block) { gather(scales, 0); }
-  INLINE Bytes quants(int at) const { return shuffle(repeat16(tables.iq4_nl), nibbles(own(at) + 2, at)); }
+struct IQ4_NL : Nibbles<IQ4_NL, 8 * 18, kSigned, 32, 2> {
+  INLINE explicit IQ4_NL(const uint8_t* block) : Nibbles(block) { gather(scales, 0); }
+  static INLINE Bytes table() { return repeat16(tables.iq4_nl); }
 };
 
-struct IQ4_XS : Format<136, 32, kSigned> {
-  INLINE explicit IQ4_XS(const uint8_t* block) : Format(block) {
+struct IQ4_XS : Nibbles<IQ4_XS, 136, kSigned, kBlock, 8> {
+  INLINE explicit IQ4_XS(const uint8_t* block) : Nibbles(block) {
     UNROLL for (int i = 0; i < spans; i += kLanes) {
       const Words steps = from_lanes<Words>([&](int lane) { return 2 * (i + lane); });
       const Words low = (read<uint32_t>(block + 4) + Words{}) >> 2 * steps;
@@ -125,17 +159,17 @@ struct IQ4_XS : Format<136, 32, kSigned> {
       write(scales + i, splat_half(block) * to_floats(Ints((low & 15) | (high & 48)) - 32));
     }
   }
-  INLINE Bytes quants(int at) const { return shuffle(repeat16(tables.iq4_nl), nibbles(block + 8 + at / 32 * 16, at)); }
+  static INLINE Bytes table() { return repeat16(tables.iq4_nl); }
 };
 
-struct MXFP4 : Format<8 * 17, 32, kSigned, 32> {
-  INLINE explicit MXFP4(const uint8_t* block) : Format(block) {
+struct MXFP4 : Nibbles<MXFP4, 8 * 17, kSigned, 32, 1> {
+  INLINE explicit MXFP4(const uint8_t* block) : Nibbles(block) {
     UNROLL for (int i = 0; i < spans; i += kLanes) {
       const Ints exponents = from_lanes<Ints>([&](int lane) { return *own(32 * (i + lane)); });
       write(scales + i, exponents < 2 ? (exponents + 1) << 21 : (exponents - 1) << 23);  // Two are subnormal.
     }
   }
-  INLINE Bytes quants(int at) const { return shuffle(repeat16(tables.mxfp4), nibbles(own(at) + 1, at)); }
+  static INLINE Bytes table() { return repeat16(tables.mxfp4); }
 };
 
 struct NVFP4 : Format<4 * 36, 16, kSigned, 64> {

@@ -1,17 +1,17 @@
 // Unpackers for the uniform and K formats.
 
-struct Q4_0 : Format<8 * 18, 32, 15, 32> {
-  INLINE explicit Q4_0(const uint8_t* block) : Format(block) { gather(scales, 0), centre(8); }
-  INLINE Bytes quants(int at) const { return nibbles(own(at) + 2, at); }
+struct Q4_0 : Nibbles<Q4_0, 8 * 18, 15, 32, 2> {
+  static constexpr int zero = 8;
+  INLINE explicit Q4_0(const uint8_t* block) : Nibbles(block) { gather(scales, 0), centre(zero); }
 };
 
-struct Q4_1 : Format<8 * 20, 32, 15, 32> {
-  INLINE explicit Q4_1(const uint8_t* block) : Format(block) { gather(scales, 0), gather(mins, 2, -1); }
-  INLINE Bytes quants(int at) const { return nibbles(own(at) + 4, at); }
+struct Q4_1 : Nibbles<Q4_1, 8 * 20, 15, 32, 4> {
+  INLINE explicit Q4_1(const uint8_t* block) : Nibbles(block) { gather(scales, 0), gather(mins, 2, -1); }
 };
 
 struct Q5_0 : Format<8 * 22, 32, 31, 32> {
-  INLINE explicit Q5_0(const uint8_t* block) : Format(block) { gather(scales, 0), centre(16); }
+  static constexpr int zero = 16;
+  INLINE explicit Q5_0(const uint8_t* block) : Format(block) { gather(scales, 0), centre(zero); }
   INLINE Bytes quants(int at) const {
     return nibbles(own(at) + 6, at) | (spread(read<uint32_t>(own(at) + 2), at) & 16);
   }
@@ -31,27 +31,36 @@ struct Q8_0 : Format<8 * 34, 16, kSigned, 32> {
 };
 
 struct TQ1_0 : Format<54, 32, 15> {
+  static constexpr int zero = 1;
   INLINE explicit TQ1_0(const uint8_t* block) : Format(block) {
-    fill_with(scales, splat_half(block + 52), [](int) { return 1; }), centre(1);
+    fill_with(scales, splat_half(block + 52), [](int) { return 1; }), centre(zero);
   }
   INLINE Bytes quants(int at) const {
-    // For each four weights: their bytes, and the power of 3 that brings their digit to the front.
-    const Words bytes = at < 160 ? read<Words>(block + at % 32) : from_lanes<Words>([&](int i) {
-      return read<uint32_t>(block + (at + 4 * i < 240 ? 32 + 4 * i % 16 : 48));
-    });
-    const Pairs powers = Pairs(from_lanes<Words>([&](int i) {
-      const int n = at + 4 * i, digit = n < 160 ? n / 32 : n < 240 ? (n - 160) / 16 : (n - 240) / 4;
-      return (0x511b090301 >> 8 * digit & 255) * 0x10001;
-    }));
-    // A product wraps as a byte, and the digit is what a further 3 carries out of it.
-    const Pairs even = (Pairs(bytes) * powers & 255) * 3, odd = ((Pairs(bytes) >> 8) * powers & 255) * 3;
-    return Bytes(even >> 8 | (odd & 0x300));
+    const Words bytes = at < 160 ? read<Words>(block + at % 32)
+                                 : from_lanes<Words>([&](int i) { return read<uint32_t>(block + place(at + 4 * i)); });
+    return Bytes(digits(Pairs(bytes), Pairs(from_lanes<Words>([&](int i) { return power(at + 4 * i); }))));
+  }
+
+  // For the four weights from `at` on: where their bytes are, and in both halves of a word the power of 3 that brings
+  // their digit to the front.
+  static constexpr int place(int at) { return at < 160 ? at % 32 : at < 240 ? 32 + at % 16 : 48; }
+  static constexpr int power(int at) {
+    const int digit = at < 160 ? at / 32 : at < 240 ? (at - 160) / 16 : (at - 240) / 4;
+    return (0x511b090301 >> 8 * digit & 255) * 0x10001;
+  }
+
+  // A product wraps as a byte, and the digit is what a further 3 carries out of it.
+  template <class Vector>
+  static INLINE Vector digits(Vector bytes, Vector powers) {
+    const Vector even = (bytes * powers & 255) * 3, odd = ((bytes >> 8) * powers & 255) * 3;
+    return even >> 8 | (odd & 0x300);
   }
 };
 
 struct TQ2_0 : Format<66, 32, 15> {
+  static constexpr int zero = 1;
   INLINE explicit TQ2_0(const uint8_t* block) : Format(block) {
-    fill_with(scales, splat_half(block + 64), [](int) { return 1; }), centre(1);
+    fill_with(scales, splat_half(block + 64), [](int) { return 1; }), centre(zero);
   }
   INLINE Bytes quants(int at) const { return field(block + at / 128 * 32 + at % 32, 2, at / 32 % 4 * 2); }
 };
@@ -70,12 +79,13 @@ struct Q2_K : Format<84, 16, 15> {
 };
 
 struct Q3_K : Format<110, 16, 15> {
+  static constexpr int zero = 4;
   INLINE explicit Q3_K(const uint8_t* block) : Format(block) {
     const uint32_t a = read<uint32_t>(block + 96), b = read<uint32_t>(block + 100);
     const FourWords low = FourWords{a, b, a, b} >> FourWords{0, 0, 4, 4};
     const FourWords high = (read<uint32_t>(block + 104) + FourWords{}) >> FourWords{0, 2, 4, 6};
     const SixteenBytes six = SixteenBytes((low & 0x0f0f0f0f) | (high & 0x03030303) << 4) - 32;
-    fill(scales, splat_half(block + 108), &six), centre(4);
+    fill(scales, splat_half(block + 108), &six), centre(zero);
   }
   INLINE Bytes quants(int at) const {
     return field(block + 32 + at / 128 * 32 + at % 32, 2, at / 32 % 4 * 2) | field(block + at % 32, 1, at / 32, 2);
@@ -110,8 +120,9 @@ struct Q5_K : SixBitScales<176, 31> {
 };
 
 struct Q6_K : Format<210, 16, 63> {
+  static constexpr int zero = 32;
   INLINE explicit Q6_K(const uint8_t* block) : Format(block) {
-    fill(scales, splat_half(block + 208), block + 192), centre(32);
+    fill(scales, splat_half(block + 208), block + 192), centre(zero);
   }
   INLINE Bytes quants(int at) const {
     return field(block + at / 128 * 64 + at % 64, 4, at / 64 % 2 * 4) |

@@ -1,11 +1,23 @@
 // The kernels, written once. Each instruction set's file includes this inside its own namespace, after the
 // functions that vectors.h lists.
 #include "work.h"
+#ifdef WITH_VNNI
+#include "vnni_stack.h"
+#else
+#include "stack.h"
+#endif
 #include "blocks.h"
 #include "formats.h"
 #include "codebooks.h"
+#include "spans.h"
 #include "rounding.h"
-#include "integer_matmul.h"
+#include "unpacking.h"
+#include "runs.h"
+#include "integer_gemv.h"
+#include "integer_gemm.h"
+#ifdef WITH_VNNI
+#include "vnni_unpacking.h"
+#endif
 #ifdef WITH_AVX2
 #include "avx2_q4_k.h"
 #endif
@@ -13,8 +25,6 @@
 // `wide` has the kernels for many floats, in the widest vectors that there are.
 #ifdef WITH_VNNI
 #include "vnni_floats.h"
-#include "vnni_q4_k.h"
-#include "vnni_tile.h"
 #include "floats.h"
 #include "attention.h"
 #else

@@ -7,10 +7,7 @@ bool by_floats(const Matmul& p) {
 
 template <class F>
 bool by_integers(const Matmul& p) {
-  const int64_t row_bytes = p.length * F::size / kBlock;
-  if (p.tokens == 1) return integer_gemv<F>(p, row_bytes);
-  return in_parts(p, 256, kTileTokens,
-                  [&](const Matmul& part) { return IntegerGemm<F::top, F::span>(part, row_bytes, unpack<F>).run(); });
+  return suits_gemv(p) ? integer_gemv<F>(p) : in_parts(p, 256, kTileTokens, integer_gemm<F>);
 }
 
 struct Routines {

@@ -27,7 +27,14 @@ INLINE Words widen_words(const void* at) { return vmovl_u16(read<uint16x4_t>(at)
 INLINE Floats splat_half(const void* at) { return splat(read<__fp16>(at)); }
 INLINE Bytes repeat16(const void* at) { return read<Bytes>(at); }
 INLINE Bytes shuffle(Bytes table, Bytes codes) { return vqtbl1q_u8(table, codes); }
-INLINE Bytes repeat_bytes(uint32_t word) { return vcombine_u8(vdup_n_u8(word), vdup_n_u8(word >> 8)); }
+INLINE Bytes spread_bits(uint32_t word) {
+  return vtstq_u8(vcombine_u8(vdup_n_u8(word), vdup_n_u8(word >> 8)), Bytes(0x8040201008040201u + Longs{}));
+}
+
+template <class Vector, class Lane>
+INLINE Vector from_loads(Lane lane) {
+  return from_lanes<Vector>(lane);
+}
 
 INLINE Bytes side_by_side(Bytes a, Bytes, int) { return a; }
 

@@ -28,13 +28,19 @@ INLINE Words widen_words(const void* at) { return Words(widen<uint16_t>(at)); }
 INLINE Floats widen_halves(const void* at) { return from_halves(widen_words(at)); }
 INLINE Floats splat_half(const void* at) { return from_halves(read<uint16_t>(at) + Words{}); }
 INLINE Bytes repeat16(const void* at) { return read<Bytes>(at); }
-INLINE Bytes repeat_bytes(uint32_t word) {
-  return Bytes(from_lanes<Longs>([&](int i) { return (word >> 8 * i & 255) * 0x0101010101010101u; }));
+INLINE Bytes spread_bits(uint32_t word) {
+  const Longs bytes = from_lanes<Longs>([&](int i) { return (word >> 8 * i & 255) * 0x0101010101010101u; });
+  return Bytes(Bytes(bytes & 0x8040201008040201u) != 0);
 }
 
 inline Bytes shuffle(Bytes table, Bytes codes) {
   for (int i = 0; i < kWidth; ++i) codes[i] = table[codes[i]];
   return codes;
+}
+
+template <class Vector, class Lane>
+INLINE Vector from_loads(Lane lane) {
+  return from_lanes<Vector>(lane);
 }
 
 INLINE Bytes side_by_side(Bytes a, Bytes, int) { return a; }

@@ -6,8 +6,9 @@
 //   widen_halves(at)            kLanes float16 as floats
 //   widen_words(at)             kLanes uint16 as uint32
 //   splat_half(at)              one float16 in every lane
+//   from_loads<Vector>(lane)    from_lanes, for Words or Longs whose every lane is loaded from memory
 //   repeat16(at)                16 bytes, over and over
-//   repeat_bytes(word)          each byte of a word eight times, as many as fit
+//   spread_bits(word)           a byte for each bit, as many as fit: all ones where it is set
 //   shuffle(table, codes)       table[code] for each byte. The table is repeat16's, and codes are under 16.
 //   side_by_side(a, b, i)       the i-th 16 bytes of a, and then of b if they fit
 //   transpose(four)             four vectors, as squares of 4 x 4 words in each 16 bytes
@@ -16,6 +17,7 @@
 // Activations are int8 from -127 up. Weights are 0 to Top, or any int8 if Top is kSigned.
 
 #define INLINE inline __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
 #define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define UNROLL_4 _Pragma("GCC unroll 4")

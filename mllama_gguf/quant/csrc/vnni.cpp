@@ -19,14 +19,7 @@ namespace {
 constexpr int kRegisters = 32;
 #include "x86.h"
 
-using Partial = Ints;
-
-template <int Top>
-INLINE Partial accumulate(Partial sums, Bytes w, Bytes x) {
-  return in_order(Ints(_mm256_dpbusd_epi32(__m256i(sums), unsigned_side<Top>(w), signed_side<Top>(w, x))));
-}
-
-INLINE Ints add_partial(Ints total, Partial sums) { return total + sums; }
+INLINE Bytes spread_bits(uint32_t word) { return Bytes(_mm256_movm_epi8(word)); }
 
 #define WITH_VNNI
 #include "kernels.h"

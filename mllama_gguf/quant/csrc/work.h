@@ -62,6 +62,7 @@ class Scratch {
 };
 
 constexpr int kFirstLevel = 3, kSecondLevel = 2;
+constexpr int kReadAhead = 4096;
 
 // Asks for `bytes` bytes from `ahead` after `at`. They need not exist.
 template <int Cache = kFirstLevel>
@@ -74,7 +75,7 @@ INLINE void prefetch(const void* at, int64_t ahead, int bytes) {
 // For a loop that reads `bytes` bytes a turn, straight from memory. The processor's own prefetcher stops at the end of
 // each page, and the second-level cache can wait for more lines at once than the first.
 INLINE void read_ahead(const void* at, int bytes) {
-  prefetch<kSecondLevel>(at, 4096, bytes);
+  prefetch<kSecondLevel>(at, kReadAhead, bytes);
   prefetch(at, 512, bytes);
 }
 

@@ -12,9 +12,6 @@ INLINE Words widen_words(const void* at) { return Words(_mm256_cvtepu16_epi32(re
 INLINE Floats splat_half(const void* at) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(at))); }
 INLINE Bytes repeat16(const void* at) { return Bytes(_mm256_broadcastsi128_si256(read<__m128i>(at))); }
 INLINE Bytes shuffle(Bytes table, Bytes codes) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(codes))); }
-INLINE Bytes repeat_bytes(uint32_t word) {
-  return shuffle(Bytes(word + Words{}), Bytes(Longs{0, 1, 2, 3} * 0x0101010101010101));
-}
 
 INLINE Bytes side_by_side(Bytes a, Bytes b, int i) {
   return Bytes(i ? _mm256_permute2x128_si256(__m256i(a), __m256i(b), 0x31)
@@ -37,13 +34,14 @@ INLINE Vector in_order(Vector value) {
   return value;
 }
 
-// Multiplications of bytes want one side unsigned, so a signed weight passes its sign to its activation.
-template <int Top>
-INLINE __m256i unsigned_side(Bytes weights) {
-  return Top == kSigned ? _mm256_abs_epi8(__m256i(weights)) : __m256i(weights);
-}
-
-template <int Top>
-INLINE __m256i signed_side(Bytes weights, Bytes activations) {
-  return Top == kSigned ? _mm256_sign_epi8(__m256i(activations), __m256i(weights)) : __m256i(activations);
+// A load can fill every lane at no cost, and more of the processor's ports can blend than can insert.
+template <class Vector, int Last = kWidth / sizeof(Vector{}[0]) - 1, class Lane>
+INLINE Vector from_loads(Lane lane) {
+  if constexpr (Last == 0) {
+    return lane(0) + Vector{};
+  } else {
+    constexpr int words = sizeof(Vector{}[0]) / 4, mask = ((1 << words) - 1) << Last * words;
+    const Vector before = from_loads<Vector, Last - 1>(lane);
+    return in_order(Vector(_mm256_blend_epi32(__m256i(before), __m256i(lane(Last) + Vector{}), mask)));
+  }
 }

@@ -1,0 +1,127 @@
+// GEMV with a block format, for one token or a few: unpack each block and multiply it at once, while the next arrive.
+
+constexpr int kFewTokens = 16 * kStack;
+constexpr int kBandRows = 2 * kStack;  // A band is two stacks, whose rows are read at the same time.
+
+// The portable build is bound by its arithmetic, so further loops would only add to the time to compile it.
+constexpr bool kPortable = kWidth == 16 && kRegisters == 16;
+
+// All the activations are read for each band, so they must stay in the second-level cache.
+inline bool suits_gemv(const Matmul& p) {
+  return p.tokens == 1 || (p.tokens <= kFewTokens && p.tokens * p.length <= kCachedActivations);
+}
+
+// With enough registers for both stacks' weights, they share each load of the activations.
+template <class F>
+constexpr int kStacksAtOnce = kRegisters < 32 || kIsCodebook<F> ? 1 : 2;
+
+// Some tokens times one block of so many stacks. x is by position and then token, and `totals` as in `add_spans`.
+template <class F, int Stride>
+INLINE void add_block(Blocks blocks, const Activations<F::span>* x, int tokens, StackFloats* totals) {
+  constexpr int stacks = kStacksAtOnce<F>, step = 4 / stacks;  // So many chains of sums keep the multipliers busy.
+  const Unpacker<F> first{blocks}, last{Blocks{blocks.rows + (stacks - 1) * kStack, blocks.offset}};
+  UNROLL for (int i = 0; i < kWeightsPerBlock<F>; ++i, x += tokens) {
+    WeightsOf<F> w[stacks];
+    UNROLL for (int s = 0; s < stacks; ++s)(s ? last : first).get(i, w[s]);
+    int n = 0;
+    if constexpr (Stride > 1 && !kPortable && !kIsCodebook<F>) {
+      for (; n + step <= tokens; n += step) add_spans<stacks, step, Stride>(w, x + n, totals + n);
+    }
+    for (; n < tokens; ++n) add_spans<stacks, 1, Stride>(w, x + n, totals + n);
+  }
+}
+
+// The same for one token. An instruction set may have a faster way for some format, with its own layout of the
+// activations and of the totals.
+template <class F>
+struct OneToken {
+  static INLINE void rearrange(Activations<F::span>&) {}
+  static INLINE StackFloats in_lanes(StackFloats total) { return total; }
+  static INLINE void add(Blocks blocks, const Activations<F::span>* x, StackFloats* totals) {
+    add_block<F, 1>(blocks, x, 1, totals);
+  }
+};
+
+struct Band {
+  const uint8_t* rows[kBandRows];
+  int64_t blocks;
+};
+
+using BandTotals = StackFloats[2 * kFewTokens];  // By stack, and then by token.
+
+template <class F>
+void multiply_tokens(const Band band, const Activations<F::span>* x, int tokens, BandTotals& totals) {
+  for (int n = 0; n < tokens; ++n) totals[n] = totals[kFewTokens + n] = StackFloats{};
+  for (int64_t offset = 0; offset < band.blocks * F::size; offset += F::size, x += kWeightsPerBlock<F> * tokens) {
+    UNROLL for (const uint8_t* row : band.rows) prefetch<kSecondLevel>(row + offset, kReadAhead, F::size);
+    for (int i = 0; i < 2; i += kStacksAtOnce<F>) {
+      if (kStacksAtOnce<F> == 1) asm("" : "+r"(i));  // Or GCC unrolls this, whatever it is told.
+      add_block<F, kFewTokens>({band.rows + i * kStack, offset}, x, tokens, totals + i * kFewTokens);
+    }
+  }
+}
+
+// One token keeps its totals in registers.
+template <class F>
+void multiply_token(const Band band, const Activations<F::span>* x, int, BandTotals& totals) {
+  StackFloats sums[2] = {};
+  for (int64_t offset = 0; offset < band.blocks * F::size; offset += F::size, x += kWeightsPerBlock<F>) {
+    UNROLL for (int i = 0; i < 2; i += kStacksAtOnce<F>) {
+      const Blocks blocks = {band.rows + i * kStack, offset};
+      UNROLL for (int row = 0; row < kStacksAtOnce<F> * kStack; ++row) read_ahead(blocks[row], F::size);
+      OneToken<F>::add(blocks, x, sums + i);
+      if (kRegisters < 32) asm volatile("" ::: "memory");  // Keeping x for the second stack would leave too few.
+    }
+  }
+  UNROLL for (int i = 0; i < 2; ++i) totals[i * kFewTokens] = OneToken<F>::in_lanes(sums[i]);
+}
+
+// What a format brings to GEMV.
+template <int Span>
+struct GemvFormat {
+  int block_bytes;
+  void (*round)(const float* row, int64_t at, int64_t length, Activations<Span>& out);
+  void (*multiply)(Band, const Activations<Span>*, int tokens, BandTotals&);
+};
+
+template <int Span>
+NO_INLINE bool integer_gemv(const Matmul& p, const GemvFormat<Span>& format) {
+  using X = Activations<Span>;
+  const int tokens = p.tokens;
+  const int64_t blocks = divide_up(p.length, kBlock), count = blocks * X::per_block;
+  const Runs runs(p, format.block_bytes, kBandRows);
+  const Scratch<X> x(count * tokens);
+  const auto round = [&](int64_t i) {
+    for (int n = 0; n < tokens; ++n) format.round(p.x + n * p.length, i * X::count, p.length, x[i * tokens + n]);
+  };
+  if (!runs || !x || !Tasks(count, divide_up(16 << 10, tokens * X::count), p.threads).each(round)) return false;
+
+  // A task is four bands, as `write_sums` wants.
+  return tasks_by_row(divide_up(runs.height, 4), 4 * kBandRows * runs.row_bytes, p.threads).each([&](int64_t task) {
+    BandTotals totals[4];
+    for (int i = 0; i < 4; ++i) {
+      Band band = {{}, blocks};
+      for (int run = 0; run < kBandRows; ++run) band.rows[run] = runs.row(run, 4 * task + i);
+      format.multiply(band, x, tokens, totals[i]);
+    }
+    for (int n = 0; n < tokens; ++n) {
+      for (int stack = 0; stack < 2; ++stack) {
+        runs.write_sums(stack * kStack, 4 * task, n, [&](int i) { return totals[i][stack * kFewTokens + n]; });
+      }
+    }
+  });
+}
+
+template <class F, bool One>
+void round_for_gemv(const float* row, int64_t at, int64_t length, Activations<F::span>& out) {
+  round_activations<WeightsOf<F>::has_mins>(row, at, length, kZero<F>, out);
+  if (One) OneToken<F>::rearrange(out);
+}
+
+template <class F>
+bool integer_gemv(const Matmul& p) {
+  if constexpr (!kPortable) {
+    if (p.tokens == 1) return integer_gemv<F::span>(p, {F::size, round_for_gemv<F, true>, multiply_token<F>});
+  }
+  return integer_gemv<F::span>(p, {F::size, round_for_gemv<F, false>, multiply_tokens<F>});
+}
