@@ -2,9 +2,15 @@
 
 // The weights from `at` on, where the block's i-th row is table[code(i)].
 template <class Row, class Code>
-INLINE Bytes look_up(const Row* table, int at, Code code) {
+INLINE Bytes look_up(const Row* table, int at, const Code& code) {
   const auto row = [&](int i) { return table[code(at / int(sizeof(Row)) + i)]; };
   return Bytes(from_loads<std::conditional_t<sizeof(Row) == 8, Longs, Words>>(row));
+}
+
+// Loading a lane from memory costs less than extracting it from a register.
+template <class T>
+INLINE void keep_in_memory(T& lanes) {
+  asm("" : "+m"(lanes));
 }
 
 INLINE Bytes flip(Bytes values, uint32_t signs, int at) { return (values ^ spread(signs, at)) - spread(signs, at); }
@@ -21,16 +27,29 @@ INLINE Words four_sevens(Words bits) {
   return with_parity((bits & 127) | (bits << 1 & 127 << 8) | (bits << 2 & 127 << 16) | (bits << 3 & 127 << 24));
 }
 
-// The even or the odd ones of 2 * kLanes words.
-INLINE Words every_other(const uint8_t* words, int odd) {
-  const Words low = read<Words>(words), high = read<Words>(words + kWidth);
-  return from_lanes<Words>([&](int i) { return (2 * i < kLanes ? low : high)[(2 * i + odd) % kLanes]; });
+// out[i] = d * (2 n + 1), for the i-th of `Count` nibbles n.
+template <int Count>
+INLINE void fill_odd(float (&out)[Count], Floats d, const uint8_t* nibbles) {
+  UNROLL for (int i = 0; i < Count; i += kLanes) {
+    const Words shifts = from_lanes<Words>([&](int lane) { return (i + lane) % 8 * 4; });
+    write(out + i, d * to_floats(Ints((read<uint32_t>(nibbles + i / 8 * 4) + Words{}) >> shifts & 15) * 2 + 1));
+  }
 }
 
-// 2 n + 1, for the i-th nibble n.
-INLINE int odd_nibble(const uint8_t* bytes, int i) {
-  return (bytes[i / 2] >> i % 2 * 4 & 15) * 2 + 1;
-}
+// The codes of IQ1_S and IQ1_M. For each 32 weights, four bytes have their low bits, and 16 bits their high three,
+// `stride` bits apart.
+struct ElevenBits {
+  uint32_t codes[4][8];
+
+  INLINE ElevenBits(const uint8_t* low, const uint8_t* high, int stride) {
+    UNROLL for (int i = 0; i < 8; i += kLanes) {
+      const Words lows = read<Words>(low + 4 * i), highs = widen_words(high + 2 * i) << 8;
+      UNROLL for (int j = 0; j < 4; ++j) write(codes[j] + i, (lows >> 8 * j & 255) | (highs >> stride * j & 0x700));
+    }
+    keep_in_memory(codes);
+  }
+  INLINE uint32_t operator()(int i) const { return codes[i % 4][i / 4]; }
+};
 
 // In eighths: the values plus 1/8, or minus it where `down` is all ones.
 INLINE Bytes nudge(Bytes values, Bytes down) {
@@ -47,20 +66,23 @@ template <class F>
 constexpr bool kIsCodebook = std::is_base_of_v<Codebook<F::size, F::span>, F>;
 
 struct IQ1_S : Codebook<50, 32> {
-  INLINE explicit IQ1_S(const uint8_t* block) : Codebook(block) {
+  const ElevenBits code;
+
+  INLINE explicit IQ1_S(const uint8_t* block) : Codebook(block), code(block + 2, block + 34, 3) {
     UNROLL for (int i = 0; i < spans; i += kLanes) {
       write(scales + i, splat_half(block) / 8 * to_floats(Ints((widen_words(block + 34 + 2 * i) >> 11 & 14) | 1)));
     }
   }
   INLINE Bytes quants(int at) const {
     const int word = read<int16_t>(block + 34 + at / 32 * 2);
-    const auto code = [&](int i) { return block[2 + i] | (word >> i % 4 * 3 & 7) << 8; };
     return nudge(look_up(tables.iq1_s, at, code), Bytes((word >> 15) + Ints{}));
   }
 };
 
 struct IQ1_M : Codebook<56, 16> {
-  INLINE explicit IQ1_M(const uint8_t* block) : Codebook(block) {
+  const ElevenBits code;
+
+  INLINE explicit IQ1_M(const uint8_t* block) : Codebook(block), code(block, block + 32, 4) {
     uint16_t d = 0;
     UNROLL for (int i = 0; i < 4; ++i) d |= block[49 + 2 * i] >> 4 << 4 * i;
     fill_with(scales, splat_half(&d) / 8,
@@ -68,51 +90,45 @@ struct IQ1_M : Codebook<56, 16> {
   }
   INLINE Bytes quants(int at) const {
     const uint32_t word = read<uint16_t>(block + 32 + at / 32 * 2);
-    const auto code = [&](int i) { return block[i] | (word >> i % 4 * 4 & 7) << 8; };
     const Words signs = from_lanes<Words>([&](int i) { return 8 << (at % 32 + 4 * i) / 8 * 4; });
     return nudge(look_up(tables.iq1_s, at, code), Bytes((word & signs) == signs));
   }
 };
 
 struct IQ2_XXS : Codebook<66, 32> {
-  uint32_t signs[8];
+  uint32_t signs[16];  // The odd ones are used.
 
   INLINE explicit IQ2_XXS(const uint8_t* block) : Codebook(block) {
-    UNROLL for (int i = 0; i < spans; i += kLanes) {
-      const Words words = every_other(block + 2 + 8 * i, 1);
-      write(scales + i, splat_half(block) / 8 * to_floats(Ints(words >> 27 | 1)));
-      write(signs + i, four_sevens(words));
-    }
+    fill_with(scales, splat_half(block) / 8, [&](int i) { return block[9 + 8 * i] >> 3 | 1; });
+    UNROLL for (int i = 0; i < 16; i += kLanes) write(signs + i, four_sevens(read<Words>(block + 2 + 4 * i)));
+    keep_in_memory(signs);
   }
   INLINE Bytes quants(int at) const {
     const auto code = [&](int i) { return block[2 + at / 32 * 8 + i % 4]; };
-    return flip(look_up(tables.iq2_xxs, at, code), signs[at / 32], at);
+    return flip(look_up(tables.iq2_xxs, at, code), signs[at / 32 * 2 + 1], at);
   }
 };
 
 struct IQ2_XS : Codebook<74, 16> {
-  uint32_t signs[8];
+  uint32_t signs[16];  // The even ones are used.
 
   INLINE explicit IQ2_XS(const uint8_t* block) : Codebook(block) {
-    fill_with(scales, splat_half(block) / 8, [&](int i) { return odd_nibble(block + 66, i); });
-    UNROLL for (int i = 0; i < 8; i += kLanes) {
-      const auto two = [&](int odd) LAMBDA {
-        const Words words = every_other(block + 2 + 8 * i, odd);
-        return (words >> 9 & 127) | (words >> 17 & 127 << 8);
-      };
-      write(signs + i, with_parity(two(0) | two(1) << 16));
+    fill_odd(scales, splat_half(block) / 8, block + 66);
+    UNROLL for (int i = 0; i < 16; i += kLanes) {
+      const Words words = read<Words>(block + 2 + 4 * i);
+      const Longs two = Longs((words >> 9 & 127) | (words >> 17 & 127 << 8));
+      write(signs + i, with_parity(Words(two | two >> 16)));
     }
+    keep_in_memory(signs);
   }
   INLINE Bytes quants(int at) const {
     const auto code = [&](int i) { return read<uint16_t>(block + 2 + 2 * i) & 511; };
-    return flip(look_up(tables.iq2_xs, at, code), signs[at / 32], at);
+    return flip(look_up(tables.iq2_xs, at, code), signs[at / 32 * 2], at);
   }
 };
 
 struct IQ2_S : Codebook<82, 16> {
-  INLINE explicit IQ2_S(const uint8_t* block) : Codebook(block) {
-    fill_with(scales, splat_half(block) / 8, [&](int i) { return odd_nibble(block + 74, i); });
-  }
+  INLINE explicit IQ2_S(const uint8_t* block) : Codebook(block) { fill_odd(scales, splat_half(block) / 8, block + 74); }
   INLINE Bytes quants(int at) const {
     const auto code = [&](int i) { return block[2 + i] | (block[66 + i / 4] >> i % 4 * 2 & 3) << 8; };
     return flip(look_up(tables.iq2_s, at, code), read<uint32_t>(block + 34 + at / 32 * 4), at);
@@ -128,6 +144,7 @@ struct IQ3_XXS : Codebook<98, 32> {
       write(scales + i, splat_half(block) / 4 * to_floats(Ints(words >> 27 | 1)));
       write(signs + i, four_sevens(words));
     }
+    keep_in_memory(signs);
   }
   INLINE Bytes quants(int at) const {
     const auto code = [&](int i) { return block[2 + i]; };
@@ -136,9 +153,7 @@ struct IQ3_XXS : Codebook<98, 32> {
 };
 
 struct IQ3_S : Codebook<110, 32> {
-  INLINE explicit IQ3_S(const uint8_t* block) : Codebook(block) {
-    fill_with(scales, splat_half(block), [&](int i) { return odd_nibble(block + 106, i); });
-  }
+  INLINE explicit IQ3_S(const uint8_t* block) : Codebook(block) { fill_odd(scales, splat_half(block), block + 106); }
   INLINE Bytes quants(int at) const {
     const auto code = [&](int i) { return block[2 + i] | (block[66 + i / 8] << (8 - i % 8) & 256); };
     return flip(look_up(tables.iq3_s, at, code), read<uint32_t>(block + 74 + at / 32 * 4), at);

@@ -1,7 +1,8 @@
 // GEMV with a block format, for one token or a few: unpack each block and multiply it at once, while the next arrive.
 
 constexpr int kFewTokens = 16 * kStack;
-constexpr int kBandRows = 2 * kStack;  // A band is two stacks, whose rows are read at the same time.
+constexpr int kBandRows = 2 * kStack;         // A band is two stacks, whose rows are read at the same time.
+constexpr int kReadAhead = 8192 / kBandRows;  // Bytes that are on their way from memory, for each of those rows.
 
 // The portable build is bound by its arithmetic, so further loops would only add to the time to compile it.
 constexpr bool kPortable = kWidth == 16 && kRegisters == 16;
@@ -19,10 +20,11 @@ constexpr int kStacksAtOnce = kRegisters < 32 || kIsCodebook<F> ? 1 : 2;
 template <class F, int Stride>
 INLINE void add_block(Blocks blocks, const Activations<F::span>* x, int tokens, StackFloats* totals) {
   constexpr int stacks = kStacksAtOnce<F>, step = 4 / stacks;  // So many chains of sums keep the multipliers busy.
-  const Unpacker<F> first{blocks}, last{Blocks{blocks.rows + (stacks - 1) * kStack, blocks.offset}};
+  const Several<Unpacker<F>, stacks> unpackers(
+      [&](int s) LAMBDA { return Blocks{blocks.rows + s * kStack, blocks.offset}; });
   UNROLL for (int i = 0; i < kWeightsPerBlock<F>; ++i, x += tokens) {
     WeightsOf<F> w[stacks];
-    UNROLL for (int s = 0; s < stacks; ++s)(s ? last : first).get(i, w[s]);
+    UNROLL for (int s = 0; s < stacks; ++s) unpackers[s].get(i, w[s]);
     int n = 0;
     if constexpr (Stride > 1 && !kPortable && !kIsCodebook<F>) {
       for (; n + step <= tokens; n += step) add_spans<stacks, step, Stride>(w, x + n, totals + n);
@@ -68,7 +70,7 @@ void multiply_token(const Band band, const Activations<F::span>* x, int, BandTot
   for (int64_t offset = 0; offset < band.blocks * F::size; offset += F::size, x += kWeightsPerBlock<F>) {
     UNROLL for (int i = 0; i < 2; i += kStacksAtOnce<F>) {
       const Blocks blocks = {band.rows + i * kStack, offset};
-      UNROLL for (int row = 0; row < kStacksAtOnce<F> * kStack; ++row) read_ahead(blocks[row], F::size);
+      UNROLL for (int row = 0; row < kStacksAtOnce<F> * kStack; ++row) read_ahead(blocks[row], F::size, kReadAhead);
       OneToken<F>::add(blocks, x, sums + i);
       if (kRegisters < 32) asm volatile("" ::: "memory");  // Keeping x for the second stack would leave too few.
     }

@@ -49,9 +49,10 @@ INLINE void transpose(Bytes* four) {
 using Partial = Ints;
 
 // In assembly, since compilers differ on how one file may use an intrinsic from beyond the baseline.
+// Volatile, or GCC moves every load ahead of the first of these, and runs out of registers.
 template <int Top>
 INLINE Partial accumulate(Partial sums, Bytes weights, Bytes activations) {
-  asm(
+  asm volatile(
 #if !defined(__ARM_FEATURE_DOTPROD) && !defined(__clang__)
       ".arch armv8.2-a+dotprod\n\t"
 #endif
@@ -60,8 +61,6 @@ INLINE Partial accumulate(Partial sums, Bytes weights, Bytes activations) {
       : "w"(weights), "w"(activations));
   return sums;
 }
-
-INLINE Ints add_partial(Ints total, Partial sums) { return total + sums; }
 
 #define WITH_NEON
 #include "kernels.h"

@@ -11,13 +11,29 @@ struct Blocks {
 template <class F>
 constexpr int kWeightsPerBlock = Activations<F::span>::per_block;
 
+// An array of one or two T, each built from source(i).
+template <class T, int Count>
+struct Several {
+  const T first, second;
+
+  template <class Source>
+  INLINE explicit Several(Source source) : first{source(0)}, second{source(1)} {}
+  INLINE const T& operator[](int i) const { return i ? second : first; }
+};
+
+template <class T>
+struct Several<T, 1> {
+  const T only;
+
+  template <class Source>
+  INLINE explicit Several(Source source) : only{source(0)} {}
+  INLINE const T& operator[](int) const { return only; }
+};
+
 // The format's own unpacker, for each row.
 template <class F>
-struct EachRow {
-  const F first, last;
-
-  INLINE explicit EachRow(Blocks blocks) : first(blocks[0]), last(blocks[kStack - 1]) {}
-  INLINE const F& operator[](int row) const { return row ? last : first; }
+struct EachRow : Several<F, kStack> {
+  INLINE explicit EachRow(Blocks blocks) : Several<F, kStack>([&](int row) LAMBDA { return blocks[row]; }) {}
 
   // Gives out[i] the i-th word of the 16 bytes from start(lane) on.
   template <class Start>

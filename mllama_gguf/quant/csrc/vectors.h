@@ -13,7 +13,8 @@
 //   side_by_side(a, b, i)       the i-th 16 bytes of a, and then of b if they fit
 //   transpose(four)             four vectors, as squares of 4 x 4 words in each 16 bytes
 //   accumulate<Top>(sums, w, x) `sums`, of the type Partial, plus the products of weights and activations
-//   add_partial(total, sums)    `total` plus what `sums` has gathered for the four bytes of each lane
+//   add_partial(total, sums)    `total` plus what `sums` has gathered for the four bytes of each lane, unless Partial
+//                               is Ints
 // Activations are int8 from -127 up. Weights are 0 to Top, or any int8 if Top is kSigned.
 
 #define INLINE inline __attribute__((always_inline))

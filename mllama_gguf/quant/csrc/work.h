@@ -62,7 +62,6 @@ class Scratch {
 };
 
 constexpr int kFirstLevel = 3, kSecondLevel = 2;
-constexpr int kReadAhead = 4096;
 
 // Asks for `bytes` bytes from `ahead` after `at`. They need not exist.
 template <int Cache = kFirstLevel>
@@ -74,8 +73,8 @@ INLINE void prefetch(const void* at, int64_t ahead, int bytes) {
 
 // For a loop that reads `bytes` bytes a turn, straight from memory. The processor's own prefetcher stops at the end of
 // each page, and the second-level cache can wait for more lines at once than the first.
-INLINE void read_ahead(const void* at, int bytes) {
-  prefetch<kSecondLevel>(at, kReadAhead, bytes);
+INLINE void read_ahead(const void* at, int bytes, int distance = 4096) {
+  prefetch<kSecondLevel>(at, distance, bytes);
   prefetch(at, 512, bytes);
 }
 

@@ -41,7 +41,7 @@ INLINE Vector from_loads(Lane lane) {
     return lane(0) + Vector{};
   } else {
     constexpr int words = sizeof(Vector{}[0]) / 4, mask = ((1 << words) - 1) << Last * words;
-    const Vector before = from_loads<Vector, Last - 1>(lane);
-    return in_order(Vector(_mm256_blend_epi32(__m256i(before), __m256i(lane(Last) + Vector{}), mask)));
+    const Vector before = from_loads<Vector, Last - 1>(lane), last = in_order(lane(Last) + Vector{});
+    return Vector(_mm256_blend_epi32(__m256i(before), __m256i(last), mask));
   }
 }
