@@ -186,5 +186,3 @@ using WideTile = std::conditional_t<kRegisters == 16, Attender<2, 6>, Attender<3
 inline bool many_queries(const Attention& a) { return attend_with<WideTile>(a); }
 
 #include "decode_attention.h"
-
-inline bool few_queries(const Attention& a) { return wide::decode_attention(a); }

@@ -36,7 +36,8 @@ inline namespace wide {
 #endif
 
 inline bool attend(const Attention& a) {
-  return a.queries * (a.heads / a.cache.key_heads) <= kLanes ? few_queries(a) : wide::many_queries(a);
+  const bool few = a.queries == 1 || a.queries * (a.heads / a.cache.key_heads) <= kLanes;
+  return few ? wide::decode_attention(a) : wide::many_queries(a);
 }
 
 #include "float_gemv.h"
