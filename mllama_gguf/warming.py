@@ -61,7 +61,7 @@ class _Skipped(nn.Module):
 
 @contextmanager
 def _one_layer_of_each_kind(tower: VisionTower) -> Iterator[None]:
-    """Layers with the same types share their compiled code. On a CPU, an image takes most of a minute through all."""
+    """Layers with the same types share their compiled code. On a CPU, an image takes many seconds through all."""
     places = [(layers, index, layer) for layers in (tower.blk, tower.global_blk) for index, layer in enumerate(layers)]
     seen = set()
     try:

@@ -9,6 +9,7 @@ from mllama_gguf._version import VERSION
 from mllama_gguf.cli import commands
 
 _KERNELS = "auto", "torch"
+_PRECISIONS = "auto", "full"
 _Add = Callable[..., object]  # An `add_argument`.
 
 
@@ -41,7 +42,7 @@ def _add_placing(add: _Add) -> None:
 
 
 def _add_speed(add: _Add) -> None:
-    add("--vision-precision", choices=["auto", "full"], help="'auto' may run the vision tower in 8 and 16 bits")
+    add("--vision-precision", choices=_PRECISIONS, help="'auto' may run the vision tower in 8 and 16 bits")
     add("--max-tiles", type=_whole(1, 16), metavar="N", help="shrink each image to fit so many tiles (default: 4)")
     add("--draft", metavar="SOURCE", help="speculate with a smaller model, or 'lookup' (default: lookup where exact)")
     add("--no-draft", dest="draft", action="store_const", const=False, help="decode without speculation")
@@ -163,6 +164,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--max-length", type=int, metavar="N", help="the cache's slots, for prompt plus answer (default: 1024)")
     add("--batch-size", type=int, metavar="B", help="the programs' rows (default: the number of prompts)")
     add("--kernels", choices=_KERNELS, help="'torch' is standard operators, which load without this package")
+    add("--vision-precision", choices=_PRECISIONS, help="'full' keeps the vision tower in float32")
     add("--target", choices=["pt2", "aoti", "iree"], help="torch.export (default), AOTInductor, or IREE for the CPU")
     add("--verify", action="store_true", help="then generate through the files and the eager model, and compare")
     add("--verify-only", action="store_true", help="check the export that OUT already holds, on these prompts")

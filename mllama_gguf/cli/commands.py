@@ -124,9 +124,10 @@ def convert(args: argparse.Namespace) -> None:
 def export(args: argparse.Namespace) -> None:
     from mllama_gguf.export import export_programs
 
-    names = "prompt", "image", "max_length", "batch_size", "kernels", "target", "max_new_tokens", "projector", "layout"
+    names = "prompt", "image", "max_length", "batch_size", "kernels", "vision_precision", "target", "max_new_tokens"
     with _writing_files(), running_the_model("Compiling"):
-        path = export_programs(args.source, args.out, **_given(args, *names, "verify", "verify_only"))
+        given = _given(args, *names, "projector", "layout", "verify", "verify_only")
+        path = export_programs(args.source, args.out, **given)
     if not args.verify_only:
         show(f"Wrote {path}")
         programs = json.loads(path.read_bytes())["programs"].values()

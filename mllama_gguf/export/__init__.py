@@ -17,10 +17,12 @@ from mllama_gguf.export.targets import target_named
 from mllama_gguf.export.verifying import LIMITS, compare, eager_logits
 from mllama_gguf.export.writing import write
 from mllama_gguf.loaders import FileOptions, SourceLike
+from mllama_gguf.model.low_precision import VisionPrecision, check_vision_precision
 from mllama_gguf.paths import typed_path
 from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.prompter import Images, image_list
+from mllama_gguf.quant import int8
 from mllama_gguf.quant.layers import Kernels, check_kernels
 from mllama_gguf.staging import sweep
 from mllama_gguf.terminal import phase
@@ -38,6 +40,7 @@ def export_programs(
     max_length: int | None = None,
     batch_size: int | None = None,
     kernels: Kernels | None = None,
+    vision_precision: VisionPrecision | None = None,
     target: str | None = None,
     verify: bool = False,
     verify_only: bool = False,
@@ -55,6 +58,7 @@ def export_programs(
         batch_size: The programs' fixed number of rows. Default: the number of prompts.
         kernels: With "auto", the default, the programs call our CPU kernels, except for IREE. With "torch" they
             hold only standard operators.
+        vision_precision: As for `from_single_file`. With "auto", the default, `encode` may call our 8-bit kernels.
         target: "pt2", the default, for `torch.export` programs. "aoti" for AOTInductor packages, "iree" for a vmfb.
         verify: Then generate through the written files and through the eager model, and print how they compare.
         verify_only: Check the export that is already in `out`, on any prompts that fit it, and write nothing.
@@ -71,27 +75,31 @@ def export_programs(
         raise ValueError("An export needs a prompt, to make its sample inputs from.")
     images = _images_of_each(image, len(texts))
     if verify_only:
-        if (max_length, batch_size, kernels, target) != (None,) * 4:
-            raise ValueError("An existing export brings its own max length, batch size, kernels and target.")
+        if (max_length, batch_size, kernels, vision_precision, target) != (None,) * 5:
+            raise ValueError("An existing export brings its own max length, batch size, kernels, precision and target.")
         old = manifest.read(folder)
         target, kernels, sizes = old["target"], old["kernels"], Sizes(*(old["sizes"][f.name] for f in fields(Sizes)))
+        vision_precision = old.get("vision_precision", "full")
     else:
         sizes = _sizes(len(texts) if batch_size is None else batch_size, max_length, max(map(len, images)))
         _check_empty(folder)
     if len(texts) > sizes.batch_size:
         raise ValueError(f"There are {len(texts)} prompts, and the batch size is {sizes.batch_size}.")
     target, kernels = "pt2" if target is None else target, "auto" if kernels is None else kernels
+    vision_precision = "auto" if vision_precision is None else vision_precision
     check_kernels(kernels)
+    check_vision_precision(vision_precision)
     form = target_named(target)
     if not verify_only:
         form.check_tools()
     kernels = kernels if form.runs_our_kernels else "torch"
+    if kernels == "torch" or not int8.is_available():
+        vision_precision = "full"
+    compute: dict[str, Any] = {"kernels": kernels, "vision_precision": vision_precision}
 
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch.export warns about its own code.
-        pipe = MllamaPipeline.from_single_file(
-            source, device="cpu", kernels=kernels, max_length=sizes.max_length, **options
-        )
+        pipe = MllamaPipeline.from_single_file(source, device="cpu", max_length=sizes.max_length, **compute, **options)
         prompts = client_of(pipe).prompts(texts, images)
         if verify_only and bool(sizes.images_per_row) != (pipe.model.v is not None):
             raise ValueError(f"The export in {folder} is of another model: only one of the two takes images.")
@@ -99,7 +107,7 @@ def export_programs(
             sizes = Sizes(sizes.batch_size, sizes.max_length, images_per_row=0)
         sizes.check(prompts)
         if not verify_only:
-            write(folder, pipe, prompts, sizes, form, {"target": target, "kernels": kernels})
+            write(folder, pipe, prompts, sizes, form, {"target": target} | compute)
         if verify or verify_only:
             _verify(folder, pipe, prompts, sizes, max_new_tokens)
     return folder / manifest.NAME

@@ -66,6 +66,20 @@ def test_wrong_results_fail_the_check_even_with_a_true_checksum(copy, capsys, fa
     assert "The export is wrong: at step 1" in err
 
 
+def test_an_export_that_names_no_precision_is_checked_in_full_precision(tmp_path, capsys, exported):
+    flags = ["--prompt", "What?", "Hi", "--image", IMAGE, "--max-length", "64", "--vision-precision", "full"]
+    assert main(["export", str(tiny.Q4_K_M), str(tmp_path), *flags]) == 0
+    for folder, precision in (exported, "auto"), (tmp_path, "full"):
+        assert exports.manifest_of(folder)["vision_precision"] == precision
+        assert ("int8_linear" in torch.export.load(folder / "encode.pt2").graph_module.code) == (precision == "auto")
+
+    released = {key: value for key, value in exports.manifest_of(tmp_path).items() if key != "vision_precision"}
+    (tmp_path / "manifest.json").write_text(json.dumps(released))
+    with mock.patch("mllama_gguf.quant.int8.linear", side_effect=AssertionError):
+        assert check(tmp_path) == 0
+    assert "Verified" in capsys.readouterr().out
+
+
 def test_another_token_passes_only_as_a_tie():
     want = torch.tensor([4.0, 3.999, *[-1.0] * 998])
     assert Comparison.of(want + torch.eye(1000)[1] * 0.002, want).verdict(1e-3) == "tie"
