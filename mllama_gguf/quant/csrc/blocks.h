@@ -65,11 +65,13 @@ struct Format {
     }
   }
 
-  // out[i] = sign * the float16 at `offset` in the file's i-th block.
+  // out[i] = sign * the float16 at `offset` in the file's block that holds the i-th span.
   INLINE void gather(float* out, int offset, float sign = 1) const {
-    uint16_t halves[spans];
-    UNROLL for (int i = 0; i < spans; ++i) halves[i] = read<uint16_t>(own(Span * i) + offset);
-    UNROLL for (int i = 0; i < spans; i += kLanes) write(out + i, sign * widen_halves(halves + i));
+    UNROLL for (int i = 0; i < spans; i += kLanes) {
+      const int first = i * Span / Unit;
+      const Floats each = gather_halves(own(first / kLanes * kLanes * Unit) + offset, Size * Unit / kBlock);
+      write(out + i, sign * from_lanes<Floats>([&](int lane) { return each[first % kLanes + lane * Span / Unit]; }));
+    }
   }
 
   INLINE void centre(float zero) {

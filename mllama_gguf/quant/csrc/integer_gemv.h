@@ -1,6 +1,6 @@
 // GEMV with a block format, for one token or a few: unpack each block and multiply it at once, while the next arrive.
 
-constexpr int kFewTokens = 16 * kStack;
+constexpr int kFewTokens = kRegisters < 32 ? 8 : 16 * kStack;  // For more, GEMM is quicker.
 constexpr int kBandRows = 2 * kStack;         // A band is two stacks, whose rows are read at the same time.
 constexpr int kReadAhead = 8192 / kBandRows;  // Bytes that are on their way from memory, for each of those rows.
 
@@ -19,7 +19,7 @@ constexpr int kStacksAtOnce = kRegisters < 32 || kIsCodebook<F> ? 1 : 2;
 // Some tokens times one block of so many stacks. x is by position and then token, and `totals` as in `add_spans`.
 template <class F, int Stride>
 INLINE void add_block(Blocks blocks, const Activations<F::span>* x, int tokens, StackFloats* totals) {
-  constexpr int stacks = kStacksAtOnce<F>, step = 4 / stacks;  // So many chains of sums keep the multipliers busy.
+  constexpr int stacks = kStacksAtOnce<F>, step = kRegisters < 32 ? 2 : 4 / stacks;  // More chains of sums would spill.
   const Several<Unpacker<F>, stacks> unpackers(
       [&](int s) LAMBDA { return Blocks{blocks.rows + s * kStack, blocks.offset}; });
   UNROLL for (int i = 0; i < kWeightsPerBlock<F>; ++i, x += tokens) {
@@ -29,7 +29,7 @@ INLINE void add_block(Blocks blocks, const Activations<F::span>* x, int tokens, 
     if constexpr (Stride > 1 && !kPortable && !kIsCodebook<F>) {
       for (; n + step <= tokens; n += step) add_spans<stacks, step, Stride>(w, x + n, totals + n);
     }
-    for (; n < tokens; ++n) add_spans<stacks, 1, Stride>(w, x + n, totals + n);
+    NO_UNROLL for (; n < tokens; ++n) add_spans<stacks, 1, Stride>(w, x + n, totals + n);
   }
 }
 
@@ -55,27 +55,35 @@ template <class F>
 void multiply_tokens(const Band band, const Activations<F::span>* x, int tokens, BandTotals& totals) {
   for (int n = 0; n < tokens; ++n) totals[n] = totals[kFewTokens + n] = StackFloats{};
   for (int64_t offset = 0; offset < band.blocks * F::size; offset += F::size, x += kWeightsPerBlock<F> * tokens) {
-    UNROLL for (const uint8_t* row : band.rows) prefetch<kSecondLevel>(row + offset, kReadAhead, F::size);
-    for (int i = 0; i < 2; i += kStacksAtOnce<F>) {
+    for (int64_t i = 0; i < 2; i += kStacksAtOnce<F>) {
       if (kStacksAtOnce<F> == 1) asm("" : "+r"(i));  // Or GCC unrolls this, whatever it is told.
-      add_block<F, kFewTokens>({band.rows + i * kStack, offset}, x, tokens, totals + i * kFewTokens);
+      const uint8_t* blocks[kStacksAtOnce<F> * kStack];
+      UNROLL for (int row = 0; row < kStacksAtOnce<F> * kStack; ++row) {
+        blocks[row] = band.rows[i * kStack + row] + offset;
+        asm("" : "+r"(blocks[row]));  // Or it keeps each load's offset on the stack.
+        prefetch<kSecondLevel>(blocks[row], kReadAhead, F::size);
+      }
+      add_block<F, kFewTokens>({blocks, 0}, x, tokens, totals + i * kFewTokens);
     }
   }
 }
 
-// One token keeps its totals in registers.
-template <class F>
-void multiply_token(const Band band, const Activations<F::span>* x, int, BandTotals& totals) {
-  StackFloats sums[2] = {};
-  for (int64_t offset = 0; offset < band.blocks * F::size; offset += F::size, x += kWeightsPerBlock<F>) {
+// A known number of tokens keep their totals in registers.
+template <class F, int Tokens>
+void multiply_exactly(const Band band, const Activations<F::span>* x, int, BandTotals& totals) {
+  StackFloats sums[2 * Tokens] = {};
+  for (int64_t offset = 0; offset < band.blocks * F::size; offset += F::size, x += kWeightsPerBlock<F> * Tokens) {
     UNROLL for (int i = 0; i < 2; i += kStacksAtOnce<F>) {
       const Blocks blocks = {band.rows + i * kStack, offset};
       UNROLL for (int row = 0; row < kStacksAtOnce<F> * kStack; ++row) read_ahead(blocks[row], F::size, kReadAhead);
-      OneToken<F>::add(blocks, x, sums + i);
+      if constexpr (Tokens == 1) OneToken<F>::add(blocks, x, sums + i);
+      else add_block<F, Tokens>(blocks, x, Tokens, sums + i * Tokens);
       if (kRegisters < 32) asm volatile("" ::: "memory");  // Keeping x for the second stack would leave too few.
     }
   }
-  UNROLL for (int i = 0; i < 2; ++i) totals[i * kFewTokens] = OneToken<F>::in_lanes(sums[i]);
+  UNROLL for (int i = 0; i < 2 * Tokens; ++i) {
+    totals[i / Tokens * kFewTokens + i % Tokens] = Tokens == 1 ? OneToken<F>::in_lanes(sums[i]) : sums[i];
+  }
 }
 
 // What a format brings to GEMV.
@@ -120,10 +128,18 @@ void round_for_gemv(const float* row, int64_t at, int64_t length, Activations<F:
   if (One) OneToken<F>::rearrange(out);
 }
 
+// The formats of Q4_K_M and Q8_0 files are worth a loop for each size of a small batch or a short draft.
 template <class F>
+constexpr bool kIsCommon = std::is_same_v<F, Q4_K> || std::is_same_v<F, Q6_K> || std::is_same_v<F, Q8_0>;
+
+template <class F, int Tokens = (kPortable      ? 0
+                                 : kIsCommon<F> ? 4
+                                                : 1)>
 bool integer_gemv(const Matmul& p) {
-  if constexpr (!kPortable) {
-    if (p.tokens == 1) return integer_gemv<F::span>(p, {F::size, round_for_gemv<F, true>, multiply_token<F>});
+  if constexpr (Tokens == 0) {
+    return integer_gemv<F::span>(p, {F::size, round_for_gemv<F, false>, multiply_tokens<F>});
+  } else {
+    if (p.tokens != Tokens) return integer_gemv<F, Tokens - 1>(p);
+    return integer_gemv<F::span>(p, {F::size, round_for_gemv<F, Tokens == 1>, multiply_exactly<F, Tokens>});
   }
-  return integer_gemv<F::span>(p, {F::size, round_for_gemv<F, false>, multiply_tokens<F>});
 }

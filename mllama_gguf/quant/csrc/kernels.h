@@ -19,7 +19,7 @@
 #include "vnni_unpacking.h"
 #endif
 #ifdef WITH_AVX2
-#include "avx2_q4_k.h"
+#include "avx2_unpacking.h"
 #endif
 
 // `wide` has the kernels for many floats, in the widest vectors that there are.

@@ -24,6 +24,10 @@ INLINE Floats widen_bytes(const void* at) {
 }
 INLINE Floats widen_halves(const void* at) { return vcvt_f32_f16(read<float16x4_t>(at)); }
 INLINE Words widen_words(const void* at) { return vmovl_u16(read<uint16x4_t>(at)); }
+INLINE Floats gather_halves(const uint8_t* at, int stride) {
+  const auto half = [&](int lane) { return read<uint16_t>(at + lane * stride); };
+  return vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t{half(0), half(1), half(2), half(3)}));
+}
 INLINE Floats splat_half(const void* at) { return splat(read<__fp16>(at)); }
 INLINE Bytes repeat16(const void* at) { return read<Bytes>(at); }
 INLINE Bytes shuffle(Bytes table, Bytes codes) { return vqtbl1q_u8(table, codes); }

@@ -26,6 +26,9 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats widen_bytes(const void* at) { return to_floats(widen<int8_t>(at)); }
 INLINE Words widen_words(const void* at) { return Words(widen<uint16_t>(at)); }
 INLINE Floats widen_halves(const void* at) { return from_halves(widen_words(at)); }
+INLINE Floats gather_halves(const uint8_t* at, int stride) {
+  return from_halves(from_lanes<Words>([&](int lane) { return read<uint16_t>(at + lane * stride); }));
+}
 INLINE Floats splat_half(const void* at) { return from_halves(read<uint16_t>(at) + Words{}); }
 INLINE Bytes repeat16(const void* at) { return read<Bytes>(at); }
 INLINE Bytes spread_bits(uint32_t word) {

@@ -5,6 +5,7 @@
 //   widen_bytes(at)             kLanes int8 as floats
 //   widen_halves(at)            kLanes float16 as floats
 //   widen_words(at)             kLanes uint16 as uint32
+//   gather_halves(at, stride)   kLanes float16 that lie 16 or more bytes apart, as floats
 //   splat_half(at)              one float16 in every lane
 //   from_loads<Vector>(lane)    from_lanes, for Words or Longs whose every lane is loaded from memory
 //   repeat16(at)                16 bytes, over and over

@@ -5,12 +5,12 @@ namespace wide {
 constexpr int kWidth = 64;
 #include "vectors.h"
 
-INLINE Floats fma(Floats a, Floats b, Floats c) {
-  return _mm512_fmadd_ps(a, b, c);
-}
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 // The masks, which are full, only keep GCC from warning about its own headers.
-INLINE Floats widen_halves(const void* at) { return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(at)); }
+INLINE Floats widen_halves(const void* at) {
+  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(at));
+}
 INLINE Words widen_words(const void* at) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(at))); }
 
 // Interleaving the two halves of a square, once for each bit of a lane's number, transposes it.

@@ -13,6 +13,15 @@ INLINE Floats splat_half(const void* at) { return _mm256_cvtph_ps(_mm_set1_epi16
 INLINE Bytes repeat16(const void* at) { return Bytes(_mm256_broadcastsi128_si256(read<__m128i>(at))); }
 INLINE Bytes shuffle(Bytes table, Bytes codes) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(codes))); }
 
+// Each load puts its float16 in place, since a blend is cheaper than an insertion.
+template <int Last = kLanes - 1>
+INLINE __m128i blend_halves(const uint8_t* at, int stride) {
+  if constexpr (Last == 0) return read<__m128i>(at);
+  else return _mm_blend_epi16(blend_halves<Last - 1>(at, stride), read<__m128i>(at + Last * (stride - 2)), 1 << Last);
+}
+
+INLINE Floats gather_halves(const uint8_t* at, int stride) { return _mm256_cvtph_ps(blend_halves(at, stride)); }
+
 INLINE Bytes side_by_side(Bytes a, Bytes b, int i) {
   return Bytes(i ? _mm256_permute2x128_si256(__m256i(a), __m256i(b), 0x31)
                  : _mm256_inserti128_si256(__m256i(a), _mm256_castsi256_si128(__m256i(b)), 1));

@@ -1,6 +1,28 @@
-// Q4_K, the commonest format, in fewer instructions than the shared way takes: its bytes are transposed while packed.
+// Unpackers that take fewer instructions than the shared way, since they transpose the bytes while those are packed.
 
-// The scales or the mins, with span(lane) in each lane, each times 4 or 16.
+// An odd field stays in its place, and its scale makes up for that.
+template <>
+struct Unpacker<Q2_K> {
+  const Blocks blocks;
+
+  INLINE void get(int i, WeightsOf<Q2_K>& w) const {
+    const uint8_t* block = blocks[0];
+    const Pairs packed = read<Pairs>(block + 16 + 32 * i);
+    const __m256 low = __m256(packed), high = __m256(packed >> 4);
+    const __m256 words[4] = {_mm256_shuffle_ps(low, high, 0x00), _mm256_shuffle_ps(low, high, 0x55),
+                             _mm256_shuffle_ps(low, high, 0xaa), _mm256_shuffle_ps(low, high, 0xff)};
+    const Words fields = from_lanes<Words>([](int lane) { return 0x03030303 << lane % 2 * 2; });
+    UNROLL for (int j = 0; j < 4; ++j) w.quants[j] = Bytes(Words(words[j]) & fields);
+
+    const Words places = from_lanes<Words>([&](int lane) { return 0x80808000 | (8 * i + span_in<16>(lane)); });
+    const Ints both = Ints(shuffle(repeat16(block), Bytes(places)));
+    const Floats undone = from_lanes<Floats>([](int lane) { return lane % 2 ? 0.25f : 1; });
+    w.factors[0] = splat_half(block + 80) * undone * to_floats(both & 15);
+    w.factors[1] = splat_half(block + 82) * to_floats(both >> 4);
+  }
+};
+
+// Q4_K's scales or mins, with span(lane) in each lane, each times 4 or 16.
 // Spans 0 to 3 have their six bits in one byte. The rest have four in one byte, and two at the top of another.
 template <bool Mins, class Span>
 INLINE Floats six_bit_factors(const uint8_t* block, Span span) {
