@@ -15,6 +15,7 @@ from mllama_gguf.engine.progress import ProgressBar
 from mllama_gguf.engine.request import Draft, Request
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stream
 from mllama_gguf.engine.speculation.loading import DraftSource, check_draft, load_draft
+from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import uncompiled
 from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint, one_snapshot
 from mllama_gguf.loaders.hf.adapter import Adapter
@@ -140,6 +141,8 @@ class MllamaPipeline(DiffusionPipeline):
         check_draft(draft)
         if max_tiles is not None and processor is not None:
             raise ValueError("Give max_tiles or a processor, which has its own, not both.")
+        if "vision_precision" in options and model is not None:
+            raise ValueError("Give vision_precision or a model, which has its own, not both.")
         chosen, repository = LoadOptions.parse(**options), pretrained_model_name_or_path
         saved = None if gguf_file else index.Index.find(repository, subfolder, chosen.files.hub)
         if saved:
@@ -185,8 +188,11 @@ class MllamaPipeline(DiffusionPipeline):
         if "torch_dtype" not in kwargs:
             kwargs.setdefault("dtype", pipeline.dtype)
         pipe = super().from_pipe(pipeline, **kwargs)
-        if isinstance(pipeline, MllamaPipeline) and pipe.processor is pipeline.processor:  # So the vocabulary fits.
-            pipe._draft = pipeline._draft  # noqa: SLF001
+        draft = pipeline._draft if isinstance(pipeline, MllamaPipeline) else None  # noqa: SLF001
+        if isinstance(draft, MllamaModel) and pipe.processor is not pipeline.processor:
+            warn_once("The draft model is left out, since the other processor's vocabulary may not be its own.")
+        else:
+            pipe._draft = draft  # noqa: SLF001
         return pipe
 
     def to(self, *args: Any, **kwargs: Any) -> Self:

@@ -220,10 +220,11 @@ def caption(args: argparse.Namespace) -> int:
     from mllama_gguf.captioning.prompts import PRESETS, Template
 
     preset = None if args.prompt is not None else args.preset or "caption"
+    sources = ["projector"] if args.draft == "lookup" else ["projector", "draft"]
     task = Task(
         source=_for_any_directory(args.source),
         loading={
-            name: _for_any_directory(value) if name in ("projector", "draft") else value
+            name: _for_any_directory(value) if name in sources else value
             for name, value in _given(args, *_LOADING).items()
         },
         compile=args.compile,

@@ -47,7 +47,7 @@ class TokenEvent(NamedTuple):
 class Call:
     """What the requests of one call share. They prefill in their order, and decode once all that run have done so.
 
-    So a call that has the engine to itself takes the same steps every time, however long each one lasts.
+    So a call that has the engine to itself samples in the same order every time, however long each step lasts.
     """
 
     target: Callable[[], Target]

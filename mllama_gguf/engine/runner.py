@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mllama_gguf.engine.image_cache import CachedImage
 from mllama_gguf.engine.pool import PADDING_SLOT, KVPool
@@ -19,7 +19,7 @@ from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.model.text import CrossAttentionLayer, DecoderLayer, SelfAttentionLayer
 from mllama_gguf.model.vision import VisionTower
 from mllama_gguf.processing.tiling import image_inputs
-from mllama_gguf.quant import QuantLinear
+from mllama_gguf.quant import QuantEmbedding, QuantLinear
 from mllama_gguf.weights.offloading import device_of, is_hooked
 
 GRAPH_DEVICES = ("cuda",)  # Where a decoding step may be a CUDA graph, which replays one set of shapes and addresses.
@@ -102,6 +102,10 @@ class ModelRunner:
         network, output = self.network, self.network.output
         compiled = is_compiled(self.model) or is_compiled(network) or network.compiled_decoder is not None
         if self.device.type != "cpu" or compiled or not (is_plain(output, QuantLinear) and output.native):
+            return False
+        if type(network.token_embd) not in (QuantEmbedding, nn.Embedding):  # An adapter's matmul is torch's.
+            return False
+        if not is_plain(network.output_norm, nn.RMSNorm):
             return False
         layers = [layer for layer in network.blk if with_images or isinstance(layer, SelfAttentionLayer)]
         parts = fused.grouped(layers, torch.empty(0, dtype=self.model.dtype, device=self.device))

@@ -171,7 +171,8 @@ class Worker:
                 request.furthest = max(request.furthest, positions.stop)
                 if draft:
                     request.drafted_tokens += len(draft)
-                    rows = map(DraftedRow, itertools.count(positions.stop), draft, drafted, after[1:])
+                    kept = after[1:].clone()  # A CUDA graph's next replay overwrites its output.
+                    rows = map(DraftedRow, itertools.count(positions.stop), draft, drafted, kept)
                     self.speculator.lookahead.keep(request, list(rows))
         return [(chunk.request, result) for chunk, result in zip(chunks, results, strict=True) if result is not None]
 

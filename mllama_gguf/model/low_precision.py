@@ -90,7 +90,8 @@ def _needs_gradients(*parts: nn.Module) -> bool:
 @torch.compiler.assume_constant_result
 def _warn_of_full_precision() -> bool:
     warn_once(
-        "mllama_gguf is encoding images in full precision in some layers, which takes them two to three times as long. "
-        "The 8-bit kernels take only packed matrices, without hooks or gradients, and no adapters but plain LoRAs."
+        "mllama_gguf is encoding images in full precision in some layers, which can take over twice as long. "
+        "The 8-bit kernels take no F32 matrices, hooks or gradients, and no adapters but plain LoRAs. "
+        "Pass vision_precision='full' if that is what you want."
     )
     return True

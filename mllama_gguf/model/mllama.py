@@ -145,8 +145,10 @@ class Mllama(nn.Module):
         for features in self.tower.parts(*inputs, by_tiles) if in_parts else [self.tower(*inputs)]:
             if not isinstance(features, Tensor):
                 yield features
-        features = features.reshape(pixels.shape[0], -1, features.shape[-1])
-        if tokens is not None:
+        if tokens is None:
+            features = features.flatten(1, 2)  # An image is an entry, so that the others do not change its rounding.
+        else:
+            features = features.reshape(pixels.shape[0], -1, features.shape[-1])
             features = features[:, tokens.to(features.device)]  # The tower may be on another GPU.
         if by_tiles and not self.tower.can_round(features, self.mm):
             features = list(features.split(self.tower.config.tile_tokens, dim=1))
@@ -157,6 +159,10 @@ class Mllama(nn.Module):
         else:
             features = self.tower.multiply(self.mm, features)
 
+        def side_by_side(x: Tensor) -> Tensor:
+            """From `[B * images, H, M, E]` to `[B, H, images * M, E]`."""
+            return x.unflatten(0, pixels.shape[:2]).transpose(1, 2).flatten(2, 3)
+
         layers = []
         for layer in self.blk:
             if isinstance(layer, CrossAttentionLayer):
@@ -164,7 +170,7 @@ class Mllama(nn.Module):
             with visiting(layer):
                 if isinstance(layer, CrossAttentionLayer):
                     kv = KeyValues(*layer.cross_attention_kv(features))
-                    layers.append(kv if tokens is None else layer.attend.compact(kv))
+                    layers.append(kv.map(side_by_side) if tokens is None else layer.attend.compact(kv))
         yield layers
 
     def decoder(self, batch: ForwardBatch) -> Tensor:

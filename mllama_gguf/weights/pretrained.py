@@ -36,7 +36,7 @@ class MllamaModel(Mllama, ModelMixin, ConfigMixin):
 
     @classmethod
     def from_single_file(cls, source: SourceLike, **options: Any) -> Self:
-        """Load a GGUF file. The keywords are those of `MllamaPipeline.from_single_file`, less `max_length`."""
+        """Load a GGUF file, with the pipeline's keywords but for `max_length`, `max_tiles` and `draft`."""
         chosen = LoadOptions.parse(**options)
         checkpoint = load_checkpoint(source, chosen.files)
         return chosen.place(fill(fitting_model(cls, checkpoint), checkpoint, chosen.kernels))

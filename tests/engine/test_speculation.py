@@ -5,6 +5,7 @@ import itertools
 import random
 import warnings
 
+import peft
 import pytest
 import torch
 
@@ -307,6 +308,16 @@ def hooked(pipe):
     return pipe
 
 
+def with_a_hook_for_hidden_states(pipe):
+    pipe.model.output_norm.register_forward_hook(lambda *_: None)
+    return pipe
+
+
+def with_an_embedding_lora(pipe):
+    peft.inject_adapter_in_model(peft.LoraConfig(r=4, target_modules=["token_embd"]), pipe.model).eval()
+    return pipe
+
+
 def compiled(pipe):
     pipe.model = torch.compile(pipe.model)
     pipe.model.forward = pipe.model._orig_mod.forward  # Tracing it would only take time.
@@ -316,8 +327,12 @@ def compiled(pipe):
 @pytest.mark.filterwarnings("ignore:mllama_gguf is decoding module by module")
 @pytest.mark.parametrize(
     ("options", "change"),
-    [({"kernels": "torch"}, copy.copy), ({"dtype": torch.bfloat16}, copy.copy), ({}, hooked), ({}, compiled)],
-    ids=["torch", "bfloat16", "hook", "compiled"],
+    [
+        ({"kernels": "torch"}, copy.copy),
+        ({"dtype": torch.bfloat16}, copy.copy),
+        *(({}, change) for change in (hooked, with_a_hook_for_hidden_states, with_an_embedding_lora, compiled)),
+    ],
+    ids=["torch", "bfloat16", "hook", "last hook", "embedding", "compiled"],
 )
 def test_where_it_is_not_exact_it_is_off_unless_asked_for_and_then_says_so_once(load, options, change):
     with warnings.catch_warnings(record=True) as caught:
@@ -368,7 +383,10 @@ def test_a_draft_is_not_saved_and_follows_every_other_way_to_a_pipeline(load, pl
     ]
     for each in *loaded, copy.deepcopy(pipe), MllamaPipeline.from_pipe(pipe):
         assert each("Hi", temperature=1, **ENDLESS).stats.accepted_tokens > 20
-    assert MllamaPipeline.from_pipe(plain)("Hi", **SAME_LETTER).stats.drafted_tokens == 0
+    other = copy.copy(plain.processor)
+    assert MllamaPipeline.from_pipe(plain, processor=other)("Hi", **SAME_LETTER).stats.drafted_tokens == 0
+    with pytest.warns(UserWarning, match="draft model is left out"):
+        MllamaPipeline.from_pipe(pipe, processor=other)
 
 
 def test_the_flags(small, capsys):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mllama_gguf import MllamaPipeline
 from mllama_gguf.quant import int8, library
 from support import SIZES, adapters, logits, noise_for, relative_error, tiny
 
@@ -62,6 +63,18 @@ def test_all_of_an_image_is_rounded_by_default(load, dtype):
 def test_an_image_has_the_same_bits_beside_another(load):
     pipe, image = load(), noise_for(2, 2)
     assert torch.equal(features(pipe, noise_for(1, 4), image)[1], features(pipe, image)[0])
+
+
+def test_a_later_image_does_not_change_earlier_logits(load):
+    pipe, image = load(), noise_for(2, 2)
+    alone = pipe.model(**pipe.processor(text="<|image|>Hello", images=image)).logits
+    both = pipe.model(**pipe.processor(text="<|image|>Hello<|image|>", images=[image, noise_for(1, 4)])).logits
+    assert relative_error(both[:, :-1], alone) < 1e-5
+
+
+def test_a_model_that_is_given_keeps_its_own_precision(load):
+    with pytest.raises(ValueError, match="vision_precision or a model"):
+        MllamaPipeline.from_pretrained(tiny.F16.parent, model=load().model, vision_precision="full")
 
 
 def test_a_lora_keeps_the_fast_path(load, tmp_path):
