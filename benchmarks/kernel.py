@@ -4,7 +4,7 @@
 
 Each pass goes through 1 GB of different layers, so no processor cache helps. Kernel and reading take turns,
 and the figures are medians. Up to 16 tokens are a batch in decode, and 256 are a prefill, which is bound by
-arithmetic and so takes only two layers. It exits with 1 if one token of Q4_K or Q6_K is under 70% of the read rate.
+arithmetic and so takes only two layers. It exits with 1 if one token of a common type is under 70% of the read rate.
 """
 
 import statistics
@@ -23,6 +23,7 @@ from random_weights import random_packed
 
 ROWS, LENGTH, PASSES, TARGET = 14336, 4096, 15, 0.7
 BATCHES, PREFILL = (2, 4, 8, 16), 256
+COMMON = "Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_NL", "IQ4_XS"
 
 
 def read(data: torch.Tensor) -> None:
@@ -65,7 +66,7 @@ def main() -> int:
             f"{name:7}  {ours / len(data) * 1e3:8.2f}  {gigabytes / ours:4.1f}  {gigabytes / limit:9.1f}"
             f"  {limit / ours:5.0%}" + "".join(f"{taken * 1e3:8.2f}" for taken in more)
         )
-        missed |= name in ("Q4_K", "Q6_K") and limit / ours < TARGET
+        missed |= name in COMMON and limit / ours < TARGET
     return int(missed)
 
 

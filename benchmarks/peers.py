@@ -36,7 +36,7 @@ ROWS = {
     ONE_TILE: ("s", 8),
     FOUR_TILES: ("s", 3),
 }
-READ_SHARE, BATCH_GAIN, MEMORY_OVER_FILE = 0.85, 1.8, 1.5e9
+READ_SHARE, BATCH_GAIN, MEMORY_OVER_FILE = 0.85, 3, 1.2e9
 
 Samples = dict[tuple[str, str], list[float]]  # By what was measured, and who ran it.
 
