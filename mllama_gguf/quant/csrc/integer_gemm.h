@@ -103,6 +103,9 @@ class IntegerGemm {
       for (int64_t tile = 0; tile < token_tiles_; ++tile) {
         const X* next = tile + 1 < token_tiles_ ? activations(tile + 1, first) : activations(0, last % blocks_);
         StackFloats* own = totals + (blocks_ > kChunkBlocks ? tile * kTileTotals : 0);  // One chunk keeps none.
+        for (int n = 0; last == blocks_ && n < tokens_in(tile); ++n) {
+          runs_.results(tile * kTileTokens + n).expect<kPanelStacks>(top);
+        }
         adder(tokens_in(tile))(panel, stacks, activations(tile, first), count, next, first == 0, own);
         if (last == blocks_) write_sums(top, stacks, tile, own);
       }
@@ -111,9 +114,9 @@ class IntegerGemm {
 
   void write_sums(int64_t top, int64_t stacks, int64_t tile, const StackFloats* totals) const {
     for (int n = 0, tokens = tokens_in(tile); n < tokens; ++n) {
+      const Results results = runs_.results(tile * kTileTokens + n);
       for (int64_t stack = 0; stack < stacks; stack += 4) {
-        runs_.write_sums(0, top + stack, tile * kTileTokens + n,
-                         [&](int i) { return totals[(stack + i) * tokens + n]; });
+        results.write_sums(0, top + stack, [&](int i) { return totals[(stack + i) * tokens + n]; });
       }
     }
   }

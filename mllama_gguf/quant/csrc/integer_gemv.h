@@ -116,7 +116,7 @@ NO_INLINE bool integer_gemv(const Matmul& p, const GemvFormat<Span>& format) {
     }
     for (int n = 0; n < tokens; ++n) {
       for (int stack = 0; stack < 2; ++stack) {
-        runs.write_sums(stack * kStack, 4 * task, n, [&](int i) { return totals[i][stack * kFewTokens + n]; });
+        runs.results(n).write_sums(stack * kStack, 4 * task, [&](int i) { return totals[i][stack * kFewTokens + n]; });
       }
     }
   });

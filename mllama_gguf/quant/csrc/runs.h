@@ -1,3 +1,41 @@
+// Where the rows of a matrix are read, and where their results go.
+
+// A token's results, in `Runs` of that height.
+struct Results {
+  float* out;
+  int64_t rows, height;
+
+  // Prefetches those of `Stacks` stacks from `index` on, which lie too far from the last token's to be foreseen.
+  template <int Stacks>
+  INLINE void expect(int64_t index) const {
+    UNROLL for (int run = 0; run < kStack; ++run) {
+      prefetch<kSecondLevel>(out, (run * height + index) * sizeof *out, Stacks * sizeof *out);
+    }
+  }
+
+  // Writes those of the four stacks from `index` on, of the runs from `run` on. total(i) is the i-th's.
+  template <class Total>
+  INLINE void write_sums(int run, int64_t index, Total total) const {
+    typedef float Four __attribute__((vector_size(16)));
+    StackBytes lanes[4];
+    UNROLL for (int i = 0; i < 4; ++i) lanes[i] = StackBytes(total(i));
+    transpose(lanes);
+    Four fours[kStack][kLanes / 4];
+    write(fours, (StackFloats(lanes[0]) + StackFloats(lanes[1])) + (StackFloats(lanes[2]) + StackFloats(lanes[3])));
+    UNROLL for (int i = 0; i < kStack; ++i) {
+      const Four sums = kLanes > 4 ? fours[i][0] + fours[i][kLanes / 4 - 1] : fours[i][0];
+      const int64_t first = (run + i) * height + index, count = std::min(height - index, rows - first);
+      if (count >= 4) {
+        write(out + first, sums);
+      } else {
+        UNROLL for (int row = 0; row < 3; ++row) {
+          if (row < count) out[first + row] = sums[row];
+        }
+      }
+    }
+  }
+};
+
 // The rows of a matrix in a block format, as a few runs of equal height, of which the last may be short. The rows that
 // are multiplied together come one from each run, since memory delivers more to a thread that reads in several places.
 //
@@ -27,28 +65,7 @@ class Runs {
     return row < in_place_ ? p_.packed + row * row_bytes : copies_ + (row - in_place_) * row_bytes;
   }
 
-  // Writes a token's results for the four stacks from `index` on, of the runs from `run` on. total(i) is the i-th's.
-  template <class Total>
-  INLINE void write_sums(int run, int64_t index, int64_t token, Total total) const {
-    typedef float Four __attribute__((vector_size(16)));
-    StackBytes lanes[4];
-    UNROLL for (int i = 0; i < 4; ++i) lanes[i] = StackBytes(total(i));
-    transpose(lanes);
-    Four fours[kStack][kLanes / 4];
-    write(fours, (StackFloats(lanes[0]) + StackFloats(lanes[1])) + (StackFloats(lanes[2]) + StackFloats(lanes[3])));
-    float* out = p_.out + token * p_.rows;
-    UNROLL for (int i = 0; i < kStack; ++i) {
-      const Four sums = kLanes > 4 ? fours[i][0] + fours[i][kLanes / 4 - 1] : fours[i][0];
-      const int64_t first = (run + i) * height + index, count = std::min(height - index, p_.rows - first);
-      if (count >= 4) {
-        write(out + first, sums);
-      } else {
-        UNROLL for (int row = 0; row < 3; ++row) {
-          if (row < count) out[first + row] = sums[row];
-        }
-      }
-    }
-  }
+  Results results(int64_t token) const { return {p_.out + token * p_.rows, p_.rows, height}; }
 
  private:
   const Matmul& p_;

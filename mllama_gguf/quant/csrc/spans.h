@@ -1,7 +1,7 @@
 // The arithmetic of the matmuls with a block format, which is in integers.
 //
 // GEMV and GEMM give a token the same bits, because both sum in this order: each lane adds its spans from the start of
-// the row to the end with `add_spans`, and then the lanes meet in `Runs::write_sums`.
+// the row to the end with `add_spans`, and then the lanes meet in `Results::write_sums`.
 
 // kLanes spans of a token's activations, in the order of `span_in`.
 template <int Span>
