@@ -22,7 +22,7 @@ from pyproject_hooks import quiet_subprocess_runner
 ROOT = Path(__file__).parents[1]
 PYTHON_TAG = "cp311-abi3"
 _FUNCTIONS = "attend cross_attention_layer expand init interface_version kernels linear quantize read"
-EXPORTS = {f"mllama_{name}" for name in f"{_FUNCTIONS} self_attention_layer supports".split()}
+EXPORTS = {f"mllama_{name}" for name in f"{_FUNCTIONS} release_memory self_attention_layer supports".split()}
 
 
 class Library(NamedTuple):

@@ -10,6 +10,7 @@ from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.model import KeyValues
 from mllama_gguf.model.mllama import Encoding
 from mllama_gguf.processing.tiling import TiledImage
+from mllama_gguf.quant import library
 
 
 @dataclass(eq=False)
@@ -51,15 +52,17 @@ class ImageCache:
             self._idle[cached] = None
 
     def store(self, cached: CachedImage, layers: list[KeyValues]) -> None:
-        """`layers` are `[1, K, M, E]`, each on its layer's device."""
+        """`layers` are `[1, K, M, E]`, each on its layer's device. They leave the list as they are copied."""
+        cached.encoding = None  # It holds them too.
         self.pool = self.pool or KVPool(layers, self.budget, growth=1)
         slots = self.pool.reserve(layers[0].keys.shape[2], self._evict)
         index = torch.tensor(slots, device="cpu")
-        for pooled, own in zip(self.pool.layers, layers, strict=True):
-            for target, source in zip(pooled, own, strict=True):
+        for pooled in self.pool.layers:
+            library.release_memory()
+            for target, source in zip(pooled, layers.pop(0), strict=True):
                 target.index_copy_(2, index.to(target.device), source)
         self.pool.take(slots)
-        cached.pixels, cached.slots, cached.encoding = None, index, None
+        cached.pixels, cached.slots = None, index
 
     def _evict(self) -> bool:
         if not self._idle:

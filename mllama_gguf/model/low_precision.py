@@ -58,6 +58,7 @@ def vision_layer(layer: Any, x: Tensor, tile_bias: Tensor, padding_bias: Tensor)
         for linear in (layer.attn_q, layer.attn_k, layer.attn_v)
     )
     attended = int8.attention(q, k, v, bias, group_of).flatten(2)
+    del q, k, v
     h = _through(attended, layer.attn_output, gate=layer.attn_gate, residual=h)
     return _through(h, layer.ffn_up, layer.ffn_down, norm=layer.ffn_norm, gate=layer.ffn_gate, residual=h).view(x.shape)
 

@@ -149,7 +149,8 @@ class Mllama(nn.Module):
             features = features.flatten(1, 2)  # An image is an entry, so that the others do not change its rounding.
         else:
             features = features.reshape(pixels.shape[0], -1, features.shape[-1])
-            features = features[:, tokens.to(features.device)]  # The tower may be on another GPU.
+            # Real tiles come first. A slice saves a copy, but would compile anew when it takes every tile.
+            features = features[:, : len(tokens)] if in_parts else features[:, tokens.to(features.device)]
         if by_tiles and not self.tower.can_round(features, self.mm):
             features = list(features.split(self.tower.config.tile_tokens, dim=1))
             for tile in range(len(features)):

@@ -93,6 +93,12 @@ def run(function: str, argument: structs.Struct) -> None:
         raise torch.OutOfMemoryError("A native kernel could not get its memory or its threads.")
 
 
+def release_memory() -> None:
+    """Give the system back what freed tensors took, where the C library would keep it."""
+    if not why_unavailable():
+        _library().mllama_release_memory()
+
+
 def read(data: Tensor, streams: int) -> None:
     """Only read contiguous `data`, in `streams` places at once on each thread: the limit of a decoding step's speed."""
     run("mllama_read", structs.Reading(torch.get_num_threads(), data, data.nbytes, streams))

@@ -17,11 +17,16 @@ static void want_huge_pages([[maybe_unused]] float* out, [[maybe_unused]] int64_
 #endif
 }
 
-// Memory peaks at the largest results. By then glibc may hold 0.5 GB that smaller ones freed and it cannot reuse.
-static void make_room([[maybe_unused]] int64_t count) {
+// glibc may hold 0.5 GB that tensors freed and it cannot reuse.
+EXPORT void mllama_release_memory() {
 #ifdef __GLIBC__
-  if (count * sizeof(float) >= 64 << 20) malloc_trim(0);
+  malloc_trim(0);
 #endif
+}
+
+// Memory peaks at results of `large` bytes or more.
+static void make_room(int64_t count, size_t large) {
+  if (count * sizeof(float) >= large) mllama_release_memory();
 }
 
 EXPORT int mllama_interface_version() { return kInterfaceVersion; }
@@ -43,7 +48,7 @@ EXPORT const Kernels* mllama_kernels(const char* name) {
 EXPORT int mllama_supports(const Kernels* kernels, int64_t type) { return kernels->supports(type); }
 
 EXPORT int mllama_linear(const Kernels* kernels, const Matmul* matmul) {
-  make_room(matmul->tokens * matmul->rows);
+  make_room(matmul->tokens * matmul->rows, 64 << 20);
   want_huge_pages(matmul->out, matmul->tokens * matmul->rows);
   return kernels->linear(*matmul);
 }
@@ -63,7 +68,7 @@ EXPORT int mllama_quantize(const Kernels* kernels, const Search* search) { retur
 
 EXPORT int mllama_int8_linear(const Kernels* kernels, const Int8Linear* linear) {
   const int64_t count = linear->tokens * (linear->down.matrix.packed ? linear->down : linear->up).rows;
-  make_room(count);
+  make_room(count, 24 << 20);  // Four tiles' tokens or keys.
   want_huge_pages(linear->out, count);
   return kernels->int8_linear(*linear);
 }
