@@ -156,6 +156,6 @@ def each_build(_kernel_build, monkeypatch):
     monkeypatch.setattr(library, "multiplies_floats_best", lambda: True)
     if running:
         monkeypatch.setattr(library, "run", running.run)
-    else:
+    if not running or name == "portable":  # Which lacks some operators.
         monkeypatch.setattr(library, "instruction_set", lambda: name)
     return running

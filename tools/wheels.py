@@ -21,8 +21,9 @@ from pyproject_hooks import quiet_subprocess_runner
 
 ROOT = Path(__file__).parents[1]
 PYTHON_TAG = "cp311-abi3"
-_FUNCTIONS = "attend cross_attention_layer expand init interface_version kernels linear quantize read"
-EXPORTS = {f"mllama_{name}" for name in f"{_FUNCTIONS} release_memory self_attention_layer supports".split()}
+_SETUP = "init interface_version kernels read release_memory supports"
+_KERNELS = "attend cross_attention_layer expand int8_attention int8_linear linear quantize self_attention_layer"
+EXPORTS = {f"mllama_{name}" for name in f"{_SETUP} {_KERNELS}".split()}
 
 
 class Library(NamedTuple):

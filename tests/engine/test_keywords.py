@@ -99,9 +99,10 @@ def test_the_flags(capsys):
     assert [line.split()[1:3] for line in err.splitlines()[:2]] == [['"a"', "(64)"], ['"b"', "(65)"]]
 
 
-def test_the_time_left_counts_down(load):
+@pytest.mark.parametrize("precision", ["auto", "full"])
+def test_the_time_left_counts_down(load, precision):
     """On a clock that gives each step one second."""
-    pipe, seen = load(), []
+    pipe, seen = load(vision_precision=precision), []
     client = client_of(pipe)
     with budgets(chunk=20), mock.patch("mllama_gguf.engine.worker.time") as clock:
         clock.perf_counter.side_effect = itertools.count()
@@ -109,7 +110,8 @@ def test_the_time_left_counts_down(load):
         request.call.on_progress = seen.append
         client.complete([request])
     vision, text = pipe.model.v.config, pipe.model.text_config
-    parts = (vision.layers + vision.global_layers) * (1 + 3) + 2 + 1 + len(text.cross_layers)  # By tiles.
+    per_layer, projector = (1, 0) if pipe.model.v.low_precision else (1 + 3, 2)  # Floats go by tiles.
+    parts = (vision.layers + vision.global_layers) * per_layer + projector + 1 + len(text.cross_layers)
     assert [each.stage for each in seen] == ["encoding an image"] * parts + ["prefill"] * 5
     assert seen[0].seconds_left is None
     assert [each.seconds_left for each in seen[-4:]] == pytest.approx([4, 3, 2, 1], rel=0.25)

@@ -43,7 +43,7 @@ def test_a_whole_answer_through_the_kernels(load, device, fixed, through_triton,
     pipe = load("demo", device=device, dtype=torch.float32)
     fixed(), through_triton()
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "mllama_gguf.*(Triton|plain)")
+        warnings.filterwarnings("error", "mllama_gguf.*(Triton|plain PyTorch)")
         for layer in pipe.model.blk:
             layer.register_forward_hook(lambda *_: None)  # Keeps the CPU's whole-layer step out of it.
         assert relative_error(steps(pipe, "Hi", None, raw=True), want) < 2e-5

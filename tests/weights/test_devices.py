@@ -142,6 +142,7 @@ def test_missing_cpu_kernels_matter_only_once_a_model_runs_on_the_cpu(
     load, thin, told, monkeypatch, staying_on_the_cpu, dynamo, compiled
 ):
     monkeypatch.setattr(library, "why_unavailable", lambda *qtype: "they were not built" if qtype else None)
+    monkeypatch.setattr("mllama_gguf.quant.int8.is_available", lambda: False)
     pipe = load(thin, device="meta")
     assert not told()
     if compiled:
