@@ -56,6 +56,7 @@ def linear(
     merged into the weights before those are rounded.
     """
     _check_available()
+    loras, targets, scales = loras or [], targets or [], scales or []  # AOTInductor passes None for an empty list.
     if x.ndim != 3 or len(matrices) not in (1, 2) or (norm_weight is None) != (norm_bias is None):
         raise ValueError(
             "The layer takes x [batch, tokens, length], one or two matrices, and a norm's weight and bias or neither. "

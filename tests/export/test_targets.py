@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from mllama_gguf import export_programs
 from mllama_gguf.export.targets import iree
 from mllama_gguf.export.targets.lowering import Module
-from mllama_gguf.quant import dequantize
+from mllama_gguf.model.vision import attention_biases
+from mllama_gguf.quant import dequantize, int8
 from support import blocks, exports, tiny
 
 REQUEST = {"prompt": exports.PROMPTS, "image": exports.IMAGES, "max_length": 64}
@@ -32,10 +33,24 @@ torch.testing.assert_close([logits], read(entry["samples"][0]["expected"]), atol
 
 @pytest.mark.slow
 def test_aoti(tmp_path, load):
-    export_programs(tiny.Q4_K_M, tmp_path, target="aoti", **REQUEST)
-    exports.assert_generates_as_eager(tmp_path, load(tiny.Q4_K_M))
+    """In 8 bits, inductor's last bit before the tower would become a whole step of rounding, and flip near ties."""
+    export_programs(tiny.Q4_K_M, tmp_path, target="aoti", vision_precision="full", **REQUEST)
+    exports.assert_generates_as_eager(tmp_path, load(tiny.Q4_K_M, vision_precision="full"))
     no_compiler = {"CXX": str(tmp_path / "absent"), "PATH": "", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     subprocess.run([sys.executable, "-c", START], cwd=tmp_path, env=os.environ | no_compiler, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not int8.is_available(), reason="needs AVX2 or NEON dot products")
+def test_aoti_keeps_the_bits_of_an_8_bit_vision_layer(tmp_path, load):
+    tower = load(tiny.Q4_K_M).model.v
+    x = torch.randn(1, 2, tower.config.tile_tokens + 7, tower.config.width)
+    inputs = x, *attention_biases(x, torch.tensor([[True, False]]), tower.config)
+    with torch.no_grad():
+        program, want = torch.export.export(tower.global_blk[0], inputs), tower.global_blk[0](*inputs)
+    assert "int8_attention" in program.graph_module.code
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "layer.pt2"))
+    assert torch.equal(torch._inductor.aoti_load_package(package)(*inputs), want)
 
 
 @pytest.mark.slow

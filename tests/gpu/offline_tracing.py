@@ -94,7 +94,7 @@ def test_the_whole_model(load, dynamo, dtype):
                 text.take(slots)
                 each.slots += slots
                 each.answer.add(7)
-            assert draw(processed(logits[0], each), each.params, None).device == DEVICE
+            assert draw(processed(logits[0][0], each), each.params, None).device == DEVICE
 
     encode, prefill, decode = graphs
     assert calls(encode, "triton_expand")
