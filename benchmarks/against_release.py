@@ -1,6 +1,6 @@
 """Time this version beside the first release, on one file: text, batches, images and memory.
 
-    python benchmarks/against_release.py 11b.gguf --baseline PYTHON [--avx2] [--rounds 5] [--image-rounds 1]
+    python benchmarks/against_release.py 11b.gguf --baseline PYTHON [--avx2]
 
 The two take turns, and a ratio is the median of the rounds' ratios. It exits with 1 if a target is missed.
 """
@@ -75,16 +75,19 @@ def measure(ours: Callable, theirs: Callable, args: argparse.Namespace) -> dict[
         rows[label, target].append(pair)
         print(label, *(f"{figure:.3g}" for figure in pair), file=sys.stderr)
 
+    def in_turn(number: int, *call: object) -> list[float]:
+        order = -1 if number % 2 else 1
+        return [side(*call) for side in (ours, theirs)[::order]][::order]
+
+    for number in range(args.decode_rounds):
+        record("Decode, text, tokens/s", 1, *in_turn(number, decode, 1))
     for _ in range(args.rounds):
         record("Prefill, 256 tokens, tokens/s", 1.2, ours(prefill), theirs(prefill))
-        record("Decode, text, tokens/s", 1, ours(decode, 1), theirs(decode, 1))
         for count, target in BATCHES.items():
             record(f"Decode, batch of {count}, against our one row", target, ours(decode, count), ours(decode, 1))
     for tiles, target in {1: None if args.avx2 else 2, 4: 1.4 if args.avx2 else 2.2}.items():
         for number in range(args.image_rounds):
-            order = -1 if (number + tiles) % 2 else 1
-            seconds = [side(first_token, tiles) for side in (ours, theirs)[::order]][::order]
-            record(f"First token, {tiles}-tile image, s", target, *seconds)
+            record(f"First token, {tiles}-tile image, s", target, *in_turn(number + tiles, first_token, tiles))
         for _ in range(args.rounds * bool(args.image_rounds)):
             (before, _), (now, read_rate) = theirs(after_image), ours(after_image)
             record(f"Decode after it, {tiles}-tile, tokens/s", None, now, before)
@@ -100,6 +103,7 @@ def main() -> int:
     parser.add_argument("--baseline", required=True, help="the interpreter of an environment with the first release")
     parser.add_argument("--avx2", action="store_true", help="keep both sides, and torch, from using AVX-512")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--decode-rounds", type=int, default=20, help="of text, which the host's noise moves most")
     parser.add_argument("--image-rounds", type=int, default=1)
     args = parser.parse_args()
     with ExitStack() as stack:
