@@ -20,3 +20,8 @@ class LimitError(InputError):
 def warn_once(message: str) -> None:
     """Warn once a process. Python's own memory of warnings is wiped whenever a library touches the filters."""
     warnings.warn(message, stacklevel=3)
+
+
+def cause_of(error: Exception) -> str:
+    """Its last line. A compiler puts the source that it failed on before that."""
+    return (str(error).strip().splitlines() or [repr(error)])[-1]

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from gguf import GGMLQuantizationType
 
 from mllama_gguf.engine.params import usable
@@ -124,11 +125,10 @@ def _memory(
     tensors: list[StoredTensor], text: TextConfig, vision: VisionConfig | None, options: LoadOptions, max_length: int
 ) -> Report:
     """In bytes. What a forward pass allocates for a moment comes on top."""
-    per_slot = 2 * text.kv_heads * text.head_size
-    per_token = per_slot * (text.layers - len(text.cross_layers)) * options.dtype.itemsize
+    per_token = text.token_bytes(options.dtype)
     compact = options.kernels == "auto" and options.device.type == "cpu" and not library.why_unavailable()
-    image = per_slot * len(text.cross_layers) * vision.max_tiles * vision.tile_tokens if vision else 0
-    image *= 2 if compact else options.dtype.itemsize
+    image_tokens = vision.max_tiles * vision.tile_tokens if vision else 0
+    image = image_tokens * text.image_token_bytes(torch.float16 if compact else options.dtype)
     weights = sum(tensor.nbytes for tensor in tensors)
     return {
         "weights": weights,

@@ -5,7 +5,7 @@ A new release of one of them may move any of these, so each has a test. Nothing 
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -29,6 +29,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     """Its own, or those registered for all modules."""
     own = module._forward_hooks or module._forward_pre_hooks
     return bool(own or every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
+def forward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    """The dicts that `has_forward_hooks` reads. They fill and empty as hooks come and go."""
+    own = [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+    return [*own, every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
 
 
 def copy_hooks(source: nn.Module, target: nn.Module) -> None:
@@ -65,6 +71,12 @@ def uncompiled(module: nn.Module) -> Any:
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile(module)` or by `module.compile()`."""
     return uncompiled(module) is not module or module._compiled_call_impl is not None
+
+
+def has_own_cuda_graphs(module: nn.Module) -> bool:
+    """Whether it is compiled with Inductor's, as by `mode="reduce-overhead"`."""
+    settings = getattr(module._compiled_call_impl or module, "__dict__", {}).get("get_compiler_config")
+    return bool(settings and (settings() or {}).get("triton.cudagraphs"))
 
 
 def wrap_compiled_call(module: nn.Module, wrap: Callable[[Any], Any]) -> None:

@@ -19,17 +19,15 @@ from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import uncompiled
 from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint, one_snapshot
 from mllama_gguf.loaders.hf.adapter import Adapter
-from mllama_gguf.model import Mllama
 from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
 from mllama_gguf.processing import MllamaProcessor, prompter_of
 from mllama_gguf.processing.prompter import Images, check_max_tiles
 from mllama_gguf.weights import lora
 from mllama_gguf.weights.offloading import is_hooked
-from mllama_gguf.weights.options import LoadOptions
+from mllama_gguf.weights.options import MAX_LENGTH, LoadOptions
 from mllama_gguf.weights.pretrained import MllamaModel, check_saved, fill, fitting_model
 from mllama_gguf.weights.saving import SaveOptions, origin_of, save
 
-MAX_LENGTH = 8192  # The default.
 _COMPILE_THE_MODEL = (
     "torch.compile cannot take the pipeline, which tokenizes, schedules and samples in Python. Compile its model: "
     "pipe.model = torch.compile(pipe.model, fullgraph=True), or call pipe.compile()."
@@ -85,11 +83,12 @@ class MllamaPipeline(DiffusionPipeline):
             draft: For speculative decoding, which is quicker and gives the same answers on the CPU kernels. The
                 source of a smaller model with the same vocabulary; or "lookup", which drafts from the prompt, the
                 answer so far and the schema; or False. The default is "lookup" wherever it cannot change an answer.
-            device: By default a CUDA GPU that torch can run, or else the CPU, also on a Mac.
+            device: By default a CUDA GPU that torch can run, or else the CPU, also on a Mac. A model too large
+                for that GPU is then placed as by `device_map="auto"`, with a warning.
             device_map: In place of `device`. "auto" or "balanced" share the model evenly among the GPUs, and
                 "sequential" fills them in turn; what does not fit is offloaded. Or a dict from the model's parts
                 ("token_embd", "blk.0", "v", "" for the rest) to devices and "disk".
-            max_memory: For a strategy: the bytes of weights on each device, as in `{0: "6GB", "cpu": "30GB"}`.
+            max_memory: For a strategy, by default "auto": the bytes of weights on each device, as in `{0: "6GB"}`.
             dtype: The compute type, also spelled `torch_dtype`. By default bfloat16 on a CUDA GPU that has it,
                 float16 on Volta and Turing, and otherwise float32.
             kernels: "auto" for the fastest that work here, which may round activations to 8 bits.
@@ -111,9 +110,8 @@ class MllamaPipeline(DiffusionPipeline):
         # Every check comes before the weights are read.
         model, processor = fitting_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint, max_tiles)
         drafter = load_draft(draft, checkpoint, chosen)
-        pipe = cls(
-            chosen.place(fill(model, checkpoint, chosen.kernels)), processor, max_length, usable(checkpoint.defaults)
-        )
+        model = chosen.place(fill(model, checkpoint, chosen.kernels), max_length)
+        pipe = cls(model, processor, max_length, usable(checkpoint.defaults))
         pipe._draft = drafter
         return pipe
 
@@ -226,17 +224,16 @@ class MllamaPipeline(DiffusionPipeline):
     def compile(self, **options: Any) -> Self:
         """Compile each kind of repeated layer, which is far quicker than compiling the whole model.
 
-        The work happens on first use. `options` go to `torch.compile`. With CUDA graphs, as in
-        `mode="reduce-overhead"`, the decoding step is compiled whole and becomes one graph.
+        The work happens on first use. `options` go to `torch.compile`. On a GPU each decoding step is one CUDA graph
+        in any `mode`, so the layers get no graphs of their own.
         """
         options = {"fullgraph": True} | options
-        if options["fullgraph"] and any(map(is_hooked, self.model.blk.modules())):
+        parts = (part for child in uncompiled(self.model).children() for part in child.modules())
+        if options["fullgraph"] and any(map(is_hooked, parts)):
             raise ValueError(
                 "The layers have offloading hooks, which break graphs. Pass fullgraph=False, or stay eager."
             )
-        if (plain := without_cuda_graphs(options)) != options:
-            uncompiled(self.model).compiled_decoder = torch.compile(Mllama.decoder, **options)
-        self.model.compile_repeated_blocks(**plain)
+        self.model.compile_repeated_blocks(**without_cuda_graphs(options))
         return self
 
     def load_lora_weights(

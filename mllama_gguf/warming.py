@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mllama_gguf.engine.client import Client
 from mllama_gguf.internals import is_compiled
 from mllama_gguf.model.vision import VisionTower
+from mllama_gguf.quant import gpu
 from mllama_gguf.terminal import phase
 
 _PROMPT = 2  # Tokens.
@@ -19,19 +20,19 @@ _ANSWER = 3  # Enough that the rows of a batch, which are prefilled in turn, sha
 def warm_up(client: Client, *, images: bool, batches: bool) -> None:
     """Say what is being done, and do it. Nothing else may use the pipeline meanwhile, and its caches end up empty.
 
-    If its layers are compiled, this makes the variants for text, and if wanted, those for `images` and `batches`.
+    With compiled layers or on a GPU, this makes the variants for text, and if wanted, those for `images` and `batches`.
     """
     if client.max_length < _PROMPT + _ANSWER:
         return
     network = client.network
     compiled = any(map(is_compiled, network.blk))
     batches |= bool(client.draft)  # Drafted tokens are rows of a batch.
-    stages = [("text", False, 1)]
-    if compiled:
+    stages, on_gpu = [("text", False, 1)], gpu.is_gpu(client.target().device)
+    if compiled or on_gpu:
         stages += [("a batch", False, 2)] * batches
         if images and network.v is not None:
             stages += [("an image", True, 1)] + [("a batch with images", True, 2)] * batches
-        print("Compiling. This time is spent once, and later runs find most of it in torch's cache.", file=sys.stderr)
+        print("Compiling. This time is spent once, and later runs find most of it in a cache.", file=sys.stderr)
     else:
         print("Reading the weights. This time is spent once.", file=sys.stderr)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from mllama_gguf.cli import commands
 
 _KERNELS = "auto", "torch"
 _PRECISIONS = "auto", "full"
+_DTYPES = "float32", "bfloat16", "float16"
 _Add = Callable[..., object]  # An `add_argument`.
 
 
@@ -35,9 +37,25 @@ def _json_object(text: str) -> dict[str, object]:
     raise argparse.ArgumentTypeError(f"must be a JSON object, got {text:.80}")
 
 
+def _memory(text: str) -> dict[int | str, str]:
+    """As the keyword `max_memory` takes it."""
+    sizes: dict[int | str, str] = {}
+    for entry in text.split(","):
+        match = re.fullmatch(
+            r"(?:(?:(?:cuda:)?(\d+)|(cpu))[=:])?(\d+(?:\.\d+)?[kmg])(i?)b?", "".join(entry.lower().split())
+        )
+        if not match or (place := match[2] or int(match[1] or 0)) in sizes:
+            raise argparse.ArgumentTypeError(f"must be a size such as 6GB, or one for each device, got {text!r:.80}")
+        sizes[place] = f"{match[3].upper()}{match[4]}B"
+    return sizes
+
+
 def _add_placing(add: _Add) -> None:
     add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: 8192)")
-    add("--device-map", metavar="MAP", help="'auto' offloads what GPUs cannot hold; or a device, such as cpu")
+    add("--device", metavar="DEVICE", help="cpu, cuda, cuda:1, ... (default: a GPU, with what does not fit offloaded)")
+    add("--device-map", metavar="MAP", help="'auto' or 'sequential' spread the model over all GPUs")
+    add("--max-memory", type=_memory, metavar="SIZES", help="for weights on the first GPU, as 6GB; or 0=6GB,1=10GB")
+    add("--dtype", choices=_DTYPES, help="the compute type (default: the fastest on the device)")
     add("--kernels", choices=_KERNELS, default="auto", help="'torch' is plain operators: exact but slow")
 
 

@@ -22,7 +22,8 @@ from mllama_gguf.paths import real_path, typed_path
 if TYPE_CHECKING:
     from mllama_gguf.pipeline import MllamaPipeline
 
-_LOADING = "projector", "layout", "device_map", "kernels", "max_length", "vision_precision", "max_tiles", "draft"
+_PLACING = "projector", "layout", "device", "device_map", "max_memory", "dtype", "kernels"
+_LOADING = *_PLACING, "max_length", "vision_precision", "max_tiles", "draft"
 _SAMPLING = "temperature", "top_p", "top_k", "min_p", "stop", "max_new_tokens", "logit_bias"
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 _MAX_SCHEMA_FILE_BYTES = 1 << 26
@@ -32,6 +33,12 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
+def _loading(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    import torch
+
+    return _given(args, *names) | ({"dtype": getattr(torch, args.dtype)} if args.dtype else {})
+
+
 def inspect(args: argparse.Namespace) -> None:
     from mllama_gguf.engine.params import check_count
     from mllama_gguf.inspection import describe, render
@@ -39,7 +46,7 @@ def inspect(args: argparse.Namespace) -> None:
     from mllama_gguf.weights.options import LoadOptions
 
     check_count("--max-length", args.max_length)
-    options = LoadOptions.parse(**_given(args, "projector", "layout", "device_map", "kernels"))
+    options = LoadOptions.parse(**_loading(args, *_PLACING))
     report = describe(load_checkpoint(args.source, options.files), options, args.max_length)
     show(json.dumps(report, indent=2) if args.json else render(report))
     if report["errors"]:
@@ -49,7 +56,7 @@ def inspect(args: argparse.Namespace) -> None:
 def _load(args: argparse.Namespace, *, compiled: bool = False) -> "MllamaPipeline":
     from mllama_gguf.pipeline import MllamaPipeline
 
-    pipe = MllamaPipeline.from_single_file(args.source, **_given(args, *_LOADING))
+    pipe = MllamaPipeline.from_single_file(args.source, **_loading(args, *_LOADING))
     return pipe.compile() if compiled else pipe
 
 
@@ -225,7 +232,7 @@ def caption(args: argparse.Namespace) -> int:
         source=_for_any_directory(args.source),
         loading={
             name: _for_any_directory(value) if name in sources else value
-            for name, value in _given(args, *_LOADING).items()
+            for name, value in _loading(args, *_LOADING).items()
         },
         compile=args.compile,
         folder=folder,

@@ -20,7 +20,7 @@ MAX_RUNNING = 256
 
 _ADVICE = (
     "Ran out of memory while answering. The cache has been freed, and the pipeline can be called again. Ask for "
-    f"fewer images or a lower max_new_tokens. On a GPU, {SPREAD}, or lower its max_memory."
+    f"fewer images or a lower max_new_tokens. On a GPU, {SPREAD}, or lower max_memory (--max-memory)."
 )
 _CHANGED = "The model's weights, adapters, dtype or device changed during this answer, so it cannot go on. Ask again."
 

@@ -2,9 +2,10 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.model import KeyValues
@@ -17,7 +18,7 @@ from mllama_gguf.quant import library
 class CachedImage:
     digest: bytes
     pixels: TiledImage | None  # Until it is encoded.
-    slots: Tensor | None = None  # Once it is: one for each token, on the CPU.
+    slots: "np.ndarray[Any, Any] | None" = None  # Once it is: one for each token.
     encoding: Encoding | None = None  # In between.
     tiles_done: int = 0  # By the latest encoding.
     users: int = 0
@@ -58,11 +59,12 @@ class ImageCache:
         slots = self.pool.reserve(layers[0].keys.shape[2], self._evict)
         index = torch.tensor(slots, device="cpu")
         for pooled in self.pool.layers:
-            library.release_memory()
+            if pooled.keys.is_cpu:  # So that the pool grows by no more than the list has shrunk.
+                library.release_memory()
             for target, source in zip(pooled, layers.pop(0), strict=True):
                 target.index_copy_(2, index.to(target.device), source)
         self.pool.take(slots)
-        cached.pixels, cached.slots = None, index
+        cached.pixels, cached.slots = None, index.numpy()
 
     def _evict(self) -> bool:
         if not self._idle:

@@ -11,7 +11,7 @@ from mllama_gguf.internals import mark_static_address
 from mllama_gguf.model import KeyValues
 from mllama_gguf.model.compiling import varying
 
-PADDING_SLOT = 0  # Always zeros, so that no request's NaN reaches the masked keys of another.
+PADDING_SLOT = 0  # It is no request's, so that no request's NaN reaches the masked keys of another.
 _SLOT_STEP = 128
 
 
@@ -20,6 +20,7 @@ class Budget(NamedTuple):
 
     idle: int  # The pool grows past this size only for what is in use, and not to keep what might be used again.
     limit: int  # On what is in use. Only a request that runs alone may pass it.
+    least: int = 0  # The pool's first size. When it grows, its addresses change, and CUDA graphs are recorded anew.
 
 
 class KVPool:
@@ -67,7 +68,7 @@ class KVPool:
 
     def _grow(self, needed: int) -> None:
         most = self.budget.idle if needed - 1 <= self.budget.idle else self.budget.limit
-        wanted = max(needed, min(self.capacity * self._growth, most))
+        wanted = max(needed, self.budget.least, min(self.capacity * self._growth, most))
         capacity = math.ceil(wanted / _SLOT_STEP) * _SLOT_STEP
         self._static = []
         for index, layer in enumerate(self.layers):  # One at a time, so that there is never a second copy of all.

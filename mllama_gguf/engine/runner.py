@@ -1,45 +1,32 @@
 """Turns a step into tensors, and runs the model on them."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mllama_gguf.engine.graphs import BATCH_SIZES, DecodeGraphs, pinned
 from mllama_gguf.engine.image_cache import CachedImage
-from mllama_gguf.engine.pool import PADDING_SLOT, KVPool
-from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, joined, parted, slot_table, window_for
+from mllama_gguf.engine.pool import KVPool
 from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.internals import is_compiled, uncompiled
 from mllama_gguf.model import ForwardBatch, KeyValues, KVView, Mllama, fused
-from mllama_gguf.model.batch import causal_mask
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.model.text import CrossAttentionLayer, DecoderLayer, SelfAttentionLayer
 from mllama_gguf.model.vision import VisionTower
 from mllama_gguf.processing.tiling import image_inputs
-from mllama_gguf.quant import QuantEmbedding, QuantLinear
+from mllama_gguf.quant import QuantEmbedding, QuantLinear, gpu
 from mllama_gguf.weights.offloading import device_of, is_hooked
 
-GRAPH_DEVICES = ("cuda",)  # Where a decoding step may be a CUDA graph, which replays one set of shapes and addresses.
-_WINDOW_STEP = 256
-
-Array = np.ndarray[Any, Any]
-
-
-class Row(NamedTuple):
-    """One row of a batch: some tokens of a prefill, or one token to decode."""
-
-    ids: list[int]
-    positions: list[int]
-    slots: list[int]  # Of every token up to its last.
-    request: Request | None = None  # Whose images it sees.
+_TEXT_ARRAYS = 4  # The inputs of a step that sees no image.
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for a CUDA device, which takes a copy of the source before this returns."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    """Without waiting for a CUDA device."""
+    return pinned(tensor, device).to(device, non_blocking=device.type == "cuda")
 
 
 class ModelRunner:
@@ -47,7 +34,9 @@ class ModelRunner:
         """`model` is what gets called, and may be compiled."""
         self.model, self.device = model, device
         self.network: Mllama = uncompiled(model)
-        self._graphs = device.type in GRAPH_DEVICES
+        self._on_gpu = gpu.is_gpu(device)
+        self._graphs = DecodeGraphs(self.network, device) if self._on_gpu else None
+        self._text_window = self._image_window = 0  # Of a GPU's decoding steps. They only grow, so graphs last.
 
     def text_layout(self) -> list[KeyValues]:
         """Empty tensors with the heads, dtype and device of each self-attention layer's KV cache."""
@@ -64,43 +53,73 @@ class ModelRunner:
         arithmetic is the same however it is scheduled.
         """
         rows: list[Row] = []
-        ends = []
+        counts: list[int] = []
         for chunk, own in zip(chunks, new_slots, strict=True):
             request, ids, slots = chunk.request, chunk.ids, chunk.request.slots + own
             if chunk.positions.start < len(request.prompt.ids):
-                copies = 2 if len(ids) == 1 else 1  # A lone token goes twice, to one slot, since 1 means decode.
+                # A lone token goes twice, to one slot, since 1 means decode. On a GPU it may as well be decoded.
+                copies = 2 if len(ids) == 1 and not self._on_gpu else 1
                 rows.append(Row(ids * copies, list(chunk.positions) * copies, slots, request))
             else:
                 numbered = enumerate(ids, chunk.positions.start)
                 rows += (Row([token], [position], slots[: position + 1], request) for position, token in numbered)
-            ends.append(len(rows))
-        logits = self.run(rows, text, images)
-        return [logits[end - 1 - len(chunk.draft) : end] for chunk, end in zip(chunks, ends, strict=True)]
+            counts.append(len(rows) - sum(counts))
+        parts = zip(self.run(rows, text, images).split(counts), (1 + len(chunk.draft) for chunk in chunks), strict=True)
+        return [part if len(part) == wanted else part[-wanted:] for part, wanted in parts]
 
     def run(self, rows: list[Row], text: KVPool, images: KVPool | None = None) -> Tensor:
-        """The logits after each row, `[rows, vocabulary]`. A prefill has one row."""
-        first = rows[0].positions
-        prefill = len(first) > 1
-        replayed = self._graphs and not prefill
+        """The logits after each row, `[rows, vocabulary]`, until the next step. A prefill has one row."""
+        first, count = rows[0].positions, len(rows)
+        graphs = self._graphs if len(first) == 1 and count <= BATCH_SIZES[-1] else None
+        if graphs is None or graphs.is_hooked(self.model):
+            tensors = list(map(self._input, self._arrays(rows)))
+            last = self._input(np.array([first[-1] - first[0]], np.int64)) if len(first) > 1 else None
+            return self._call(tensors, text.layers, images.layers if images else [], last)
 
-        window = max(2, *(len(row.slots) for row in rows))  # A size of 1 would be another compiled variant.
-        window = math.ceil(window / _WINDOW_STEP) * _WINDOW_STEP if replayed else window
-        slots = self._input(_padded([row.slots for row in rows], window))
-        positions = self._input(np.array([row.positions for row in rows], np.int64))
-        visible = varying(causal_mask(positions, window), 0, 1, 2)
-        batch = ForwardBatch(
-            ids=self._input(np.array([row.ids for row in rows], np.int64)),
-            positions=positions,
-            text=KVView(text.static_layers if replayed else text.layers, visible, slots),
-            images=self._image_view(rows, images.static_layers if replayed else images.layers) if images else None,
-            logit_indices=self._input(np.array([first[-1] - first[0]], np.int64)) if prefill else None,
-        )
-        return self.model(batch=batch).logits[:, 0]
+        size = min(size for size in BATCH_SIZES if size >= count)
+        arrays = self._arrays(rows + [FILLER] * (size - count))
+        caches = text.static_layers, images.static_layers if images and len(arrays) > _TEXT_ARRAYS else []
+        if not graphs.can_replay(self.model):  # Inductor's own graphs gain from the same shapes.
+            return self._call(list(map(self._input, arrays)), *caches)[:count]
+
+        def step(flat: Tensor) -> Tensor:
+            return self._call([varying(part, 0, 1) for part in parted(flat, shapes)], *caches)
+
+        shapes = [array.shape for array in arrays]
+        addresses = [(tensor.data_ptr(), tensor.shape) for cache in caches for layer in cache for tensor in layer]
+        layout = id(self.model), *shapes, *addresses
+        return graphs.run((size, len(arrays)), layout, torch.from_numpy(joined(arrays)), step)[:count]
+
+    def _call(
+        self, tensors: list[Tensor], text: list[KeyValues], images: list[KeyValues], last: Tensor | None = None
+    ) -> Tensor:
+        ids, positions, visible, slots, *of_images = tensors
+        seen = KVView(images, *of_images) if of_images else None
+        return self.model(batch=ForwardBatch(ids, positions, KVView(text, visible, slots), seen, last)).logits[:, 0]
+
+    def _arrays(self, rows: list[Row]) -> list[Array]:
+        """The ids, the positions, and a `KVView`'s `visible` and `slots`: for text, and for images if any is seen."""
+        positions = np.array([row.positions for row in rows], np.int64)
+        image_slots, image_lengths = zip(*map(image_view, rows), strict=True)
+        text_window = max(2, *(len(row.slots) for row in rows))  # A size of 1 would be another compiled variant.
+        image_window = max(map(len, image_slots))
+        if self._on_gpu and positions.shape[1] == 1:
+            text_window = self._text_window = max(self._text_window, window_for(text_window))
+            if image_window:
+                image_window = self._image_window = max(self._image_window, window_for(image_window))
+
+        views = [(positions + 1, slot_table([row.slots for row in rows], text_window, repeat_first=True))]
+        if image_window:
+            views.append((np.stack(image_lengths), slot_table(image_slots, image_window)))
+        arrays: list[Array] = [np.array([row.ids for row in rows], np.int64), positions]
+        for lengths, slots in views:
+            arrays += lengths if self._on_gpu else np.arange(slots.shape[1]) < lengths[..., None], slots
+        return arrays
 
     def is_batch_invariant(self, *, with_images: bool) -> bool:
         """Whether a decode row gets the same bits beside others as alone, when the model is as it now stands."""
         network, output = self.network, self.network.output
-        compiled = is_compiled(self.model) or is_compiled(network) or network.compiled_decoder is not None
+        compiled = is_compiled(self.model) or is_compiled(network)
         if self.device.type != "cpu" or compiled or not (is_plain(output, QuantLinear) and output.native):
             return False
         if type(network.token_embd) not in (QuantEmbedding, nn.Embedding):  # An adapter's matmul is torch's.
@@ -137,30 +156,8 @@ class ModelRunner:
         hooked = any(map(is_hooked, self.network.modules()))
         return is_plain(tower, VisionTower) and not (whole or is_compiled(tower) or hooked)
 
-    def _image_view(self, rows: list[Row], layers: list[KeyValues]) -> KVView | None:
-        """None if no token sees an image. Images out of sight are left out, so a long chat pays only for its latest."""
-        slots: list[Array] = []
-        visible: list[Array] = []
-        for _, positions, _, request in rows:
-            assert request is not None
-            held = [image.slots.numpy() for image in request.images.values() if image.slots is not None]
-            slots.append(np.concatenate(held) if held else np.empty(0, np.int64))
-            visible.append(request.prompt.sees(positions)[:, list(request.images)].repeat(list(map(len, held)), axis=1))
-        if not any(each.any() for each in visible):
-            return None
-        window = max(map(len, slots))
-        masks = np.stack([np.pad(each, ((0, 0), (0, window - each.shape[1]))) for each in visible])
-        return KVView(layers, self._input(masks), self._input(_padded(slots, window)))
-
     def _input(self, array: Array) -> Tensor:
         return varying(upload(torch.from_numpy(np.ascontiguousarray(array)), self.device), *range(array.ndim))
 
     def _devices(self, kind: type[DecoderLayer]) -> list[torch.device]:
         return [device_of(layer, self.device) for layer in self.network.blk if isinstance(layer, kind)]
-
-
-def _padded(rows: list[Any], width: int) -> Array:
-    table = np.full((len(rows), width), PADDING_SLOT, np.int64)
-    for target, row in zip(table, rows, strict=True):
-        target[: len(row)] = row
-    return table

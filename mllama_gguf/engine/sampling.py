@@ -4,6 +4,7 @@ The order is: the penalties, `logit_bias`, `logits_processor`, the grammar; then
 top-k, top-p and min-p. Each row has its own settings and random numbers, so no other row can change its token.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,11 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mllama_gguf.engine import gpu_sampling
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import TokenLogprob
 from mllama_gguf.engine.runner import upload
 from mllama_gguf.errors import InputError
+from mllama_gguf.quant import gpu
 
 # Sorting all 128,256 tokens takes about 10 ms on a CPU, and the nucleus is nearly always among the first few.
 _LIKELY_NUCLEUS = 256
@@ -37,29 +40,50 @@ def sample(logits: Tensor, requests: Sequence[Request | None]) -> list[Sample | 
 
     The host waits for the device once.
     """
-    finite, draws, errors = logits.amax(-1).isfinite(), [], {}
+    rows, errors = dict[int, Tensor](), dict[int, Exception]()
     for index, (row, request) in enumerate(zip(logits, requests, strict=True)):
-        draws.append(finite.new_zeros((), dtype=torch.long))
         try:
-            if request:
-                draws[-1] = draw(processed(row, request), request.params, request.generator)
+            if request and (own := processed(row, request)) is not row:
+                rows[index] = own
         except Exception as error:  # A grammar's, or anything that a caller's processor raises.
             errors[index] = error
+    drawing = [None if index in errors else request for index, request in enumerate(requests)]
+    tokens = _draw_all(logits, rows, drawing).where(logits.amax(-1).isfinite(), _NOT_FINITE)
+
+    wanted = {
+        index: each.params.logprobs for index, each in enumerate(drawing) if each and each.params.logprobs is not None
+    }
+    figures = [_logprob_figures(logits[index], tokens[index], count) for index, count in wanted.items()]
+    numbers = iter((torch.cat([tokens.float(), *figures]) if figures else tokens).tolist())
+    chosen = [int(next(numbers)) for _ in requests]
+    logprobs = {index: list(itertools.islice(numbers, len(own))) for index, own in zip(wanted, figures, strict=True)}
 
     results: list[Sample | Exception | None] = []
-    for index, token in enumerate(torch.stack(draws).where(finite, _NOT_FINITE).tolist()):
+    for index, (token, request) in enumerate(zip(chosen, drawing, strict=True)):
         if token == _NOT_FINITE:
             cause = "the weights are damaged, or float16 overflowed and another dtype is needed"
             results.append(FloatingPointError(f"The logits are not finite: {cause}."))
+        elif not request:
+            results.append(errors.get(index))
         elif token == _ALL_RULED_OUT:
             results.append(
                 InputError("logit_bias, logits_processor and json_schema leave no token with a finite score.")
             )
-        elif index in errors or not (request := requests[index]):
-            results.append(errors.get(index))
         else:
-            results.append(Sample(token, _logprobs(logits[index], token, request)))
+            results.append(Sample(token, _logprobs(logprobs[index], token, request) if index in logprobs else None))
     return results
+
+
+def _draw_all(logits: Tensor, changed: Mapping[int, Tensor], requests: Sequence[Request | None]) -> Tensor:
+    """`changed` has the scores of the rows whose logits were processed."""
+    if changed:
+        logits = torch.stack([changed.get(index, row) for index, row in enumerate(logits)])
+    if gpu.is_gpu(logits.device):
+        tokens = gpu_sampling.draw(logits, [(each.params, each.generator) if each else None for each in requests])
+    else:
+        rows = zip(logits, requests, strict=True)
+        tokens = torch.stack([draw(row, each.params, each.generator) if each else row.argmax() for row, each in rows])
+    return tokens.where(logits.amax(-1).isfinite(), _ALL_RULED_OUT) if changed else tokens
 
 
 def processed(logits: Tensor, request: Request) -> Tensor:
@@ -106,11 +130,10 @@ def biased(logits: Tensor, params: SamplingParams) -> Tensor:
 
 def draw(logits: Tensor, params: SamplingParams, generator: torch.Generator | None) -> Tensor:
     """A token, on the device."""
-    possible = logits.max().isfinite()
     if params.temperature == 0:
-        return logits.argmax().where(possible, _ALL_RULED_OUT)
+        return logits.argmax()
     weights, tokens = candidates(logits, params)
-    return tokens.gather(0, race(weights, generator).argmax(0, keepdim=True))[0].where(possible, _ALL_RULED_OUT)
+    return tokens.gather(0, race(weights, generator).argmax(0, keepdim=True))[0]
 
 
 def race(weights: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -148,11 +171,14 @@ def _scattered(values: Mapping[int, float], logits: Tensor) -> tuple[Tensor, Ten
     return upload(torch.tensor(tokens, dtype=torch.long, device="cpu"), logits.device), upload(amounts, logits.device)
 
 
-def _logprobs(logits: Tensor, token: int, request: Request) -> TokenLogprob | None:
-    if request.params.logprobs is None:
-        return None
+def _logprob_figures(logits: Tensor, token: Tensor, count: int) -> Tensor:
+    """The token's log probability, those of the likeliest, and their ids, which float32 holds exactly."""
     logprobs = logits.log_softmax(0)
-    values, ids = logprobs.topk(min(request.params.logprobs, len(logprobs)))
-    top = list(zip(ids.tolist(), values.tolist(), strict=True))
-    text = request.answer.tokenizer.spelling(token).decode(errors="replace")
-    return TokenLogprob(token, text, float(logprobs[token]), top)
+    values, ids = logprobs.topk(min(count, len(logprobs)))
+    return torch.cat([logprobs.gather(0, token.clamp(min=0)[None]), values, ids.float()])
+
+
+def _logprobs(figures: list[float], token: int, request: Request) -> TokenLogprob:
+    count = len(figures) // 2
+    top = list(zip(map(int, figures[1 + count :]), figures[1 : 1 + count], strict=True))
+    return TokenLogprob(token, request.answer.tokenizer.spelling(token).decode(errors="replace"), figures[0], top)

@@ -131,8 +131,11 @@ class Scheduler:
             rows = 1 if request.ran_out_of_memory else _RECOMPUTED_ROWS  # One is all that it would have needed alone.
             return Chunk(request, range(start, min(start + rows, request.length)))
         size = self._budgets.chunk if alone else self._budgets.shared_chunk
-        out_of_sight = (prompt.spans[index].stop for index in request.images)
-        return Chunk(request, range(start, min(start + size, len(prompt.ids), *out_of_sight)))
+        spans = [prompt.spans[index] for index in request.images]
+        ends = [span.stop for span in spans]
+        if self._budgets.cuts_at_images:
+            ends += (span.start for span in spans[1:] if span.start > start)
+        return Chunk(request, range(start, min(start + size, len(prompt.ids), *ends)))
 
     def _cached(self, request: Request) -> list[int]:
         """The slots that the prefix cache can add. The last token is always computed, for its logits."""

@@ -158,7 +158,7 @@ class Worker:
     def _commit(self, chunks: list[Chunk], slots: list[list[int]], logits: list[Tensor]) -> list[Outcome]:
         """Sample after each chunk, and keep its KV. Its `slots` and `logits` end with those of its draft."""
         sampling = [chunk.request if chunk.samples else None for chunk in chunks]
-        results = sample(torch.stack([each[0] for each in logits]), sampling)
+        results = sample(torch.cat([each if len(each) == 1 else each[:1] for each in logits]), sampling)
         with self._bookkeeping():
             for (request, positions, draft), own, after, result in zip(chunks, slots, logits, results, strict=True):
                 if isinstance(result, Exception):  # One NaN spoils its whole chunk, which others must not find.

@@ -22,10 +22,13 @@ class KVView(NamedTuple):
 
     With `slots`, the cache is a pool of one row that the whole batch shares, so several rows may read the same keys.
     Without them it has a row for each of the batch's, whose first W keys are meant.
+
+    On a GPU the engine gives lengths in place of a mask: each token sees so many of its row's first `slots`. A prefill
+    is then one row. Its tokens are the last of the text's keys, and each sees all of the images' keys or none.
     """
 
     layers: list[KeyValues]
-    visible: Tensor  # bool [B, S, W]
+    visible: Tensor  # A mask, bool [B, S, W], or lengths, int64 [B, S].
     slots: Tensor | None = None  # [B, W]: where each key is in the pool.
 
 
@@ -37,6 +40,10 @@ class ForwardBatch(NamedTuple):
     text: KVView  # For self-attention. With no layers there is no cache, and the window is the tokens themselves.
     images: KVView | None  # For cross-attention.
     logit_indices: Tensor | None  # [B]: the one token of each row whose logits are wanted. None is every token.
+
+
+def is_mask(visible: Tensor) -> bool:
+    return visible.dtype == torch.bool
 
 
 def causal_mask(positions: Tensor, window: int) -> Tensor:

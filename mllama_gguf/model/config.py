@@ -26,6 +26,14 @@ class TextConfig:
     rope_frequencies: Sequence[float]  # Not a buffer, which `.to(dtype)` would round.
     tied_output: bool = False
 
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        """Of one token in the KV cache."""
+        return 2 * self.kv_heads * self.head_size * (self.layers - len(self.cross_layers)) * dtype.itemsize
+
+    def image_token_bytes(self, dtype: torch.dtype) -> int:
+        """Of one token in the image cache."""
+        return 2 * self.kv_heads * self.head_size * len(self.cross_layers) * dtype.itemsize
+
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         keys, tensors, prefix = checkpoint.metadata, checkpoint.tensors, checkpoint.architecture

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.model.adapters import is_native_matrix, unwrapped
-from mllama_gguf.model.attention import Attention
+from mllama_gguf.model.attention import Attention, grouped_biases
 from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.quant import int8
 from mllama_gguf.quant.attention import takes
@@ -46,12 +46,7 @@ def allow_low_precision(model: nn.Module) -> None:
 
 def vision_layer(layer: Any, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
     """`VisionLayer.forward`."""
-    images, tiles, tokens, _ = x.shape
-    # Each tile's tokens have a bias of their own, and the padding of all tiles shares one more.
-    bias = torch.cat([tile_bias.unflatten(0, (images, tiles)), padding_bias.unflatten(0, (images, tiles))[:, :1]], 1)
-    is_padding = torch.arange(tokens, device=x.device) >= layer.tile_tokens
-    group_of = torch.arange(tiles, device=x.device)[:, None].where(~is_padding, tiles).flatten()
-
+    bias, group_of = grouped_biases(tile_bias, padding_bias, x, layer.tile_tokens)
     h = x.flatten(1, 2)
     q, k, v = (
         _through(h, linear, norm=layer.attn_norm).unflatten(-1, (layer.heads, -1))

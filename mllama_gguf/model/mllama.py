@@ -1,7 +1,7 @@
 """The whole network, behind one `forward`."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from diffusers.utils import BaseOutput
 from torch import Tensor, nn
 
-from mllama_gguf.model import fused
+from mllama_gguf.model import fused, fused_gpu
 from mllama_gguf.model.batch import ForwardBatch, KeyValues, KVView, image_token_mask
 from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
@@ -35,8 +35,6 @@ class MllamaModelOutput(BaseOutput):
 class Mllama(nn.Module):
     """The network. Its methods other than `forward` serve the package's other parts, and are not public."""
 
-    compiled_decoder: Callable[..., Tensor] | None = None  # For decoding steps alone, whatever else is compiled.
-
     def __init__(self, text: TextConfig, vision: VisionConfig | None) -> None:
         super().__init__()
         self.text_config = text
@@ -52,10 +50,6 @@ class Mllama(nn.Module):
         self.output = nn.Linear(text.width, text.vocab_size, bias=False)
         if text.tied_output:
             self.output.weight = self.token_embd.weight
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Like torch's own modules, a copy is not compiled."""
-        return {name: value for name, value in super().__getstate__().items() if name != "compiled_decoder"}
 
     @property
     def tower(self) -> VisionTower:
@@ -98,10 +92,7 @@ class Mllama(nn.Module):
         """
         with room_for_variants():
             if batch is not None:
-                decoder: Callable[..., Tensor] = Mllama.decoder
-                if not torch.compiler.is_compiling() and batch.ids.shape[1] == 1:
-                    decoder = self.compiled_decoder or decoder
-                return MllamaModelOutput(logits=decoder(self, batch))
+                return MllamaModelOutput(logits=self.decoder(batch))
             if encoding is not None:
                 done = next(encoding)
                 return MllamaModelOutput(tiles_done=done) if isinstance(done, int) else MllamaModelOutput(image_kv=done)
@@ -182,25 +173,32 @@ class Mllama(nn.Module):
             for layer in self.blk
             if images is not None or isinstance(layer, SelfAttentionLayer) or in_group(layer)
         ]
+        by_triton = fused_gpu.takes(batch, x)
         parts, x = fused.grouped(layers, x) if text.layers else layers, widened(x)
         # The marks serve layers that are compiled one by one.
-        context = varying(batch.positions, 0, 1), varying(rotation, 0, 1), varying(text.visible, 0, 1, 2)
+        visible = varying(text.visible, *range(text.visible.ndim))
+        context = varying(batch.positions, 0, 1), varying(rotation, 0, 1), visible
         text_kv, image_kv = iter(text.layers), iter(images.layers if images else [])
         for part in parts:
-            if isinstance(part, SelfAttentionLayer):
+            if by_triton and isinstance(part, SelfAttentionLayer) and fused_gpu.can_fuse(part):
+                x = fused_gpu.self_attention_layer(part, x, batch.positions, rotation, next(text_kv), text)
+            elif isinstance(part, SelfAttentionLayer):
                 x = part(varying(x, 0, 1), *context, sized_alike(next(text_kv, None), text), text.slots)
             elif isinstance(part, list) and isinstance(part[0], SelfAttentionLayer):
                 x = fused.self_attention_layers(part, x, *context, [next(text_kv) for _ in part], text.slots)
             elif images is None:
                 with visiting(part):  # type: ignore[arg-type]
                     pass
+            elif by_triton and fused_gpu.can_fuse(part):
+                x = fused_gpu.cross_attention_layer(part, x, next(image_kv), images)
             elif isinstance(part, list):
                 x = fused.cross_attention_layer(part[0], x, next(image_kv), images.visible, images.slots)
             else:
                 x = part(varying(x, 0, 1), sized_alike(next(image_kv), images), images.visible, images.slots)
         if batch.logit_indices is not None:
             x = x[torch.arange(x.shape[0], device=x.device), batch.logit_indices.to(x.device)][:, None]
-        return self.output(normed(self.output_norm, x)).float()
+        logits = fused_gpu.logits(self.output_norm, self.output, x) if by_triton else None
+        return self.output(normed(self.output_norm, x)).float() if logits is None else logits
 
 
 def __getattr__(name: str) -> Any:

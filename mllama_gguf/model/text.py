@@ -1,11 +1,14 @@
 """The decoder's two kinds of layer."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mllama_gguf.internals import is_fake
 from mllama_gguf.model.attention import Attention
-from mllama_gguf.model.batch import KeyValues
+from mllama_gguf.model.batch import KeyValues, is_mask
 from mllama_gguf.model.config import TextConfig
 from mllama_gguf.model.float16 import normed, projected
 from mllama_gguf.model.low_precision import ImageModule
@@ -14,10 +17,20 @@ from mllama_gguf.model.regions import region
 
 def rotations(positions: Tensor, config: TextConfig) -> Tensor:
     """float32 `[B, S, 2, E / 2, 2]`: for each pair of features, (cos, cos) and then (-sin, sin) of its angle."""
-    frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=positions.device)
-    angles = positions[..., None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([torch.stack([cos, cos], dim=-1), torch.stack([-sin, sin], dim=-1)], dim=2)
+    make = _signed if torch.compiler.is_compiling() or is_fake(positions) else _kept_signed
+    angles = positions[..., None, None] * make(tuple(config.rope_frequencies), positions.device)
+    return torch.stack([angles.cos(), angles.sin()], dim=2)
+
+
+def _signed(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor([[-each, each] for each in frequencies], dtype=torch.float32, device=device)
+
+
+@functools.cache
+def _kept_signed(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
+    """A CUDA graph can hold no copy from the host."""
+    with torch.inference_mode(False):
+        return _signed(frequencies, device)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -87,7 +100,7 @@ class SelfAttentionLayer(DecoderLayer):
 
     @region
     def update(self, x: Tensor, q: Tensor, kv: KeyValues, visible: Tensor, slots: Tensor | None) -> Tensor:
-        x = x + self.attn_output(self.attend(q, kv, visible, slots))
+        x = x + self.attn_output(self.attend(q, kv, visible, slots, causal=True))
         return x + self.feed_forward(x)
 
 
@@ -115,8 +128,9 @@ class CrossAttentionLayer(DecoderLayer, ImageModule):
 
     @region
     def update(self, x: Tensor, images: KeyValues, visible: Tensor, slots: Tensor | None) -> Tensor:
-        # A token whose row is fully masked passes unchanged. It attends to every key, since to none would give NaN.
-        masked = ~visible.any(-1, keepdim=True)
+        # A token whose row is fully masked passes unchanged. It attends to some keys, since to none would give NaN.
+        masked = ~visible.any(-1, keepdim=True) if is_mask(visible) else visible[..., None] == 0
+        visible = visible | masked if is_mask(visible) else visible
         q = self.cross_attn_q_norm(self.split_heads(self.cross_attn_q_proj(normed(self.attn_norm, x))))
-        h = x + self.cross_attn_attn_gate * self.cross_attn_o_proj(self.attend(q, images, visible | masked, slots))
+        h = x + self.cross_attn_attn_gate * self.cross_attn_o_proj(self.attend(q, images, visible, slots))
         return torch.where(masked, x, h + self.cross_attn_mlp_gate * self.feed_forward(h))

@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mllama_gguf.internals import is_compiled
-from mllama_gguf.model.attention import Attention
+from mllama_gguf.model.attention import Attention, attend_without_mask, grouped_biases
 from mllama_gguf.model.batch import KeyValues
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.config import VisionConfig
 from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.model.low_precision import ImageModule, vision_layer
 from mllama_gguf.model.regions import region
+from mllama_gguf.quant import gpu
 
 
 class PositionEmbedding(nn.Module):
@@ -56,6 +57,7 @@ class VisionLayer(ImageModule):
     def __init__(self, config: VisionConfig, *, gated: bool) -> None:
         super().__init__()
         self.heads, self.tile_tokens, self.gated = config.heads, config.tile_tokens, gated
+        self.max_tiles = config.max_tiles
         self.attend = Attention()
         self.attn_norm = nn.LayerNorm(config.width, config.norm_eps)
         self.attn_q = nn.Linear(config.width, config.width, bias=False)
@@ -96,6 +98,11 @@ class VisionLayer(ImageModule):
         return torch.addcmul(x, self.ffn_gate, self.ffn_down(F.gelu(self.ffn_up(self.ffn_norm(x)))))
 
     def mix(self, x: Tensor, kv: KeyValues, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
+        if gpu.is_gpu(x.device):
+            q, k, v = (y.flatten(1, 2).unflatten(-1, (self.heads, -1)) for y in (self.attn_q(x), *kv))
+            biases = grouped_biases(tile_bias, padding_bias, x, self.tile_tokens)
+            return self.attn_output(attend_without_mask(q, k, v, *biases, self.max_tiles + 1).reshape(x.shape))
+
         # Each tile is a batch entry that queries the keys of its whole image, so a bias needs no query axis.
         def for_each_tile(y: Tensor) -> Tensor:
             return split_heads(y.flatten(1, 2).unsqueeze(1).expand(-1, x.shape[1], -1, -1)).transpose(1, 2)

@@ -89,7 +89,7 @@ class QuantLinear(nn.Linear):
             _warn_if_slow_on_cpu(self.qtype.value)
         if self.native and x.is_cpu:
             out = native.linear(x, self.weight, self.qtype.value)
-        elif self.kernels == "auto" and not x.is_cpu:
+        elif self.kernels == "auto" and (gpu.is_gpu(x.device) or not x.is_cpu):  # It warns where it has no kernels.
             out = gpu.linear(x, self.weight, self.qtype)
         else:
             out = plain.linear(x, self.weight, self.qtype)
@@ -115,6 +115,7 @@ class QuantEmbedding(nn.Embedding):
     """
 
     dtype_marker: Tensor
+    kernels: Kernels = "torch"  # The loader sets it.
 
     def __init__(self, packed: Tensor, qtype: GGMLQuantizationType) -> None:
         self.qtype = GGMLQuantizationType(qtype)
@@ -128,7 +129,9 @@ class QuantEmbedding(nn.Embedding):
         """Packed weights are never initialised."""
 
     def forward(self, ids: Tensor) -> Tensor:
-        return dequantize(F.embedding(ids, self.weight), self.qtype, self.dtype_marker.dtype)
+        rows = F.embedding(ids, self.weight)
+        by_triton = self.kernels == "auto" and gpu.is_gpu(rows.device) and self.qtype in gpu.TYPES
+        return (gpu.expanded if by_triton else dequantize)(rows, self.qtype, self.dtype_marker.dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, qtype={self.qtype.name}"

@@ -118,4 +118,4 @@ Encoder = TypeVar("Encoder", bound=LlamaTextEncoder)
 def encoder_from(kind: type[Encoder], checkpoint: Checkpoint, options: LoadOptions) -> Encoder:
     model = fitting_model(MllamaModel, checkpoint)
     del model.output  # Before it is read or moved.
-    return options.place(kind(fill(model, checkpoint, options.kernels)))
+    return options.place(kind(fill(model, checkpoint, options.kernels)), max_length=0)  # It has no cache.

@@ -82,13 +82,14 @@ def assign_weights(model: nn.Module, checkpoint: Checkpoint, kernels: Kernels) -
             layer: nn.Module
             if isinstance(module, nn.Embedding):
                 layer = QuantEmbedding(weight, qtype)
+                layer.kernels = kernels
             else:
                 layer = QuantLinear(weight, qtype, load(own["bias"]) if "bias" in own else None, "torch")
                 use_kernels(layer, kernels)
             layer.weight = weight
             model.set_submodule(path, layer)
         elif isinstance(module, Attention):
-            module.native = use_native(kernels)
+            module.kernels, module.native = kernels, use_native(kernels)
         else:
             for name, parameter in own.items():
                 setattr(module, name, load(parameter))

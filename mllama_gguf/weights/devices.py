@@ -28,7 +28,7 @@ def usable_gpus() -> list[int]:
         if sys.platform == "win32" and not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
             warn_once(
                 f"This machine has an NVIDIA GPU, but torch {torch.__version__} is built for the CPU only. To use the "
-                f"GPU, {_OTHER_TORCH}; then run `pip install triton-windows`. device='cpu' (--device-map cpu) "
+                f"GPU, {_OTHER_TORCH}; then run `pip install triton-windows`. device='cpu' (--device cpu) "
                 "hides this."
             )
         return []

@@ -1,7 +1,7 @@
-"""Turns running out of memory into advice."""
+"""What a GPU must have free beside the weights, and advice when memory runs out."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -9,6 +9,22 @@ T = TypeVar("T")
 
 _SIGNS = "can't allocate memory", "not enough memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
 SPREAD = "load with device_map='auto' (--device-map auto), which keeps what does not fit off the GPU"
+# For the tensors of a step, the largest being an image's encoding in 16 bits, and for graphs and loaded kernels.
+WORKING_BYTES = 700_000_000
+RESERVED_TOKENS = 8192  # At most. A larger `max_length` is a limit that few requests reach, and takes what is spare.
+
+
+def free_bytes(device: torch.device) -> int:
+    """Of a CUDA GPU, with what torch's allocator holds and does not use."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def reserve_for(model: Any, dtype: torch.dtype, max_length: int) -> int:
+    """The bytes for `max_length` tokens in the KV cache, one image of the largest size, and the work of a step."""
+    text, tower = model.text_config, getattr(model, "v", None)
+    image_tokens = tower.config.max_tiles * tower.config.tile_tokens if tower else 0
+    caches = min(max_length, RESERVED_TOKENS) * text.token_bytes(dtype) + image_tokens * text.image_token_bytes(dtype)
+    return caches + WORKING_BYTES * dtype.itemsize // 2
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from accelerate import dispatch_model
+from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import get_max_memory
 from torch import nn
 
@@ -14,7 +15,6 @@ from mllama_gguf.weights.devices import check_device, usable_gpus
 Place = str | int  # A CUDA GPU's number, "cpu", "disk", or the name of another device.
 
 STRATEGIES = ("auto", "balanced", "sequential")
-RESERVE = 1_500_000_000  # Bytes left on each GPU for the cache and for encoding an image.
 _HOST = ("cpu", "disk")
 
 
@@ -22,22 +22,31 @@ _HOST = ("cpu", "disk")
 class Placement:
     wanted: str | Mapping[str, Place]  # A strategy, or the places of modules.
     budgets: Mapping[Place, int]  # For a strategy: bytes of weights, with the devices in the order that they fill.
+    measured: bool = False  # Whether those are all that is free, of which some must be left so.
 
     @classmethod
     def parse(cls, device_map: object, max_memory: Mapping[Place, int | str] | None) -> Self | None:
         if not isinstance(max_memory, Mapping | None):
             raise ValueError(f"max_memory is a dict, such as {{0: '6GB', 'cpu': '30GB'}}, got {max_memory!r}.")
-        if isinstance(device_map, str) and device_map in STRATEGIES:
-            if max_memory is None and not usable_gpus():  # "disk" would be the same map of the file, behind hooks.
-                return cls({"": "cpu"}, {})
-            budgets = _free_memory() if max_memory is None else get_max_memory(dict(max_memory))
-            return cls(device_map, {at: size for at, size in budgets.items() if at != "disk"})
         if max_memory is not None:
-            raise ValueError(f"max_memory needs a device_map of {' or '.join(map(repr, STRATEGIES))}.")
+            if not isinstance(device_map, str | None) or device_map not in (*STRATEGIES, None):
+                raise ValueError(f"max_memory needs a device_map of {' or '.join(map(repr, STRATEGIES))}, or none.")
+            for place in max_memory:
+                if isinstance(place, int):
+                    check_device(torch.device("cuda", place))
+            budgets = get_max_memory(dict(max_memory))
+            return cls(device_map or "auto", {at: size for at, size in budgets.items() if at != "disk"})
+        if isinstance(device_map, str) and device_map in STRATEGIES:
+            return cls.of_free_memory(device_map)
         if device_map is None:
             return None
         named = device_map if isinstance(device_map, Mapping) else {"": device_map}
         return cls({name: _place(device) for name, device in named.items()}, {})
+
+    @classmethod
+    def of_free_memory(cls, strategy: str) -> Self:
+        """Without a GPU it is the CPU alone: "disk" would be the same map of the file, behind hooks."""
+        return cls(strategy, _free_memory(), measured=True) if usable_gpus() else cls({"": "cpu"}, {})
 
     @property
     def main_device(self) -> torch.device:
@@ -46,11 +55,16 @@ class Placement:
         place = next((place for place in places if place not in _HOST), "cpu")
         return torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
 
-    def _plan(self, model: Any) -> dict[str, Place]:
-        """A place for each part. No part is split, since each adds up tensors from several of its modules."""
+    def plan(self, model: Any, reserve: int) -> dict[str, Place]:
+        """A place for each part, which leaves `reserve` bytes of the free memory.
+
+        No part is split, since each adds up tensors from several of its modules.
+        """
         parts = _parts(model)
         if isinstance(self.wanted, str):
-            return _fill(parts, self.budgets, evenly=self.wanted != "sequential")
+            # Measured again, since a draft model may have been loaded meanwhile.
+            budgets = {at: size - reserve for at, size in _free_memory().items()} if self.measured else self.budgets
+            return _fill(parts, budgets, evenly=self.wanted != "sequential")
         if stray := [name for name in self.wanted if name not in ("", "blk", "v", "mm", "output", *parts)]:
             raise ValueError(
                 f"device_map names {stray[0]!r}. It can place '' (the rest), 'blk', and: {_listing(parts)}."
@@ -64,23 +78,30 @@ class Placement:
             raise ValueError("token_embd and output share one matrix, so device_map must keep them together.")
         return plan
 
-    def apply(self, model: nn.Module) -> None:
-        """What is offloaded stays on the file's map, so "disk" writes nothing."""
-        plan = self._plan(model)
-        if len(places := set(plan.values())) == 1 and "disk" not in places:
-            plan = {"": places.pop()}  # Then diffusers still lets it be moved.
-        main = next((place for place in plan.values() if place not in _HOST), "cpu")
-        away = tuple(f"{part}." for part, place in plan.items() if place in _HOST and place != main)
-        offloaded = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(away)}
-        # The cache is written in place, so no hook may hand a layer a copy of it.
-        options: dict[str, Any] = {"state_dict": offloaded, "offload_index": {}, "skip_keys": ["batch"]}
-        dispatch_model(model, plan, main, **options, force_hooks="disk" in places)  # Implied from accelerate 1.15.
+
+def dispatch(model: nn.Module, plan: dict[str, Place]) -> None:
+    """What is offloaded stays on the file's map, so "disk" writes nothing."""
+    if len(places := set(plan.values())) == 1 and "disk" not in places:
+        plan = {"": next(iter(places))}  # Then diffusers still lets it be moved.
+    main = next((place for place in plan.values() if place not in _HOST), "cpu")
+    away = tuple(f"{part}." for part, place in plan.items() if place in _HOST and place != main)
+    offloaded = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(away)}
+    # The cache is written in place, so no hook may hand a layer a copy of it.
+    options: dict[str, Any] = {"state_dict": offloaded, "offload_index": {}, "skip_keys": ["batch"]}
+    dispatch_model(model, plan, main, **options, force_hooks="disk" in places)  # Implied from accelerate 1.15.
+    if away and places <= {main, *_HOST}:  # Nothing moves between GPUs, and hooks would rule out fusing and graphs.
+        for part in (part for part, place in plan.items() if place == main):
+            remove_hook_from_module(model.get_submodule(part), recurse=True)
+
+
+def offloaded_parts(plan: Mapping[str, Place]) -> list[str]:
+    return [part for part, place in plan.items() if place in _HOST]
 
 
 def _free_memory() -> dict[Place, int]:
     """Of the devices that have fast kernels. accelerate lists every GPU."""
     gpus, free = usable_gpus(), get_max_memory()
-    return {place: size - RESERVE for place, size in free.items() if place == "cpu" or place in gpus}
+    return {place: size for place, size in free.items() if place == "cpu" or place in gpus}
 
 
 def _place(device: Any) -> Place:

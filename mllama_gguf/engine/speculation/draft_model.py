@@ -8,14 +8,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from mllama_gguf.engine import gpu_sampling
+from mllama_gguf.engine.inputs import Row
 from mllama_gguf.engine.kv_cache import Key, KVCache
 from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.engine.request import Request, Target
-from mllama_gguf.engine.runner import ModelRunner, Row, upload
+from mllama_gguf.engine.runner import ModelRunner, upload
 from mllama_gguf.engine.sampling import biased, candidates, penalized, race
 from mllama_gguf.engine.speculation.estimates import Guess, Timing
 from mllama_gguf.errors import warn_once
 from mllama_gguf.model import Mllama
+from mllama_gguf.quant import gpu
 
 _CHUNK = 256  # The most tokens that it catches up on in one step, which other requests and Ctrl-C wait for.
 _DECODED = 8  # Up to so many go as decode rows, and more as a prefill.
@@ -106,7 +109,13 @@ def _chosen(logits: Tensor, request: Request, draft: Sequence[int], ruled_out: T
         logits = logits.masked_fill(upload(ruled_out, logits.device), -torch.inf)
 
     generator = request.generator or (torch.default_generator if logits.is_cpu else None)
-    if params.temperature and generator:
+    if params.temperature and gpu.is_gpu(logits.device):
+        copy = (generator or torch.default_generator).clone_state()
+        for _ in draft:
+            gpu_sampling.uniform(1, copy)
+        best = gpu_sampling.draw(logits[None], [(params, copy)])[0]
+        share = logits.softmax(0)[best]
+    elif params.temperature and generator:
         weights, tokens = candidates(logits, params)
         copy = generator.clone_state()
         scores = [race(weights, copy) for _ in range(len(draft) + 1)][-1]  # The earlier draws are the draft's.

@@ -4,6 +4,7 @@ Nothing here reinterprets a tensor with `Tensor.view(dtype)`, which breaks traci
 compiled results (PyTorch issues 151589 and 172747). Floats are looked up or built from their fields, exactly.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -86,10 +87,18 @@ def needs_own_table(codes: Tensor) -> bool:
 
 def look_up(table: Tensor, codes: Tensor) -> Tensor:
     """`table[codes]`, on the device of the codes."""
-    table, codes = table.to(codes.device, non_blocking=codes.is_cuda), codes.int()
     if torch.compiler.is_compiling():
-        return table[codes]
-    return table.index_select(0, codes.flatten()).view(*codes.shape, *table.shape[1:])  # Several times as quick.
+        return table.to(codes.device)[codes.int()]
+    if table.device != codes.device:
+        table = _copy_on(codes.device, table)
+    return table.index_select(0, codes.int().flatten()).view(*codes.shape, *table.shape[1:])  # Several times as quick.
+
+
+@functools.cache
+def _copy_on(device: torch.device, table: Tensor) -> Tensor:
+    """It is kept, since a CUDA graph can hold no copy from the host."""
+    with torch.inference_mode(False):
+        return table.to(device)
 
 
 def _16_bit_float(bits: Tensor, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:

@@ -43,7 +43,8 @@ def _look_up(name: str, codes: Tensor) -> Tensor:
     table = TABLES[name]
     if needs_own_table(codes):
         table = torch.tensor(_LISTS[name], dtype=torch.int8, device=codes.device)
-    return look_up(table.squeeze(1), codes)
+    values = look_up(table, codes)
+    return values.squeeze(-1) if table.shape[1] == 1 else values
 
 
 def _flip(values: Tensor, sign_bytes: Tensor) -> Tensor:

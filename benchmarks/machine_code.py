@@ -1,0 +1,86 @@
+"""Compiles the Triton kernels for GPUs that are not here, and reads their machine code. The interpreter must be off."""
+
+import functools
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mllama_gguf.quant.gpu.tuning import Kernel
+
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?([A-Z0-9_.]+)([^;]*);")
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+
+    def compiled(self, capability: int, tile: dict[str, Any]) -> Any:
+        """Triton binds and specializes the arguments just as for a real launch."""
+        driver = SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        with mock.patch.object(triton.runtime.driver, "_active", driver):
+            return self.kernel.function.warmup(grid=self.grid, **self.arguments, **tile)
+
+
+@contextmanager
+def held_launches() -> Iterator[list[Launch]]:
+    """The operators' launches are listed and not run, so their results hold anything."""
+    launches = []
+
+    def hold(kernel: Kernel, grid: tuple[int, ...], *arguments: Any, tune: bool = False, **constants: Any) -> None:
+        launches.append(Launch(kernel, grid, dict(zip(kernel.function.arg_names, arguments, strict=False)) | constants))
+
+    with mock.patch.object(Kernel, "__call__", hold):
+        yield launches
+
+
+class Loop(NamedTuple):
+    body: list[str]  # Its instructions' names.
+    around: int  # The most instructions that a thread runs before and after it.
+
+
+class MachineCode:
+    def __init__(self, compiled: Any) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+            listing, usage = (_cuobjdump(option, file) for option in ("-sass", "-res-usage"))
+        self.registers, self.spilled_bytes = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+        found = _INSTRUCTION.findall(listing)
+        index_of = {int(address, 16): index for index, (address, *_) in enumerate(found)}
+        self._names = [name for _, _, name, _ in found]
+        self._next: list[list[int]] = []  # The instructions that may follow each.
+        for index, (_, predicate, name, operands) in enumerate(found):
+            jumps = [index_of[int(re.search(r"0x(\w+)", operands)[1], 16)]] if name.startswith("BRA") else []
+            goes_on = predicate or "P" in operands or not (jumps or name == "EXIT")
+            self._next.append(jumps + [index + 1] * bool(goes_on and index + 1 < len(found)))
+
+    @functools.cached_property
+    def loops(self) -> list[Loop]:
+        before, after = [0] * len(self._names), [0] * len(self._names)  # The longest ways that take no jump back.
+        for index, following in enumerate(self._next):
+            for later in (each for each in following if each > index):
+                before[later] = max(before[later], before[index] + 1)
+        for index, following in reversed(list(enumerate(self._next))):
+            after[index] = max((after[later] + 1 for later in following if later > index), default=0)
+        ends = [(first, last) for last, following in enumerate(self._next) for first in following if first < last]
+        return [Loop(self._names[first : last + 1], before[first] + after[last]) for first, last in ends]
+
+
+def _cuobjdump(option: str, file: Path) -> str:
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    environment = os.environ | {"PATH": str(tool.parent)}  # It runs nvdisasm.
+    return subprocess.run([tool, option, file], capture_output=True, text=True, check=True, env=environment).stdout

@@ -1,0 +1,102 @@
+"""Records decoding steps as CUDA graphs, so that the host launches one graph in place of hundreds of kernels."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.internals import forward_hook_tables, has_own_cuda_graphs, uncompiled
+from mllama_gguf.model import Mllama
+
+BATCH_SIZES = 1, 4, 8, 16, 24, 32, 48, 64  # A matmul costs the same for 2 to 8 rows. More than 64 run eagerly.
+
+Step = Callable[[Tensor], Tensor]  # From a step's inputs to its logits.
+
+
+class _Recording(NamedTuple):
+    layout: Hashable
+    graph: Any
+    inputs: Tensor
+    logits: Tensor
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """So that its copy to a CUDA device need not wait for the work before it."""
+    return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu and torch.cuda.is_available() else tensor
+
+
+def capture(work: Callable[[], Tensor], device: torch.device, beside: Any | None) -> tuple[Any, Tensor]:
+    """A graph of the `work`, and the tensor that each replay fills. It shares its memory with the graph `beside`."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    pool = None if beside is None else beside.pool()
+    # Only this thread's calls can spoil the capture. The outer context restores the stream if the capture fails.
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(stream),
+        torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+    ):
+        return graph, work()
+
+
+class DecodeGraphs:
+    """One graph for each batch size, with images and without. A graph replays one set of shapes and addresses."""
+
+    def __init__(self, network: Mllama, device: torch.device) -> None:
+        self._device, self._failed = device, False
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._compilable = [network, *network.blk]
+        modules = [
+            part for name, child in network.named_children() if name not in ("v", "mm") for part in child.modules()
+        ]
+        self._hook_tables = forward_hook_tables([network, *modules])
+        # Under a device map, the model's own hook only moves its inputs.
+        self._attributes = list(map(vars, modules if getattr(network, "hf_device_map", None) else [network, *modules]))
+
+    def is_hooked(self, model: nn.Module) -> bool:
+        """Whether a step has to run Python, with one warning. `model` is the network, compiled or not."""
+        tables = self._hook_tables if model is uncompiled(model) else self._hook_tables + forward_hook_tables([model])
+        if hooked := any(tables) or any("forward" in attributes for attributes in self._attributes):
+            warn_once(
+                "mllama_gguf is decoding without CUDA graphs, which can be several times slower. A graph would skip "
+                "the hooks on the decoder's modules, such as those that offload it or spread it over GPUs."
+            )
+        return hooked
+
+    def can_replay(self, model: nn.Module) -> bool:
+        """Not after a failure, and not around Inductor's graphs, since graphs do not nest."""
+        return not (self._failed or any(map(has_own_cuda_graphs, [model, *self._compilable])))
+
+    def run(self, key: Hashable, layout: Hashable, inputs: Tensor, step: Step) -> Tensor:
+        """The logits, which the next step may overwrite. `inputs` are on the host.
+
+        `layout` stands for every shape and address that `step` uses. When it changes, the `key` is recorded anew.
+        """
+        recording = self._recordings.get(key)
+        if recording is None or recording.layout != layout:
+            with torch.inference_mode(False), torch.no_grad():  # A later step may be outside that mode.
+                return self._record(key, layout, inputs.to(self._device, copy=True), step)
+        recording.inputs.copy_(pinned(inputs, self._device), non_blocking=True)
+        recording.graph.replay()
+        return recording.logits
+
+    def _record(self, key: Hashable, layout: Hashable, inputs: Tensor, step: Step) -> Tensor:
+        """The eager step comes first, to compile and tune. A step may be repeated, since it writes the same KV."""
+        logits = step(inputs)
+        beside = next((each.graph for each in self._recordings.values()), None)
+        try:
+            graph, replayed = capture(lambda: step(inputs), self._device, beside)
+            graph.replay()
+            if not torch.allclose(replayed, logits, rtol=1e-2, atol=1e-2, equal_nan=True):
+                raise ArithmeticError("its logits differ from the eager step's.")
+        except Exception as error:  # Whatever the model's modules do may be forbidden during a capture.
+            self._failed, self._recordings = True, {}
+            cause = str(error.__context__ or error).partition("\n")[0]  # Ending a spoilt capture raises again.
+            warn_once(
+                "mllama_gguf cannot capture a CUDA graph, so it decodes eagerly, which can be several times slower: "
+                f"{cause:.300}"
+            )
+        else:
+            self._recordings[key] = _Recording(layout, graph, inputs, replayed)
+        return logits

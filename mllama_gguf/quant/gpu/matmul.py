@@ -1,0 +1,157 @@
+"""The matmul kernels, each `gemv.multiply` with an epilogue of its own, and the expansion. All tensors are contiguous.
+
+A matmul's program takes T tokens by `program_id(0)`, and P pairs of rows by `program_id(1)`. So programs that read the
+same weights run together.
+"""
+
+import triton
+import triton.language as tl
+
+from mllama_gguf.quant.gpu.formats import first_run, is_ragged, load_runs, restoring_factor, run_offset, weights
+from mllama_gguf.quant.gpu.gemv import multiply, places, rows_from
+
+
+@triton.jit
+def _own_tokens(T: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0).to(tl.int64) * T + tl.arange(0, T)[None, :]
+
+
+@triton.jit
+def _adjacent_rows(
+    x: tl.tensor,
+    tokens: tl.tensor,
+    packed: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tensor,
+    length: tl.constexpr,
+    qtype: tl.constexpr,
+    T: tl.constexpr,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tuple:
+    """The numbers `[P, 1]` of a tile's even rows, their results `[P, T]`, and those of the odd rows after them."""
+    first, own = tile * 2 * P, 2 * places(P, W)[1]
+    a, b = rows_from(packed, first, own, rows, length, qtype), rows_from(packed, first, own + 1, rows, length, qtype)
+    even, odd = multiply(x, tokens, a, b, length, qtype, T, P, W)
+    return first + 2 * tl.arange(0, P)[:, None], even, odd
+
+
+@triton.jit(do_not_specialize=["tokens", "rows"])
+def product(
+    x: tl.tensor,
+    packed: tl.tensor,
+    out: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    length: tl.constexpr,
+    qtype: tl.constexpr,
+    T: tl.constexpr,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    """`out = residual + gate * (x @ weights.T)`, or just `residual` where `lengths` is 0. Those three may be None."""
+    row, even, odd = _adjacent_rows(x, tokens, packed, tl.program_id(1), rows, length, qtype, T, P, W)
+    row, token, values = tl.join(row, row + 1), _own_tokens(T)[:, :, None], tl.join(even, odd)
+    at, present = token * rows + row, (token < tokens) & (row < rows)
+    if gate is not None:
+        values = tl.where(tl.load(lengths + token, token < tokens, 0) > 0, tl.load(gate).to(tl.float32) * values, 0)
+    if residual is not None:
+        values += tl.load(residual + at, present).to(tl.float32)
+    tl.store(out + at, values, present)
+
+
+@triton.jit(do_not_specialize=["tokens", "rows"])
+def swiglu(
+    x: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    length: tl.constexpr,
+    qtype: tl.constexpr,
+    T: tl.constexpr,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    """`out = silu(x @ gate.T) * (x @ up.T)`. A pair is a row of each."""
+    first, own = tl.program_id(1) * P, places(P, W)[1]
+    a, b = rows_from(gate, first, own, rows, length, qtype), rows_from(up, first, own, rows, length, qtype)
+    gated, linear = multiply(x, tokens, a, b, length, qtype, T, P, W)
+    row, token = first + tl.arange(0, P)[:, None], _own_tokens(T)
+    tl.store(out + token * rows + row, gated / (1 + tl.exp(-gated)) * linear, (token < tokens) & (row < rows))
+
+
+@triton.jit(do_not_specialize=["tokens", "window", "capacity"])
+def qkv(
+    x: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    rotation: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tokens: tl.tensor,
+    window: tl.tensor,
+    capacity: tl.tensor,
+    rows: tl.constexpr,
+    kv_rows: tl.constexpr,
+    E: tl.constexpr,
+    length: tl.constexpr,
+    qtype: tl.constexpr,
+    v_type: tl.constexpr,
+    T: tl.constexpr,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    """The three projections, with the rotary embedding. Keys and values go to their slots in the KV cache."""
+    q_tiles: tl.constexpr = (rows + 2 * P - 1) // (2 * P)
+    kv_tiles: tl.constexpr = (kv_rows + 2 * P - 1) // (2 * P)
+    tile, token = tl.program_id(1), _own_tokens(T)
+    is_query, is_value = tile < q_tiles, tile >= q_tiles + kv_tiles
+    tile -= tl.where(is_query, 0, tl.where(is_value, q_tiles + kv_tiles, q_tiles))
+    count = tl.where(is_query, rows, kv_rows)
+    if v_type != qtype and is_value:
+        row, even, odd = _adjacent_rows(x, tokens, v, tile, count, length, v_type, T, P, W)
+    else:
+        packed = tl.where(is_query, q, tl.where(is_value, v, k))
+        row, even, odd = _adjacent_rows(x, tokens, packed, tile, count, length, qtype, T, P, W)
+
+    present = (token < tokens) & (row < count)
+    angle = rotation + token * 2 * E + row % E
+    cos, sin = tl.load(angle, present & ~is_value, 1), tl.load(angle + E + 1, present & ~is_value, 0)
+    if is_query:
+        at = queries + token * rows + row
+    else:
+        slot = tl.load(slots + token * window + tl.load(positions + token, token < tokens, 0), token < tokens, 0)
+        at = tl.where(is_value, values, keys) + (row // E * capacity + slot) * E + row % E
+    tl.store(at, even * cos - odd * sin, present)
+    tl.store(at + 1, odd * cos + even * sin, present)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def expand(
+    packed: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    length: tl.constexpr,
+    qtype: tl.constexpr,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    """`out[rows, length] = weights`. A program takes W spans of P rows."""
+    warp, own, lane = places(P, W)
+    first, span = tl.program_id(0) * P, tl.program_id(1) * W + warp
+    base, offset = rows_from(packed, first, own, rows, length, qtype)
+    runs = load_runs(base, offset, span, lane, length, qtype, is_ragged(length, W))
+    for run in tl.static_range(4):
+        column = 16 * (first_run(span, lane, qtype) + run_offset(run, qtype))
+        at = (out + (first + own).to(tl.int64) * length + column)[:, None] + tl.arange(0, 16)[None, :]
+        present = (first + own < rows) & (column < length)
+        tl.store(at, weights(runs[run], qtype) * restoring_factor(qtype), present[:, None])
