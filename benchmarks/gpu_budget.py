@@ -2,9 +2,9 @@
 
     python benchmarks/gpu_budget.py [--targets 80 89 90] [--types Q4_K ...] [--verbose]
 
-The step is the engine's own, for the 11B in Q4_K_M and bfloat16 after a four-tile image, with its kernels listed and not
-run. The matmuls are compiled for each target, at the 11B's shapes and with every tile size that tuning may choose, and
-the worst is shown. These are counts and not times: where there is a GPU, `on_gpu.py` overrules them.
+The step is the engine's own, for the 11B in Q4_K_M and bfloat16 after a four-tile image, with its kernels listed and
+not run. The matmuls are compiled for each target, at the 11B's shapes and with every tile size that tuning may choose,
+and the worst is shown. These are counts and not times: where there is a GPU, `on_gpu.py` overrules them.
 """
 
 import argparse
@@ -12,9 +12,7 @@ import itertools
 import math
 import multiprocessing
 import statistics
-import sys
 import tempfile
-import time
 import timeit
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -24,14 +22,17 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+import triton
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
+from tqdm import tqdm
 
 import make_full_size
 from machine_code import Launch, MachineCode, held_launches
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.engine import gpu_sampling, graphs, runner
+from mllama_gguf.engine import gpu_sampling, graphs, runner, worker
+from mllama_gguf.engine.sampling import Sample
 from mllama_gguf.model import KeyValues
 from mllama_gguf.pipeline import client_of
 from mllama_gguf.quant.gpu import operators, trial
@@ -87,11 +88,8 @@ def _no_encoding(model_runner: runner.ModelRunner, image: object) -> list[KeyVal
 
 
 def step_counts(file: Path) -> Iterator[Count]:
-    pipe = MllamaPipeline.from_single_file(file, device="cpu", dtype=torch.bfloat16, kernels="torch")
+    pipe = MllamaPipeline.from_single_file(file, device="cpu", dtype=torch.bfloat16, kernels="torch", draft=False)
     use_triton(pipe.model)
-    # Zeros are finite, as the results of the held launches may not be.
-    pipe.model.forward = lambda *, batch, forward=pipe.model.forward: _zeroed(forward(batch=batch))
-    pipe.model.hf_device_map = {"": "cpu"}  # Under which a graph may skip that.
     client, generator = client_of(pipe), torch.Generator().manual_seed(0)
     with (
         cpu_as_gpu(_IdleGraph) as captured,
@@ -118,19 +116,14 @@ def step_counts(file: Path) -> Iterator[Count]:
             for operator, args, kwargs, _ in graph.calls:
                 operator(*args, **kwargs)
         others = [each for each in captured_step.calls if not each.is_view and each._opname not in _ALLOCATORS]
-        yield Count("Kernel launches in the graph", len(launches) + len(others) - 1, 330)  # But for `_zeroed`.
+        yield Count("Kernel launches in the graph", len(launches) + len(others), 330)
         yield Count("Thread blocks that read 6,404 image keys", min(_blocks_reading_images(launches)), 128, True)
 
         seconds = statistics.median(timeit.repeat(lambda: gpu_sampling.uniform(1, generator).tolist(), number=1))
         yield Count("Host time for seeded noise, ms", 1e3 * seconds, 0.1)
-        with mock.patch.object(gpu_sampling, "_pick", lambda logits, _: torch.zeros(1, dtype=torch.long)):
-            seconds = statistics.median(timeit.repeat(client.engine.step, time.perf_counter, repeat=50, number=1))
-        yield Count("Host time for the rest of a step, ms", 1e3 * seconds)
-
-
-def _zeroed(output: object) -> object:
-    output.logits.zero_()
-    return output
+        with mock.patch.object(worker, "sample", lambda *_: [Sample(0, None)]):
+            seconds = statistics.median(timeit.repeat(client.engine.step, repeat=50, number=1))
+        yield Count("Host time between steps, ms", 1e3 * seconds)
 
 
 def _blocks_reading_images(launches: list[Launch]) -> Iterator[int]:
@@ -179,22 +172,25 @@ class Matmul(NamedTuple):
     load_bits: int
 
 
-def matmul_counts(target: int, name: str, tokens: int) -> list[Matmul]:
-    counts = []
-    for case, launch in layer_matmuls(GGMLQuantizationType[name], tokens).items():
-        for tile in launch.kernel.tiles:
-            code = MachineCode(launch.compiled(target, tile))
-            passes = launch.arguments["length"] // (256 * tile["W"])
-            weights = 128 * passes  # A thread takes a quarter of a span of two rows.
-            loops = sorted(code.loops, key=lambda loop: len(loop.body))
-            for qtype, loop in zip([name] + ["Q6_K"] * case.endswith("Q6_K"), loops, strict=True):
-                loads = [each for each in loop.body if each.startswith("LDG")]
-                bits = min(next((size for size in (128, 64) if f".{size}" in each), 32) for each in loads)
-                barriers = sum(each.startswith("BAR") for each in loop.body)
-                instructions = (passes * len(loop.body) + loop.around) / weights
-                fields = instructions, code.registers, code.spilled_bytes, barriers, bits
-                counts.append(Matmul(f"{case}, {tile['W']} warps", qtype, tokens, *fields))
+def loop_counts(case: str, launch: Launch, target: int, tile: dict) -> list[Matmul]:
+    """The instructions before and after the loop count too. Of two loops, the longer is that of the wider type."""
+    code, given, counts = MachineCode(launch.compiled(target, tile)), launch.arguments, []
+    passes = given["length"] // (256 * tile["W"])
+    weights = 128 * passes  # A thread takes a quarter of a span of two rows.
+    types = dict.fromkeys(GGMLQuantizationType(given[name]).name for name in ("qtype", "v_type") if name in given)
+    for qtype, loop in zip(types, sorted(code.loops, key=lambda loop: len(loop.body)), strict=True):
+        loads = [each for each in loop.body if each.startswith("LDG")]
+        bits = min(next((size for size in (128, 64) if f".{size}" in each), 32) for each in loads)
+        barriers = sum(each.startswith("BAR") for each in loop.body)
+        fields = (passes * len(loop.body) + loop.around) / weights, code.registers, code.spilled_bytes, barriers, bits
+        counts.append(Matmul(f"{case}, {tile['W']} warps", qtype, given["tokens"], *fields))
     return counts
+
+
+def matmul_counts(target: int, name: str, tokens: int) -> list[Matmul]:
+    launches = layer_matmuls(GGMLQuantizationType[name], tokens).items()
+    jobs = [(case, launch, target, tile) for case, launch in launches for tile in launch.kernel.tiles]
+    return [count for job in jobs for count in loop_counts(*job)]
 
 
 def target_counts(matmuls: list[Matmul]) -> Iterator[Count]:
@@ -207,14 +203,33 @@ def target_counts(matmuls: list[Matmul]) -> Iterator[Count]:
     yield Count("Narrowest load in the loop, bits", min(each.load_bits for each in matmuls), 128, True)
 
 
-def show(headings: list[str], columns: list[list[Count]]) -> int:
+def all_counts(targets: list[int], types: list[str], verbose: bool) -> Iterator[dict[str, list[Count]]]:
+    """Tables, each of columns by their headings."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with redirect_stdout(None):
+            make_full_size.write(file := Path(folder, "11b.gguf"), make_full_size.SIZES["11b"], hollow=True)
+        yield {"Any GPU": list(step_counts(file))}
+
+    jobs = list(itertools.product(targets, types, (1, 8)))
+    matmuls: dict[int, list[Matmul]] = {target: [] for target in targets}
+    workers = min(len(jobs), multiprocessing.cpu_count(), 8)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        done = zip(jobs, pool.map(matmul_counts, *zip(*jobs, strict=True)), strict=True)
+        for (target, *_), counts in tqdm(done, "Compiling", len(jobs), leave=False, disable=verbose or None):
+            matmuls[target] += counts
+            for each in counts if verbose else ():
+                print(f"sm_{target}", each._replace(instructions=round(each.instructions, 2)), flush=True)
+    yield {f"sm_{target}": list(target_counts(own)) for target, own in matmuls.items()}
+
+
+def show(table: dict[str, list[Count]]) -> int:
     """Returns the number of misses."""
-    print(f"\n{'':44}{'Budget':>8}", *(f"{heading:>9}" for heading in headings))
-    for row in zip(*columns, strict=True):
+    print(f"\n{'':44}{'Budget':>8}", *(f"{heading:>9}" for heading in table))
+    for row in zip(*table.values(), strict=True):
         budget = "" if row[0].budget is None else f"{'>= ' * row[0].at_least}{row[0].budget:g}"
         cells = (f"{round(count.value, 3 if count.value < 1 else 2):9g}" for count in row)
         print(f"{row[0].name:44}{budget:>8}", *cells, *["MISS"] * any(count.misses for count in row), flush=True)
-    return sum(count.misses for column in columns for count in column)
+    return sum(count.misses for column in table.values() for count in column)
 
 
 def main() -> int:
@@ -223,22 +238,9 @@ def main() -> int:
     parser.add_argument("--types", nargs="+", choices=INSTRUCTIONS, default=list(INSTRUCTIONS))
     parser.add_argument("--verbose", action="store_true", help="list every compiled matmul")
     args = parser.parse_args()
-
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        with redirect_stdout(sys.stderr):
-            make_full_size.write(file := Path(folder, "11b.gguf"), make_full_size.SIZES["11b"], hollow=True)
-        misses = show(["Any GPU"], [list(step_counts(file))])
-
-    jobs = list(itertools.product(args.targets, args.types, (1, 8)))
-    matmuls: dict[int, list[Matmul]] = {target: [] for target in args.targets}
-    workers = min(len(jobs), multiprocessing.cpu_count(), 8)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for (target, *_), counts in zip(jobs, pool.map(matmul_counts, *zip(*jobs, strict=True)), strict=True):
-            matmuls[target] += counts
-            for each in counts if args.verbose else ():
-                print(f"sm_{target}", each._replace(instructions=round(each.instructions, 2)), flush=True)
-    misses += show([f"sm_{target}" for target in matmuls], [list(target_counts(each)) for each in matmuls.values()])
-    print(f"\n{misses} counts miss their budget." if misses else "\nEvery count is within its budget.")
+    print(f"torch {torch.__version__}, Triton {triton.__version__}")
+    misses = sum(map(show, all_counts(args.targets, args.types, args.verbose)))
+    print(f"\nCounts that miss their budget: {misses}." if misses else "\nEvery count is within its budget.")
     return int(bool(misses))
 
 

@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for GPUs that are not here, and reads their machine code. The interpreter must be off."""
 
+import ctypes
 import functools
 import os
 import re
@@ -38,11 +39,15 @@ class Launch(NamedTuple):
 
 @contextmanager
 def held_launches() -> Iterator[list[Launch]]:
-    """The operators' launches are listed and not run, so their results hold anything."""
+    """The operators' launches are listed and not run, and give zeros."""
     launches = []
 
     def hold(kernel: Kernel, grid: tuple[int, ...], *arguments: Any, tune: bool = False, **constants: Any) -> None:
         launches.append(Launch(kernel, grid, dict(zip(kernel.function.arg_names, arguments, strict=False)) | constants))
+        if "out" in (given := launches[-1].arguments):
+            ctypes.memset(
+                given["out"].data_ptr(), 0, given["out"].nbytes
+            )  # By no operator of torch's, which would be counted.
 
     with mock.patch.object(Kernel, "__call__", hold):
         yield launches

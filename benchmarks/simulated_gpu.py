@@ -45,7 +45,7 @@ class Graph(TorchDispatchMode):
 
 @contextmanager
 def cpu_as_gpu(make_graph: Callable[[], Graph] = Graph) -> Iterator[list[Graph]]:
-    """Gives the graphs that are captured. Load models with `kernels="torch"`, and pass them to `use_triton` if wanted."""
+    """Gives the graphs that are captured. Load models with `kernels="torch"`, and then perhaps `use_triton`."""
     captured = []
 
     def capture(work: Callable[[], Tensor], *_: object) -> tuple[Graph, Tensor]:

@@ -4,6 +4,7 @@ A new release of one of them may move any of these, so each has a test. Nothing 
 """
 
 import ctypes
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -46,9 +47,9 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtyp
     return torch._C._nn._parse_to(*args, **kwargs)[:3]
 
 
-def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place. A tensor that was made in inference mode keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """Each rises with a change in place. A tensor that was made in inference mode keeps none, and must not be given."""
+    return list(map(operator.attrgetter("_version"), tensors))
 
 
 def as_subclass(cls: Any, data: Tensor, requires_grad: bool) -> Any:
@@ -75,8 +76,18 @@ def is_compiled(module: nn.Module) -> bool:
 
 def has_own_cuda_graphs(module: nn.Module) -> bool:
     """Whether it is compiled with Inductor's, as by `mode="reduce-overhead"`."""
-    settings = getattr(module._compiled_call_impl or module, "__dict__", {}).get("get_compiler_config")
-    return bool(settings and (settings() or {}).get("triton.cudagraphs"))
+    backend: Any = vars(module).get("dynamo_ctx")
+    if call := module._compiled_call_impl:
+        cells = dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True))
+        backend = cells["self"].cell_contents if "self" in cells else None
+    backend = getattr(backend, "callback", None)  # The public `get_compiler_config` gives None under `fullgraph`.
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None):
+        backend = inner
+    if getattr(backend, "compiler_name", None) != "inductor":
+        return False
+    from torch._inductor import config
+
+    return getattr(backend, "config", {}).get("triton.cudagraphs", config.triton.cudagraphs)
 
 
 def wrap_compiled_call(module: nn.Module, wrap: Callable[[Any], Any]) -> None:

@@ -20,11 +20,12 @@ def test_modules():
     outer, other = nn.Sequential(inner := nn.Linear(2, 2, bias=False)), nn.Identity()
     assert internals.children(outer) == {"0": inner}
     assert internals.own_parameters(inner) == {"weight": inner.weight, "bias": None}
-    assert not internals.has_forward_hooks(inner)
+    tables = internals.forward_hook_tables([inner])
+    assert (internals.has_forward_hooks(inner), any(tables)) == (False, False)
     everywhere = nn.modules.module.register_module_forward_hook, nn.modules.module.register_module_forward_pre_hook
     for register in inner.register_forward_hook, inner.register_forward_pre_hook, *everywhere:
         with register(lambda *_: None):
-            assert internals.has_forward_hooks(inner)
+            assert (internals.has_forward_hooks(inner), any(tables)) == (True, True)
     inner.register_forward_hook(lambda *_: "hooked")
     internals.copy_hooks(inner, other)
     assert other(1) == "hooked"
@@ -33,9 +34,7 @@ def test_modules():
 def test_tensors():
     assert internals.parse_to("meta", torch.half, non_blocking=True) == (torch.device("meta"), torch.half, True)
     tensor = torch.ones(1)
-    assert internals.version_of(tensor) < internals.version_of(tensor.neg_())
-    with torch.inference_mode():
-        assert internals.version_of(torch.ones(1)) == 0
+    assert internals.versions([tensor]) < internals.versions([tensor.neg_()])
     assert type(internals.as_subclass(nn.Parameter, tensor, False)) is nn.Parameter
     assert internals.torch_cpu_library().torch_parallel_for
 
@@ -48,6 +47,15 @@ def test_compiled_modules():
     module.compile(backend="eager")
     internals.wrap_compiled_call(module, lambda _: lambda x: "wrapped")
     assert (internals.is_compiled(module), module(1)) == (True, "wrapped")
+
+
+@pytest.mark.parametrize("options", [{"backend": "eager"}, {}, {"mode": "reduce-overhead"}], ids=str)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_whether_a_module_has_cuda_graphs(options, fullgraph):
+    wrapper = torch.compile(module := nn.Sequential(), fullgraph=fullgraph, **options)
+    assert not internals.has_own_cuda_graphs(module)
+    module.compile(fullgraph=fullgraph, **options)
+    assert internals.has_own_cuda_graphs(wrapper) == internals.has_own_cuda_graphs(module) == ("mode" in options)
 
 
 def test_marks(dynamo):

@@ -28,7 +28,8 @@ def draw(logits: Tensor, settings: Sequence[Setting | None]) -> Tensor:
     rows_of = defaultdict[torch.Generator | None, list[int]](list)
     for row, (params, generator) in sampled.items():
         last = min(params.top_k or vocabulary, vocabulary) - 1
-        table[row] = [max(params.temperature, 1e-30), last, params.top_p, max(params.min_p, _LEAST_WEIGHT), 0]
+        temperature = min(max(params.temperature, 1e-30), 1e30)
+        table[row] = [temperature, last, params.top_p, max(params.min_p, _LEAST_WEIGHT), 0]
         rows_of[generator].append(row)
 
     on_device: list[tuple[int, Tensor]] = []

@@ -1,22 +1,25 @@
 """Records decoding steps as CUDA graphs, so that the host launches one graph in place of hundreds of kernels."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mllama_gguf.engine.inputs import Array, joined, parted
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import forward_hook_tables, has_own_cuda_graphs, uncompiled
-from mllama_gguf.model import Mllama
+from mllama_gguf.model import KeyValues, Mllama
+from mllama_gguf.model.compiling import varying
 
 BATCH_SIZES = 1, 4, 8, 16, 24, 32, 48, 64  # A matmul costs the same for 2 to 8 rows. More than 64 run eagerly.
 
-Step = Callable[[Tensor], Tensor]  # From a step's inputs to its logits.
+Step = Callable[[list[Tensor]], Tensor]  # From a step's inputs to its logits.
 
 
 class _Recording(NamedTuple):
-    layout: Hashable
+    layout: Hashable  # Every shape and address that it replays.
     graph: Any
     inputs: Tensor
     logits: Tensor
@@ -41,7 +44,7 @@ def capture(work: Callable[[], Tensor], device: torch.device, beside: Any | None
 
 
 class DecodeGraphs:
-    """One graph for each batch size, with images and without. A graph replays one set of shapes and addresses."""
+    """One graph for each batch size, with images and without. It is recorded anew when a cache or a window grows."""
 
     def __init__(self, network: Mllama, device: torch.device) -> None:
         self._device, self._failed = device, False
@@ -64,29 +67,29 @@ class DecodeGraphs:
             )
         return hooked
 
-    def can_replay(self, model: nn.Module) -> bool:
-        """Not after a failure, and not around Inductor's graphs, since graphs do not nest."""
-        return not (self._failed or any(map(has_own_cuda_graphs, [model, *self._compilable])))
-
-    def run(self, key: Hashable, layout: Hashable, inputs: Tensor, step: Step) -> Tensor:
-        """The logits, which the next step may overwrite. `inputs` are on the host.
-
-        `layout` stands for every shape and address that `step` uses. When it changes, the `key` is recorded anew.
-        """
+    def run(self, arrays: list[Array], caches: Sequence[list[KeyValues]], model: nn.Module, step: Step) -> Tensor:
+        """The logits, which the next step may overwrite. `step` runs the `model` on the `caches` and on `arrays`."""
+        shapes, flat = [array.shape for array in arrays], torch.from_numpy(joined(arrays))
+        addresses = [(tensor.data_ptr(), tensor.shape) for cache in caches for layer in cache for tensor in layer]
+        key, layout = (len(arrays[0]), len(arrays)), (id(model), *shapes, *addresses)
         recording = self._recordings.get(key)
         if recording is None or recording.layout != layout:
             with torch.inference_mode(False), torch.no_grad():  # A later step may be outside that mode.
-                return self._record(key, layout, inputs.to(self._device, copy=True), step)
-        recording.inputs.copy_(pinned(inputs, self._device), non_blocking=True)
+                inputs = pinned(flat, self._device).to(self._device, non_blocking=True, copy=True)
+                parts = [varying(part, 0, 1) for part in parted(inputs, shapes)]
+                if self._failed or any(map(has_own_cuda_graphs, [model, *self._compilable])):  # Graphs do not nest.
+                    return step(parts)
+                return self._record(key, layout, inputs, partial(step, parts))
+        recording.inputs.copy_(pinned(flat, self._device), non_blocking=True)
         recording.graph.replay()
         return recording.logits
 
-    def _record(self, key: Hashable, layout: Hashable, inputs: Tensor, step: Step) -> Tensor:
+    def _record(self, key: Hashable, layout: Hashable, inputs: Tensor, step: Callable[[], Tensor]) -> Tensor:
         """The eager step comes first, to compile and tune. A step may be repeated, since it writes the same KV."""
-        logits = step(inputs)
+        logits = step()
         beside = next((each.graph for each in self._recordings.values()), None)
         try:
-            graph, replayed = capture(lambda: step(inputs), self._device, beside)
+            graph, replayed = capture(step, self._device, beside)
             graph.replay()
             if not torch.allclose(replayed, logits, rtol=1e-2, atol=1e-2, equal_nan=True):
                 raise ArithmeticError("its logits differ from the eager step's.")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.engine.graphs import BATCH_SIZES, DecodeGraphs, pinned
 from mllama_gguf.engine.image_cache import CachedImage
-from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, joined, parted, slot_table, window_for
+from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, slot_table, window_for
 from mllama_gguf.engine.pool import KVPool
 from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.internals import is_compiled, uncompiled
@@ -79,16 +79,7 @@ class ModelRunner:
         size = min(size for size in BATCH_SIZES if size >= count)
         arrays = self._arrays(rows + [FILLER] * (size - count))
         caches = text.static_layers, images.static_layers if images and len(arrays) > _TEXT_ARRAYS else []
-        if not graphs.can_replay(self.model):  # Inductor's own graphs gain from the same shapes.
-            return self._call(list(map(self._input, arrays)), *caches)[:count]
-
-        def step(flat: Tensor) -> Tensor:
-            return self._call([varying(part, 0, 1) for part in parted(flat, shapes)], *caches)
-
-        shapes = [array.shape for array in arrays]
-        addresses = [(tensor.data_ptr(), tensor.shape) for cache in caches for layer in cache for tensor in layer]
-        layout = id(self.model), *shapes, *addresses
-        return graphs.run((size, len(arrays)), layout, torch.from_numpy(joined(arrays)), step)[:count]
+        return graphs.run(arrays, caches, self.model, lambda inputs: self._call(inputs, *caches))[:count]
 
     def _call(
         self, tensors: list[Tensor], text: list[KeyValues], images: list[KeyValues], last: Tensor | None = None

@@ -4,7 +4,7 @@ import itertools
 
 from torch import Tensor, nn
 
-from mllama_gguf.internals import children, own_parameters, version_of
+from mllama_gguf.internals import children, own_parameters, versions
 from mllama_gguf.weights.offloading import is_hooked
 
 
@@ -24,6 +24,7 @@ class ModelWatch:
         self._views = [each.values() for each in [*map(children, modules), *held] if each]
         self._members = list(itertools.chain.from_iterable(self._views))  # Kept alive, so that no id is used again.
         self._weights = [member for member in self._members if isinstance(member, Tensor)]
+        self._versioned = [weight for weight in self._weights if not weight.is_inference()]
         self._adapted = [module for module in modules if "lora_A" in children(module)]
         self._norm = model.get_submodule("output_norm")
         self._state = self._read()
@@ -35,7 +36,7 @@ class ModelWatch:
         """This runs before every step, so it walks no tree."""
         return [
             list(map(id, itertools.chain.from_iterable(self._views))),
-            list(map(version_of, self._weights)),
+            versions(self._versioned),
             self._offloaded or list(map(Tensor.data_ptr, self._weights)),
             self._norm.weight.dtype,
             [(dict(each.scaling), list(each.active_adapters), each.disable_adapters) for each in self._adapted],  # type: ignore[arg-type]

@@ -91,7 +91,8 @@ def dispatch(model: nn.Module, plan: dict[str, Place]) -> None:
     dispatch_model(model, plan, main, **options, force_hooks="disk" in places)  # Implied from accelerate 1.15.
     if away and places <= {main, *_HOST}:  # Nothing moves between GPUs, and hooks would rule out fusing and graphs.
         for part in (part for part, place in plan.items() if place == main):
-            remove_hook_from_module(model.get_submodule(part), recurse=True)
+            for module in remove_hook_from_module(model.get_submodule(part), recurse=True).modules():
+                vars(module).pop("forward", None)  # accelerate leaves the class's own there, which passes for a patch.
 
 
 def offloaded_parts(plan: Mapping[str, Place]) -> list[str]:

@@ -1,36 +1,86 @@
 """These tests run on the GPU if there is one, and otherwise on the CPU, under Triton's interpreter."""
 
+import contextlib
+import dataclasses
+import os
+
+import numpy as np
 import pytest
 import torch
 
-from mllama_gguf.engine import runner
-from mllama_gguf.quant import gpu, native
-from mllama_gguf.quant.gpu import trial
+from mllama_gguf.engine import graphs
+from mllama_gguf.quant.gpu import support, trial
+from simulated_gpu import cpu_as_gpu, use_triton
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+def mend_interpreter(monkeypatch):
+    from triton.language import bfloat16, float32
+    from triton.runtime import interpreter
+
+    def dot(builder, a, b, *rest, real=interpreter.InterpreterBuilder.create_dot):
+        """It holds bfloat16 as integers, and would multiply those."""
+        if a.dtype == bfloat16:
+            a, b = (interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view("f4"), float32) for x in (a, b))
+        return real(builder, a, b, *rest)
+
+    def cast(builder, x, kind, real=interpreter.InterpreterBuilder.cast_impl):
+        """It would cut off the bits that a GPU rounds."""
+        if (x.dtype, kind.scalar) != (float32, bfloat16):
+            return real(builder, x, kind)
+        return interpreter.TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), bfloat16)
+
+    patched = set()
+
+    def launch(executor, *args, real=interpreter.GridExecutor.__call__, **kwargs):
+        patched.clear()
+        return real(executor, *args, **kwargs)
+
+    def call(function, *args, real=interpreter.InterpretedFunction.__call__, **kwargs):
+        """It would patch the whole language anew for each call, which is most of its time."""
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function.fn.__module__)
+        return real(function, *args, **kwargs)
+
+    builder = interpreter.interpreter_builder  # Its checks for overflow take a third of the time, and are never read.
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "cast_impl", cast)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
 
 
 @pytest.fixture
 def device(monkeypatch):
     """Where the Triton kernels run. None has been tried yet."""
-    operators = pytest.importorskip("mllama_gguf.quant.gpu.operators", exc_type=ImportError)
-    trial._verdict.cache_clear()
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(trial, "DEVICE_TYPES", ("cpu",))
-        monkeypatch.setattr(operators, "wrap_triton", lambda kernel: kernel)  # torch 2.11's refuses interpreted ones.
-    yield torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    trial._verdict.cache_clear()
+    pytest.importorskip("mllama_gguf.quant.gpu.operators", exc_type=ImportError)
+    (forget := trial._verdict.cache_clear)()
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(support, "DEVICE_TYPES", ("cpu",))
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        mend_interpreter(monkeypatch)
+    yield DEVICE
+    forget()
 
 
 @pytest.fixture
-def fixed(monkeypatch):
-    """Call it, and the pipeline lays out its tensors as for CUDA graphs on any device."""
-    return lambda: monkeypatch.setattr(runner, "GRAPH_DEVICES", ("cuda", "cpu", "meta"))
+def load_for_gpu(load, monkeypatch):
+    """Loads a float32 pipeline that takes the GPU's path. Make any reference first. `.graphs` are those captured."""
 
+    def loader(*file, kernels="torch", **options):
+        if loader.graphs is None and DEVICE.type == "cpu":
+            loader.graphs = stack.enter_context(cpu_as_gpu())
+        elif loader.graphs is None:
+            loader.graphs, real = [], graphs.capture
+            monkeypatch.setattr(graphs, "capture", lambda *args: loader.graphs.append(made := real(*args)) or made)
+        placing = {"device": None} if {"device_map", "max_memory"} & options.keys() else {"device": DEVICE}
+        pipe = load(*file, **placing | {"dtype": torch.float32, "kernels": "torch", "draft": False} | options)
+        if kernels == "auto":
+            use_triton(pipe.model)
+        return pipe
 
-@pytest.fixture
-def through_triton(monkeypatch):
-    """Call it, and packed layers on the CPU take the GPU's path."""
-
-    def linear(x, packed, qtype):
-        return gpu.linear(x, packed, native._TYPES[qtype])
-
-    return lambda: monkeypatch.setattr(native, "linear", linear)
+    loader.graphs = None
+    with contextlib.ExitStack() as stack:
+        yield loader

@@ -3,7 +3,6 @@
 A fake tensor has a device and no values, so mixing up two devices is an error here, and so is reading one on the host.
 """
 
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -15,14 +14,17 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import make_compilable
+from mllama_gguf.engine import gpu_sampling
+from mllama_gguf.engine.graphs import DecodeGraphs
 from mllama_gguf.engine.image_cache import CachedImage
 from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.engine.runner import ModelRunner
-from mllama_gguf.engine.sampling import draw, processed
+from mllama_gguf.engine.sampling import processed
 from mllama_gguf.engine.scheduler import Chunk
+from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.regions import REUSES_REGIONS
 from mllama_gguf.quant import QuantLinear
-from mllama_gguf.quant.gpu import operators, trial  # noqa: F401 (The trial would import it.)
+from mllama_gguf.quant.gpu import operators, support, trial  # noqa: F401 (The trial would import it.)
 from support import diffusion, noise_for, tiny
 from support.blocks import random_matrix
 from support.engine import request
@@ -35,10 +37,15 @@ def made_then_moved(data, dtype=None, device="cpu"):
     return torch.as_tensor(data, dtype=dtype).to(device)
 
 
+def uncaptured(graphs, arrays, caches, model, step):
+    return step([varying(torch.from_numpy(array).to(DEVICE), 0, 1) for array in arrays])
+
+
 @pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch, fixed):
-    monkeypatch.setattr(trial, "_verdict", lambda _, qtype, *__: qtype in trial.TYPES)
-    fixed()
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(trial, "_verdict", lambda operator, dtype, device, *qtypes: set(qtypes) <= support.TYPES)
+    monkeypatch.setattr(support, "DEVICE_TYPES", (DEVICE.type,))
+    monkeypatch.setattr(DecodeGraphs, "run", uncaptured)
     if DEVICE.type == "meta":  # Made there at once, a constant would not be fake.
         monkeypatch.setattr(torch, "tensor", made_then_moved)
     with torch.no_grad():
@@ -67,7 +74,8 @@ def assert_all_on_the_device(graph):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_whole_model(load, dynamo, dtype):
+def test_the_whole_model(load, dynamo, dtype, monkeypatch):
+    monkeypatch.setattr(gpu_sampling, "uniform", lambda count, _: mock.Mock(tolist=lambda: [0.5]))  # It is the host's.
     pipe, graphs = load(tiny.Q4_K_M, dtype=dtype), []
     shaping = [
         {"min_p": 0.05, "repetition_penalty": 1.1},
@@ -78,10 +86,9 @@ def test_the_whole_model(load, dynamo, dtype):
         request(pipe, "<|image|>" + "long " * 70, noise_for(2, 2), **shaping[1]),
         request(pipe, "<|image|>Hi", noise_for(1, 1), top_k=5),
     ]
-    for each in requests:  # A fake tensor has no values, and the slots are read on the host.
+    for each in requests:
         image = each.prompt.images[0]
-        slots = mock.Mock(numpy=partial(np.arange, 1, 1 + 17 * len(image.tiles)))
-        each.images = {0: CachedImage(b"", image, slots)}
+        each.images = {0: CachedImage(b"", image, np.arange(1, 1 + 17 * len(image.tiles)))}
     with FakeTensorMode(allow_non_fake_inputs=True):
         runner = ModelRunner(torch.compile(move(pipe.model), fullgraph=True, backend=recorder(graphs)), DEVICE)
         text = KVPool(runner.text_layout(), Budget(0, 0), growth=1)
@@ -94,28 +101,31 @@ def test_the_whole_model(load, dynamo, dtype):
                 text.take(slots)
                 each.slots += slots
                 each.answer.add(7)
-            assert draw(processed(logits[0][0], each), each.params, None).device == DEVICE
+            assert gpu_sampling.draw(processed(logits[0][0], each)[None], [(each.params, None)]).device == DEVICE
 
     encode, prefill, decode = graphs
     assert calls(encode, "triton_expand")
-    assert (len(calls(prefill, "triton_product")), calls(decode, "triton_expand")) == (1, [])
-    assert len(calls(decode, "triton_product")) > 7 * len(pipe.model.blk) - 2 * len(pipe.model.text_config.cross_layers)
+    layers = len(pipe.model.blk)
+    assert (len(calls(prefill, "triton_product")), len(calls(prefill, "prefill_attention"))) == (1, layers)
+    assert len(calls(decode, "triton_")) == 7 * layers + 3  # Attention is two kernels.
 
     # A CUDA graph holds nothing from the host, and writes only to inputs whose addresses are promised.
     assert_all_on_the_device(decode)
-    written = {node.args[0] for node in calls(decode, "setitem")}
+    written = {pool for node in calls(decode, "triton_qkv") for pool in node.args[-2:]}
     assert len(written) == 2 * len(text.layers)
     assert all(node.meta["tensor_dict"]["_dynamo_static_input_type"] == "unguarded" for node in written)
 
-    # What the memory-efficient kernel asks of attention.
-    for node in (node for graph in graphs for node in calls(graph, "scaled_dot_product_attention")):
-        q, k, v, mask = (argument.meta["example_value"] for argument in node.args)
-        assert not node.kwargs
-        assert (q.ndim, q.shape[1], q.dtype, mask.ndim) == (4, k.shape[1], dtype, 4)
+    # What the flash kernel asks of attention.
+    assert not calls(prefill, "scaled_dot_product_attention") + calls(decode, "scaled_dot_product_attention")
+    attentions = calls(encode, "scaled_dot_product_attention")
+    assert len(attentions) == len(pipe.model.v.blk) + len(pipe.model.v.global_blk)
+    for node in attentions:
+        q, k, v = (argument.meta["example_value"] for argument in node.args)
+        assert (q.shape, q.dtype, q.shape[3] % 8, list(node.kwargs)) == (k.shape, dtype, 0, ["scale"])
         assert q.stride(3) == k.stride(3) == v.stride(3) == 1
 
 
-@pytest.mark.parametrize("qtype", [Q.Q4_K, Q.F16, Q.IQ4_XS, Q.Q2_K], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize("qtype", [Q.Q4_K, Q.F16, Q.IQ3_S], ids=lambda qtype: qtype.name)
 def test_a_layer_down_to_what_inductor_gets(qtype, dynamo):
     layer, graphs = QuantLinear(random_matrix(qtype, 70, 512)[0], qtype, torch.zeros(70)), []
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -126,7 +136,7 @@ def test_a_layer_down_to_what_inductor_gets(qtype, dynamo):
             assert compiled(x).shape == (*shape, 70)
     assert len(graphs) == 3  # One token, a batch of steps, a prompt.
     for graph in graphs:
-        assert len(calls(graph, "triton_kernel_wrapper")) == (qtype in trial.TYPES)
+        assert len(calls(graph, "triton_")) == (qtype in support.TYPES)
 
 
 @pytest.mark.skipif(not REUSES_REGIONS, reason="this torch gets a flat graph")
@@ -138,11 +148,11 @@ def test_regions_hold_the_triton_kernels(load, dynamo, monkeypatch):
         torch.compile(move(model), fullgraph=True)(torch.empty(1, 5, dtype=torch.long, device=DEVICE))
     (graph,) = graphs
     assert len(calls(graph, "invoke_subgraph")) == 6
-    assert [len(calls(region, "triton_kernel_wrapper")) for region in graph.children()] == [3, 4]
+    assert [len(calls(region, "triton_")) for region in graph.children()] == [3, 4]
 
 
 def test_a_codebook_is_not_copied_from_the_host(dynamo):
-    layer, graphs = QuantLinear(random_matrix(Q.IQ4_XS, 70, 512)[0], Q.IQ4_XS), []
+    layer, graphs = QuantLinear(random_matrix(Q.IQ3_S, 70, 512)[0], Q.IQ3_S), []
     with FakeTensorMode(allow_non_fake_inputs=True):
         torch.compile(move(layer), fullgraph=True, backend=recorder(graphs))(torch.empty(1, 512, device=DEVICE))
     assert_all_on_the_device(*graphs)

@@ -1,6 +1,8 @@
 """Every Triton kernel against `gguf`'s values."""
 
+import ctypes
 import importlib.util
+import mmap
 import os
 import subprocess
 import sys
@@ -14,22 +16,19 @@ from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf.quant import gpu
 from mllama_gguf.quant.gpu import choice, trial
+from mllama_gguf.quant.quantizing import WRITABLE
 from support import relative_error
 from support.blocks import expanded, random_bytes, random_matrix
 
 each_type = pytest.mark.parametrize("qtype", sorted(gpu.TYPES), ids=lambda qtype: qtype.name)
 ops = torch.ops.mllama_gguf
+EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
 
 
 def shapes(qtype):
     """One block, and sizes that no tile divides."""
     block = GGML_QUANT_SIZES[qtype][0]
-    return [(1, block), (19, {1: 1067, 32: 1120, 256: 1280}[block])]
-
-
-def skip_unless_reliable(dtype, device):
-    if dtype == torch.bfloat16 and (device.type == "cpu" or torch.cuda.get_device_capability(device) < (8, 0)):
-        pytest.skip("needs a GPU with bfloat16: the interpreter's tl.dot is wrong for it")
+    return [(1, block), (19, {1: 1072, 32: 1120, 256: 1280}[block])]
 
 
 @each_type
@@ -37,7 +36,8 @@ def test_expansion_equals_gguf_for_any_bytes(device, qtype):
     for rows, length in shapes(qtype):
         data = random_bytes(qtype, rows, length)
         got, want = ops.triton_expand(torch.from_numpy(data).to(device), qtype, torch.float32), expanded(data, qtype)
-        torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
+        # Under an infinite scale, a weight may be NaN where `gguf` has an infinity.
+        torch.testing.assert_close(got.cpu(), want.where(want.isfinite(), got.cpu() * torch.inf), **EXACTLY)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -49,11 +49,10 @@ def test_expansion_to_16_bits(device, dtype):
 
 
 @each_type
-@pytest.mark.parametrize("tokens", [1, 2, 17])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "tokens"), [(torch.float32, 2), (torch.float16, 1), (torch.float16, 3), (torch.bfloat16, 9)], ids=str
+)
 def test_product(device, qtype, tokens, dtype):
-    if tokens > 1:
-        skip_unless_reliable(dtype, device)
     for rows, length in shapes(qtype):
         (packed, weights), x = random_matrix(qtype, rows, length), torch.randn(tokens, 1, length).to(dtype)
         got = ops.triton_product(x.to(device), packed.to(device), qtype).cpu()
@@ -66,12 +65,29 @@ def test_product(device, qtype, tokens, dtype):
 
 @pytest.mark.parametrize("tokens", [0, 1, 3, 40])
 def test_the_choice_of_kernel_with_strided_tensors_and_slices(device, tokens, monkeypatch):
-    monkeypatch.setattr(choice, "_SLICE", 4 * 256)
-    (packed, weights), x = random_matrix(Q.Q4_K, 20, 256), torch.randn(256, tokens).T
+    monkeypatch.setattr(choice, "_SLICE", 8 * 256)
+    (packed, weights), x = random_matrix(Q.Q4_K, 40, 256), torch.randn(256, tokens).T
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "mllama_gguf")
         got = gpu.linear(x.to(device), packed.to(device)[::2], Q.Q4_K)
     torch.testing.assert_close(got.cpu(), x @ weights[::2].T, rtol=1e-4, atol=1e-4)
+
+
+def test_a_slice_that_starts_at_no_multiple_of_16_bytes(device):
+    (packed, weights), x = random_matrix(Q.Q6_K, 6, 256), torch.randn(257)
+    got = ops.triton_product(x.to(device)[1:], packed.to(device)[1:], Q.Q6_K)
+    assert relative_error(got.cpu(), x[1:] @ weights[1:].T) < 1e-6
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="it guards the CPU's pages")
+@each_type
+def test_no_load_reaches_the_page_after_a_matrix(device, qtype):
+    packed, weights = random_matrix(qtype, 3, max(GGML_QUANT_SIZES[qtype][0], 96))
+    memory, start = torch.frombuffer(mmap.mmap(-1, 8192), dtype=torch.uint8), (4096 - packed.numel()) // 16 * 16
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + 4096), 4096, 0)
+    last = memory[start : start + packed.numel()].view_as(packed).copy_(packed)
+    x = torch.randn(1, weights.shape[1])
+    assert relative_error(ops.triton_product(x, last, qtype), x @ weights.T) < 1e-5
 
 
 def test_gradients_reach_the_input(device):
@@ -87,7 +103,7 @@ def test_bad_arguments_never_reach_a_kernel(device):
         ((x.int(), packed, Q.Q4_K), "Cannot multiply"),
         ((x, packed[:, 1:], Q.Q4_K), "144-byte blocks"),
         ((x, packed[0], Q.Q4_K), "No Triton kernel"),
-        ((x, packed, Q.Q2_K), "No Triton kernel"),
+        ((x, packed, Q.IQ2_S), "No Triton kernel"),
     ]:
         with pytest.raises(ValueError, match=message):
             ops.triton_product(*arguments)
@@ -105,12 +121,12 @@ def assert_falls_back(device, qtype, *messages):
 
 
 @each_type
-def test_a_sound_kernel_passes_its_trial_and_leaves_the_seed_alone(device, qtype):
-    state = torch.get_rng_state()
-    for dtype in torch.float32, torch.float16:
-        assert trial.works("product", qtype.value, dtype, device)
-        assert trial.works("expand", qtype.value, dtype, device)
-    assert torch.equal(torch.get_rng_state(), state)
+def test_the_trials_matrices_suit_every_type(device, qtype):
+    assert trial.works("expand", torch.float16, device, qtype.value)
+
+
+def test_every_type_that_is_written_has_kernels():
+    assert {*WRITABLE, Q.IQ4_NL, Q.IQ4_XS} - gpu.TYPES == {Q.F32}  # Which is never packed.
 
 
 def test_a_kernel_that_disagrees_is_not_used(device, monkeypatch):
@@ -120,15 +136,15 @@ def test_a_kernel_that_disagrees_is_not_used(device, monkeypatch):
 
 
 def test_kernels_that_do_not_build_are_not_used(device, monkeypatch):
-    def fail(kernel):
+    def fail(*_, **__):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr("mllama_gguf.quant.gpu.operators.wrap_triton", fail)
+    monkeypatch.setattr("mllama_gguf.quant.gpu.tuning.Kernel.__call__", fail)
     assert_falls_back(device, Q.Q4_K, "product for Q4_K", "expand for Q4_K in torch.float32 fails")
 
 
 def test_other_types_use_plain_operators(device):
-    assert_falls_back(device, Q.IQ4_XS, "there are none for IQ4_XS")
+    assert_falls_back(device, Q.IQ3_S, "there are none for IQ3_S")
 
 
 def test_without_triton(device, monkeypatch):

@@ -12,6 +12,7 @@ from diffusers.hooks.group_offloading import ModuleGroup
 
 from mllama_gguf import MllamaModel, MllamaPipeline, load_text_encoder
 from mllama_gguf.cli import main
+from mllama_gguf.cli.arguments import make_parser
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.weights.offloading import device_of
 from mllama_gguf.weights.placement import _fill, _parts
@@ -228,7 +229,10 @@ def test_plans_for_several_gpus():
         ({"device_map": {"": "cpu", "v": 99}}, "no device cuda:99"),
         ({"device_map": "auto", "max_memory": "6GB"}, "max_memory is a dict"),
         ({"device_map": "auto", "device": "cpu"}, "not both"),
-        ({"max_memory": {"cpu": "1GB"}}, "max_memory needs a device_map"),
+        ({"device_map": "cpu", "max_memory": {"cpu": "1GB"}}, "max_memory needs a device_map"),
+        ({"device": "cpu", "max_memory": {"cpu": "1GB"}}, "device or max_memory, not both"),
+        ({"max_memory": {99: "1GB"}}, "no device cuda:99"),
+        ({"device": "gpu"}, "device must be such as.*got 'gpu'"),
         ({"device_map": "auto", "max_memory": {"cpu": "lots"}}, "lots"),
     ],
 )
@@ -241,6 +245,36 @@ def test_the_command_line_takes_a_map(capsys):
     assert main(["generate", "demo", "--prompt", "Hi", "--max-new-tokens", "2", "--device-map", "auto"]) == 0
     assert main(["generate", "demo", "--prompt", "Hi", "--device-map", "nowhere"]) == 1
     assert "device_map takes one of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("6GB", {0: "6GB"}),
+        ("5.5 gib", {0: "5.5GiB"}),
+        ("0=6G, cuda:1=900mb,CPU:30GB", {0: "6GB", 1: "900MB", "cpu": "30GB"}),
+        *((text, None) for text in ["6", "", "lots", "-1GB", "6GB,0=5GB", "gpu=6GB", "5,5GB"]),
+    ],
+)
+def test_max_memory_as_people_type_it(text, sizes, capsys):
+    arguments = ["inspect", "demo", f"--max-memory={text}"]
+    if sizes:
+        assert make_parser().parse_args(arguments).max_memory == sizes
+    else:
+        with pytest.raises(SystemExit):
+            make_parser().parse_args(arguments)
+        assert "must be a size such as 6GB" in capsys.readouterr().err
+
+
+def test_the_command_line_takes_a_device_a_dtype_and_a_budget(capsys, monkeypatch):
+    pipes, real = [], MllamaPipeline.from_single_file
+    monkeypatch.setattr(MllamaPipeline, "from_single_file", lambda *a, **k: pipes.append(real(*a, **k)) or pipes[-1])
+    command = ["generate", "demo", "--prompt", "Hi", "--max-new-tokens", "2"]
+    assert main([*command, "--device", "cpu", "--dtype", "bfloat16"]) == 0
+    assert main([*command, "--max-memory", "cpu=0.5MB"]) == 0
+    assert (pipes[0].device.type, pipes[0].dtype, pipes[1].hf_device_map["v"]) == ("cpu", torch.bfloat16, "disk")
+    assert main([*command, "--device", "gpu"]) == 1
+    assert "device must be such as" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("part", ["v.blk.0", "blk.1.ffn_up", "output"])

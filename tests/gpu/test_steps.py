@@ -1,20 +1,19 @@
 """The pipeline as it runs on a GPU: through the Triton kernels, at fixed addresses, and in 16 bits."""
 
-import copy
 import functools
-import pickle
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import CausalBias
 
 from mllama_gguf import load_text_encoder
-from mllama_gguf.engine.pool import Budget
 from mllama_gguf.model.compiling import without_cuda_graphs
+from mllama_gguf.quant.gpu import trial
 from mllama_gguf.weights.options import LoadOptions
-from support import llama, logits, logits_of_each_step, noise_for, relative_error, tiny
-from support.engine import budgets
+from support import SIZES, llama, logits, logits_of_each_step, noise_for, relative_error, tiny
 from support.files import arrays, rewrite
 
 REQUESTS = [
@@ -26,6 +25,7 @@ REQUESTS = [
     (["and two", "One"], None),
     ("long " * 60, noise_for(1, 2)),
     ("Short", None),
+    ("Compare them", [noise_for(1, 1), noise_for(1, 2), noise_for(1, 1)]),
 ]
 RED_CIRCLE = Path(__file__).parents[2] / "examples" / "red-circle.png"
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -35,66 +35,102 @@ def steps(pipe, *request, **options):
     return logits_of_each_step(pipe, *request, **options).cpu()
 
 
-def test_a_whole_answer_through_the_kernels(load, device, fixed, through_triton, monkeypatch):
+@pytest.fixture
+def through_triton(load_for_gpu, device, monkeypatch):
+    """Loads a pipeline with its Triton kernels. Their trials have tests of their own."""
+    monkeypatch.setattr(trial, "_verdict", lambda *_: True)
     if device.type == "cpu":  # The interpreter's time goes by the number of programs.
-        tiles = dict.fromkeys(["one_token", "few_tokens", "expand_rows"], (256, 8))
-        monkeypatch.setattr("mllama_gguf.quant.gpu.kernels.TILES", tiles)
-    want = steps(load("demo", kernels="torch"), "Hi", None, raw=True)
-    pipe = load("demo", device=device, dtype=torch.float32)
-    fixed(), through_triton()
+        monkeypatch.setattr("mllama_gguf.quant.gpu.operators.PAIRS", 256)
+        monkeypatch.setattr("mllama_gguf.quant.gpu.operators.SPLITS", 2)
+    return functools.partial(load_for_gpu, kernels="auto")
+
+
+@pytest.fixture(scope="module")
+def exact(load):
+    """The steps of each of the requests, on the CPU's path."""
+    pipe = load(kernels="torch")
+    return [steps(pipe, *request) for request in REQUESTS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "dtype", "error"), [(1, torch.float32, 2e-5), (2, torch.bfloat16, 4e-2)], ids=str)
+def test_whole_answers_through_fused_layers(load, request, rows, dtype, error):
+    asked = ["<|image|>", "B"][:rows], [noise_for(1, 2), None][:rows]
+    want = steps(load(tiny.Q4_K_M, kernels="torch"), *asked, raw=True)
+    pipe = request.getfixturevalue("through_triton")(tiny.Q4_K_M, dtype=dtype)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "mllama_gguf.*(Triton|plain PyTorch)")
-        for layer in pipe.model.blk:
-            layer.register_forward_hook(lambda *_: None)  # Keeps the CPU's whole-layer step out of it.
-        assert relative_error(steps(pipe, "Hi", None, raw=True), want) < 2e-5
+        warnings.filterwarnings("error", "mllama_gguf")  # As for a layer that is not fused.
+        assert relative_error(steps(pipe, *asked, raw=True), want) < error
 
 
-def test_fixed_shapes_change_no_answer_and_add_no_variant(load, fixed, dynamo):
-    reference, pipe = load(kernels="torch"), load(kernels="torch")
-    want = [steps(reference, *request) for request in REQUESTS]
-    fixed()
-    pipe.model = torch.compile(pipe.model, fullgraph=True, backend="eager")
-    for request, expected in zip(REQUESTS, want, strict=True):
-        assert relative_error(steps(pipe, *request), expected) < 2e-5
+def test_no_answer_changes_and_no_attention_has_a_mask_but_a_plain_decodes(exact, load_for_gpu, monkeypatch):
+    pipe, masks, real = load_for_gpu(), set(), F.scaled_dot_product_attention
+
+    def attention(q, k, v, mask=None, **options):
+        assert q.shape[-1] == k.shape[-1] == v.shape[-1] and q.shape[-1] % 8 == 0
+        assert q.shape[:2] == k.shape[:2] and q.stride(3) == k.stride(3) == v.stride(3) == 1
+        if type(mask) is torch.Tensor:
+            masks.add(mask.shape[2])
+        elif "scale" not in options:  # The tower has few lengths.
+            assert not torch.backends.cuda.cudnn_sdp_enabled()
+        return real(q, k, v, mask._materialize(q.device) if isinstance(mask, CausalBias) else mask, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+    for request, want in zip(REQUESTS, exact, strict=True):
+        assert relative_error(steps(pipe, *request), want) < 2e-5
+    assert masks == {1}
+
+
+@pytest.mark.parametrize("grid", SIZES, ids=str)
+def test_the_tower_without_a_mask(pipe, load_for_gpu, grid):
+    given = pipe.processor(text="<|image|><|image|>", images=[noise_for(*grid), noise_for(1, 1)])
+    want, pipe = pipe.model(**given).logits, load_for_gpu()
+    got = pipe.model(**{name: tensor.to(pipe.device) for name, tensor in given.items()}).logits
+    assert relative_error(got.cpu(), want) < 2e-5
+
+
+def with_constants(graph, _=None, **__):
+    """A backend that, as Inductor does, makes each constant tensor only once."""
+    for node in graph.graph.find_nodes(op="call_function", target=torch.tensor):
+        graph.register_buffer(node.name, torch.tensor(*node.args, **node.kwargs))
+        node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
+    graph.recompile()
+    return graph
+
+
+def test_compiled_whole_it_has_seven_variants_and_its_graphs(exact, load_for_gpu, dynamo):
+    pipe = load_for_gpu()
+    pipe.model = torch.compile(pipe.model, fullgraph=True, backend=with_constants)
+    for request, want in zip(REQUESTS, exact, strict=True):
+        assert relative_error(steps(pipe, *request), want) < 2e-5
     assert dynamo() == 7
+    assert len(load_for_gpu.graphs) >= 4
 
 
-def test_steps_keep_their_shapes_and_addresses(pipe, fixed):
-    layouts = set()
-
-    def record(_, args, given):
-        if (batch := given.get("batch")) and batch.ids.shape[1] == 1:
-            tensors = [each for each in torch.utils._pytree.tree_leaves(batch) if each is not None]
-            pools = torch.utils._pytree.tree_leaves([batch.text.layers, batch.images.layers])
-            layouts.add((*((each.shape, each.stride()) for each in tensors), *(pool.data_ptr() for pool in pools)))
-
-    fixed()
-    with budgets(text=Budget(0, 999), images=Budget(0, 999)):  # The pools keep their first sizes.
-        pipe("Warm up", noise_for(2, 2), max_new_tokens=2)
-    pipe.model.register_forward_pre_hook(record, with_kwargs=True)
-    for seed, prompt in enumerate(["What is this?", "And now?", "More"]):
-        pipe(prompt, noise_for(1, 2, seed), max_new_tokens=5, temperature=0)
-    assert len(layouts) == 1
+@pytest.mark.parametrize("whole", [False, True])
+def test_only_a_model_compiled_whole_gets_inductors_cuda_graphs(exact, load_for_gpu, dynamo, whole, monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", with_constants)
+    pipe = load_for_gpu()
+    if whole:
+        pipe.model = torch.compile(pipe.model, fullgraph=True, mode="reduce-overhead")
+    else:
+        pipe.compile(mode="reduce-overhead")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "mllama_gguf cannot capture")
+        assert relative_error(steps(pipe, *REQUESTS[0]), exact[0]) < 2e-5
+    assert (dynamo() > 0, len(load_for_gpu.graphs)) == (True, not whole)
 
 
-def test_a_window_grows_in_the_middle_of_an_answer(load, fixed):
-    pipe, prompt = load(kernels="torch"), "x" * 253
-    want = steps(pipe, prompt, None, raw=True)
-    fixed()
-    assert relative_error(steps(load(kernels="torch"), prompt, None, raw=True), want) < 2e-5
-
-
-def test_what_a_failure_leaves_in_the_cache_does_not_spread(pipe, fixed):
-    fixed()
+def test_what_a_failure_leaves_in_the_cache_does_not_spread(load_for_gpu):
+    pipe = load_for_gpu()
     want = steps(pipe, "Hello", None)
     for layer in pipe._engine.worker.kv_cache.pool.layers:
         layer.values[:, :, 100:] = torch.nan
     assert relative_error(steps(pipe, "Hello", None), want) < 2e-5
 
 
-def test_two_streams_do_not_disturb_each_other(pipe, fixed):
-    fixed()
-    requests = [("One", noise_for(1, 1)), ("Two", noise_for(1, 1, seed=1))]
+def test_two_streams_do_not_disturb_each_other(load_for_gpu):
+    pipe, requests = load_for_gpu(), [("One", noise_for(1, 1)), ("Two", noise_for(1, 1, seed=1))]
     want = [pipe(*request, temperature=0, max_new_tokens=8).sequences for request in requests]
     streams = [pipe.stream(*request, temperature=0, max_new_tokens=8) for request in requests]
     while any(stream.result is None for stream in streams):
@@ -103,34 +139,13 @@ def test_two_streams_do_not_disturb_each_other(pipe, fixed):
     assert [stream.result.sequences for stream in streams] == want
 
 
-def test_with_cuda_graphs_the_step_is_one_graph_and_the_rest_are_layers(load, fixed, dynamo, monkeypatch):
-    pipe, modes, real = load(kernels="torch"), [], torch.compile
-    want = [steps(pipe, *request) for request in REQUESTS[2:4]]
-
-    @functools.cache
-    def backend(mode):
-        return lambda graph, _: modes.append(mode) or graph
-
-    def compile_(function, *, mode, **options):
-        return real(function, backend=backend(mode), **options)
-
-    fixed()
-    monkeypatch.setattr(torch, "compile", compile_)
-    pipe.compile(mode="reduce-overhead").reset()
-    for request, expected in zip(REQUESTS[2:4], want, strict=True):
-        assert relative_error(steps(pipe, *request), expected) < 2e-5
-    assert modes == ["default"] * 3 + ["reduce-overhead"]
-    for other in copy.deepcopy(pipe), pickle.loads(pickle.dumps(pipe)):
-        assert other.model.compiled_decoder is None
-
-
 def test_every_way_to_ask_for_cuda_graphs_is_seen():
     assert without_cuda_graphs({"mode": "max-autotune"}) == {"mode": "max-autotune-no-cudagraphs"}
     assert without_cuda_graphs({"options": {"triton.cudagraphs": True}}) == {"options": {"triton.cudagraphs": False}}
     assert without_cuda_graphs({"mode": None, "options": None}) == {"mode": None, "options": None}
 
 
-def test_float16_survives_activations_far_past_its_range(load, device, tmp_path):
+def test_float16_survives_activations_far_past_its_range(load, tmp_path, request):
     louder = {"ffn_gate": 300, "ffn_up": 300, "ffn_down": 30}
     tensors = {
         name: data * factor
@@ -139,10 +154,15 @@ def test_float16_survives_activations_far_past_its_range(load, device, tmp_path)
         if name == f"blk.0.{part}.weight"
     }
     file, peaks = rewrite(tiny.F16, tmp_path / "loud.gguf", tensors=tensors), []
-    exact, half = load(file, kernels="torch"), load(file, kernels="torch", dtype=torch.float16, device=device)
+    exact = load(file, kernels="torch")
     exact.model.blk[0].ffn_down.register_forward_hook(lambda _, x, y: peaks.extend([x[0].abs().max(), y.abs().max()]))
-    request = "Hello", noise_for(1, 2)
-    assert relative_error(steps(half, *request), steps(exact, *request)) < 1e-2
+    want = steps(exact, *REQUESTS[2])
+    half = request.getfixturevalue("through_triton")(file, dtype=torch.float16)
+    for layer in half.model.blk[2:]:  # These cannot be fused, and use the kernels module by module.
+        layer.ffn_up.bias = torch.nn.Parameter(layer.ffn_norm.weight.new_zeros(layer.ffn_up.out_features), False)
+    with pytest.warns(UserWarning, match="module by module") as told:
+        assert relative_error(steps(half, *REQUESTS[2]), want) < 1e-2
+    assert sum("mllama_gguf" in str(each.message) for each in told) == 1
     assert min(peaks[:2]) > 2 * torch.finfo(torch.float16).max
 
 
@@ -166,13 +186,13 @@ def test_the_default_dtype(monkeypatch, capability, dtype):
 
 
 @needs_a_gpu
-@pytest.mark.parametrize("whole", [True, False], ids=["whole", "step"])
-def test_cuda_graphs_replay_and_equal_the_cpu(load, whole, dynamo):
+@pytest.mark.parametrize("compiled", ["not", "layers", "whole", "whole with graphs"])
+def test_cuda_graphs_replay_and_equal_the_cpu(load, compiled, dynamo):
     reference, pipe = load(tiny.Q4_K_M, kernels="torch"), load(tiny.Q4_K_M, device="cuda", dtype=torch.float32)
-    if whole:
-        pipe.model = torch.compile(pipe.model, fullgraph=True, mode="reduce-overhead")
-    else:
-        pipe.compile(mode="reduce-overhead")
+    if compiled == "layers":
+        pipe.compile()
+    elif compiled != "not":
+        pipe.model = torch.compile(pipe.model, fullgraph=True, mode=None if compiled == "whole" else "reduce-overhead")
     for request in REQUESTS[2:4] * 2:
         assert relative_error(steps(pipe, *request), steps(reference, *request)) < 1e-3
     with torch.profiler.profile() as profile:

@@ -1,15 +1,24 @@
 """The default device, and what people are told about theirs, on machines that are described to torch."""
 
 import importlib.util
+import re
 import shutil
 import sys
 import warnings
+from unittest import mock
 
+import gguf
 import pytest
 import torch
 
+import make_full_size
+from mllama_gguf.engine.budgets import Budgets
+from mllama_gguf.engine.pool import Budget
+from mllama_gguf.model import Mllama, TextConfig, VisionConfig
 from mllama_gguf.quant import library
 from mllama_gguf.weights import placement
+from mllama_gguf.weights.assigning import file_name
+from mllama_gguf.weights.memory import reserve_for
 from mllama_gguf.weights.options import LoadOptions
 from support import logits, tiny
 
@@ -18,9 +27,9 @@ CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"
 
 @pytest.fixture
 def machine(monkeypatch):
-    def describe(accelerator=None, gpus=(), built=CUDA_13, system="linux", nvidia=False):
+    def describe(accelerator=None, gpus=(), built=CUDA_13, system="linux", nvidia=False, memory=10**10):
         found = accelerator and torch.device(accelerator)
-        free = dict.fromkeys([*range(len(gpus)), "mps" if accelerator == "mps" else "cpu"], 10**10)
+        free = dict.fromkeys([*range(len(gpus)), "mps" if accelerator == "mps" else "cpu"], memory) | {"cpu": 10**11}
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: found)
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: accelerator == "cuda")
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
@@ -31,6 +40,7 @@ def machine(monkeypatch):
             lambda at: gpus[(at.index if isinstance(at, torch.device) else at) or 0],
         )
         monkeypatch.setattr(placement, "get_max_memory", lambda: dict(free))
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (memory, memory))
         monkeypatch.setattr(shutil, "which", lambda name: name if nvidia else None)
         monkeypatch.setattr(sys, "platform", system)
 
@@ -63,7 +73,7 @@ def test_a_mac_defaults_to_its_cpu(machine, told, options):
 
 def test_without_a_gpu_nothing_is_offloaded_however_little_memory_is_free(machine, load, monkeypatch):
     machine("mps", system="darwin")
-    monkeypatch.setattr(placement, "RESERVE", 10**10)
+    monkeypatch.setattr("mllama_gguf.weights.options.reserve_for", lambda *_: 10**12)
     assert load(device=None, device_map="auto").hf_device_map == {"": "cpu"}
 
 
@@ -93,6 +103,63 @@ def test_only_a_gpu_that_torch_has_code_for_is_the_default(machine, told, gpu, b
     machine("cuda", [gpu], built)
     assert [chosen(), chosen(device_map="auto")] == (["cuda", "cuda:0"] if runs else ["cpu", "cpu"])
     assert [f"which is sm_{gpu[0]}{gpu[1]}" in message for message in told()] == ([] if runs else [True])
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    """The 11B's modules in Q4_K_M, on the meta device."""
+    size = make_full_size.SIZES["11b"]
+    text = TextConfig(128256, 128264, 4096, 14336, 40, size.cross_layers, 32, 8, 128, 1e-5, [1.0] * 64)
+    vision = VisionConfig(1280, 5120, 32, 8, make_full_size.TAPS, 16, 1e-5, 560, 14, 4)
+    entries = [*make_full_size.text_tensors(size), *make_full_size.vision_tensors(size.width)]
+    types = {name: qtype for name, _, qtype in entries}
+    with torch.device("meta"):
+        model = Mllama(text, vision)
+        for name, module in model.named_modules():
+            if (qtype := types.get(file_name(f"{name}.weight"))) not in (None, gguf.GGMLQuantizationType.F32):
+                shape = gguf.quant_shape_to_byte_shape(module.weight.shape, qtype)
+                module.weight = torch.nn.Parameter(torch.empty(shape, dtype=torch.uint8), requires_grad=False)
+    return model
+
+
+@pytest.fixture
+def placed(full_size, machine, monkeypatch):
+    """The parts that are off a GPU with so many GB free, or None if the model is moved there whole."""
+
+    def place(free, max_length=8192, **options):
+        machine("cuda", [(8, 6)], memory=int(free * 1e9))
+        monkeypatch.setattr("mllama_gguf.weights.options.with_advice", lambda move, *_, **__: moves.append(move))
+        moves = []
+        LoadOptions.parse(kernels="torch", **options).place(full_size, max_length)
+        return placement.offloaded_parts(moves[0].args[1]) if moves[0].func is placement.dispatch else None
+
+    return place
+
+
+def test_a_gpu_with_room_takes_the_whole_model(placed, told):
+    assert placed(11.5) is placed(11.5, max_length=131072) is placed(8, device="cuda") is None
+    assert not told()
+
+
+def test_an_8_gb_gpu_keeps_the_decoder_with_no_flag(placed, told):
+    assert placed(8.1) == placed(8.1, device_map="auto") == ["v"]
+    (message,) = told()
+    assert "places them as device_map='auto' does. The vision tower is copied" in message
+
+
+def test_a_gpu_too_small_for_the_decoder_is_told_what_would_fit(placed, told):
+    assert "blk.39" in placed(7.4)
+    (message,) = told()
+    assert "for every token" in message
+    assert set(placed(7.4, int(re.search(r"max_length=(\d+)", message)[1]))) <= {"mm", "v"}
+
+
+def test_the_engines_budgets_fit_what_was_left(full_size, machine):
+    left = reserve_for(full_size, torch.bfloat16, 8192)
+    machine("cuda", [(8, 6)], memory=left)
+    with mock.patch.object(torch.cuda, "is_available"):
+        budgets = Budgets.of(full_size, torch.bfloat16, torch.device("cuda"), 8192)
+    assert (budgets.text.limit, budgets.images) == (8192, Budget(6404, 6404))
 
 
 def test_an_old_gpu_beside_a_new_one(machine, told):

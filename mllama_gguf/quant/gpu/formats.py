@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from gguf import GGMLQuantizationType, quants
 
-from mllama_gguf.quant.gpu.loads import apart, as_float, floats, funnel, interleaved, vector, words
+from mllama_gguf.quant.gpu.loads import apart, as_float, floats, interleaved, vector, words
 
 F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS = (
     tl.constexpr(GGMLQuantizationType[name].value)
@@ -36,19 +36,14 @@ def _byte(word: tl.tensor, index: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _run(held: tl.tensor, scale: tl.tensor, least: tl.tensor) -> tl.tuple:
-    """The weights `scale * quant - least`, for a quant in each byte of `held` `[threads, 4]`."""
-    return held, scale * 2.0**104, least * -_SHRINK
+def _run(held: tl.tensor, scale: tl.tensor, least: tl.tensor, shift: tl.constexpr = 0) -> tl.tuple:
+    """The weights `scale * quant - least`, where each byte of `held` `[threads, 4]` is `quant << shift`."""
+    return held, scale * 2.0 ** (104 - shift), least * -_SHRINK
 
 
 @triton.jit
-def _four(held: tl.tuple, byte: tl.constexpr = 0) -> tl.tensor:
-    """`[threads, 4]`: 16 bytes of some words, from an even `byte` on."""
-    at: tl.constexpr = byte // 4
-    four = interleaved(held[at], held[at + 1], held[at + 2], held[at + 3])
-    if byte % 4:
-        four = funnel(four, interleaved(held[at + 1], held[at + 2], held[at + 3], held[at + 4]), 16)
-    return four
+def _four(held: tl.tuple, first: tl.constexpr = 0) -> tl.tensor:
+    return interleaved(held[first], held[first + 1], held[first + 2], held[first + 3])
 
 
 @triton.jit
@@ -78,22 +73,21 @@ def _block_of_32(base: tl.tensor, row: tl.tensor, block: tl.tensor, qtype: tl.co
     """Its two runs."""
     has_min: tl.constexpr = (qtype == Q4_1) | (qtype == Q5_1)
     has_fifth: tl.constexpr = (qtype == Q5_0) | (qtype == Q5_1)
-    head: tl.constexpr = 2 + 2 * has_min + 4 * has_fifth
-    size: tl.constexpr = head + (32 if qtype == Q8_0 else 16)
-    held = words(base, row + block * size, size, size & -size)
-    d, first = _half(held[0]), _four(held, head)
+    size: tl.constexpr = 2 + 2 * has_min + 4 * has_fifth + (32 if qtype == Q8_0 else 16)
+    held = words(base, row + block * size, size, size & -size, short_first=True)
+    d, first = _half(held[0]), _four(held, 2 if has_fifth else 1)
     least = -_half(held[0] >> 16) if has_min else (16 if has_fifth else 8) * d
     runs: tl.tuple = ()
     for run in tl.static_range(2):
         if qtype == Q8_0:
-            runs += (_run((_four(held, head + 16) if run else first) ^ 0x80808080, d, 128 * d),)
+            runs += (_run(_four(held, 1 + 4 * run) ^ 0x80808080, d, 128 * d),)
         elif qtype == IQ4_NL:
             runs += (_looked_up(_nibbles(first, run), d),)
         elif has_fifth:
-            fifth = _fifth_bits((held[1] if has_min else funnel(held[0], held[1], 16)) >> 16 * run)
+            fifth = _fifth_bits(held[1] >> 16 * run)
             runs += (_run(_nibbles(first, run) | fifth, d, least),)
         else:  # Dividing the scale costs less than shifting the high nibbles.
-            runs += (_run(first & 0x0F0F0F0F << 4 * run, d * 16.0**-run, least),)
+            runs += (_run(first & 0x0F0F0F0F << 4 * run, d, least, 4 * run),)
     return runs
 
 

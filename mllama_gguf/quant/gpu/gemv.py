@@ -39,10 +39,17 @@ def rows_from(
 
 
 @triton.jit
-def _add_products(sums: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    a, b = apart(tl.reshape(a, (a.shape[0], 4, 4))), apart(tl.reshape(b, (b.shape[0], 4, 4)))
-    for index in tl.static_range(4):
-        sums = tl.fma(a[index], b[index], sums)
+def _add_products(sums: tl.tensor, both: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """To `sums` `[threads, 2]`, those of two rows' runs `[threads, 16, 2]` with a run of `x`.
+
+    Each row has one sum, and the rows take turns. With more sums, the compiler runs out of registers.
+    """
+    both = apart(tl.permute(tl.reshape(both, (x.shape[0], 4, 4, 2)), 0, 3, 2, 1))
+    x = apart(tl.permute(tl.reshape(x, (x.shape[0], 4, 4, 1)), 0, 3, 2, 1))
+    for word in tl.static_range(4):
+        four, inputs = apart(both[word]), apart(x[word])
+        for byte in tl.static_range(4):
+            sums = tl.fma(four[byte], inputs[byte], sums)
     return sums
 
 
@@ -72,7 +79,7 @@ def multiply(
     first_token = tl.program_id(0) * T
     x += first_token.to(tl.int64) * length
     if T == 1:
-        token, a_sums, b_sums = 0, tl.zeros((W * P * 4, 4), tl.float32), tl.zeros((W * P * 4, 4), tl.float32)
+        token, sums = 0, tl.zeros((W * P * 4, 2), tl.float32)
     else:
         token, sums = tl.minimum(pair, tokens - 1 - first_token) * (length // 16), tl.zeros((W, 2 * P, T), tl.float32)
 
@@ -85,7 +92,7 @@ def multiply(
             inputs = floats(x, token + start, run_offset(run, qtype), mask, dtype, T == 1)
             a_weights, b_weights = weights(a_runs[run], qtype), weights(b_runs[run], qtype)
             if T == 1:
-                a_sums, b_sums = _add_products(a_sums, a_weights, inputs), _add_products(b_sums, b_weights, inputs)
+                sums = _add_products(sums, tl.join(a_weights, b_weights), inputs)
             else:
                 tile = tl.join(_operand(a_weights, P, W), _operand(b_weights, P, W))
                 tile = tl.reshape(tl.permute(tile, 0, 3, 1, 2), (W, 2 * P, 64))
@@ -93,7 +100,7 @@ def multiply(
                 sums = tl.dot(tile.to(dtype), tl.permute(_operand(inputs, P, W), 0, 2, 1), sums)
 
     if T == 1:
-        total = tl.sum(tl.sum(tl.reshape(tl.join(tl.sum(a_sums, 1), tl.sum(b_sums, 1)), (W, P, 4, 1, 2)), 2), 0)
+        total = tl.sum(tl.sum(tl.reshape(sums, (W, P, 4, 1, 2)), 2), 0)
     else:
         total = tl.permute(tl.reshape(tl.sum(sums, 0), (2, P, T)), 1, 2, 0)
     return tl.split(total if restores_first else total * restoring_factor(qtype))

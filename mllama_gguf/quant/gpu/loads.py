@@ -32,29 +32,37 @@ def interleaved(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.te
 
 
 @triton.jit
-def funnel(low: tl.tensor, high: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """The word that starts so many `bits` into `low`."""
-    return ((high.to(tl.uint64) << 32 | low) >> bits).to(tl.uint32)
+def _dropped(held: tl.tuple, drops: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    """Without the first `count` words, in the threads that `drops` names."""
+    moved: tl.tuple = ()
+    for index in tl.static_range(len(held)):
+        moved += (tl.where(drops, held[min(index + count, len(held) - 1)], held[index]),)
+    return moved
 
 
 @triton.jit
-def _shifted(held: tl.tuple, offset: tl.tensor, step: tl.constexpr) -> tl.tuple:
-    """Drops the first `step` bytes, in the threads whose `offset` has that bit."""
-    bits, moves = (offset & step) * 8, offset & step != 0
+def _shifted(held: tl.tuple, bits: tl.tensor) -> tl.tuple:
+    """Without the first `bits`, which are at most 32."""
     moved: tl.tuple = ()
     for index in tl.static_range(len(held)):
-        later = held[min(index + (step + 3) // 4, len(held) - 1)]
-        moved += (funnel(held[index], later, bits) if step == 2 else tl.where(moves, later, held[index]),)
+        both = held[min(index + 1, len(held) - 1)].to(tl.uint64) << 32 | held[index]
+        moved += ((both >> bits).to(tl.uint32),)
     return moved
 
 
 @triton.jit
 def words(
-    base: tl.tensor, offset: tl.tensor, size: tl.constexpr, alignment: tl.constexpr, plus: tl.constexpr = 0
+    base: tl.tensor,
+    offset: tl.tensor,
+    size: tl.constexpr,
+    alignment: tl.constexpr,
+    plus: tl.constexpr = 0,
+    short_first: tl.constexpr = False,
 ) -> tl.tuple:
     """The first of these hold the `size` bytes at `offset + 16 * plus`, which is a multiple of `alignment`.
 
-    Each load takes at least one of those bytes, so none reaches a page outside the matrix.
+    With `short_first` and an alignment of 2, the first word stands for only two bytes. Each load takes at least one of
+    the bytes, so none reaches a page outside the matrix.
     """
     held: tl.tuple = ()
     for index in tl.static_range((size + 31 - alignment) // 16):
@@ -62,9 +70,13 @@ def words(
             held += apart(vector(base, offset >> 4, plus + index))
         else:
             held += apart(vector(base, offset + size - 1 >> 4, plus))
-    for bit in tl.static_range(3):
-        if alignment <= 8 >> bit:
-            held = _shifted(held, offset, 8 >> bit)
+    if alignment <= 8:
+        held = _dropped(held, offset & 8 != 0, 2)
+    if alignment <= 4:
+        held = _dropped(held, offset & 4 != 0, 1)
+    if alignment == 2:
+        bits = (offset & 2) * 8
+        held = (held[0] >> bits,) + _shifted(held, bits + 16) if short_first else _shifted(held, bits)  # noqa: RUF005
     return held
 
 

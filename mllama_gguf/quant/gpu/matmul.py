@@ -54,13 +54,15 @@ def product(
 ) -> None:
     """`out = residual + gate * (x @ weights.T)`, or just `residual` where `lengths` is 0. Those three may be None."""
     row, even, odd = _adjacent_rows(x, tokens, packed, tl.program_id(1), rows, length, qtype, T, P, W)
-    row, token, values = tl.join(row, row + 1), _own_tokens(T)[:, :, None], tl.join(even, odd)
-    at, present = token * rows + row, (token < tokens) & (row < rows)
+    token = _own_tokens(T)
     if gate is not None:
-        values = tl.where(tl.load(lengths + token, token < tokens, 0) > 0, tl.load(gate).to(tl.float32) * values, 0)
-    if residual is not None:
-        values += tl.load(residual + at, present).to(tl.float32)
-    tl.store(out + at, values, present)
+        kept, factor = tl.load(lengths + token, token < tokens, 0) > 0, tl.load(gate).to(tl.float32)
+        even, odd = tl.where(kept, factor * even, 0), tl.where(kept, factor * odd, 0)
+    for second in tl.static_range(2):
+        at, present, values = token * rows + row + second, (token < tokens) & (row + second < rows), (even, odd)[second]
+        if residual is not None:
+            values += tl.load(residual + at, present).to(tl.float32)
+        tl.store(out + at, values, present)
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])

@@ -1,0 +1,171 @@
+"""Decoding by CUDA graphs. Without a GPU, a stand-in replays the captured operators on the captured tensors."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from mllama_gguf.engine import graphs, inputs
+from mllama_gguf.engine.pool import Budget
+from mllama_gguf.model import Mllama
+from support import logits_of_each_step, noise_for, relative_error, tiny
+from support.engine import budgets, finish, solo, start, step
+from support.speculation import row_costs
+
+ASKED = "What is this?", noise_for(1, 2)
+
+
+@pytest.fixture(autouse=True)
+def no_other_warning():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "mllama_gguf")
+        yield
+
+
+def forced(input_ids, scores):
+    return scores + 1e4 * (torch.arange(scores.shape[1], device=scores.device) == input_ids.shape[1] % 200)
+
+
+def assert_same_steps(got, want):
+    assert relative_error(torch.stack(got.seen).cpu(), torch.stack(want.seen)) < 5e-5
+
+
+def test_a_graph_outlasts_steps_arrivals_and_departures(pipe, load_for_gpu):
+    image = noise_for(1, 2)
+    asks = [("<|image|>One", image, 14), ("Two", None, 7), ("<|image|>Three " * 2, [image] * 2, 4), ("Four", None, 3)]
+    asks = [((text, images), {"max_new_tokens": count, "logits_processor": [forced]}) for text, images, count in asks]
+    wanted = [solo(pipe, *ask, **options) for ask, options in asks]
+    pipe, layouts, rows, real = load_for_gpu(), [], [], Mllama.decoder
+
+    def decoder(model, batch):
+        if batch.ids.shape[1] == 1:
+            layouts.append([(each.shape, each.data_ptr()) for each in tree_leaves(batch) if each is not None])
+        return real(model, batch)
+
+    def run(runner, given, *pools):
+        rows.append(len(given))
+        return type(runner).run(runner, given, *pools)
+
+    made = [start(pipe, *asks[0][0], **asks[0][1])]
+    step(pipe)
+    runner = pipe._engine.worker.runner
+    runner.run = lambda *args: run(runner, *args)
+    with mock.patch.object(Mllama, "decoder", decoder):
+        for ask, options in asks[1:]:
+            while len(made[-1].answer.tokens) < 2:
+                step(pipe)
+            made.append(start(pipe, *ask, **options))
+        finish(pipe, *made)
+
+    for got, want in zip(made, wanted, strict=True):
+        assert_same_steps(got, want)
+    assert {1, 2, 3} <= set(rows)
+    # The decoder ran twice for one row and twice for four, on the same tensors. Every other step was a replay.
+    assert (len(load_for_gpu.graphs), len(layouts)) == (2, 4)
+    assert layouts[::2] == layouts[1::2]
+
+
+def test_a_graph_is_recorded_anew_when_a_cache_or_a_window_grows(pipe, load_for_gpu, monkeypatch):
+    options = {"max_new_tokens": 8, "logits_processor": [forced]}
+    asks = [("x" * 123,), ("<|image|>One", noise_for(1, 1)), *(("<|image|>Hi", noise_for(2, 2, n)) for n in (0, 1))]
+    wanted = [solo(pipe, *ask, **options) for ask in asks]
+    pipe, counts = load_for_gpu(), []
+    monkeypatch.setattr(inputs, "_LEAST_WINDOW", 32)
+    with budgets(text=Budget(999, 999)):
+        for ask, want in zip(asks, wanted, strict=True):
+            finish(pipe, got := start(pipe, *ask, **options))
+            assert_same_steps(got, want)
+            counts.append(len(load_for_gpu.graphs))
+    assert counts == [3, 4, 5, 6]
+
+
+def test_more_rows_than_any_graph_has(pipe, load_for_gpu):
+    prompts = [f"Row {index}" for index in range(graphs.BATCH_SIZES[-1] + 1)]
+    want = logits_of_each_step(pipe, prompts, None, raw=True)
+    assert relative_error(logits_of_each_step(load_for_gpu(), prompts, None, raw=True).cpu(), want) < 5e-5
+    assert len(load_for_gpu.graphs) <= 1  # A prompt whose start is cached may have only one token left.
+
+
+def test_a_filler_rows_nan_reaches_no_request(pipe, load_for_gpu):
+    want, pipe = logits_of_each_step(pipe, ["One", "and two"], None), load_for_gpu()
+    pipe.model.token_embd.weight[inputs.FILLER.ids] = 255
+    assert relative_error(logits_of_each_step(pipe, ["One", "and two"], None).cpu(), want) < 5e-5
+    assert pipe._engine.worker.kv_cache.pool.layers[0].values[:, :, 0].isnan().all()
+
+
+def test_a_step_that_cannot_be_captured_warns_once_and_runs_eagerly(pipe, load_for_gpu):
+    class Reading(torch.nn.RMSNorm):
+        def forward(self, x):
+            assert x.sum().item() != 0
+            return super().forward(x)
+
+    want, pipe = logits_of_each_step(pipe, *ASKED), load_for_gpu()
+    pipe.model.output_norm.__class__ = Reading
+    with pytest.warns(UserWarning, match="cannot capture a CUDA graph.*not permitted") as told:
+        for _ in range(2):
+            assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
+    assert len(told) == 1
+
+
+def test_a_graph_that_replays_wrongly_is_not_used(pipe, load_for_gpu, monkeypatch):
+    want, pipe = logits_of_each_step(pipe, *ASKED), load_for_gpu()
+    monkeypatch.setattr(graphs, "capture", lambda work, *_, real=graphs.capture: real(lambda: work() + 1, *_))
+    with pytest.warns(UserWarning, match="logits differ"):
+        assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
+
+
+@pytest.mark.parametrize("part", ["", "blk.2.ffn_up", "v"])
+def test_a_hook_is_never_skipped(load_for_gpu, part):
+    pipe, calls = load_for_gpu(), []
+    logits_of_each_step(pipe, "Hi", None)
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        with pipe.model.get_submodule(part).register_forward_hook(lambda *_: calls.append(1)):
+            logits_of_each_step(pipe, "Hello", None)
+    assert (len(calls), len(told), len(load_for_gpu.graphs)) == ((0, 0, 1) if part == "v" else (4, 1, 1))
+
+
+def test_changed_weights_are_not_replayed(pipe, load_for_gpu):
+    def change(model):
+        model.output_norm.weight.data = 2 * model.output_norm.weight.data
+
+    change(pipe.model)
+    want, pipe = logits_of_each_step(pipe, *ASKED), load_for_gpu()
+    logits_of_each_step(pipe, *ASKED)
+    change(pipe.model)
+    assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
+
+
+def test_a_graph_from_inference_mode_serves_outside_it(load_for_gpu):
+    pipe = load_for_gpu()
+    with torch.inference_mode():
+        want = logits_of_each_step(pipe, *ASKED)
+    assert relative_error(logits_of_each_step(pipe, *ASKED), want) < 5e-5
+    assert len(load_for_gpu.graphs) == 1
+
+
+def test_an_offloaded_tower_leaves_the_decoder_its_graphs(pipe, load_for_gpu):
+    want, place = logits_of_each_step(pipe, *ASKED), 0 if torch.cuda.is_available() else "cpu"
+    text = sum(weight.nbytes for name, weight in pipe.model.named_parameters() if not name.startswith("v."))
+    pipe = load_for_gpu(max_memory={place: text})
+    assert pipe.hf_device_map["v"] == "disk"
+    assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
+    assert len(load_for_gpu.graphs) == 1
+
+    pipe = load_for_gpu(max_memory={place: text // 2})
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
+
+
+@pytest.mark.parametrize("draft", ["lookup", tiny.F16], ids=["lookup", "model"])
+def test_drafted_rows_are_replayed_too(load_for_gpu, draft):
+    def answer(**options):
+        generator, bias = torch.Generator().manual_seed(0), {70: 9, 71: 9}
+        return load_for_gpu(**options)("Hi", max_new_tokens=24, temperature=1, logit_bias=bias, generator=generator)
+
+    with row_costs(lambda drafted: 1), pytest.warns(match="rounding"):
+        drafted = answer(draft=draft)
+    assert drafted.sequences == answer().sequences
+    assert drafted.stats["accepted_tokens"]
