@@ -62,7 +62,7 @@ def generate(stage: str, model: str | Path, device: torch.device) -> Iterator[di
 
     bench, start, rounds = Bench(pipe), time.perf_counter(), []
     if "compiled" in stage:
-        pipe.compile(mode="reduce-overhead")
+        pipe.compile()
     for _ in range(2):
         bench.run(SHORT_PROMPT, 4, image=bench.image(4))
         yield {"warm_up_seconds": time.perf_counter() - start}

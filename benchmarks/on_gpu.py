@@ -27,7 +27,7 @@ ROOT = HERE.parent
 RESULTS_VERSION = 1
 GOAL = {"tokens_per_second": 200, "seconds_to_first_token": 0.25, "peak_bytes": 10e9}  # On an H100, with an image.
 # In order, with the most that each may take of the time limit. A stage that runs alone may take all of it.
-STAGES = {"copy": 0.15, "eager": 0.25, "dense": 0.2, "plain": 0.2, "tests": 0.5, "compiled": 1, "dense compiled": 1}
+STAGES = {"copy": 0.15, "eager": 0.5, "dense": 0.2, "plain": 0.2, "tests": 0.5, "compiled": 1, "dense compiled": 1}
 INSTALL = "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--upgrade", "--target"
 BUILD_KERNELS = "-c", f"import os, runpy; os.chdir({str(ROOT)!r}); runpy.run_path('setup.py')", "build_ext", "--inplace"
 

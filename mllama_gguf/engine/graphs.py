@@ -1,7 +1,8 @@
 """Records decoding steps as CUDA graphs, so that the host launches one graph in place of hundreds of kernels."""
 
+import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from mllama_gguf.model import KeyValues, Mllama
 from mllama_gguf.model.compiling import varying
 
 BATCH_SIZES = 1, 4, 8, 16, 24, 32, 48, 64  # A matmul costs the same for 2 to 8 rows. More than 64 run eagerly.
+_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
 
 Step = Callable[[list[Tensor]], Tensor]  # From a step's inputs to its logits.
 
@@ -32,15 +34,21 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 def capture(work: Callable[[], Tensor], device: torch.device, beside: Any | None) -> tuple[Any, Tensor]:
     """A graph of the `work`, and the tensor that each replay fills. It shares its memory with the graph `beside`."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    pool = None if beside is None else beside.pool()
-    # Only this thread's calls can spoil the capture. The outer context restores the stream if the capture fails.
+    graph, pool = torch.cuda.CUDAGraph(), None if beside is None else beside.pool()
+    # Only this thread's calls can spoil the capture. The stream's own context restores it if the capture fails.
     with (
+        _CAPTURING,
         torch.cuda.device(device),
-        torch.cuda.stream(stream),
+        torch.cuda.stream(stream := _capture_stream(device)),
         torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
     ):
         return graph, work()
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs share memory only if they were captured on one stream."""
+    return torch.cuda.Stream(device)
 
 
 class DecodeGraphs:
@@ -79,7 +87,7 @@ class DecodeGraphs:
                 parts = [varying(part, 0, 1) for part in parted(inputs, shapes)]
                 if self._failed or any(map(has_own_cuda_graphs, [model, *self._compilable])):  # Graphs do not nest.
                     return step(parts)
-                return self._record(key, layout, inputs, partial(step, parts))
+                return self._record(key, layout, inputs, functools.partial(step, parts))
         recording.inputs.copy_(pinned(flat, self._device), non_blocking=True)
         recording.graph.replay()
         return recording.logits

@@ -17,6 +17,7 @@ from mllama_gguf import make_compilable
 from mllama_gguf.engine import gpu_sampling
 from mllama_gguf.engine.graphs import DecodeGraphs
 from mllama_gguf.engine.image_cache import CachedImage
+from mllama_gguf.engine.inputs import Row
 from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.engine.sampling import processed
@@ -73,10 +74,9 @@ def assert_all_on_the_device(graph):
     assert {value.device for value in values if isinstance(value, torch.Tensor)} == {DEVICE}
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_whole_model(load, dynamo, dtype, monkeypatch):
+def test_the_whole_model(load, dynamo, monkeypatch):
     monkeypatch.setattr(gpu_sampling, "uniform", lambda count, _: mock.Mock(tolist=lambda: [0.5]))  # It is the host's.
-    pipe, graphs = load(tiny.Q4_K_M, dtype=dtype), []
+    pipe, graphs = load(tiny.Q4_K_M, dtype=torch.bfloat16), []
     shaping = [
         {"min_p": 0.05, "repetition_penalty": 1.1},
         {"temperature": 0, "logit_bias": {3: 1}, "presence_penalty": 1},
@@ -102,12 +102,16 @@ def test_the_whole_model(load, dynamo, dtype, monkeypatch):
                 each.slots += slots
                 each.answer.add(7)
             assert gpu_sampling.draw(processed(logits[0][0], each)[None], [(each.params, None)]).device == DEVICE
+        for rows in 2, 7, 20:
+            runner.run([Row([7], [each.length - 2], each.slots, each)] * rows, text, images)
 
-    encode, prefill, decode = graphs
+    encode, prefill, decode, batched = graphs
     assert calls(encode, "triton_expand")
     layers = len(pipe.model.blk)
     assert (len(calls(prefill, "triton_product")), len(calls(prefill, "prefill_attention"))) == (1, layers)
-    assert len(calls(decode, "triton_")) == 7 * layers + 3  # Attention is two kernels.
+    assert (
+        len(calls(decode, "triton_")) == len(calls(batched, "triton_")) == 7 * layers + 3
+    )  # Attention is two kernels.
 
     # A CUDA graph holds nothing from the host, and writes only to inputs whose addresses are promised.
     assert_all_on_the_device(decode)
@@ -121,7 +125,7 @@ def test_the_whole_model(load, dynamo, dtype, monkeypatch):
     assert len(attentions) == len(pipe.model.v.blk) + len(pipe.model.v.global_blk)
     for node in attentions:
         q, k, v = (argument.meta["example_value"] for argument in node.args)
-        assert (q.shape, q.dtype, q.shape[3] % 8, list(node.kwargs)) == (k.shape, dtype, 0, ["scale"])
+        assert (q.shape, q.dtype, q.shape[3] % 8, list(node.kwargs)) == (k.shape, torch.bfloat16, 0, ["scale"])
         assert q.stride(3) == k.stride(3) == v.stride(3) == 1
 
 

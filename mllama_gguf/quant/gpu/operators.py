@@ -56,7 +56,7 @@ def _shape(packed: Tensor, qtype: int) -> tuple[int, int]:
     """The matrix's rows, and the weights in each."""
     if qtype not in TYPES or packed.ndim != 2 or 0 in packed.shape:
         raise ValueError(f"No Triton kernel takes the type {qtype} with the shape {tuple(packed.shape)}.")
-    return len(packed), row_length(packed, GGMLQuantizationType(qtype))
+    return packed.shape[0], row_length(packed, GGMLQuantizationType(qtype))
 
 
 def _rows(x: Tensor, packed: Tensor, qtype: int, step: int = LENGTH_STEP) -> int:
