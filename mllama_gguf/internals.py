@@ -7,7 +7,7 @@ import ctypes
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -59,6 +59,12 @@ def as_subclass(cls: Any, data: Tensor, requires_grad: bool) -> Any:
 def torch_cpu_library() -> ctypes.CDLL:
     # Windows finds a loaded DLL by its name. Elsewhere the search goes on into the libraries that torch._C links.
     return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+def abandon_capture(pool: Any) -> None:
+    """Some releases of torch leave the current GPU's allocator set for a CUDA graph whose capture has failed."""
+    with suppress(RuntimeError):  # The others have reset it.
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
 # torch's compiler

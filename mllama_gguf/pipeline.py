@@ -12,14 +12,15 @@ from mllama_gguf.engine.client import Client
 from mllama_gguf.engine.engine import Engine
 from mllama_gguf.engine.params import check_count, usable
 from mllama_gguf.engine.progress import ProgressBar
-from mllama_gguf.engine.request import Draft, Request
+from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stream
 from mllama_gguf.engine.speculation.loading import DraftSource, check_draft, load_draft
 from mllama_gguf.errors import warn_once
-from mllama_gguf.internals import uncompiled
+from mllama_gguf.internals import repeated_blocks, uncompiled
 from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint, one_snapshot
 from mllama_gguf.loaders.hf.adapter import Adapter
 from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
+from mllama_gguf.moving import MovablePipeline
 from mllama_gguf.processing import MllamaProcessor, prompter_of
 from mllama_gguf.processing.prompter import Images, check_max_tiles
 from mllama_gguf.weights import lora
@@ -34,14 +35,13 @@ _COMPILE_THE_MODEL = (
 )
 
 
-class MllamaPipeline(DiffusionPipeline):
+class MllamaPipeline(MovablePipeline):
     """Answers questions about images with Llama 3.2 Vision.
 
     Calls share a prefix cache and an image cache, and calls from several threads share decoding steps.
     """
 
     model_cpu_offload_seq = "model"
-    _draft: Draft = None  # Not a component, since it is a way to run the model, like the device, and is not saved.
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class MllamaPipeline(DiffusionPipeline):
         # Every check comes before the weights are read.
         model, processor = fitting_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint, max_tiles)
         drafter = load_draft(draft, checkpoint, chosen)
-        model = chosen.place(fill(model, checkpoint, chosen.kernels), max_length)
+        model = chosen.place(fill(model, checkpoint, chosen.kernels), max_length, spread=True)
         pipe = cls(model, processor, max_length, usable(checkpoint.defaults))
         pipe._draft = drafter
         return pipe
@@ -193,23 +193,6 @@ class MllamaPipeline(DiffusionPipeline):
             pipe._draft = draft  # noqa: SLF001
         return pipe
 
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """As in diffusers. The packed bytes never change, and the cache is not left behind on the old device."""
-        with self._engine.between_calls():
-            before = self.device, self.dtype
-            if not args and kwargs == {"dtype": self.dtype}:  # `from_pipe` asks this even of an offloaded model.
-                return self
-            super().to(*args, **kwargs)
-            if (self.device, self.dtype) != before:
-                self._engine.invalidate()
-                if isinstance(self._draft, MllamaModel):
-                    self._draft.to(self.device, self.dtype)
-        return self
-
-    def reset_device_map(self) -> None:
-        super().reset_device_map()
-        self.model.hf_device_map = None
-
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "model" and uncompiled(value) is not value:
             # Generating uses most of dynamo's default limit, which would leave none for `pipe.model(**inputs)`.
@@ -227,13 +210,19 @@ class MllamaPipeline(DiffusionPipeline):
         The work happens on first use. `options` go to `torch.compile`. On a GPU each decoding step is one CUDA graph
         in any `mode`, so the layers get no graphs of their own.
         """
-        options = {"fullgraph": True} | options
-        parts = (part for child in uncompiled(self.model).children() for part in child.modules())
-        if options["fullgraph"] and any(map(is_hooked, parts)):
-            raise ValueError(
-                "The layers have offloading hooks, which break graphs. Pass fullgraph=False, or stay eager."
+        options, model = without_cuda_graphs({"fullgraph": True} | options), uncompiled(self.model)
+        layers = [module for module in model.modules() if type(module).__name__ in repeated_blocks(model)]
+        fit = [layer for layer in layers if not (options["fullgraph"] and any(map(is_hooked, layer.modules())))]
+        if len(fit) < len(layers):
+            if not self.hf_device_map:
+                raise ValueError(
+                    "The layers have offloading hooks, which break graphs. Pass fullgraph=False, or stay eager."
+                )
+            warn_once(
+                "The layers that device_map offloads or spreads have hooks, which break graphs, so they stay eager."
             )
-        self.model.compile_repeated_blocks(**without_cuda_graphs(options))
+        for layer in fit:
+            layer.compile(**options)
         return self
 
     def load_lora_weights(

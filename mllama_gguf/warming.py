@@ -27,27 +27,29 @@ def warm_up(client: Client, *, images: bool, batches: bool) -> None:
     network = client.network
     compiled = any(map(is_compiled, network.blk))
     batches |= bool(client.draft)  # Drafted tokens are rows of a batch.
-    stages, on_gpu = [("text", False, 1)], gpu.is_gpu(client.target().device)
+    stages, on_gpu = [("text", False, 1, 1)], gpu.is_gpu(client.target().device)
     if compiled or on_gpu:
-        stages += [("a batch", False, 2)] * batches
+        stages += [("a batch", False, 2, 1)] * batches
+        if on_gpu and client.max_length > (tokens := gpu.most_tokens(client.pipe.dtype) + 2 * _PROMPT) + _ANSWER:
+            stages += [("a long prompt", False, 1, tokens)]  # It expands the matrices.
         if images and network.v is not None:
-            stages += [("an image", True, 1)] + [("a batch with images", True, 2)] * batches
+            stages += [("an image", True, 1, 1)] + [("a batch with images", True, 2, 1)] * batches
         print("Compiling. This time is spent once, and later runs find most of it in a cache.", file=sys.stderr)
     else:
         print("Reading the weights. This time is spent once.", file=sys.stderr)
 
     with _one_layer_of_each_kind(network.tower) if compiled and network.v is not None else nullcontext():
-        for number, (name, with_image, rows) in enumerate(stages, start=1):
+        for number, (name, with_image, rows, tokens) in enumerate(stages, start=1):
             with phase(f"Warming up for {name} ({number} of {len(stages)})"):
-                _answer(client, with_image, rows)
+                _answer(client, with_image, rows, tokens)
     client.engine.reset()
 
 
-def _answer(client: Client, with_image: bool, rows: int) -> None:
+def _answer(client: Client, with_image: bool, rows: int, tokens: int) -> None:
     prompter, images = client.prompter, [Image.new("RGB", (1, 1))] * with_image
     first = prompter.tokenizer.image_id if with_image else 0
     assert first is not None
-    prompts = [prompter.from_ids([first], list(images))] * rows
+    prompts = [prompter.from_ids([first] * tokens, list(images))] * rows
     options = {"temperature": 0, "max_new_tokens": _ANSWER, "stop": None}
     requests = client.requests(prompts, options, ignore_eos=True)
     for request in requests:

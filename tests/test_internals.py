@@ -39,6 +39,12 @@ def test_tensors():
     assert internals.torch_cpu_library().torch_parallel_for
 
 
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+def test_abandoning_a_capture():
+    assert re.search(r"\(arg0: .*, arg1: tuple", torch._C._cuda_endAllocateToPool.__doc__, re.IGNORECASE)
+    internals.abandon_capture((0, 12345))  # There is none to abandon.
+
+
 def test_compiled_modules():
     module = nn.Identity()
     wrapper = torch.compile(module, backend="eager")

@@ -37,14 +37,14 @@ def _json_object(text: str) -> dict[str, object]:
     raise argparse.ArgumentTypeError(f"must be a JSON object, got {text:.80}")
 
 
-def _memory(text: str) -> dict[int | str, str]:
-    """As the keyword `max_memory` takes it."""
-    sizes: dict[int | str, str] = {}
+def _memory(text: str) -> dict[int | str | None, str]:
+    """As the keyword `max_memory` takes it, but with None for a size that names no device."""
+    sizes: dict[int | str | None, str] = {}
     for entry in text.split(","):
         match = re.fullmatch(
             r"(?:(?:(?:cuda:)?(\d+)|(cpu))[=:])?(\d+(?:\.\d+)?[kmg])(i?)b?", "".join(entry.lower().split())
         )
-        if not match or (place := match[2] or int(match[1] or 0)) in sizes:
+        if not match or (place := int(match[1]) if match[1] else match[2]) in sizes or (place is None and "," in text):
             raise argparse.ArgumentTypeError(f"must be a size such as 6GB, or one for each device, got {text!r:.80}")
         sizes[place] = f"{match[3].upper()}{match[4]}B"
     return sizes
@@ -54,7 +54,7 @@ def _add_placing(add: _Add) -> None:
     add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: 8192)")
     add("--device", metavar="DEVICE", help="cpu, cuda, cuda:1, ... (default: a GPU, with what does not fit offloaded)")
     add("--device-map", metavar="MAP", help="'auto' or 'sequential' spread the model over all GPUs")
-    add("--max-memory", type=_memory, metavar="SIZES", help="for weights on the first GPU, as 6GB; or 0=6GB,1=10GB")
+    add("--max-memory", type=_memory, metavar="SIZES", help="for weights on the device, as 6GB; or 0=6GB,1=10GB")
     add("--dtype", choices=_DTYPES, help="the compute type (default: the fastest on the device)")
     add("--kernels", choices=_KERNELS, default="auto", help="'torch' is plain operators: exact but slow")
 

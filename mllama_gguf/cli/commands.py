@@ -36,7 +36,18 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 def _loading(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     import torch
 
-    return _given(args, *names) | ({"dtype": getattr(torch, args.dtype)} if args.dtype else {})
+    from mllama_gguf.weights.devices import default_device, named_device
+
+    given = _given(args, *names) | ({"dtype": getattr(torch, args.dtype)} if args.dtype else {})
+    if args.device is not None:
+        given["device"] = device = named_device(int(args.device) if args.device.isdigit() else args.device)
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if device.type not in ("cpu", "cuda", accelerator and accelerator.type):
+            raise ValueError(f"torch {torch.__version__} cannot run on {device} here.")
+    if size := (args.max_memory or {}).get(None):
+        device = given.pop("device", None) or default_device()
+        given["max_memory"] = {device.index or 0 if device.type == "cuda" else device.type: size}
+    return given
 
 
 def inspect(args: argparse.Namespace) -> None:

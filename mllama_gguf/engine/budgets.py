@@ -9,10 +9,9 @@ import torch
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.model import Mllama
 from mllama_gguf.quant import gpu
-from mllama_gguf.weights.memory import RESERVED_TOKENS, WORKING_BYTES, free_bytes
+from mllama_gguf.weights.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, WORKING_BYTES, free_bytes
 
 IDLE_TILES = 16  # Four photographs.
-_FIRST_GPU_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,21 @@ class Budgets:
     def of(cls, model: Mllama, dtype: torch.dtype, device: torch.device, max_length: int) -> Self:
         """Each cache gets half of the spare memory, and text at least `max_length` tokens.
 
-        On a small GPU, images get only what the tokens that were reserved on loading leave.
+        A small GPU has room for one image first, then for the tokens that loading reserves, and then for more images.
         """
         config, spare, on_gpu = model.text_config, _spare_bytes(model, device), gpu.is_gpu(device)
-        text_limit = max(spare // 2 // config.token_bytes(dtype), max_length)
-        text = Budget(max_length, text_limit, least=min(_FIRST_GPU_TOKENS, max_length) if on_gpu else 0)
-
         native = device.type == "cpu" and any(getattr(module, "native", False) for module in model.blk.modules())
+        token_bytes = config.token_bytes(dtype)
         image_token_bytes = config.image_token_bytes(torch.float16 if native else dtype)  # See `Attention.compact`.
-        left = spare - min(max_length, RESERVED_TOKENS) * config.token_bytes(dtype) if on_gpu else spare
-        image_limit = max(min(spare // 2, left), 0) // max(image_token_bytes, 1)
-        tile_tokens = model.v.config.tile_tokens if model.v else 0
+        tile_tokens, tiles = (model.v.config.tile_tokens, model.v.config.max_tiles) if model.v else (0, 0)
+
+        kept, first, for_images = max_length, 0, spare // 2
+        if on_gpu:
+            first = min(LEAST_RESERVED_TOKENS, max_length)
+            kept = min(max((spare - tiles * tile_tokens * image_token_bytes) // token_bytes, first), max_length)
+            for_images = max(min(for_images, spare - min(kept, MOST_RESERVED_TOKENS) * token_bytes), 0)
+        text = Budget(kept, max(spare // 2 // token_bytes, kept), first)
+        image_limit = for_images // max(image_token_bytes, 1)
         images = Budget(min(IDLE_TILES * tile_tokens, image_limit), image_limit)
         # Other kernels expand every weight for each chunk, so they gain more from long ones.
         chunks = (256, 64) if native else (512, 512)

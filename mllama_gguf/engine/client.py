@@ -15,7 +15,7 @@ from mllama_gguf.engine.grammar import JsonGuide
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.request import Call, Draft, Request, Target, TokenEvent
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stats, Stream
-from mllama_gguf.errors import InputError, LimitError
+from mllama_gguf.errors import InputError, LimitError, warn_once
 from mllama_gguf.model import Mllama
 from mllama_gguf.processing import Prompt, Prompter, prompter_of
 from mllama_gguf.processing.prompter import image_list, images_per_prompt
@@ -52,7 +52,11 @@ class Client:
         if (device := internals.execution_device(self.pipe)) == torch.device("cpu:0"):
             drop_cpu_index(self.pipe.model)
             device = torch.device("cpu")
-        return Target(self.pipe.model, device, self.max_length, self.draft)
+        model = self.pipe.model
+        if model is not self.network and getattr(model, "is_spread_by_default", False):
+            warn_once("The model is offloaded, so it does not run compiled whole. pipe.compile() compiles its layers.")
+            model = self.network
+        return Target(model, device, self.max_length, self.draft)
 
     def prepare(self, prompt: Any, image: Any, options: Mapping[str, Any]) -> list[Request]:
         """From the arguments of calling the pipeline. Whatever is wrong with them is raised here."""

@@ -1,6 +1,7 @@
 """Records decoding steps as CUDA graphs, so that the host launches one graph in place of hundreds of kernels."""
 
 import functools
+import gc
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 
 from mllama_gguf.engine.inputs import Array, joined, parted
 from mllama_gguf.errors import warn_once
-from mllama_gguf.internals import forward_hook_tables, has_own_cuda_graphs, uncompiled
+from mllama_gguf.internals import abandon_capture, forward_hook_tables, has_own_cuda_graphs, uncompiled
 from mllama_gguf.model import KeyValues, Mllama
 from mllama_gguf.model.compiling import varying
+from mllama_gguf.weights.memory import is_out_of_memory
 
-BATCH_SIZES = 1, 4, 8, 16, 24, 32, 48, 64  # A matmul costs the same for 2 to 8 rows. More than 64 run eagerly.
+BATCH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64  # The tensor cores take 8 rows at a time. More than 64 run eagerly.
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
 
 Step = Callable[[list[Tensor]], Tensor]  # From a step's inputs to its logits.
@@ -22,7 +24,7 @@ Step = Callable[[list[Tensor]], Tensor]  # From a step's inputs to its logits.
 
 class _Recording(NamedTuple):
     layout: Hashable  # Every shape and address that it replays.
-    graph: Any
+    graph: Any  # None if there was no memory for one.
     inputs: Tensor
     logits: Tensor
 
@@ -34,15 +36,20 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 def capture(work: Callable[[], Tensor], device: torch.device, beside: Any | None) -> tuple[Any, Tensor]:
     """A graph of the `work`, and the tensor that each replay fills. It shares its memory with the graph `beside`."""
-    graph, pool = torch.cuda.CUDAGraph(), None if beside is None else beside.pool()
-    # Only this thread's calls can spoil the capture. The stream's own context restores it if the capture fails.
-    with (
-        _CAPTURING,
-        torch.cuda.device(device),
-        torch.cuda.stream(stream := _capture_stream(device)),
-        torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
-    ):
-        return graph, work()
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle() if beside is None else beside.pool()
+    # The stream's own context restores it if the capture fails.
+    with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(stream := _capture_stream(device)):
+        collecting = gc.isenabled()
+        gc.disable()  # To free another graph or a kernel would spoil the capture.
+        try:
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                return graph, work()
+        except BaseException:
+            abandon_capture(pool)
+            raise
+        finally:
+            if collecting:
+                gc.enable()
 
 
 @functools.cache
@@ -81,33 +88,39 @@ class DecodeGraphs:
         addresses = [(tensor.data_ptr(), tensor.shape) for cache in caches for layer in cache for tensor in layer]
         key, layout = (len(arrays[0]), len(arrays)), (id(model), *shapes, *addresses)
         recording = self._recordings.get(key)
-        if recording is None or recording.layout != layout:
-            with torch.inference_mode(False), torch.no_grad():  # A later step may be outside that mode.
-                inputs = pinned(flat, self._device).to(self._device, non_blocking=True, copy=True)
-                parts = [varying(part, 0, 1) for part in parted(inputs, shapes)]
-                if self._failed or any(map(has_own_cuda_graphs, [model, *self._compilable])):  # Graphs do not nest.
-                    return step(parts)
-                return self._record(key, layout, inputs, functools.partial(step, parts))
-        recording.inputs.copy_(pinned(flat, self._device), non_blocking=True)
-        recording.graph.replay()
-        return recording.logits
+        is_current = recording is not None and recording.layout == layout
+        if recording and is_current and recording.graph:
+            recording.inputs.copy_(pinned(flat, self._device), non_blocking=True)
+            recording.graph.replay()
+            return recording.logits
 
-    def _record(self, key: Hashable, layout: Hashable, inputs: Tensor, step: Callable[[], Tensor]) -> Tensor:
-        """The eager step comes first, to compile and tune. A step may be repeated, since it writes the same KV."""
-        logits = step()
-        beside = next((each.graph for each in self._recordings.values()), None)
+        with torch.inference_mode(False), torch.no_grad():  # A later step may be outside that mode.
+            inputs = pinned(flat, self._device).to(self._device, non_blocking=True, copy=True)
+            work = functools.partial(step, [varying(part, 0, 1) for part in parted(inputs, shapes)])
+            logits = work()  # It compiles and tunes, which a capture forbids.
+            nested = any(map(has_own_cuda_graphs, [model, *self._compilable]))  # Graphs do not nest.
+            if not (is_current or nested or self._failed):
+                graph, replayed = self._record(work, logits)
+                self._recordings[key] = _Recording(layout, graph, inputs, replayed)
+        return logits
+
+    def _record(self, work: Callable[[], Tensor], logits: Tensor) -> tuple[Any, Tensor]:
+        """The graph or None, and its output. A step may be repeated, since it writes the same KV."""
+        beside = next((each.graph for each in self._recordings.values() if each.graph), None)
         try:
-            graph, replayed = capture(step, self._device, beside)
+            graph, replayed = capture(work, self._device, beside)
             graph.replay()
             if not torch.allclose(replayed, logits, rtol=1e-2, atol=1e-2, equal_nan=True):
                 raise ArithmeticError("its logits differ from the eager step's.")
+            return graph, replayed
         except Exception as error:  # Whatever the model's modules do may be forbidden during a capture.
-            self._failed, self._recordings = True, {}
             cause = str(error.__context__ or error).partition("\n")[0]  # Ending a spoilt capture raises again.
-            warn_once(
-                "mllama_gguf cannot capture a CUDA graph, so it decodes eagerly, which can be several times slower: "
-                f"{cause:.300}"
-            )
-        else:
-            self._recordings[key] = _Recording(layout, graph, inputs, replayed)
-        return logits
+            if is_out_of_memory(error):
+                cause = "there is no memory for one of this batch size."
+            else:
+                self._failed, self._recordings = True, {}
+        warn_once(
+            "mllama_gguf cannot capture a CUDA graph, so it decodes eagerly, which can be several times slower: "
+            f"{cause:.300}"
+        )
+        return None, logits

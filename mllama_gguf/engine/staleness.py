@@ -16,15 +16,18 @@ class ModelWatch:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._offloaded = any(map(is_hooked, modules))  # Then weights come and go, and their addresses mean nothing.
+        # Under a hook weights come and go, and their addresses mean nothing. A device map's own hook moves none.
+        hooked = filter(is_hooked, modules[1:] if getattr(model, "hf_device_map", None) else modules)
+        moving = {weight for module in hooked for weight in module.parameters()}
         # accelerate puts a new parameter in the place of an offloaded one after each use.
         held = [
             own for own in map(own_parameters, modules) if not any(w is not None and w.is_meta for w in own.values())
         ]
         self._views = [each.values() for each in [*map(children, modules), *held] if each]
         self._members = list(itertools.chain.from_iterable(self._views))  # Kept alive, so that no id is used again.
-        self._weights = [member for member in self._members if isinstance(member, Tensor)]
-        self._versioned = [weight for weight in self._weights if not weight.is_inference()]
+        weights = [member for member in self._members if isinstance(member, Tensor)]
+        self._versioned = [weight for weight in weights if not weight.is_inference()]
+        self._resident = [weight for weight in weights if weight not in moving]
         self._adapted = [module for module in modules if "lora_A" in children(module)]
         self._norm = model.get_submodule("output_norm")
         self._state = self._read()
@@ -37,7 +40,7 @@ class ModelWatch:
         return [
             list(map(id, itertools.chain.from_iterable(self._views))),
             versions(self._versioned),
-            self._offloaded or list(map(Tensor.data_ptr, self._weights)),
+            list(map(Tensor.data_ptr, self._resident)),
             self._norm.weight.dtype,
             [(dict(each.scaling), list(each.active_adapters), each.disable_adapters) for each in self._adapted],  # type: ignore[arg-type]
         ]

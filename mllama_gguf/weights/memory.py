@@ -11,7 +11,9 @@ _SIGNS = "can't allocate memory", "not enough memory", "out of memory", "CUBLAS_
 SPREAD = "load with device_map='auto' (--device-map auto), which keeps what does not fit off the GPU"
 # For the tensors of a step, the largest being an image's encoding in 16 bits, and for graphs and loaded kernels.
 WORKING_BYTES = 700_000_000
-RESERVED_TOKENS = 8192  # At most. A larger `max_length` is a limit that few requests reach, and takes what is spare.
+# The room that is kept for the KV cache. A larger `max_length` is a limit that few requests reach.
+MOST_RESERVED_TOKENS = 8192
+LEAST_RESERVED_TOKENS = 2048  # Where more would push layers of the decoder off the GPU.
 
 
 def free_bytes(device: torch.device) -> int:
@@ -19,11 +21,11 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def reserve_for(model: Any, dtype: torch.dtype, max_length: int) -> int:
-    """The bytes for `max_length` tokens in the KV cache, one image of the largest size, and the work of a step."""
+def reserve_for(model: Any, dtype: torch.dtype, tokens: int) -> int:
+    """The bytes for so many `tokens` in the KV cache, one image of the largest size, and the work of a step."""
     text, tower = model.text_config, getattr(model, "v", None)
     image_tokens = tower.config.max_tiles * tower.config.tile_tokens if tower else 0
-    caches = min(max_length, RESERVED_TOKENS) * text.token_bytes(dtype) + image_tokens * text.image_token_bytes(dtype)
+    caches = tokens * text.token_bytes(dtype) + image_tokens * text.image_token_bytes(dtype)
     return caches + WORKING_BYTES * dtype.itemsize // 2
 
 

@@ -22,6 +22,13 @@ def drop_cpu_index(model: nn.Module) -> None:
             hook.execution_device = torch.device("cpu")
 
 
+def drop_hook_remains(model: nn.Module) -> None:
+    """To remove its hook, accelerate lays a module's own `forward` over it, which would pass for a patch."""
+    for module in model.modules():
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
+
+
 def is_hooked(module: nn.Module) -> bool:
     return accelerate_hook(module) is not None or in_group(module)
 

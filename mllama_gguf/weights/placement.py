@@ -1,5 +1,6 @@
 """Spreads a model over devices, for `device_map`."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,10 +12,13 @@ from accelerate.utils import get_max_memory
 from torch import nn
 
 from mllama_gguf.weights.devices import check_device, usable_gpus
+from mllama_gguf.weights.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, reserve_for
+from mllama_gguf.weights.offloading import drop_hook_remains
 
 Place = str | int  # A CUDA GPU's number, "cpu", "disk", or the name of another device.
 
 STRATEGIES = ("auto", "balanced", "sequential")
+TOWER = ("mm", "v")  # The parts that run once for each image.
 _HOST = ("cpu", "disk")
 
 
@@ -55,16 +59,22 @@ class Placement:
         place = next((place for place in places if place not in _HOST), "cpu")
         return torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
 
-    def plan(self, model: Any, reserve: int) -> dict[str, Place]:
-        """A place for each part, which leaves `reserve` bytes of the free memory.
-
-        No part is split, since each adds up tensors from several of its modules.
-        """
+    def plan(self, model: Any, dtype: torch.dtype, max_length: int) -> dict[str, Place]:
+        """A place for each part. No part is split, since each adds up tensors from several of its modules."""
         parts = _parts(model)
         if isinstance(self.wanted, str):
-            # Measured again, since a draft model may have been loaded meanwhile.
-            budgets = {at: size - reserve for at, size in _free_memory().items()} if self.measured else self.budgets
-            return _fill(parts, budgets, evenly=self.wanted != "sequential")
+            evenly = self.wanted != "sequential"
+            if not self.measured:
+                return _fill(parts, self.budgets, evenly=evenly)
+            free = _free_memory()  # Again, since a draft model may have been loaded meanwhile.
+            roomy, tight = (
+                _fill(parts, {at: size - reserve for at, size in free.items()}, evenly=evenly)
+                for tokens in (MOST_RESERVED_TOKENS, LEAST_RESERVED_TOKENS)
+                for reserve in [reserve_for(model, dtype, min(tokens, max_length))]
+            )
+            # The cache's room gives way to the decoder, but not to the tower.
+            fits = set(offloaded_parts(roomy)) <= set(TOWER)
+            return roomy if fits else tight | {part: roomy[part] for part in TOWER if part in parts}
         if stray := [name for name in self.wanted if name not in ("", "blk", "v", "mm", "output", *parts)]:
             raise ValueError(
                 f"device_map names {stray[0]!r}. It can place '' (the rest), 'blk', and: {_listing(parts)}."
@@ -88,11 +98,20 @@ def dispatch(model: nn.Module, plan: dict[str, Place]) -> None:
     offloaded = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(away)}
     # The cache is written in place, so no hook may hand a layer a copy of it.
     options: dict[str, Any] = {"state_dict": offloaded, "offload_index": {}, "skip_keys": ["batch"]}
-    dispatch_model(model, plan, main, **options, force_hooks="disk" in places)  # Implied from accelerate 1.15.
+    log = logging.getLogger("accelerate.big_modeling")
+    log.addFilter(_is_news)
+    try:
+        dispatch_model(model, plan, main, **options, force_hooks="disk" in places)  # Implied from accelerate 1.15.
+    finally:
+        log.removeFilter(_is_news)
     if away and places <= {main, *_HOST}:  # Nothing moves between GPUs, and hooks would rule out fusing and graphs.
         for part in (part for part, place in plan.items() if place == main):
-            for module in remove_hook_from_module(model.get_submodule(part), recurse=True).modules():
-                vars(module).pop("forward", None)  # accelerate leaves the class's own there, which passes for a patch.
+            drop_hook_remains(remove_hook_from_module(model.get_submodule(part), recurse=True))
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """accelerate's warning of offloaded weights reads like a fault."""
+    return "are on the meta device" not in record.getMessage()
 
 
 def offloaded_parts(plan: Mapping[str, Place]) -> list[str]:

@@ -25,6 +25,7 @@ class MllamaModel(Mllama, ModelMixin, ConfigMixin):
     """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
 
     _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
+    is_spread_by_default = False  # Whether it has a device map that nobody asked for.
     # diffusers has no annotations.
     config: Any
     dtype: torch.dtype

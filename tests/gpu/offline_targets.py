@@ -44,9 +44,12 @@ def test_each_format_with_ragged_rows(qtype, target):
 def test_attention_and_the_norm(capability, dtype):
     q, pool = torch.empty(1, 1, 32, 128, dtype=dtype), torch.empty(1, 8, 128, 128, dtype=dtype)
     lengths, slots, norm = torch.ones(1, 1).long(), torch.ones(1, 1024).long(), q.new_empty(128)
+    operators._tune_attention.cache_clear()
     with held_launches() as launches:
         operators.attend(q, pool, pool, lengths, slots, norm, 1e-5)
         operators.rms_norm(torch.empty(1, 4096), q.new_empty(4096), 1e-5)
+    tuning, *launches = launches[:1] + launches[-3:]
+    assert (int(tuning.arguments["lengths"]), tuning.arguments["norm"] is None) == (4096, False)
     for launch in launches:
         assert_builds(launch, capability)
     if dtype == torch.bfloat16:  # Tuning passes over a tile that does not fit.

@@ -1,5 +1,6 @@
 """Decoding by CUDA graphs. Without a GPU, a stand-in replays the captured operators on the captured tensors."""
 
+import functools
 import warnings
 from unittest import mock
 
@@ -10,6 +11,9 @@ from torch.utils._pytree import tree_leaves
 from mllama_gguf.engine import graphs, inputs
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.model import Mllama
+from mllama_gguf.pipeline import client_of
+from mllama_gguf.quant.gpu import trial
+from mllama_gguf.warming import warm_up
 from support import logits_of_each_step, noise_for, relative_error, tiny
 from support.engine import budgets, finish, solo, start, step
 from support.speculation import row_costs
@@ -62,8 +66,8 @@ def test_a_graph_outlasts_steps_arrivals_and_departures(pipe, load_for_gpu):
     for got, want in zip(made, wanted, strict=True):
         assert_same_steps(got, want)
     assert {1, 2, 3} <= set(rows)
-    # The decoder ran twice for one row and twice for four, on the same tensors. Every other step was a replay.
-    assert (len(load_for_gpu.graphs), len(layouts)) == (2, 4)
+    # The decoder ran twice for each of 1, 2 and 4 rows, on the same tensors. Every other step was a replay.
+    assert (len(load_for_gpu.graphs), len(layouts)) == (3, 6)
     assert layouts[::2] == layouts[1::2]
 
 
@@ -89,12 +93,13 @@ def test_more_rows_than_any_graph_has(pipe, load_for_gpu):
 
 
 def test_a_filler_rows_nan_reaches_no_request(pipe, load_for_gpu):
-    want, pipe = logits_of_each_step(pipe, ["One", "and two"], None), load_for_gpu()
+    want, pipe = logits_of_each_step(pipe, ["One", "and two", "three"], None), load_for_gpu()
     pipe.model.token_embd.weight[inputs.FILLER.ids] = 255
-    assert relative_error(logits_of_each_step(pipe, ["One", "and two"], None).cpu(), want) < 5e-5
+    assert relative_error(logits_of_each_step(pipe, ["One", "and two", "three"], None).cpu(), want) < 5e-5
     assert pipe._engine.worker.kv_cache.pool.layers[0].values[:, :, 0].isnan().all()
 
 
+@pytest.mark.skipif(torch.cuda.is_available() and torch.__version__ < "2.14", reason="it may spoil the process")
 def test_a_step_that_cannot_be_captured_warns_once_and_runs_eagerly(pipe, load_for_gpu):
     class Reading(torch.nn.RMSNorm):
         def forward(self, x):
@@ -153,10 +158,45 @@ def test_an_offloaded_tower_leaves_the_decoder_its_graphs(pipe, load_for_gpu):
     assert pipe.hf_device_map["v"] == "disk"
     assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
     assert len(load_for_gpu.graphs) == 1
+    pipe.model.output_norm.weight.data = pipe.model.output_norm.weight.data.clone()
+    assert pipe._engine.worker.watch.changed()  # The graph would read the old address.
 
     pipe = load_for_gpu(max_memory={place: text // 2})
     with pytest.warns(UserWarning, match="without CUDA graphs"):
         assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
+    pipe.reset_device_map()
+    assert relative_error(logits_of_each_step(pipe.to(place), *ASKED).cpu(), want) < 5e-5
+    assert len(load_for_gpu.graphs) == 2
+
+
+def test_no_memory_for_one_graph_leaves_the_others(load_for_gpu):
+    pipe, ask = load_for_gpu(), functools.partial(logits_of_each_step, image=None)
+    ask(pipe, "One")
+    with mock.patch.object(graphs, "capture", side_effect=torch.OutOfMemoryError) as capture:
+        with pytest.warns(UserWarning, match="no memory for one"):
+            ask(pipe, ["Two", "Six"])
+        with mock.patch.object(Mllama, "decoder", autospec=True, side_effect=Mllama.decoder) as decoder:
+            ask(pipe, "Ten")
+    assert (capture.call_count, decoder.call_count) == (1, 1)  # Only the prefill ran.
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the results of held launches are zeroed on the host")
+def test_warming_up_meets_every_kernel(load_for_gpu, device, monkeypatch):
+    from machine_code import held_launches
+
+    def variants():
+        return {
+            (each.kernel, *(each.arguments.get(name) for name in ("length", "qtype", "v_type", "T")))
+            for each in launches
+        }
+
+    pipe = load_for_gpu(tiny.Q4_K_M, kernels="auto", dtype=torch.bfloat16)
+    monkeypatch.setattr(trial, "_verdict", lambda *_: True)
+    with held_launches() as launches:
+        warm_up(client_of(pipe), images=True, batches=True)
+        warmed = variants()
+        pipe(["long " * 40, "Hi", "Hello"], [noise_for(2, 2), None, None], max_new_tokens=3)
+    assert variants() == warmed
 
 
 @pytest.mark.parametrize("draft", ["lookup", tiny.F16], ids=["lookup", "model"])

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -14,7 +15,9 @@ from mllama_gguf import MllamaModel, MllamaPipeline, load_text_encoder
 from mllama_gguf.cli import main
 from mllama_gguf.cli.arguments import make_parser
 from mllama_gguf.engine.runner import ModelRunner
+from mllama_gguf.internals import is_compiled
 from mllama_gguf.weights.offloading import device_of
+from mllama_gguf.weights.options import LoadOptions
 from mllama_gguf.weights.placement import _fill, _parts
 from support import llama, logits_of_each_step, noise_for, relative_error, tiny
 
@@ -232,7 +235,7 @@ def test_plans_for_several_gpus():
         ({"device_map": "cpu", "max_memory": {"cpu": "1GB"}}, "max_memory needs a device_map"),
         ({"device": "cpu", "max_memory": {"cpu": "1GB"}}, "device or max_memory, not both"),
         ({"max_memory": {99: "1GB"}}, "no device cuda:99"),
-        ({"device": "gpu"}, "device must be such as.*got 'gpu'"),
+        ({"device": "gpu"}, "device must be one of.*got 'gpu'"),
         ({"device_map": "auto", "max_memory": {"cpu": "lots"}}, "lots"),
     ],
 )
@@ -250,10 +253,10 @@ def test_the_command_line_takes_a_map(capsys):
 @pytest.mark.parametrize(
     ("text", "sizes"),
     [
-        ("6GB", {0: "6GB"}),
-        ("5.5 gib", {0: "5.5GiB"}),
+        ("6GB", {None: "6GB"}),
+        ("5.5 gib", {None: "5.5GiB"}),
         ("0=6G, cuda:1=900mb,CPU:30GB", {0: "6GB", 1: "900MB", "cpu": "30GB"}),
-        *((text, None) for text in ["6", "", "lots", "-1GB", "6GB,0=5GB", "gpu=6GB", "5,5GB"]),
+        *((text, None) for text in ["6", "", "lots", "-1GB", "6GB,1=5GB", "0=6GB,0=5GB", "gpu=6GB", "5,5GB"]),
     ],
 )
 def test_max_memory_as_people_type_it(text, sizes, capsys):
@@ -271,10 +274,48 @@ def test_the_command_line_takes_a_device_a_dtype_and_a_budget(capsys, monkeypatc
     monkeypatch.setattr(MllamaPipeline, "from_single_file", lambda *a, **k: pipes.append(real(*a, **k)) or pipes[-1])
     command = ["generate", "demo", "--prompt", "Hi", "--max-new-tokens", "2"]
     assert main([*command, "--device", "cpu", "--dtype", "bfloat16"]) == 0
-    assert main([*command, "--max-memory", "cpu=0.5MB"]) == 0
+    assert main([*command, "--device", "cpu", "--max-memory", "0.5MB"]) == 0
     assert (pipes[0].device.type, pipes[0].dtype, pipes[1].hf_device_map["v"]) == ("cpu", torch.bfloat16, "disk")
-    assert main([*command, "--device", "gpu"]) == 1
-    assert "device must be such as" in capsys.readouterr().err
+    assert "meta device" not in capsys.readouterr().err
+    for device, message in ("auto", "--device-map auto"), ("meta", "cannot run on meta"), ("99", "99"):
+        assert main([*command, "--device", device]) == 1
+        assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def spread(load, monkeypatch):
+    """A pipeline whose tower was offloaded though nobody asked."""
+    text = sum(weight.nbytes for name, weight in load().model.named_parameters() if not name.startswith("v."))
+    budget = {0 if DEVICE.type == "cuda" else "cpu": text}
+    pipe = mapped(None, max_memory=budget)
+    pipe.model.is_spread_by_default = True
+    monkeypatch.setattr(LoadOptions, "parse", partial(LoadOptions.parse, max_memory=budget))
+    return pipe
+
+
+def test_a_model_that_is_spread_by_default_can_be_sent_to_its_gpu_and_cast(spread, check):
+    check(spread.to(DEVICE.type).to(device=DEVICE, dtype=torch.float32))
+    assert spread.hf_device_map["v"] == "disk"
+    assert spread.to(torch.bfloat16).dtype == torch.bfloat16
+    assert spread("Hi", noise_for(1, 1), max_new_tokens=2).stats["new_tokens"] == 2
+    assert spread.hf_device_map
+
+
+@pytest.mark.parametrize("way", ["model_cpu", "sequential_cpu", "group"])
+def test_a_model_that_is_spread_by_default_can_be_offloaded(spread, check, way):
+    options = {"onload_device": DEVICE, "offload_type": "leaf_level"} if way == "group" else {"device": DEVICE}
+    getattr(spread, f"enable_{way}_offload")(**options)
+    check(spread)
+    assert not spread.hf_device_map
+
+
+def test_a_model_that_is_spread_by_default_compiles_what_it_can(spread, check):
+    with pytest.warns(UserWarning, match="stay eager"):
+        spread.compile(backend="eager")
+    assert (is_compiled(spread.model.blk[0]), is_compiled(spread.model.v.blk[0])) == (True, False)
+    spread.model = torch.compile(spread.model, fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match="does not run compiled whole"):
+        assert spread("Hi", max_new_tokens=1).texts
 
 
 @pytest.mark.parametrize("part", ["v.blk.0", "blk.1.ffn_up", "output"])

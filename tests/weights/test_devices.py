@@ -73,7 +73,7 @@ def test_a_mac_defaults_to_its_cpu(machine, told, options):
 
 def test_without_a_gpu_nothing_is_offloaded_however_little_memory_is_free(machine, load, monkeypatch):
     machine("mps", system="darwin")
-    monkeypatch.setattr("mllama_gguf.weights.options.reserve_for", lambda *_: 10**12)
+    monkeypatch.setattr("mllama_gguf.weights.placement.reserve_for", lambda *_: 10**12)
     assert load(device=None, device_map="auto").hf_device_map == {"": "cpu"}
 
 
@@ -130,7 +130,7 @@ def placed(full_size, machine, monkeypatch):
         machine("cuda", [(8, 6)], memory=int(free * 1e9))
         monkeypatch.setattr("mllama_gguf.weights.options.with_advice", lambda move, *_, **__: moves.append(move))
         moves = []
-        LoadOptions.parse(kernels="torch", **options).place(full_size, max_length)
+        LoadOptions.parse(kernels="torch", **options).place(full_size, max_length, spread=True)
         return placement.offloaded_parts(moves[0].args[1]) if moves[0].func is placement.dispatch else None
 
     return place
@@ -147,19 +147,20 @@ def test_an_8_gb_gpu_keeps_the_decoder_with_no_flag(placed, told):
     assert "places them as device_map='auto' does. The vision tower is copied" in message
 
 
-def test_a_gpu_too_small_for_the_decoder_is_told_what_would_fit(placed, told):
-    assert "blk.39" in placed(7.4)
-    (message,) = told()
-    assert "for every token" in message
-    assert set(placed(7.4, int(re.search(r"max_length=(\d+)", message)[1]))) <= {"mm", "v"}
+def test_the_caches_room_gives_way_before_the_decoder_does(placed, told):
+    assert placed(7.3) == placed(7.3, device_map="auto") == ["mm", "v"]
+    assert placed(6.9) == ["blk.38", "blk.39", "mm", "v"]
+    with_a_display, too_small = told()
+    assert re.search(r"the decoder stays there.*room for about 3,\d+ tokens", with_a_display)
+    assert "0.3 GB to the GPU for every token" in too_small
 
 
-def test_the_engines_budgets_fit_what_was_left(full_size, machine):
-    left = reserve_for(full_size, torch.bfloat16, 8192)
-    machine("cuda", [(8, 6)], memory=left)
+@pytest.mark.parametrize("tokens", [3000, 8192])
+def test_the_engines_budgets_fit_what_was_left(full_size, machine, tokens):
+    machine("cuda", [(8, 6)], memory=reserve_for(full_size, torch.bfloat16, tokens))
     with mock.patch.object(torch.cuda, "is_available"):
         budgets = Budgets.of(full_size, torch.bfloat16, torch.device("cuda"), 8192)
-    assert (budgets.text.limit, budgets.images) == (8192, Budget(6404, 6404))
+    assert (budgets.text, budgets.images) == (Budget(tokens, tokens, 2048), Budget(6404, 6404))
 
 
 def test_an_old_gpu_beside_a_new_one(machine, told):

@@ -31,7 +31,7 @@ def load_draft(draft: DraftSource, target: Checkpoint, options: LoadOptions) -> 
     checkpoint = load_checkpoint(draft, FileOptions(False, disable_mmap=options.files.disable_mmap, hub=hub))
     _check_vocabulary(checkpoint, target)
     model = fitting_model(MllamaModel, checkpoint)
-    return replace(options, placement=None, may_spread=False).place(fill(model, checkpoint, options.kernels))
+    return replace(options, placement=None).place(fill(model, checkpoint, options.kernels))
 
 
 def _check_vocabulary(draft: Checkpoint, target: Checkpoint) -> None:

@@ -23,7 +23,8 @@ PAIRS = 8  # Of rows in a program, and tokens on the tensor cores: the shape of 
 SPLITS = 32  # Of one row's keys. With 8 key heads, that is two programs for each multiprocessor of an H100.
 _EXPANDING_WARPS = 4
 _TUNED_WEIGHTS = 1 << 20  # The time of a smaller matrix is that of its launch.
-_TUNED_KEYS = 512
+_TUNED_FEATURES = 256  # Of all key heads together.
+_TUNING_KEYS = 4096
 _FLOATS = {GGMLQuantizationType.F16: torch.float16, GGMLQuantizationType.BF16: torch.bfloat16}
 
 # So few registers let 24 warps share a multiprocessor, and hide each other's loads. Only NVIDIA's compiler has a limit.
@@ -38,7 +39,7 @@ KERNELS = {
     "qkv": Kernel(matmul.qkv, _MATMUL_TILES, (*_MATMUL_KEY, "kv_rows", "v_type")),
     "expand": Kernel(matmul.expand),
     "rms_norm": Kernel(attention.rms_norm, [{"num_warps": 8}]),
-    "attend_to_split": Kernel(attention.attend_to_split, _ATTENTION_TILES, ("window", "group", "size")),
+    "attend_to_split": Kernel(attention.attend_to_split, _ATTENTION_TILES, ("group", "size")),
     "merge_splits": Kernel(attention.merge_splits),
 }
 
@@ -251,6 +252,24 @@ def attend(
 ) -> Tensor:
     """Each row attends to the first `lengths` of its `slots`. With a `norm`, its queries first pass that RMS norm."""
     out = _new_attended(q, keys, values, lengths, slots, norm, eps)
+    if tune := keys.shape[1] * keys.shape[3] >= _TUNED_FEATURES:
+        _tune_attention(q.shape[2], keys.shape[1], keys.shape[3], q.dtype, q.device, normed=norm is not None)
+    _attend(q, keys, values, lengths, slots, norm, eps, out, tune=tune)
+    return out
+
+
+def _attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    slots: Tensor,
+    norm: Tensor | None,
+    eps: float,
+    out: Tensor,
+    *,
+    tune: bool,
+) -> None:
     (rows, _, heads, size), (_, key_heads, capacity, _), window = q.shape, keys.shape, slots.shape[1]
     partial = q.new_empty(rows, heads, SPLITS, size, dtype=torch.float32)
     log_sums = partial.new_empty(rows, heads, SPLITS)
@@ -258,9 +277,20 @@ def attend(
     members, columns = (max(triton.next_power_of_2(count), 16) for count in (group, size))  # `tl.dot` takes no fewer.
     tensors = *_contiguous(q, keys, values, lengths, slots, norm), partial, log_sums
     sizes = window, capacity, group, size, members, columns
-    KERNELS["attend_to_split"]((SPLITS, key_heads, rows), *tensors, eps, *sizes, tune=window >= _TUNED_KEYS)
+    KERNELS["attend_to_split"]((SPLITS, key_heads, rows), *tensors, eps, *sizes, tune=tune)
     KERNELS["merge_splits"]((rows * heads,), partial, log_sums, out, size, columns, SPLITS)
-    return out
+
+
+@functools.cache
+def _tune_attention(
+    heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device, *, normed: bool
+) -> None:
+    """On a long row. The first real one may have too few keys to tell the tiles apart."""
+    q = torch.zeros(1, 1, heads, size, dtype=dtype, device=device)
+    keys, values = q.new_zeros(2, 1, key_heads, _TUNING_KEYS, size)
+    slots = torch.arange(_TUNING_KEYS, device=device)[None]
+    lengths, norm = slots.new_full((1, 1), _TUNING_KEYS), q.new_ones(size) if normed else None
+    _attend(q, keys, values, lengths, slots, norm, 1.0, torch.empty_like(q), tune=True)
 
 
 product.register_fake(_new_product)
