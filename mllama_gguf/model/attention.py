@@ -13,6 +13,7 @@ from mllama_gguf.quant.layers import Kernels
 class Attention(nn.Module):
     kernels: Kernels = "torch"
     native = False  # Whether the CPU kernels may be used.
+    causal = False  # Whether, given lengths, each token of a prefill sees the keys up to its own, and not all.
 
     def forward(
         self,
@@ -21,16 +22,14 @@ class Attention(nn.Module):
         visible: Tensor | None = None,
         slots: Tensor | None = None,
         bias: Tensor | None = None,
-        causal: bool = False,
     ) -> Tensor:
         """`[B, S, H * E]` for `q` `[B, S, H, E]`.
 
-        It takes `visible` and `slots` as a `KVView` has them, or else a `bias` `[B, W]` to add to the scores. Where
-        `visible` holds lengths, `causal` tells which kind a prefill's are.
+        It takes `visible` and `slots` as a `KVView` has them, or else a `bias` `[B, W]` to add to the scores.
         """
         if visible is not None and slots is not None and not is_mask(visible):
             if q.shape[1] > 1:
-                return gpu.prefill_attention(q, *kv, slots, causal).flatten(2)
+                return gpu.prefill_attention(q, *kv, slots, self.causal).flatten(2)
             if self.kernels == "auto" and gpu.works("attention", q.dtype, q.device):
                 return torch.ops.mllama_gguf.triton_attention(q, *kv, visible, slots, None, 0.0).flatten(2)
             visible = torch.arange(slots.shape[1], device=q.device) < visible.clamp(min=1)[..., None]

@@ -64,6 +64,7 @@ class DecoderLayer(nn.Module):
 class SelfAttentionLayer(DecoderLayer):
     def __init__(self, config: TextConfig) -> None:
         super().__init__(config)
+        self.attend.causal = True
         self.attn_q = nn.Linear(config.width, config.heads * config.head_size, bias=False)
         self.attn_k = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
         self.attn_v = nn.Linear(config.width, config.kv_heads * config.head_size, bias=False)
@@ -100,7 +101,7 @@ class SelfAttentionLayer(DecoderLayer):
 
     @region
     def update(self, x: Tensor, q: Tensor, kv: KeyValues, visible: Tensor, slots: Tensor | None) -> Tensor:
-        x = x + self.attn_output(self.attend(q, kv, visible, slots, causal=True))
+        x = x + self.attn_output(self.attend(q, kv, visible, slots))
         return x + self.feed_forward(x)
 
 

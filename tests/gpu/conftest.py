@@ -31,6 +31,11 @@ def mend_interpreter(monkeypatch):
             return real(builder, x, kind)
         return interpreter.TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), bfloat16)
 
+    def patch_tensor(tensor, scope, real=interpreter._patch_lang_tensor):
+        """Triton 3.6 makes a loop's bound an integer in a way that NumPy 2.4 refuses."""
+        real(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda bound: bound.handle.data.item())
+
     patched = set()
 
     def launch(executor, *args, real=interpreter.GridExecutor.__call__, **kwargs):
@@ -48,6 +53,7 @@ def mend_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "cast_impl", cast)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
 
