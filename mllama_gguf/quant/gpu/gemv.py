@@ -20,10 +20,14 @@ def row_bytes(length: int, qtype: int) -> int:
 
 
 @triton.jit
-def places(P: tl.constexpr, W: tl.constexpr) -> tl.tuple:
-    """Each thread's warp, pair and lane."""
-    thread = tl.arange(0, W * P * 4)
-    return thread // (P * 4), thread // 4 % P, thread % 4
+def places(P: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """`[ROWS * threads]`: which of its rows each thread is at, and its warp, pair and lane.
+
+    Triton gives a thread every entry that is a multiple of `threads` from its own. One tensor for both rows of a pair
+    compiles in half the time of two.
+    """
+    index = tl.arange(0, ROWS * W * P * 4)
+    return index // (W * P * 4), index // (P * 4) % W, index // 4 % P, index % 4
 
 
 @triton.jit
@@ -40,12 +44,12 @@ def rows_from(
 
 @triton.jit
 def _add_products(sums: tl.tensor, both: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """To `sums` `[threads, 2]`, those of two rows' runs `[threads, 16, 2]` with a run of `x`.
+    """To `sums` `[2, threads]`, those of two rows' runs `[2 * threads, 16]` with a run of `x`.
 
     Each row has one sum, and the rows take turns. With more sums, the compiler runs out of registers.
     """
-    both = apart(tl.permute(tl.reshape(both, (x.shape[0], 4, 4, 2)), 0, 3, 2, 1))
-    x = apart(tl.permute(tl.reshape(x, (x.shape[0], 4, 4, 1)), 0, 3, 2, 1))
+    both = apart(tl.permute(tl.reshape(both, (2, x.shape[0], 4, 4)), 0, 1, 3, 2))
+    x = apart(tl.permute(tl.reshape(x, (1, x.shape[0], 4, 4)), 0, 1, 3, 2))
     for word in tl.static_range(4):
         four, inputs = apart(both[word]), apart(x[word])
         for byte in tl.static_range(4):
@@ -54,53 +58,51 @@ def _add_products(sums: tl.tensor, both: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _operand(run: tl.tensor, P: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    """`[W, P, 64]`, in the order in which `tl.dot` wants its lanes to hold them, so that no value moves."""
-    return tl.reshape(tl.permute(tl.reshape(run, (W, P, 4, 4, 4)), 0, 1, 3, 2, 4), (W, P, 64))
+def _operand(run: tl.tensor, P: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """`[W, ROWS * P, 64]`, in the order in which `tl.dot` wants its lanes to hold them, so that no value moves."""
+    return tl.reshape(tl.permute(tl.reshape(run, (ROWS, W, P, 4, 4, 4)), 1, 0, 2, 4, 3, 5), (W, ROWS * P, 64))
 
 
 @triton.jit
 def multiply(
     x: tl.tensor,
     tokens: tl.tensor,
-    a: tl.tuple,
-    b: tl.tuple,
+    base: tl.tensor,
+    row: tl.tensor,
     length: tl.constexpr,
     qtype: tl.constexpr,
     T: tl.constexpr,
     P: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tuple:
-    """Two of float32 `[P, T]`: the rows `a` and `b` times the tokens of `x` that `program_id(0)` numbers."""
+    """Two of float32 `[P, T]`: the first and second rows of each pair times the tokens that `program_id(0)` numbers."""
     dtype: tl.constexpr = x.dtype.element_ty
     ragged: tl.constexpr = is_ragged(length, W)
     restores_first: tl.constexpr = T > 1 and dtype == tl.float16  # In which shrunk weights would vanish.
-    warp, pair, lane = places(P, W)
+    _, row_warp, _, row_lane = places(P, W, 2)
+    _, warp, pair, lane = places(P, W, 1)
     first_token = tl.program_id(0) * T
     x += first_token.to(tl.int64) * length
     if T == 1:
-        token, sums = 0, tl.zeros((W * P * 4, 2), tl.float32)
+        token, sums = 0, tl.zeros((2, W * P * 4), tl.float32)
     else:
         token, sums = tl.minimum(pair, tokens - 1 - first_token) * (length // 16), tl.zeros((W, 2 * P, T), tl.float32)
 
     for first in range(0, spans(length), W):
-        a_runs = load_runs(a[0], a[1], first + warp, lane, length, qtype, ragged)
-        b_runs = load_runs(b[0], b[1], first + warp, lane, length, qtype, ragged)
+        runs = load_runs(base, row, first + row_warp, row_lane, length, qtype, ragged)
         start = first_run(first + warp, lane, qtype)
         for run in tl.static_range(4):
             mask = start + run_offset(run, qtype) < length // 16 if ragged else None
             inputs = floats(x, token + start, run_offset(run, qtype), mask, dtype, T == 1)
-            a_weights, b_weights = weights(a_runs[run], qtype), weights(b_runs[run], qtype)
+            both = weights(runs[run], qtype)
             if T == 1:
-                sums = _add_products(sums, tl.join(a_weights, b_weights), inputs)
+                sums = _add_products(sums, both, inputs)
             else:
-                tile = tl.join(_operand(a_weights, P, W), _operand(b_weights, P, W))
-                tile = tl.reshape(tl.permute(tile, 0, 3, 1, 2), (W, 2 * P, 64))
-                tile = tile * restoring_factor(qtype) if restores_first else tile
-                sums = tl.dot(tile.to(dtype), tl.permute(_operand(inputs, P, W), 0, 2, 1), sums)
+                tile = _operand((both * restoring_factor(qtype) if restores_first else both).to(dtype), P, W, 2)
+                sums = tl.dot(tile, tl.permute(_operand(inputs, P, W, 1), 0, 2, 1), sums)
 
     if T == 1:
-        total = tl.sum(tl.sum(tl.reshape(sums, (W, P, 4, 1, 2)), 2), 0)
+        total = tl.sum(tl.sum(tl.reshape(sums, (2, W, P, 4, 1)), 3), 1)
     else:
-        total = tl.permute(tl.reshape(tl.sum(sums, 0), (2, P, T)), 1, 2, 0)
-    return tl.split(total if restores_first else total * restoring_factor(qtype))
+        total = tl.reshape(tl.sum(sums, 0), (2, P, T))
+    return tl.split(tl.permute(total if restores_first else total * restoring_factor(qtype), 1, 2, 0))

@@ -30,9 +30,10 @@ def _adjacent_rows(
     W: tl.constexpr,
 ) -> tl.tuple:
     """The numbers `[P, 1]` of a tile's even rows, their results `[P, T]`, and those of the odd rows after them."""
-    first, own = tile * 2 * P, 2 * places(P, W)[1]
-    a, b = rows_from(packed, first, own, rows, length, qtype), rows_from(packed, first, own + 1, rows, length, qtype)
-    even, odd = multiply(x, tokens, a, b, length, qtype, T, P, W)
+    second, _, pair, _ = places(P, W, 2)
+    first = tile * 2 * P
+    base, row = rows_from(packed, first, 2 * pair + second, rows, length, qtype)
+    even, odd = multiply(x, tokens, base, row, length, qtype, T, P, W)
     return first + 2 * tl.arange(0, P)[:, None], even, odd
 
 
@@ -80,9 +81,10 @@ def swiglu(
     W: tl.constexpr,
 ) -> None:
     """`out = silu(x @ gate.T) * (x @ up.T)`. A pair is a row of each."""
-    first, own = tl.program_id(1) * P, places(P, W)[1]
-    a, b = rows_from(gate, first, own, rows, length, qtype), rows_from(up, first, own, rows, length, qtype)
-    gated, linear = multiply(x, tokens, a, b, length, qtype, T, P, W)
+    second, _, pair, _ = places(P, W, 2)
+    first = tl.program_id(1) * P
+    base, offset = rows_from(tl.multiple_of(tl.where(second == 0, gate, up), 16), first, pair, rows, length, qtype)
+    gated, linear = multiply(x, tokens, base, offset, length, qtype, T, P, W)
     row, token = first + tl.arange(0, P)[:, None], _own_tokens(T)
     tl.store(out + token * rows + row, gated / (1 + tl.exp(-gated)) * linear, (token < tokens) & (row < rows))
 
@@ -148,7 +150,7 @@ def expand(
     W: tl.constexpr,
 ) -> None:
     """`out[rows, length] = weights`. A program takes W spans of P rows."""
-    warp, own, lane = places(P, W)
+    _, warp, own, lane = places(P, W, 1)
     first, span = tl.program_id(0) * P, tl.program_id(1) * W + warp
     base, offset = rows_from(packed, first, own, rows, length, qtype)
     runs = load_runs(base, offset, span, lane, length, qtype, is_ragged(length, W))
