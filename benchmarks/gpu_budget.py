@@ -38,7 +38,7 @@ from mllama_gguf.pipeline import client_of
 from mllama_gguf.quant.gpu import operators, trial
 from simulated_gpu import Graph, cpu_as_gpu, use_triton
 
-# Instructions for each weight. Those of Q4_K and Q6_K are llama.cpp's, or near them. Another type gets the budget of
+# Instructions for each weight. Those of Q4_K and Q6_K are near llama.cpp's. Another type gets the budget of
 # the one with as many bits, or with fewer, since it has as long for each weight. Q5_K lies between.
 INSTRUCTIONS = {"Q4_K": 5.6, "Q4_0": 5.6, "Q5_K": 7.0, "Q6_K": 8.5, "Q8_0": 8.5}
 WIDTH, FFN, KV_HEADS, HEAD_SIZE, TILES = 4096, 14336, 8, 128, 4
