@@ -45,7 +45,8 @@ def _loading(args: argparse.Namespace, *names: str) -> dict[str, Any]:
         if device.type not in ("cpu", "cuda", accelerator and accelerator.type):
             raise ValueError(f"torch {torch.__version__} cannot run on {device} here.")
     if size := (args.max_memory or {}).get(None):
-        device = given.pop("device", None) or default_device()
+        on_a_cluster = getattr(args, "ray", None)  # Whose workers may have GPUs though this machine has none.
+        device = given.pop("device", None) or (torch.device("cuda") if on_a_cluster else default_device())
         given["max_memory"] = {device.index or 0 if device.type == "cuda" else device.type: size}
     return given
 
