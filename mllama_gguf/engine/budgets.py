@@ -21,9 +21,8 @@ class Budgets:
     tile_tokens: int
     chunk: int  # The most tokens of a prefill in one step, which bounds the memory for activations.
     shared_chunk: int  # The same while other calls are running, each of which waits for the step.
-    cuts_at_images: bool = (
-        False  # Whether a chunk ends where one more image comes into sight, so that it needs no mask.
-    )
+    # Whether a chunk ends where one more image comes into sight, so that it needs no mask.
+    cuts_at_images: bool = False
 
     @classmethod
     def of(cls, model: Mllama, dtype: torch.dtype, device: torch.device, max_length: int) -> Self:

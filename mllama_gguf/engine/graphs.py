@@ -15,6 +15,7 @@ from mllama_gguf.internals import abandon_capture, forward_hook_tables, has_own_
 from mllama_gguf.model import KeyValues, Mllama
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.weights.memory import is_out_of_memory
+from mllama_gguf.weights.placement import TOWER
 
 BATCH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64  # The tensor cores take 8 rows at a time. More than 64 run eagerly.
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
@@ -65,9 +66,7 @@ class DecodeGraphs:
         self._device, self._failed = device, False
         self._recordings: dict[Hashable, _Recording] = {}
         self._compilable = [network, *network.blk]
-        modules = [
-            part for name, child in network.named_children() if name not in ("v", "mm") for part in child.modules()
-        ]
+        modules = [part for name, child in network.named_children() if name not in TOWER for part in child.modules()]
         self._hook_tables = forward_hook_tables([network, *modules])
         # Under a device map, the model's own hook only moves its inputs.
         self._attributes = list(map(vars, modules if getattr(network, "hf_device_map", None) else [network, *modules]))

@@ -5,7 +5,7 @@ the small operators between matrices take a quarter of a decoding step. And torc
 by its place in a tensor, whereas these give a token the same bits in any batch and any chunk.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,16 +27,22 @@ _CROSS_MATRICES = "cross_attn_q_proj", "cross_attn_o_proj", "ffn_gate", "ffn_up"
 _CROSS_NORMS = "attn_norm", "ffn_norm", "cross_attn_q_norm"
 
 
-def _can_fuse(layer: nn.Module) -> bool:
-    """Whether the layer is as the loader makes it for the kernels, but for LoRAs."""
+def is_as_loaded(layer: nn.Module, are_fit: Callable[[list[Any]], bool]) -> bool:
+    """Whether an operator may stand in for the layer's modules. `are_fit` judges the matrices that decoding reads."""
     parts, is_cross = children(layer), isinstance(layer, CrossAttentionLayer)
     names, norms = (_CROSS_MATRICES, _CROSS_NORMS) if is_cross else (_SELF_MATRICES, _SELF_NORMS)
     return (
         is_plain(layer, CrossAttentionLayer if is_cross else SelfAttentionLayer)
         and is_plain(parts["attend"], Attention)
         and all(is_plain(parts[name], nn.RMSNorm) for name in norms)
-        and all(is_native_matrix(parts[name]) for name in names)
-        and all(own_parameters(matrix)["bias"] is None for matrix in unwrapped([parts[name] for name in names])[0])
+        and are_fit([parts[name] for name in names])
+    )
+
+
+def _are_native(matrices: list[Any]) -> bool:
+    """Whether they are as the loader makes them for the kernels, but for LoRAs."""
+    return all(is_native_matrix(matrix) for matrix in matrices) and all(
+        own_parameters(matrix)["bias"] is None for matrix in unwrapped(matrices)[0]
     )
 
 
@@ -46,7 +52,7 @@ def grouped(layers: Sequence[Any], x: Tensor) -> Sequence[nn.Module | list[nn.Mo
         return layers
     parts: list[nn.Module | list[nn.Module]] = []
     for index, layer in enumerate(layers):
-        if x.dtype != torch.float32 or not _can_fuse(layer):
+        if x.dtype != torch.float32 or not is_as_loaded(layer, _are_native):
             if layer.attend.native and not torch.compiler.is_compiling():
                 warn_once(
                     "mllama_gguf is decoding module by module, which is about a quarter slower, and in which batching "

@@ -10,15 +10,13 @@ from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import children
-from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.batch import ForwardBatch, KeyValues, KVView, is_mask
+from mllama_gguf.model.fused import is_as_loaded
 from mllama_gguf.model.hooks import is_plain
-from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer
+from mllama_gguf.model.text import SelfAttentionLayer
 from mllama_gguf.quant import QuantLinear, gpu, plain
 
 _ops = torch.ops.mllama_gguf
-_SELF_MATRICES = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
-_CROSS_MATRICES = "cross_attn_q_proj", "cross_attn_o_proj", "ffn_gate", "ffn_up", "ffn_down"
 
 
 def takes(batch: ForwardBatch, x: Tensor) -> bool:
@@ -31,7 +29,7 @@ def can_fuse(layer: Any) -> bool:
     """Whether the layer is as the loader makes it, and all its kernels pass their trials."""
     if children(layer)["attend"].kernels != "auto":
         return False
-    if not _is_as_loaded(layer):
+    if not (is_as_loaded(layer, _are_matrices) and _pairs_share_types(layer)):
         return not _warn_of_modules()
     dtype, device = layer.attn_norm.weight.dtype, layer.attn_norm.weight.device
     if isinstance(layer, SelfAttentionLayer):
@@ -108,17 +106,14 @@ def _is_matrix(module: Any) -> bool:
     )
 
 
-def _is_as_loaded(layer: nn.Module) -> bool:
-    parts, is_cross = children(layer), isinstance(layer, CrossAttentionLayer)
-    norms = ["attn_norm", "ffn_norm"] + ["cross_attn_q_norm"] * is_cross
-    return (
-        is_plain(layer, CrossAttentionLayer if is_cross else SelfAttentionLayer)
-        and is_plain(parts["attend"], Attention)
-        and all(is_plain(parts[name], nn.RMSNorm) for name in norms)
-        and all(_is_matrix(parts[name]) for name in (_CROSS_MATRICES if is_cross else _SELF_MATRICES))
-        and parts["ffn_gate"].qtype == parts["ffn_up"].qtype
-        and (is_cross or parts["attn_q"].qtype == parts["attn_k"].qtype)
-    )
+def _are_matrices(modules: list[Any]) -> bool:
+    return all(_is_matrix(module) for module in modules)
+
+
+def _pairs_share_types(layer: Any) -> bool:
+    """One loop multiplies the gate and up matrices, and one the queries' and the keys'."""
+    is_self = isinstance(layer, SelfAttentionLayer)
+    return layer.ffn_gate.qtype == layer.ffn_up.qtype and (not is_self or layer.attn_q.qtype == layer.attn_k.qtype)
 
 
 @torch.compiler.assume_constant_result

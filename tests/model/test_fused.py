@@ -44,7 +44,10 @@ def test_equals_the_modules(each_build, load, file, limit, request_):
         got = logits_of_each_step(load(file), *request_)
     assert own.call_count >= 4
     assert cross.called == bool(request_[1])
-    with mock.patch.object(fused, "_can_fuse", return_value=False), pytest.warns(UserWarning, match="module by module"):
+    with (
+        mock.patch.object(fused, "_are_native", return_value=False),
+        pytest.warns(UserWarning, match="module by module"),
+    ):
         assert relative_error(got, logits_of_each_step(load(file), *request_)) < limit
 
 
@@ -95,7 +98,10 @@ def test_each_norm_has_its_own_epsilon(load):
     pipe.model.blk[0].ffn_norm.eps, pipe.model.blk[2].attn_norm.eps = 3.0, None
     got = logits_of_each_step(pipe, "Hello", None)
     pipe.reset()
-    with mock.patch.object(fused, "_can_fuse", return_value=False), pytest.warns(UserWarning, match="module by module"):
+    with (
+        mock.patch.object(fused, "_are_native", return_value=False),
+        pytest.warns(UserWarning, match="module by module"),
+    ):
         assert relative_error(got, logits_of_each_step(pipe, "Hello", None)) < 1e-5
 
 

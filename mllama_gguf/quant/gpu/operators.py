@@ -18,6 +18,7 @@ from mllama_gguf.quant.formats import row_length
 from mllama_gguf.quant.gpu import attention, formats, matmul
 from mllama_gguf.quant.gpu.support import LENGTH_STEP, TYPES
 from mllama_gguf.quant.gpu.tuning import Kernel
+from mllama_gguf.quant.quantizing import FLOATS
 
 PAIRS = 8  # Of rows in a program, and tokens on the tensor cores: the shape of their instruction.
 SPLITS = 32  # Of one row's keys. With 8 key heads, that is two programs for each multiprocessor of an H100.
@@ -25,7 +26,6 @@ _EXPANDING_WARPS = 4
 _TUNED_WEIGHTS = 1 << 20  # The time of a smaller matrix is that of its launch.
 _TUNED_FEATURES = 256  # Of all key heads together.
 _TUNING_KEYS = 4096
-_FLOATS = {GGMLQuantizationType.F16: torch.float16, GGMLQuantizationType.BF16: torch.bfloat16}
 
 # So few registers let 24 warps share a multiprocessor, and hide each other's loads. Only NVIDIA's compiler has a limit.
 _REGISTERS = {} if torch.version.hip else {"maxnreg": 80}
@@ -211,7 +211,7 @@ def _new_expansion(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
 def expand(packed: Tensor, qtype: int, dtype: torch.dtype) -> Tensor:
     """`dequantize(packed, qtype, dtype)`, in one pass."""
     out = _new_expansion(packed, qtype, dtype)
-    if stored := _FLOATS.get(GGMLQuantizationType(qtype)):
+    if stored := FLOATS.get(GGMLQuantizationType(qtype)):
         return out.copy_(_aligned(packed).view(stored))
     (rows, length), warps = out.shape, _EXPANDING_WARPS
     grid = triton.cdiv(rows, PAIRS), triton.cdiv(formats.spans(length), warps)
