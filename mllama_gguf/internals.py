@@ -75,6 +75,12 @@ def uncompiled(module: nn.Module) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
+def network_of(model: Any) -> Any:
+    """The module inside the wrappers of `torch.compile` and of `peft.get_peft_model`."""
+    model = uncompiled(model)
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile(module)` or by `module.compile()`."""
     return uncompiled(module) is not module or module._compiled_call_impl is not None
@@ -199,6 +205,11 @@ def accelerate_hook(module: nn.Module) -> Any:
 def group_offload_hook(module: nn.Module) -> Any:
     registry = getattr(module, "_diffusers_hook", None)
     return None if registry is None else registry.get_hook("group_offloading")
+
+
+def checkpointing_function(module: nn.Module) -> Callable[..., Any]:
+    """The one that `enable_gradient_checkpointing` gave it."""
+    return module._gradient_checkpointing_func  # type: ignore[return-value]
 
 
 def repeated_blocks(model: Any) -> list[str]:

@@ -7,7 +7,7 @@ from diffusers import DiffusionPipeline
 
 from mllama_gguf.engine.engine import Engine
 from mllama_gguf.engine.request import Draft
-from mllama_gguf.internals import execution_device, parse_to, uncompiled
+from mllama_gguf.internals import execution_device, network_of, parse_to
 from mllama_gguf.weights.offloading import drop_hook_remains
 from mllama_gguf.weights.options import LoadOptions
 from mllama_gguf.weights.pretrained import MllamaModel
@@ -50,7 +50,7 @@ class MovablePipeline(DiffusionPipeline):
             if isinstance(self._draft, MllamaModel):
                 self._draft.to(dtype)
             LoadOptions.parse(dtype=dtype, kernels="torch").place(
-                uncompiled(self.model), self.config.max_length, spread=True
+                network_of(self.model), self.config.max_length, spread=True
             )
             self.hf_device_map = getattr(self.model, "hf_device_map", None)
 
@@ -82,4 +82,4 @@ class MovablePipeline(DiffusionPipeline):
 
     def remove_all_hooks(self) -> None:
         super().remove_all_hooks()
-        drop_hook_remains(uncompiled(self.model))
+        drop_hook_remains(network_of(self.model))

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -16,14 +17,16 @@ from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stream
 from mllama_gguf.engine.speculation.loading import DraftSource, check_draft, load_draft
 from mllama_gguf.errors import warn_once
-from mllama_gguf.internals import repeated_blocks, uncompiled
+from mllama_gguf.internals import network_of, repeated_blocks, uncompiled
 from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint, one_snapshot
-from mllama_gguf.loaders.hf.adapter import Adapter
+from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
+from mllama_gguf.model import Mllama
 from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
 from mllama_gguf.moving import MovablePipeline
 from mllama_gguf.processing import MllamaProcessor, prompter_of
 from mllama_gguf.processing.prompter import Images, check_max_tiles
 from mllama_gguf.weights import lora
+from mllama_gguf.weights.lora_saving import save_adapter
 from mllama_gguf.weights.offloading import is_hooked
 from mllama_gguf.weights.options import MAX_LENGTH, LoadOptions
 from mllama_gguf.weights.pretrained import MllamaModel, check_saved, fill, fitting_model
@@ -33,6 +36,7 @@ _COMPILE_THE_MODEL = (
     "torch.compile cannot take the pipeline, which tokenizes, schedules and samples in Python. Compile its model: "
     "pipe.model = torch.compile(pipe.model, fullgraph=True), or call pipe.compile()."
 )
+_PIPELINES: "weakref.WeakValueDictionary[int, MllamaPipeline]" = weakref.WeakValueDictionary()  # The oldest first.
 
 
 class MllamaPipeline(MovablePipeline):
@@ -57,6 +61,11 @@ class MllamaPipeline(MovablePipeline):
         self.register_to_config(max_length=max_length, defaults=dict(defaults or {}))
         self.hf_device_map = getattr(model, "hf_device_map", None)  # diffusers refuses to move or offload over one.
         self._engine = Engine()
+        _PIPELINES[id(self)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _PIPELINES[id(self)] = self
 
     @classmethod
     def from_single_file(
@@ -106,11 +115,14 @@ class MllamaPipeline(MovablePipeline):
         check_max_tiles(max_tiles)
         check_draft(draft)
         chosen = LoadOptions.parse(**options)
-        checkpoint = load_checkpoint(source, chosen.files)
+        checkpoint = load_checkpoint(source, chosen.files, adapted=True)
+        adapter = checkpoint.adapter and read_gguf_adapter(checkpoint.adapter)
         # Every check comes before the weights are read.
         model, processor = fitting_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint, max_tiles)
         drafter = load_draft(draft, checkpoint, chosen)
         model = chosen.place(fill(model, checkpoint, chosen.kernels), max_length, spread=True)
+        if adapter:
+            lora.load(model, adapter, None, 1.0)
         pipe = cls(model, processor, max_length, usable(checkpoint.defaults))
         pipe._draft = drafter
         return pipe
@@ -173,7 +185,7 @@ class MllamaPipeline(MovablePipeline):
         """
         if others := sorted(self.components.keys() - {"model", "processor"}):
             raise ValueError(f"Cannot save the components {others}. Save them by themselves.")
-        model = uncompiled(self.model)
+        model = network_of(self.model)
         texts = {index.NAME: index.Index(self.config.max_length, self.config.defaults).text()}
         origin, chosen = origin_of(model), SaveOptions.parse(options)
         origin = origin and origin.with_keys(prompter_of(self.processor).keys, replacing="tokenizer.")
@@ -197,7 +209,7 @@ class MllamaPipeline(MovablePipeline):
         if name == "model" and uncompiled(value) is not value:
             # Generating uses most of dynamo's default limit, which would leave none for `pipe.model(**inputs)`.
             value.forward = room_for_variants()(value.forward)
-        if name == "model" and "_engine" in vars(self) and uncompiled(value) is not uncompiled(self.model):
+        if name == "model" and "_engine" in vars(self) and network_of(value) is not network_of(self.model):
             with self._engine.between_calls():
                 self._engine.invalidate()  # It would keep the old model alive.
                 super().__setattr__(name, value)
@@ -210,7 +222,7 @@ class MllamaPipeline(MovablePipeline):
         The work happens on first use. `options` go to `torch.compile`. On a GPU each decoding step is one CUDA graph
         in any `mode`, so the layers get no graphs of their own.
         """
-        options, model = without_cuda_graphs({"fullgraph": True} | options), uncompiled(self.model)
+        options, model = without_cuda_graphs({"fullgraph": True} | options), network_of(self.model)
         layers = [module for module in model.modules() if type(module).__name__ in repeated_blocks(model)]
         fit = [layer for layer in layers if not (options["fullgraph"] and any(map(is_hooked, layer.modules())))]
         if len(fit) < len(layers):
@@ -238,7 +250,7 @@ class MllamaPipeline(MovablePipeline):
         """Lay a PEFT LoRA adapter over the packed weights, beside any that are active. It needs `peft`.
 
         Args:
-            pretrained_model_name_or_path: The adapter's folder or Hub repository, or its safetensors file.
+            pretrained_model_name_or_path: The adapter's folder or Hub repository, or its safetensors or GGUF file.
             adapter_name: For `set_adapters`. By default "default_0", "default_1" and so on.
             scale: What its effect is multiplied by.
             subfolder: Where it is within the folder or repository.
@@ -246,12 +258,21 @@ class MllamaPipeline(MovablePipeline):
             options: `revision`, `token`, `cache_dir`, `local_files_only` and `force_download`, as in diffusers.
         """
         lora.check_scale(scale)
-        adapter = Adapter.read(pretrained_model_name_or_path, HubOptions(**options), subfolder, weight_name)
+        adapter = read_adapter(pretrained_model_name_or_path, HubOptions(**options), subfolder, weight_name)
         with self._engine.between_calls():
-            model = uncompiled(self.model)
-            name = lora.free_name(model) if adapter_name is None else adapter_name
-            lora.add(model, adapter, name)
-            lora.activate(model, lora.active(model) | {name: scale})
+            lora.load(network_of(self.model), adapter, adapter_name, scale)
+
+    def save_lora_weights(self, save_directory: str | os.PathLike[str], adapter_name: str | None = None) -> None:
+        """Write a PEFT adapter under transformers' names, which fits any quantization and transformers' own model.
+
+        A failure leaves what the folder held.
+
+        Args:
+            save_directory: The folder, which is made if need be. An earlier adapter in it is replaced.
+            adapter_name: By default, one adapter is written that does what all the active ones do, at their scales.
+        """
+        with self._engine.turns.exclusive():
+            save_adapter(network_of(self.model), save_directory, adapter_name)
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
@@ -263,12 +284,12 @@ class MllamaPipeline(MovablePipeline):
         if len(scales) != len(names):
             raise ValueError(f"There are {len(names)} adapters but {len(scales)} scales.")
         with self._engine.between_calls():
-            lora.activate(uncompiled(self.model), dict(zip(names, scales, strict=True)))
+            lora.activate(network_of(self.model), dict(zip(names, scales, strict=True)))
 
     def unload_lora_weights(self) -> None:
         """Remove every adapter, which leaves the model exactly as it was loaded."""
         with self._engine.between_calls():
-            lora.remove_all(uncompiled(self.model))
+            lora.remove_all(network_of(self.model))
 
     def reset(self) -> None:
         """Free the prefix cache and the image cache."""
@@ -340,6 +361,12 @@ class MllamaPipeline(MovablePipeline):
 def _refuse_compiling() -> None:
     """Dynamo would hide an error in traced code, by running that code again uncompiled."""
     raise TypeError(_COMPILE_THE_MODEL)
+
+
+def pipeline_of(model: Mllama) -> MllamaPipeline | None:
+    """The oldest that has this model. The model holds no reference to it, which would keep its caches alive."""
+    pipes = (reference() for reference in _PIPELINES.valuerefs())
+    return next((pipe for pipe in pipes if pipe and pipe.processor and network_of(pipe.model) is model), None)
 
 
 def client_of(pipe: MllamaPipeline) -> Client:

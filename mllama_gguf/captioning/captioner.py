@@ -41,11 +41,15 @@ class Task:
     seed: int | None
     prefix: str
     one_line: bool
+    lora: str | None = None
+    lora_scale: float = 1.0
 
 
 class Captioner:
     def __init__(self, task: Task) -> None:
         pipe = MllamaPipeline.from_single_file(task.source, **task.loading)
+        if task.lora is not None:
+            pipe.load_lora_weights(task.lora, scale=task.lora_scale)
         self._task, self._client = task, client_of(pipe.compile() if task.compile else pipe)
         # What would fail for every image fails here, once.
         self._client.requests([self._prompt(task.template.text, Image.new("RGB", (1, 1)))], task.sampling)

@@ -66,6 +66,11 @@ def _add_speed(add: _Add) -> None:
     add("--no-draft", dest="draft", action="store_const", const=False, help="decode without speculation")
 
 
+def _add_lora(add: _Add) -> None:
+    add("--lora", metavar="ADAPTER", help="a LoRA adapter: a PEFT folder or repository, or a GGUF file")
+    add("--lora-scale", type=float, metavar="X", help="multiply the adapter's effect (default: 1)")
+
+
 def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, or 0.6", tokens: str = "512") -> None:
     add("--system", metavar="TEXT", help="a system message")
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the file's chat template")
@@ -94,7 +99,7 @@ def make_parser() -> argparse.ArgumentParser:
         run: Callable[[argparse.Namespace], int | None],
         summary: str,
         *,
-        flags: Sequence[Callable[[_Add], None]] = (_add_placing, _add_speed),
+        flags: Sequence[Callable[[_Add], None]] = (_add_placing, _add_speed, _add_lora),
     ) -> _Add:
         """Add a command with the arguments that find a model, and `flags` to load it. Returns its `add_argument`."""
         # No abbreviations: each would break once a later flag began the same way.
@@ -164,13 +169,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON")
 
     add = command(
-        "convert", commands.convert, "make one GGUF file of a Hugging Face checkpoint, or of a GGUF", flags=[]
+        "convert", commands.convert, "make one GGUF file of a Hugging Face checkpoint, or of a GGUF", flags=[_add_lora]
     )
     add("out", metavar="OUT.gguf", help="the file to write. SOURCE may also be a safetensors folder or repository")
     add("--type", metavar="TYPE", help="F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0, Q3_K_M or Q2_K; else copy a GGUF")
     add("--vision-type", metavar="TYPE", help="for the vision tower (default: F16, or what a GGUF has)")
-    add("--lora", metavar="ADAPTER", help="merge in a PEFT adapter, from a folder or a repository")
-    add("--lora-scale", type=float, metavar="X", help="multiply the adapter's effect (default: 1)")
     add("--overwrite", action="store_true", help="replace OUT.gguf if it exists")
 
     add = command(

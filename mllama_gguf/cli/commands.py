@@ -68,8 +68,26 @@ def inspect(args: argparse.Namespace) -> None:
 def _load(args: argparse.Namespace, *, compiled: bool = False) -> "MllamaPipeline":
     from mllama_gguf.pipeline import MllamaPipeline
 
+    scale = _lora_scale(args)
     pipe = MllamaPipeline.from_single_file(args.source, **_loading(args, *_LOADING))
+    if args.lora is not None:
+        pipe.load_lora_weights(args.lora, scale=scale)
     return pipe.compile() if compiled else pipe
+
+
+def _lora_scale(args: argparse.Namespace) -> float:
+    """The adapter is checked too, before a model is fetched."""
+    from mllama_gguf.loaders import HubOptions
+    from mllama_gguf.loaders.gguf_adapter import read_adapter
+    from mllama_gguf.weights import lora
+
+    if args.lora is None and args.lora_scale is not None:
+        raise ValueError("--lora-scale needs --lora.")
+    lora.check_scale(scale := 1.0 if args.lora_scale is None else args.lora_scale)
+    if args.lora is not None:
+        lora.import_peft()
+        read_adapter(args.lora, HubOptions())
+    return scale
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
@@ -246,6 +264,8 @@ def caption(args: argparse.Namespace) -> int:
             name: _for_any_directory(value) if name in sources else value
             for name, value in _loading(args, *_LOADING).items()
         },
+        lora=args.lora and (str(path.absolute()) if os.path.exists(path := typed_path(args.lora)) else args.lora),  # noqa: PTH110
+        lora_scale=_lora_scale(args),
         compile=args.compile,
         folder=folder,
         template=Template(PRESETS[preset] if preset else args.prompt, args.tags_extension),

@@ -18,12 +18,14 @@ from mllama_gguf.convert.encoding import encoded
 from mllama_gguf.convert.vocabulary import chat_template
 from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import FileOptions, SourceLike, one_snapshot
+from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
 from mllama_gguf.loaders.hf.adapter import Adapter, Update
 from mllama_gguf.loaders.projector import is_vision
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.writing import write_gguf
 from mllama_gguf.paths import naming, typed_path
 from mllama_gguf.quant.quantizing import FLOATS, WRITABLE
+from mllama_gguf.weights.hf_layers import order_varies
 from mllama_gguf.weights.lora import check_scale, fitted
 
 
@@ -48,7 +50,7 @@ def convert_checkpoint(
         type: F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0, Q3_K_M or Q2_K. Without it, a GGUF source's weights are
             copied untouched.
         vision_type: One of the same, for the vision tower. By default F16, or what a GGUF source has.
-        lora: A PEFT adapter's folder or repository, to merge in.
+        lora: A PEFT adapter's folder or repository, or a GGUF adapter, to merge in.
         lora_scale: What the adapter's effect is multiplied by.
         overwrite: Replace `out` if it exists.
         options: `projector`, `layout` and the Hub's keywords, as for `from_single_file`.
@@ -65,7 +67,7 @@ def convert_checkpoint(
 
     staging.sweep(path.parent)
     with staging.staging(path.parent) as stage:
-        adapter = None if lora is None else Adapter.read(lora, replace(files.hub, revision=None))
+        adapter = None if lora is None else read_adapter(lora, replace(files.hub, revision=None))
         if not isinstance(found := drafts.find(source, files, with_adapter=lora is not None), Folder):
             draft = drafts.from_gguf(found, files)
         elif mix is None:
@@ -78,6 +80,10 @@ def convert_checkpoint(
             raise ValueError("A vision type was given, but the source has no vision tower.")
         if draft.model.v is None and draft.model.text_config.cross_layers and files.projector is None:
             warn_once(f"No projector was found for {source}, so {path.name} takes no images. --projector names one.")
+        if draft.adapter:
+            if adapter:
+                raise ValueError(f"{source} has an adapter of its own. Convert it first, and then merge in the other.")
+            adapter = read_gguf_adapter(draft.adapter)
         stored = {name: tensor.qtype for name, tensor in draft.tensors.items()}
         updates = {} if adapter is None else _adopt(draft, adapter, lora_scale)
         types = _types(draft, stored, mix, vision_mix, updates)
@@ -100,14 +106,21 @@ def _check_vacant(path: Path, overwrite: bool) -> None:
 
 def _adopt(draft: Draft, adapter: Adapter, scale: float) -> dict[str, Update]:
     """Put the adapter's whole tensors and its template into the draft, and return the updates for the rest."""
+    if not draft.from_gguf and any(map(order_varies, adapter.in_file_order)):
+        raise ValueError(
+            f"{adapter.label} has the rows of q and k as in the GGUF file that it was trained over. Load it over that "
+            "file, and write it with save_lora_weights."
+        )
     updates = fitted(adapter, draft.model, draft.keys)
     if {"token_embd.weight", "output.weight"} & {*updates, *adapter.whole}:  # Tied matrices now differ.
         draft.tensors.setdefault("output.weight", draft.tensors["token_embd.weight"])
     for name, tensor in (adapter.copies | adapter.whole).items():
         if name in draft.tensors:
-            ordered = drafts.with_rows_ordered(name, tensor, draft.model, draft.keys)
+            is_ordered = name in adapter.in_file_order
+            ordered = tensor if is_ordered else drafts.with_rows_ordered(name, tensor, draft.model, draft.keys)
             draft.tensors.update(drafts.with_gates_applied(name, ordered))
-    if (template := chat_template(adapter.folder)) and template != draft.keys.get("tokenizer.chat_template"):
+    template = adapter.folder and chat_template(adapter.folder)
+    if template and template != draft.keys.get("tokenizer.chat_template"):
         warn_once(f"{adapter.label} has its own chat template, which is used in place of the model's.")
         draft.keys["tokenizer.chat_template"] = template
     return {name: update._replace(scaling=update.scaling * scale) for name, update in updates.items()}

@@ -30,7 +30,7 @@ from mllama_gguf.loaders.sources import open_folder
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.paths import typed_path
 from mllama_gguf.processing import MllamaProcessor
-from mllama_gguf.weights.lora import interleaved_head
+from mllama_gguf.weights.hf_layers import interleaved_head
 from mllama_gguf.weights.pretrained import MllamaModel, fitting_model
 
 # They describe the files that were read, and not the model.
@@ -43,6 +43,7 @@ class Draft:
     tensors: dict[str, StoredTensor]
     model: MllamaModel  # On the meta device.
     from_gguf: bool
+    adapter: Path | None = None  # The one that Ollama stored with the model.
 
     def shown(self, name: str) -> str:
         """A tensor's name, as the source has it."""
@@ -77,7 +78,9 @@ def find(source: SourceLike, options: FileOptions, *, with_adapter: bool) -> Fol
 
 
 def from_gguf(source: SourceLike, options: FileOptions) -> Draft:
-    checkpoint = load_checkpoint(source, replace(options, disable_mmap=True))  # A map would stay resident.
+    checkpoint = load_checkpoint(
+        source, replace(options, disable_mmap=True), adapted=True
+    )  # A map would stay resident.
     model = _checked(checkpoint)
     keys = {key: value for key, value in checkpoint.metadata.values.items() if not key.startswith(_OF_THE_FILE)}
     tensors = dict(checkpoint.tensors)
@@ -92,7 +95,7 @@ def from_gguf(source: SourceLike, options: FileOptions) -> Draft:
         if size % GGML_QUANT_SIZES[patches.qtype][0]:  # It was packed as a matrix.
             patches = patches.map(lambda values: values)
         tensors["v.patch_embd.weight"] = replace(patches, shape=(patches.shape[0], 3, size, size))
-    return Draft(keys, tensors, model, from_gguf=True)
+    return Draft(keys, tensors, model, from_gguf=True, adapter=checkpoint.adapter)
 
 
 def _before_tanh(gate: torch.Tensor) -> torch.Tensor:

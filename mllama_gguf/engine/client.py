@@ -34,7 +34,7 @@ class Client:
 
     @property
     def network(self) -> Mllama:
-        return internals.uncompiled(self.pipe.model)
+        return internals.network_of(self.pipe.model)
 
     @property
     def prompter(self) -> Prompter:
@@ -53,7 +53,7 @@ class Client:
             drop_cpu_index(self.pipe.model)
             device = torch.device("cpu")
         model = self.pipe.model
-        if model is not self.network and getattr(model, "is_spread_by_default", False):
+        if internals.uncompiled(model) is not model and getattr(model, "is_spread_by_default", False):
             warn_once("The model is offloaded, so it does not run compiled whole. pipe.compile() compiles its layers.")
             model = self.network
         return Target(model, device, self.max_length, self.draft)

@@ -59,7 +59,7 @@ class Engine:
         with self.turns.if_free() as free:  # Otherwise the step that is under way removes them.
             if free:
                 self._remove_done()
-                if all(request.call.paused for request in self._requests):
+                if all(request.paused for request in self._requests):
                     when_idle()
 
     def run_until(self, satisfied: Callable[[], object]) -> None:
@@ -104,7 +104,7 @@ class Engine:
         """The model has changed: free the caches, and fail the answers that are under way. The others start anew."""
         with self.turns.exclusive():
             for request in self._requests:
-                if request.answer.tokens and not request.done:
+                if (request.answer.tokens or request.logits is not None) and not request.done:
                     request.fail(RuntimeError(_CHANGED))
             self._drop_worker()
 
@@ -130,7 +130,7 @@ class Engine:
         self._remove_done()
 
     def _step(self, admit: bool) -> None:
-        self._notice_changes()
+        self._notice_changes(by_value=admit and bool(self._arrivals))
         self._remove_done()
         known = len(self._requests)
         if admit:
@@ -150,14 +150,14 @@ class Engine:
             self._requests += self._arrivals[0]
             self._arrivals.popleft()
 
-    def _notice_changes(self) -> None:
-        if self.worker and self.worker.watch.changed():
+    def _notice_changes(self, *, by_value: bool = False) -> None:
+        if self.worker and (self.worker.watch.changed() or (by_value and self.worker.watch.was_trained())):
             self.invalidate()
 
     def _ran_out_of_memory(self, running: list[Request], error: Exception) -> None:
         """A request fails only if it runs out alone, from empty caches. So none fails for another's sake."""
         self._ceiling = max(len(running) // 2, 1)
-        if len(running) > 1:
+        if not all(map(running[0].is_tied_to, running)):
             warn_once("mllama_gguf ran out of memory, and is running fewer requests at once.")
         elif running[0].ran_out_of_memory:
             running[0].fail(error)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.engine.inputs import Array, joined, parted
 from mllama_gguf.errors import warn_once
-from mllama_gguf.internals import abandon_capture, forward_hook_tables, has_own_cuda_graphs, uncompiled
+from mllama_gguf.internals import abandon_capture, forward_hook_tables, has_own_cuda_graphs, network_of
 from mllama_gguf.model import KeyValues, Mllama
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.weights.memory import is_out_of_memory
@@ -73,7 +73,7 @@ class DecodeGraphs:
 
     def is_hooked(self, model: nn.Module) -> bool:
         """Whether a step has to run Python, with one warning. `model` is the network, compiled or not."""
-        tables = self._hook_tables if model is uncompiled(model) else self._hook_tables + forward_hook_tables([model])
+        tables = self._hook_tables if model is network_of(model) else self._hook_tables + forward_hook_tables([model])
         if hooked := any(tables) or any("forward" in attributes for attributes in self._attributes):
             warn_once(
                 "mllama_gguf is decoding without CUDA graphs, which can be several times slower. A graph would skip "

@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
 
 class TokenEvent(NamedTuple):
-    """A request's next token, or else the error that ended it."""
+    """A request's next token, or the error that ended it. With neither, its `logits` wait for the caller."""
 
     request: "Request"
     token: int | None = None
@@ -56,6 +56,8 @@ class Call:
     on_progress: Callable[[Progress], object] | None = None
     max_unread: int | None = None  # With so many `events` waiting, the call is paused.
     in_lockstep: bool = False  # Whether its rows share random numbers or processors, so that their order matters.
+    # Whether the caller chooses the tokens, from the logits of all the rows. They get memory as one request does.
+    caller_samples: bool = False
     aborted: threading.Event = field(default_factory=threading.Event)
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -63,7 +65,8 @@ class Call:
 
     @property
     def is_stream(self) -> bool:
-        return self.max_unread is not None
+        """Whether it cannot go on without its caller."""
+        return self.max_unread is not None or self.caller_samples
 
     @property
     def paused(self) -> bool:
@@ -87,6 +90,7 @@ class Request:
     speculates: bool = True  # Whether tokens may be drafted for it.
 
     logprobs: list[TokenLogprob] = field(default_factory=list)
+    logits: torch.Tensor | None = None  # While it waits for its caller to choose the next token.
     error: Exception | None = None
     cached_tokens: int = 0
     drafted_tokens: int = 0
@@ -115,6 +119,21 @@ class Request:
     @property
     def done(self) -> bool:
         return bool(self.answer.finish_reason or self.error or self.call.aborted.is_set())
+
+    @property
+    def paused(self) -> bool:
+        return self.call.paused or self.logits is not None
+
+    def is_tied_to(self, other: "Request") -> bool:
+        """Whether neither gains by taking the other's memory, since it cannot go on without the other."""
+        return other is self or (other.call is self.call and self.call.caller_samples)
+
+    def resume(self, token: int, *, is_last: bool) -> None:
+        """With the token that the caller chose. It needs no turn, since a paused request is in no step."""
+        self.answer.add(token)
+        if is_last:
+            self.answer.finish_reason = "stop"
+        self.logits = None
 
     def fail(self, error: Exception) -> None:
         self.error = error

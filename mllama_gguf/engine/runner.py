@@ -11,7 +11,7 @@ from mllama_gguf.engine.image_cache import CachedImage
 from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, slot_table, window_for
 from mllama_gguf.engine.pool import KVPool
 from mllama_gguf.engine.scheduler import Chunk
-from mllama_gguf.internals import is_compiled, uncompiled
+from mllama_gguf.internals import is_compiled, network_of
 from mllama_gguf.model import ForwardBatch, KeyValues, KVView, Mllama, fused
 from mllama_gguf.model.compiling import varying
 from mllama_gguf.model.hooks import is_plain
@@ -33,7 +33,7 @@ class ModelRunner:
     def __init__(self, model: Any, device: torch.device) -> None:
         """`model` is what gets called, and may be compiled."""
         self.model, self.device = model, device
-        self.network: Mllama = uncompiled(model)
+        self.network: Mllama = network_of(model)
         self._on_gpu = gpu.is_gpu(device)
         self._graphs = DecodeGraphs(self.network, device) if self._on_gpu else None
         self._text_window = self._image_window = 0  # Of a GPU's decoding steps. They only grow, so graphs last.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mllama_gguf.engine import gpu_sampling
-from mllama_gguf.engine.params import SamplingParams
+from mllama_gguf.engine.params import LogitsProcessor, SamplingParams
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import TokenLogprob
 from mllama_gguf.engine.runner import upload
@@ -91,19 +91,24 @@ def processed(logits: Tensor, request: Request) -> Tensor:
     params, prompt, answer = request.params, request.prompt.ids, request.answer.tokens
     logits = biased(penalized(logits, params, prompt, answer), params)
     if params.logits_processor:
-        # The image token has no score, and processors index the scores by these ids. So the first token stands in.
-        stand_in = prompt[0] if prompt[0] < len(logits) else 0
-        ids = [token if token < len(logits) else stand_in for token in prompt + answer]
-        input_ids, scores = upload(torch.tensor([ids], device="cpu"), logits.device), logits[None].clone()
-        for processor in params.logits_processor:
-            scores = processor(input_ids, scores)
-            if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
-                got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-                raise InputError(f"A logits_processor must return scores of shape (1, {len(logits)}), got {got}.")
-        logits = scores[0].to(logits).clamp(max=torch.finfo(logits.dtype).max)  # Infinity forces a token.
+        input_ids = upload(torch.tensor([prompt + answer], device="cpu"), logits.device)
+        logits = with_processors(params.logits_processor, input_ids, logits[None].clone())[0]
     if request.guide:
         logits = logits.masked_fill(upload(request.guide.ruled_out(answer, len(logits)), logits.device), -torch.inf)
     return logits
+
+
+def with_processors(processors: Sequence[LogitsProcessor], input_ids: Tensor, logits: Tensor) -> Tensor:
+    """The scores `[rows, vocabulary]` after transformers' callables, which may overwrite `logits`."""
+    # The image token has no score, and processors index the scores by these ids. So the first token stands in.
+    scored, scores = input_ids < logits.shape[1], logits
+    input_ids = input_ids.where(scored, (input_ids * scored)[:, :1])
+    for processor in processors:
+        scores = processor(input_ids, scores)
+        if not isinstance(scores, Tensor) or scores.shape != logits.shape:
+            got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+            raise InputError(f"A logits_processor must return scores of shape {tuple(logits.shape)}, got {got}.")
+    return scores.to(logits).clamp(max=torch.finfo(logits.dtype).max)  # Infinity forces a token.
 
 
 def penalized(logits: Tensor, params: SamplingParams, prompt: list[int], answer: list[int]) -> Tensor:

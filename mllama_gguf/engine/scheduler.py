@@ -65,9 +65,9 @@ class Scheduler:
             if not (candidates := self._candidates()):
                 return None
             step = self._fairest(candidates)
-            if len(self.running) == 1 or self.kv_cache.in_use + step.tokens <= self._budgets.text.limit:
+            if self._only(self.running[0]) or self.kv_cache.in_use + step.tokens <= self._budgets.text.limit:
                 return step
-            self._stop(self._paused() or max(self.running, key=requests.index))
+            self._stop(self._paused(step.chunks[0].request) or max(self.running, key=requests.index))
 
     def charge(self, step: Step, seconds: float) -> None:
         if self._contested:  # Work that held up nothing is free.
@@ -92,7 +92,7 @@ class Scheduler:
         return candidates[kind]
 
     def _candidates(self) -> dict[Kind, Step]:
-        active = [request for request in self.running if not request.call.paused]
+        active = [request for request in self.running if not request.paused]
         starting: dict[Call, Request] = {}  # Of each call, the first request that has no token yet.
         for request in active:
             if not request.answer.tokens:
@@ -158,10 +158,10 @@ class Scheduler:
     def _admit(self, requests: list[Request], max_running: int) -> None:
         running = set(self.running)
         for request in requests:
-            if request in running or request.call.paused or request.done:
+            if request in running or request.paused or request.done:
                 continue
-            while self.running and not (len(self.running) < max_running and self._fits(request)):
-                if not (paused := self._paused()):
+            while not self._only(request) and not (len(self.running) < max_running and self._fits(request)):
+                if not (paused := self._paused(request)):
                     return
                 self._stop(paused)
             self.running.append(request)
@@ -182,8 +182,13 @@ class Scheduler:
         adds = bool(others) and not own.keys() <= others.keys()  # One request's images fit however large they are.
         return not adds or sum((own | others).values()) * self._budgets.tile_tokens <= self._budgets.images.limit
 
-    def _paused(self) -> Request | None:
-        return next((request for request in self.running if request.call.paused), None)
+    def _only(self, request: Request) -> bool:
+        """Whether nothing else runs, so that it may pass the budgets."""
+        return all(map(request.is_tied_to, self.running))
+
+    def _paused(self, needy: Request) -> Request | None:
+        """One that can give its memory to `needy`."""
+        return next((request for request in self.running if request.paused and not request.is_tied_to(needy)), None)
 
     def _stop(self, request: Request) -> None:
         self.kv_cache.release(request.slots)

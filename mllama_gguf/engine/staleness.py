@@ -2,16 +2,20 @@
 
 import itertools
 
+import torch
 from torch import Tensor, nn
 
 from mllama_gguf.internals import children, own_parameters, versions
 from mllama_gguf.weights.offloading import is_hooked
 
+_SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class ModelWatch:
-    """It sees replaced modules and weights, changes in place, moves, casts, and peft's switches and scales.
+    """It sees replaced modules and weights, changes in place, moves, casts, and peft's switches, modes and scales.
 
-    torch keeps no record of a write through `.data`, or to a model that was loaded in inference mode.
+    torch keeps no record of a write through `.data`, by a fused optimizer, or to a model that was loaded in inference
+    mode. Those are seen only in weights that need a gradient, by `was_trained`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -29,11 +33,22 @@ class ModelWatch:
         self._versioned = [weight for weight in weights if not weight.is_inference()]
         self._resident = [weight for weight in weights if weight not in moving]
         self._adapted = [module for module in modules if "lora_A" in children(module)]
+        self._dropouts = [module for module in modules if isinstance(module, nn.Dropout)]
         self._norm = model.get_submodule("output_norm")
-        self._state = self._read()
+        self._weights = weights
+        self._state, self._checksums = self._read(), self._read_values()
 
     def changed(self) -> bool:
         return self._read() != self._state
+
+    def was_trained(self) -> bool:
+        """This reads every trainable weight, so it is for the start of a call."""
+        return self._read_values() != self._checksums
+
+    def _read_values(self) -> list[int]:
+        trained = [each.detach() for each in self._weights if each.requires_grad and not each.is_meta]
+        sums = [each.view(_SAME_SIZE[each.itemsize]).sum().to(trained[0].device) for each in trained]
+        return torch.stack(sums).tolist() if sums else []
 
     def _read(self) -> list[object]:
         """This runs before every step, so it walks no tree."""
@@ -43,4 +58,5 @@ class ModelWatch:
             list(map(Tensor.data_ptr, self._resident)),
             self._norm.weight.dtype,
             [(dict(each.scaling), list(each.active_adapters), each.disable_adapters) for each in self._adapted],  # type: ignore[arg-type]
+            [each.training for each in self._dropouts],
         ]

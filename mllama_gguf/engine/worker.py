@@ -20,10 +20,10 @@ from mllama_gguf.engine.scheduler import Chunk, Scheduler, Step
 from mllama_gguf.engine.speculation.lookahead import DraftedRow
 from mllama_gguf.engine.speculation.speculator import Speculator
 from mllama_gguf.engine.staleness import ModelWatch
-from mllama_gguf.internals import uncompiled
+from mllama_gguf.internals import network_of
 from mllama_gguf.weights.memory import is_out_of_memory
 
-Outcome = tuple[Request, Sample | Exception]
+Outcome = tuple[Request, Sample | Tensor | Exception]  # Logits are for a caller that samples.
 
 
 class Worker:
@@ -45,7 +45,7 @@ class Worker:
         self.torn = False  # Whether its books were left half written, as by Ctrl-C.
 
     def suits(self, target: Target) -> bool:
-        return uncompiled(target.model) is self.runner.network and target.device == self.runner.device
+        return network_of(target.model) is self.runner.network and target.device == self.runner.device
 
     def remove_done(self) -> None:
         with self._bookkeeping():
@@ -81,12 +81,15 @@ class Worker:
         for request, outcome in outcomes:
             if isinstance(outcome, Exception):
                 request.fail(outcome)
-                continue
-            text = request.answer.add(outcome.token)
-            request.logprobs += [outcome.logprobs] if outcome.logprobs else []
-            request.call.deliver(
-                TokenEvent(request, outcome.token, text, outcome.logprobs, request.answer.finish_reason)
-            )
+            elif isinstance(outcome, Tensor):
+                request.logits = outcome
+                request.call.deliver(TokenEvent(request))
+            else:
+                text = request.answer.add(outcome.token)
+                request.logprobs += [outcome.logprobs] if outcome.logprobs else []
+                request.call.deliver(
+                    TokenEvent(request, outcome.token, text, outcome.logprobs, request.answer.finish_reason)
+                )
 
     @contextmanager
     def _bookkeeping(self) -> Iterator[None]:
@@ -157,7 +160,7 @@ class Worker:
 
     def _commit(self, chunks: list[Chunk], slots: list[list[int]], logits: list[Tensor]) -> list[Outcome]:
         """Sample after each chunk, and keep its KV. Its `slots` and `logits` end with those of its draft."""
-        sampling = [chunk.request if chunk.samples else None for chunk in chunks]
+        sampling = [each.request if each.samples and not each.request.call.caller_samples else None for each in chunks]
         results = sample(torch.cat([each if len(each) == 1 else each[:1] for each in logits]), sampling)
         with self._bookkeeping():
             for (request, positions, draft), own, after, result in zip(chunks, slots, logits, results, strict=True):
@@ -174,12 +177,16 @@ class Worker:
                     kept = after[1:].clone()  # A CUDA graph's next replay overwrites its output.
                     rows = map(DraftedRow, itertools.count(positions.stop), draft, drafted, kept)
                     self.speculator.lookahead.keep(request, list(rows))
-        return [(chunk.request, result) for chunk, result in zip(chunks, results, strict=True) if result is not None]
+        return [
+            (chunk.request, after[0].clone() if result is None else result)
+            for chunk, after, result in zip(chunks, logits, results, strict=True)
+            if result is not None or chunk.samples
+        ]
 
     def _account(self, step: Step, seconds: float) -> None:
         """A call's clock runs while it is admitted, also during other calls' steps."""
         self.scheduler.charge(step, seconds)
-        running = [request for request in self.scheduler.running if not request.call.paused]
+        running = [request for request in self.scheduler.running if not request.paused]
         starting = {request.call for request in running if not request.answer.tokens}
         for call in {request.call for request in running}:
             if call in starting:

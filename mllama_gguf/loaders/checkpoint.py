@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from mllama_gguf.errors import GGUFError, warn_once
@@ -40,6 +41,7 @@ class Checkpoint:
     layout: Layout
     tensors: dict[str, StoredTensor]  # Canonical.
     defaults: Mapping[str, Any]  # Keywords for generating that were stored with the model.
+    adapter: Path | None = None  # A LoRA that was stored with it.
 
     @property
     def metadata(self) -> Metadata:
@@ -56,13 +58,23 @@ class Checkpoint:
 
 
 @one_snapshot()
-def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, encoder: bool = False) -> Checkpoint:
-    """Fetch what is not here, and read the headers. The weights are left for whoever asks for them."""
+def load_checkpoint(
+    source: SourceLike, options: FileOptions | None = None, *, encoder: bool = False, adapted: bool = False
+) -> Checkpoint:
+    """Fetch what is not here, and read the headers. The weights are left for whoever asks for them.
+
+    A model that was stored with an adapter is refused, unless the caller says with `adapted` that it applies one.
+    """
     options = options or FileOptions()
     settled = parse_layout(options.layout)
     # First, so that a mistake in it is not found out after a long download.
     projector = resolve(options.projector, options.hub, projector=True) if options.projector else None
     found = resolve(source, options.hub)
+    if found.adapter and not adapted:
+        raise GGUFError(
+            f"{source} has a LoRA adapter, which only the pipeline and `mllama-gguf convert` apply. Convert it to one "
+            f"file first. Its base model is {found.path}."
+        )
     text = open_gguf(found, disable_mmap=options.disable_mmap)
     if is_saved := text.metadata.get("general.architecture", str) == saved.ARCHITECTURE:
         text = saved.unwrapped(text)
@@ -108,7 +120,7 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, e
         layout = saved_layout(keys)
     else:
         layout = converted_layout(keys, stored) if is_converted(keys) else detect_layout(keys, stored, settled)
-    checkpoint = Checkpoint(text, file, why_no_images, layout, layout.canonical(stored), found.defaults)
+    checkpoint = Checkpoint(text, file, why_no_images, layout, layout.canonical(stored), found.defaults, found.adapter)
     if len(checkpoint.tensors) < len(stored):
         raise (file or text).metadata.error("some vision tensors are stored twice, under their old and new names")
     return checkpoint

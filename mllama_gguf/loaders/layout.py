@@ -58,6 +58,10 @@ def interleaved(rows: Tensor, head_size: int) -> Tensor:
     return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 
+def deinterleaved(rows: Tensor, head_size: int) -> Tensor:
+    return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
 @dataclass(frozen=True)
 class Layout:
     writer: Literal["ollama", "converted", "saved"]

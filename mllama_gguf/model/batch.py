@@ -42,6 +42,15 @@ class ForwardBatch(NamedTuple):
     logit_indices: Tensor | None  # [B]: the one token of each row whose logits are wanted. None is every token.
 
 
+def uncached_batch(ids: Tensor, attention_mask: Tensor | None, images: KVView | None) -> ForwardBatch:
+    """Whole sequences, padded on either side."""
+    present = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+    places = torch.arange(present.shape[1], device=ids.device)
+    # Padding attends to itself, since a fully masked row would give NaN.
+    visible = ((places < places[:, None]) & present[:, None]) | (places == places[:, None])
+    return ForwardBatch(ids, (present.cumsum(-1) - 1).clamp(min=0), KVView([], visible), images, None)
+
+
 def is_mask(visible: Tensor) -> bool:
     return visible.dtype == torch.bool
 

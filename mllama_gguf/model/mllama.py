@@ -10,29 +10,35 @@ from diffusers.utils import BaseOutput
 from torch import Tensor, nn
 
 from mllama_gguf.model import fused, fused_gpu
-from mllama_gguf.model.batch import ForwardBatch, KeyValues, KVView, image_token_mask
+from mllama_gguf.model.batch import ForwardBatch, KeyValues, KVView, image_token_mask, uncached_batch
 from mllama_gguf.model.compiling import room_for_variants, varying
 from mllama_gguf.model.config import TextConfig, VisionConfig
 from mllama_gguf.model.float16 import normed, widened
 from mllama_gguf.model.hooks import in_group, visiting
 from mllama_gguf.model.regions import sized_alike
 from mllama_gguf.model.text import CrossAttentionLayer, SelfAttentionLayer, rotations
+from mllama_gguf.model.training import Checkpointing, causal_lm_loss
 from mllama_gguf.model.vision import VisionTower
 
 # An image's encoding, in parts. Each yields the number of tiles that it took through a layer, which measures its work.
 # The last yields each cross-attention layer's keys and values.
 Encoding = Iterator[int | list[KeyValues]]
 
+_WITHOUT_EFFECT = "use_cache", "return_loss"  # Keywords of transformers' forward. No KV cache is returned.
+
 
 @dataclass
 class MllamaModelOutput(BaseOutput):
+    loss: Tensor | None = None
     logits: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    image_features: Tensor | None = None
     image_kv: list[KeyValues] | None = None
     encoding: Encoding | None = None
     tiles_done: int | None = None
 
 
-class Mllama(nn.Module):
+class Mllama(Checkpointing):
     """The network. Its methods other than `forward` serve the package's other parts, and are not public."""
 
     def __init__(self, text: TextConfig, vision: VisionConfig | None) -> None:
@@ -76,12 +82,27 @@ class Mllama(nn.Module):
         aspect_ratio_mask: Tensor | None = None,
         cross_attention_mask: Tensor | None = None,
         *,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        output_hidden_states: bool | None = None,
+        num_items_in_batch: int | Tensor | None = None,
+        return_dict: bool | None = None,
         batch: ForwardBatch | None = None,
         image_tokens: Tensor | None = None,
         in_parts: bool = False,
         encoding: Encoding | None = None,
-    ) -> MllamaModelOutput:
+        **others: Any,
+    ) -> MllamaModelOutput | tuple[Any, ...]:
         """Given a processor's output, return float32 `logits` `[B, S, vocabulary]`.
+
+        Images with no text give their `image_features` `[B, N, T, P, D]`, which are the projector's output.
+
+        Args:
+            labels: `[B, S]`, not shifted, for the `loss`. It leaves out -100, and the image token, which has no logit.
+            logits_to_keep: Only so many of the last tokens get logits, or those at these indices. 0 is all.
+            output_hidden_states: Also return each layer's input, and then the normed last output.
+            num_items_in_batch: What the summed loss is divided by, in place of the number of labels.
+            return_dict: False returns a tuple.
 
         The engine and the exporter do all their work through this method too, in forms that are not public:
 
@@ -90,6 +111,9 @@ class Mllama(nn.Module):
         - With `in_parts`, that gives an `encoding` instead. Each call with it does one part and gives its
           `tiles_done`, or for the last, the `image_kv`.
         """
+        for name, value in others.items():
+            if name not in _WITHOUT_EFFECT and value is not None and value is not False:
+                raise TypeError(f"MllamaModel.forward() does not support the keyword argument {name!r}")
         with room_for_variants():
             if batch is not None:
                 return MllamaModelOutput(logits=self.decoder(batch))
@@ -101,35 +125,37 @@ class Mllama(nn.Module):
             if pixel_values is not None:
                 if aspect_ratio_ids is None or aspect_ratio_mask is None:
                     raise ValueError("pixel_values needs aspect_ratio_ids and aspect_ratio_mask.")
-                parts = self.encode_images(pixel_values, aspect_ratio_ids, aspect_ratio_mask, image_tokens, in_parts)
+                given = pixel_values, aspect_ratio_ids, aspect_ratio_mask
+                if input_ids is None and image_tokens is None and not in_parts:
+                    features = self.image_features(*given)
+                    return (features,) if return_dict is False else MllamaModelOutput(image_features=features)
+                parts = self.encode_images(*given, image_tokens, in_parts)
                 if in_parts:
                     return MllamaModelOutput(encoding=parts)
                 image_kv: Any = list(parts)[-1]
                 if image_tokens is not None:
                     return MllamaModelOutput(image_kv=image_kv)
-                if input_ids is None or cross_attention_mask is None:
+                if cross_attention_mask is None:
                     raise ValueError("pixel_values needs input_ids and a cross_attention_mask.")
-                visible = image_token_mask(cross_attention_mask, self.tower.config.tile_tokens)
-                images = KVView(image_kv, visible)
+                images = KVView(image_kv, image_token_mask(cross_attention_mask, self.tower.config.tile_tokens))
             if input_ids is None:
                 raise ValueError("The model needs input_ids.")
 
-            present = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-            places = torch.arange(present.shape[1], device=input_ids.device)
-            # Padding attends to itself, since a fully masked row would give NaN.
-            visible = ((places < places[:, None]) & present[:, None]) | (places == places[:, None])
-            positions = (present.cumsum(-1) - 1).clamp(min=0)
-            return MllamaModelOutput(
-                self.decoder(ForwardBatch(input_ids, positions, KVView([], visible), images, None))
-            )
+            states: list[Tensor] | None = [] if output_hidden_states else None
+            logits = self.decoder(uncached_batch(input_ids, attention_mask, images), states, logits_to_keep)
+            loss = None if labels is None else causal_lm_loss(logits, labels, self.text_config, num_items_in_batch)
+            output = MllamaModelOutput(loss, logits, tuple(states) if states else None)
+            return output.to_tuple() if return_dict is False else output
+
+    def image_features(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> Tensor:
+        features = self.tower(*_tower_inputs(pixels, aspect_ids, real_tiles)).flatten(1, 2)
+        return self.tower.multiply(self.mm, features).view(*pixels.shape[:3], self.tower.config.tile_tokens, -1)
 
     def encode_images(
         self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor, tokens: Tensor | None, in_parts: bool
     ) -> Encoding:
         """The tower, the projector, and each cross-attention layer's KV. On a CPU, floats go a tile at a time."""
-        # A place without an image counts as one real tile, so that its attention has keys. No text attends to it.
-        real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
-        inputs = pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1)
+        inputs = _tower_inputs(pixels, aspect_ids, real_tiles)
         first: Any = self.tower.blk[0]
         by_tiles = in_parts and pixels.is_cpu and first.attend.native
         features: Any = None
@@ -161,13 +187,16 @@ class Mllama(nn.Module):
                 yield 0
             with visiting(layer):
                 if isinstance(layer, CrossAttentionLayer):
-                    kv = KeyValues(*layer.cross_attention_kv(features))
+                    kv = KeyValues(*self.checkpointed(layer.cross_attention_kv, features))
                     layers.append(kv.map(side_by_side) if tokens is None else layer.attend.compact(kv))
         yield layers
 
-    def decoder(self, batch: ForwardBatch) -> Tensor:
-        text, images = batch.text, batch.images
+    def decoder(self, batch: ForwardBatch, states: list[Tensor] | None = None, keep: int | Tensor = 0) -> Tensor:
+        """The logits. Without a KV cache, `states` gains the hidden states, and `keep` is `logits_to_keep`."""
+        text, images, dtype = batch.text, batch.images, self.output_norm.weight.dtype
         x, rotation = self.token_embd(batch.ids), rotations(batch.positions, self.text_config)
+        if x.dtype != dtype:  # peft's `prepare_model_for_kbit_training` casts only the parameters.
+            x = x.to(dtype)
         layers = [
             layer
             for layer in self.blk
@@ -180,10 +209,13 @@ class Mllama(nn.Module):
         context = varying(batch.positions, 0, 1), varying(rotation, 0, 1), visible
         text_kv, image_kv = iter(text.layers), iter(images.layers if images else [])
         for part in parts:
+            if states is not None and (images is not None or isinstance(part, SelfAttentionLayer)):
+                states.append(x.to(dtype))
             if by_triton and isinstance(part, SelfAttentionLayer) and fused_gpu.can_fuse(part):
                 x = fused_gpu.self_attention_layer(part, x, batch.positions, rotation, next(text_kv), text)
             elif isinstance(part, SelfAttentionLayer):
-                x = part(varying(x, 0, 1), *context, sized_alike(next(text_kv, None), text), text.slots)
+                kv = sized_alike(next(text_kv, None), text)
+                x = self.checkpointed(part, varying(x, 0, 1), *context, kv, text.slots)
             elif isinstance(part, list) and isinstance(part[0], SelfAttentionLayer):
                 x = fused.self_attention_layers(part, x, *context, [next(text_kv) for _ in part], text.slots)
             elif images is None:
@@ -194,11 +226,24 @@ class Mllama(nn.Module):
             elif isinstance(part, list):
                 x = fused.cross_attention_layer(part[0], x, next(image_kv), images.visible, images.slots)
             else:
-                x = part(varying(x, 0, 1), sized_alike(next(image_kv), images), images.visible, images.slots)
+                kv = sized_alike(next(image_kv), images)
+                x = self.checkpointed(part, varying(x, 0, 1), kv, images.visible, images.slots)
+        if states is not None:
+            states.append(normed(self.output_norm, x))
         if batch.logit_indices is not None:
             x = x[torch.arange(x.shape[0], device=x.device), batch.logit_indices.to(x.device)][:, None]
+        elif isinstance(keep, Tensor):
+            x = x[:, keep.to(x.device)]
+        elif keep:
+            x = x[:, -keep:]
         logits = fused_gpu.logits(self.output_norm, self.output, x) if by_triton else None
         return self.output(normed(self.output_norm, x)).float() if logits is None else logits
+
+
+def _tower_inputs(pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    # A place without an image counts as one real tile, so that its attention has keys. No text attends to it.
+    real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[2], device=pixels.device) == 0)
+    return pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1)
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from mllama_gguf.model.config import VisionConfig
 from mllama_gguf.model.hooks import is_plain
 from mllama_gguf.model.low_precision import ImageModule, vision_layer
 from mllama_gguf.model.regions import region
+from mllama_gguf.model.training import Checkpointing
 from mllama_gguf.quant import gpu
 
 
@@ -135,7 +136,7 @@ def attention_biases(x: Tensor, real_tiles: Tensor, config: VisionConfig) -> tup
     return tile_bias.flatten(0, 1), only_real[:, None].repeat(1, tiles, 1).flatten(0, 1)
 
 
-class VisionTower(ImageModule):
+class VisionTower(ImageModule, Checkpointing):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.config = config
@@ -179,7 +180,7 @@ class VisionTower(ImageModule):
             if can_pause and not layer.can_round(x, *layer.children()):
                 x = yield from layer.by_tiles(x, *biases)
             else:
-                x = layer(varying(x, 1), *biases)
+                x = self.checkpointed(layer, varying(x, 1), *biases)
                 yield x.shape[1]
 
         # The final features, then the taps interleaved channel by channel. Filling them in place saves a copy.

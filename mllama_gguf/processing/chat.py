@@ -23,12 +23,16 @@ def encode_chat(
     template: str,
     variables: Mapping[str, Any] | None = None,
     continuing: bool = False,
+    *,
+    add_generation_prompt: bool = True,
 ) -> list[int]:
     """Ids up to where the answer starts, by `template` or else by Llama 3's format.
 
-    The answer is a new turn of the assistant's, or if `continuing`, the rest of the last turn.
+    The answer is a new turn of the assistant's, or if `continuing`, the rest of the last turn. With neither that nor
+    `add_generation_prompt` there is no answer, and the ids end with the last turn.
     """
     check_variables(variables)
+    opening = add_generation_prompt and not continuing
     if continuing and (turns[-1].role != "assistant" or turns[-1].parts[-1:] in ([], [None])):
         raise InputError("continue_final_message needs a last message that is the assistant's and ends with text.")
     if not template:
@@ -36,21 +40,21 @@ def encode_chat(
             raise InputError(f"{tokenizer.path} has no chat template. Give the whole prompt, with raw=True or --raw.")
         if variables:
             warn_once(f"{tokenizer.path} has no chat template, so chat_template_kwargs have no effect.")
-        return _encode_built_in(turns, tokenizer, continuing)
+        return _encode_built_in(turns, tokenizer, continuing, opening)
 
-    rendering = _Rendering(turns, tokenizer, template, variables or {}, continuing)
+    rendering = _Rendering(turns, tokenizer, template, variables or {}, continuing, opening)
     try:
         listed, left_out = rendering.best_form()
         ids = rendering.ids(listed)
     except sandbox.Refusal as refusal:
         # Meta's first template refuses a system message with an image, though the model takes one.
         if _METAS_REFUSAL in str(refusal):
-            return _encode_built_in(turns, tokenizer, continuing)
+            return _encode_built_in(turns, tokenizer, continuing, opening)
         raise
     placed, images = sum(token == tokenizer.image_id for token in ids), sum(turn.parts.count(None) for turn in turns)
     if images and not placed:
         warn_once("The file's chat template places no image. Using Llama 3's format instead.")
-        return _encode_built_in(turns, tokenizer, continuing)
+        return _encode_built_in(turns, tokenizer, continuing, opening)
     if placed != images:
         raise InputError(f"{tokenizer.path}: the chat template places {placed} images, and there are {images}.")
 
@@ -71,7 +75,7 @@ def check_variables(variables: object) -> None:
         raise InputError("chat_template_kwargs cannot replace the messages.")
 
 
-def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer, continuing: bool) -> list[int]:
+def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer, continuing: bool, opening: bool) -> list[int]:
     def header(role: str) -> list[int]:
         return tokenizer.encode_raw(f"{START_HEADER}{role}{END_HEADER}\n\n")
 
@@ -81,16 +85,22 @@ def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer, continuing: bool) 
         for part in turn.parts:
             ids += [tokenizer.special[IMAGE]] if part is None else tokenizer.encode(part)
         ids.append(tokenizer.special[END_OF_TURN])
-    return ids[:-1] if continuing else ids + header("assistant")
+    return ids[:-1] if continuing else ids + header("assistant") * opening
 
 
 class _Rendering:
     """While the template runs, each character that could open a special token is swapped for an unused one."""
 
     def __init__(
-        self, turns: list[Turn], tokenizer: Tokenizer, template: str, variables: Mapping[str, Any], continuing: bool
+        self,
+        turns: list[Turn],
+        tokenizer: Tokenizer,
+        template: str,
+        variables: Mapping[str, Any],
+        continuing: bool,
+        opening: bool,
     ) -> None:
-        self._tokenizer, self._template, self._continuing = tokenizer, template, continuing
+        self._tokenizer, self._template, self._continuing, self._opening = tokenizer, template, continuing, opening
         try:
             used = set(template).union(*(part for turn in turns for part in turn.parts if part), *_strings(variables))
             unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
@@ -186,9 +196,9 @@ class _Rendering:
 
         ours = {
             "messages": [{"role": role(turn), "content": content(turn)} for turn in turns],
-            "add_generation_prompt": not self._continuing,
+            "add_generation_prompt": self._opening,
             "bos_token": spelling(tokenizer.bos_id),
-            "eos_token": END_OF_TURN if tokenizer.image_id else spelling(tokenizer.eos_id),
+            "eos_token": spelling(tokenizer.end_of_turn_id),
             "tools": None,
             "documents": None,
         }

@@ -30,16 +30,12 @@ def read_messages(
 
     `images` fill the image parts that carry no image. With no such part they open the last user turn.
     """
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InputError("messages must be a list of at least one {'role': ..., 'content': ...}.")
-    turns: list[Turn] = []
-    carried: list[list[ImageLike | None]] = []
-    for message in [{"role": "system", "content": system}, *messages] if system else messages:
-        turn, own = _read_message(message)
-        turns.append(turn)
-        carried.append(own)
-    if system and turns[1].role == "system":
+    turns, carried = read_turns(messages)
+    if system and turns[0].role == "system":
         raise InputError("The messages already start with a system message. Leave out that one, or system=.")
+    if system:
+        turns.insert(0, _read_message({"role": "system", "content": system})[0])
+        carried.insert(0, [])
 
     empty = sum(image is None for own in carried for image in own)
     if images and not empty:
@@ -52,6 +48,14 @@ def read_messages(
         raise InputError(f"The messages have places for {empty} images, but {len(images)} were given.")
     spare = iter(images)
     return turns, [next(spare) if image is None else image for own in carried for image in own]
+
+
+def read_turns(messages: Sequence[Message]) -> tuple[list[Turn], list[list[ImageLike | None]]]:
+    """The turns, and for each the images that its parts carry."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a list of at least one {'role': ..., 'content': ...}.")
+    read = list(map(_read_message, messages))
+    return [turn for turn, _ in read], [images for _, images in read]
 
 
 def _read_message(message: Message) -> tuple[Turn, list[ImageLike | None]]:

@@ -77,9 +77,13 @@ class Prompter:
         return self.from_ids(ids, images)
 
     def from_ids(self, ids: list[int], images: list[ImageLike]) -> Prompt:
+        return self.exactly(self.with_bos(ids), images)
+
+    def with_bos(self, ids: list[int]) -> list[int]:
         bos = self.tokenizer.bos_id
-        if bos is not None and bos not in ids and (self.tokenizer.adds_bos or not ids):
-            ids = [bos, *ids]
+        return [bos, *ids] if bos is not None and bos not in ids and (self.tokenizer.adds_bos or not ids) else ids
+
+    def exactly(self, ids: list[int], images: list[ImageLike]) -> Prompt:
         if not ids:
             raise InputError("The prompt is empty, and this model has no BOS to begin from.")
         if 0 < self._trained_length < len(ids):

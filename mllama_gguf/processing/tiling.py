@@ -21,7 +21,7 @@ DEVIATION = (0.26862954, 0.26130258, 0.27577711)
 
 @dataclass(frozen=True, eq=False)
 class TiledImage:
-    tiles: Tensor  # uint8 [real tiles, 3, size, size], row by row
+    tiles: Tensor  # [real tiles, 3, size, size], row by row. uint8, or float32 if they are normalized already.
     aspect_id: int
 
     @cached_property
@@ -69,7 +69,8 @@ def image_inputs(batch: list[list[TiledImage]], config: VisionConfig) -> dict[st
     mean, deviation = torch.tensor([MEAN, DEVIATION], dtype=torch.float32)[:, :, None, None]
     for row, images in enumerate(batch):
         for index, image in enumerate(images):
-            pixels[row, index, : len(image.tiles)] = (image.tiles.float() / 255 - mean) / deviation
+            own = image.tiles
+            pixels[row, index, : len(own)] = own if own.is_floating_point() else (own.float() / 255 - mean) / deviation
             real_tiles[row, index, : len(image.tiles)] = 1
             aspect_ids[row, index] = image.aspect_id
     return {"pixel_values": pixels, "aspect_ratio_ids": aspect_ids, "aspect_ratio_mask": real_tiles}

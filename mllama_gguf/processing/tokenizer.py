@@ -64,6 +64,7 @@ class Tokenizer:
         self.image_id = self.special.get(IMAGE) if keys.get("general.architecture", str) == "mllama" else None
         self.bos_id = self.special[BOS] if self.is_llama_3 else self._named(keys, "bos")
         self.eos_id = self._named(keys, "eos")
+        self.end_of_turn_id = self.special[END_OF_TURN] if self.image_id else self.eos_id
         self.pad_id = self.special.get("<|finetune_right_pad_id|>", self.special.get(END_OF_TURN, self.eos_id or 0))
         # Ollama's converter writes false for Llama 3, which was trained with one.
         self.adds_bos = self.is_llama_3 or keys.get("tokenizer.ggml.add_bos_token", bool, splitting.adds_bos)

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.quant import gpu, library, native, plain
+from mllama_gguf.quant import backward, gpu, library, native
 from mllama_gguf.quant.formats import dequantize, row_length
 
 Kernels = Literal["auto", "torch"]
@@ -89,11 +89,12 @@ class QuantLinear(nn.Linear):
             _warn_if_slow_on_cpu(self.qtype.value)
         if self.native and x.is_cpu:
             out = native.linear(x, self.weight, self.qtype.value)
-        elif self.kernels == "auto" and (gpu.is_gpu(x.device) or not x.is_cpu):  # It warns where it has no kernels.
-            out = gpu.linear(x, self.weight, self.qtype)
-        else:
-            out = plain.linear(x, self.weight, self.qtype)
-        return out if self.bias is None else out.add_(self.bias)
+        else:  # The GPU's path warns on a device for which it has no kernels.
+            by_triton = self.kernels == "auto" and (gpu.is_gpu(x.device) or not x.is_cpu)
+            out = backward.linear(x, self.weight, self.qtype, by_triton=by_triton)
+        if self.bias is None:
+            return out
+        return (out + self.bias).to(out.dtype) if out.requires_grad else out.add_(self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, qtype={self.qtype.name}, native={self.native}"

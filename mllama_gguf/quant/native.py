@@ -1,14 +1,13 @@
 """Matmuls with a packed matrix on the CPU kernels, as one operator that compiles with no graph break."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.quant import library, structs
-from mllama_gguf.quant.formats import dequantize, row_length
+from mllama_gguf.quant.formats import row_length
 
 _FLOATS = GGMLQuantizationType.F16, GGMLQuantizationType.BF16
 _FEW_TOKENS = 32  # Up to here, expanding floats for torch's matmul costs more than it can gain.
@@ -69,6 +68,19 @@ def _check(x: Tensor, packed: Tensor, qtype: int) -> tuple[int, int]:
     return rows, length
 
 
+def _expand(packed: Tensor, qtype: int, out: Tensor) -> None:
+    """Contiguous rows, into float32 `out` `[rows, length]`."""
+    fields = qtype, packed, None, out, len(out), out.shape[1], 0, False
+    library.run("mllama_expand", structs.Matmul(torch.get_num_threads(), *fields))
+
+
+def expanded(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype) -> Tensor:
+    """`dequantize(packed, qtype, dtype)`, for a matrix."""
+    out = packed.new_empty(matrix_shape(packed, qtype.value), dtype=torch.float32)
+    _expand(packed.contiguous(), qtype.value, out)
+    return out.to(dtype)
+
+
 def _multiply_by_slices(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> None:
     """torch's matmul over a slice of expanded rows at a time, for float32 `x` `[tokens, length]`."""
     rows, length = packed.shape[0], x.shape[1]
@@ -76,8 +88,7 @@ def _multiply_by_slices(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> N
     scratch = x.new_empty(min(step, rows), length)
     for start in range(0, rows, step):
         weights = scratch[: rows - start]
-        fields = qtype, packed[start : start + step], None, weights, len(weights), length, 0, False
-        library.run("mllama_expand", structs.Matmul(torch.get_num_threads(), *fields))
+        _expand(packed[start : start + step], qtype, weights)
         torch.mm(x, weights.T, out=out[:, start : start + step])
 
 
@@ -114,15 +125,3 @@ def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
 def _(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
     _check(x, packed, qtype)
     return x.new_empty(*x.shape[:-1], packed.shape[0])
-
-
-def _keep_weights(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-    _, packed, ctx.qtype = inputs
-    ctx.save_for_backward(packed)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    return grad @ dequantize(ctx.saved_tensors[0], _TYPES[ctx.qtype], grad.dtype), None, None
-
-
-linear.register_autograd(_backward, setup_context=_keep_weights)

@@ -8,15 +8,12 @@ from torch import Tensor, nn
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import Checkpoint, StoredTensor
+from mllama_gguf.loaders.hf.names import file_name
 from mllama_gguf.model.attention import Attention
 from mllama_gguf.model.vision import VisionLayer
 from mllama_gguf.quant.formats import row_length
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels, use_native
 from mllama_gguf.weights.offloading import has_weights_away
-
-
-def file_name(parameter: str) -> str:
-    return parameter.replace("global_blk", "global.blk").replace(".table.", ".").replace("mm.", "mm.0.")
 
 
 def _tensors_for(model: nn.Module, checkpoint: Checkpoint) -> dict[str, StoredTensor]:

@@ -5,22 +5,24 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.loaders.hf.adapter import Adapter, Update
-from mllama_gguf.loaders.hf.names import hf_name
-from mllama_gguf.loaders.layout import CROSS_ROWS, VISION_ROWS, interleaved
+from mllama_gguf.loaders.hf.names import file_name, hf_name
+from mllama_gguf.loaders.layout import interleaved
 from mllama_gguf.loaders.projector import is_vision
 from mllama_gguf.model.hooks import in_group
 from mllama_gguf.quant.quantizing import as_floats
-from mllama_gguf.weights.assigning import file_name
-from mllama_gguf.weights.offloading import has_weights_away
+from mllama_gguf.weights.hf_layers import interleaved_head
+from mllama_gguf.weights.offloading import device_of, has_weights_away
 from mllama_gguf.weights.pretrained import MllamaModel
 from mllama_gguf.weights.saving import origin_of
 
@@ -34,6 +36,8 @@ def _parameters(model: MllamaModel) -> dict[str, tuple[str, torch.Size]]:
 
 def fitted(adapter: Adapter, model: MllamaModel, keys: Mapping[str, Any]) -> dict[str, Update]:
     """The adapter's updates, with their rows in the model's order. `keys` record that order."""
+    if adapter.architecture not in (None, model.config.model_type):
+        raise adapter.misfit(f"its architecture is {adapter.architecture!r:.80}, not {model.config.model_type!r}")
     parameters, updates = _parameters(model), {}
     shapes: dict[str, tuple[int, ...]]
     shapes = {name: (len(up), down.shape[1]) for name, (up, down, _) in adapter.updates.items()}
@@ -46,26 +50,12 @@ def fitted(adapter: Adapter, model: MllamaModel, keys: Mapping[str, Any]) -> dic
         elif (shape[0], math.prod(shape[1:])) != ((own := parameters[name][1])[0], math.prod(own[1:])):
             raise adapter.misfit(f"its {hf_name(name)} has the shape {tuple(shape)}, and this one's {tuple(own)}")
         elif update := adapter.updates.get(name):
-            size = interleaved_head(name, model, keys)
+            size = 0 if name in adapter.in_file_order else interleaved_head(name, model, keys)
             updates[name] = update._replace(up=interleaved(update.up, size)) if size else update
     return updates
 
 
-def interleaved_head(name: str, model: MllamaModel, keys: Mapping[str, Any]) -> int:
-    """The size of a head, if the rows of this tensor are interleaved within each. Otherwise 0."""
-    if not re.search(r"attn_[qk](_proj|_norm)?\.weight$", name):
-        return 0
-    order = keys.get(VISION_ROWS) if is_vision(name) else keys.get(CROSS_ROWS) if "cross" in name else "interleaved"
-    if order is None:
-        raise ValueError(
-            f"The model's file does not record the order of the rows of {name}, which an adapter must match. "
-            "Load the file that it was saved from."
-        )
-    size = model.tower.config.width // model.tower.config.heads if is_vision(name) else model.text_config.head_size
-    return size if order == "interleaved" else 0
-
-
-def _layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((path, module) for path, module in list(model.named_modules()) if hasattr(module, "lora_A"))
 
 
@@ -73,7 +63,7 @@ def names(model: nn.Module) -> list[str]:
     return list(getattr(model, "peft_config", {}))
 
 
-def free_name(model: nn.Module) -> str:
+def _free_name(model: nn.Module) -> str:
     return next(name for number in itertools.count() if (name := f"default_{number}") not in names(model))
 
 
@@ -82,17 +72,29 @@ def check_scale(scale: object) -> None:
         raise ValueError(f"An adapter's scale must be a finite number, got {scale!r}.")
 
 
-def add(model: MllamaModel, adapter: Adapter, name: str) -> None:
-    """Nothing is changed unless all of it fits. The adapter is not yet active."""
+def import_peft() -> Any:
     try:
         import peft
     except ImportError:
         raise ImportError("Adapters need an extra: pip install peft") from None
+    return peft
+
+
+def load(model: MllamaModel, adapter: Adapter, name: str | None, scale: float) -> None:
+    """Beside any adapters that are active."""
+    name, scales = _free_name(model) if name is None else name, active(model)
+    _add(model, adapter, name)
+    activate(model, scales | {name: scale})
+
+
+def _add(model: MllamaModel, adapter: Adapter, name: str) -> None:
+    """Nothing is changed unless all of it fits. The adapter is not yet active."""
+    peft = import_peft()
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
         raise ValueError(f"adapter_name must be of letters, digits, - and _, got {name!r}.")
     if name in names(model) or hasattr(nn.ModuleDict(), name):
         raise ValueError(f"The name {name!r} is taken, by another adapter or by torch's modules. Choose another.")
-    if has_weights_away(model) or any(map(in_group, model.modules())):
+    if (has_weights_away(model) and not getattr(model, "hf_device_map", None)) or any(map(in_group, model.modules())):
         raise ValueError("Cannot add an adapter to an offloaded model. Add it first, or merge it with convert --lora.")
     updates = fitted(adapter, model, origin.keys if (origin := origin_of(model)) else {})
     parameters = _parameters(model)
@@ -121,7 +123,8 @@ def add(model: MllamaModel, adapter: Adapter, name: str) -> None:
         peft.inject_adapter_in_model(config, model, name, low_cpu_mem_usage=True)
     for path, (up, down, _) in by_path.items():
         layer: Any = model.get_submodule(path)
-        up, down = (each.to(layer.get_base_layer().weight.device, dtype).contiguous() for each in (up, down))
+        device = device_of(base := layer.get_base_layer(), base.weight.device)  # An offloaded layer's stays there.
+        up, down = (each.to(device, dtype).contiguous() for each in (up, down))
         if name in layer.lora_A:
             layer.lora_A[name].weight, layer.lora_B[name].weight = nn.Parameter(down), nn.Parameter(up)
         else:
@@ -138,7 +141,9 @@ def add(model: MllamaModel, adapter: Adapter, name: str) -> None:
 def _differs(copy: StoredTensor, layer: Any) -> bool:
     """Whether a row is further from the layer's than any quantization explains, as when tokens were given new ones."""
     layer = getattr(layer, "base_layer", layer)
-    for theirs, ours in zip(copy.packed().split(4096), layer.weight.split(4096), strict=True):
+    with align_module_device(layer, "cpu") if layer.weight.is_meta else nullcontext():
+        weight = layer.weight.data
+    for theirs, ours in zip(copy.packed().split(4096), weight.split(4096), strict=True):
         want, got = as_floats(theirs, copy.qtype).float(), ours.cpu()
         got = got.float() if got.is_floating_point() else as_floats(got, layer.qtype).float()
         sizes = want.norm(dim=1)
@@ -148,16 +153,22 @@ def _differs(copy: StoredTensor, layer: Any) -> bool:
 
 
 def active(model: nn.Module) -> dict[str, float]:
-    return dict(getattr(model, "_adapter_scales", {}))
+    """With their scales. One that peft itself added has 1."""
+    scales = getattr(model, "_adapter_scales", {})
+    return {name: scales.get(name, 1.0) for _, layer in layers(model) for name in layer.active_adapters}
+
+
+def check_name(model: nn.Module, name: str) -> None:
+    if name not in names(model):
+        raise ValueError(f"No adapter is named {name!r}. Loaded: {', '.join(names(model)) or 'none'}.")
 
 
 def activate(model: MllamaModel, scales: Mapping[str, float]) -> None:
     """These adapters at these scales, and no others."""
     for name, scale in scales.items():
         check_scale(scale)
-        if name not in names(model):
-            raise ValueError(f"No adapter is named {name!r}. Loaded: {', '.join(names(model)) or 'none'}.")
-    for _, layer in _layers(model):
+        check_name(model, name)
+    for _, layer in layers(model):
         layer.set_adapter(list(scales))
         for name, scale in scales.items():
             layer.set_scale(name, float(scale))
@@ -166,7 +177,7 @@ def activate(model: MllamaModel, scales: Mapping[str, float]) -> None:
 
 
 def remove_all(model: MllamaModel) -> None:
-    for path, layer in _layers(model):
+    for path, layer in layers(model):
         model.set_submodule(path, layer.get_base_layer())
     for name in "peft_config", "_adapter_scales":
         model.__dict__.pop(name, None)

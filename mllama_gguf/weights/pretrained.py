@@ -7,21 +7,22 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
-from diffusers import ConfigMixin, ModelMixin
+from diffusers import ConfigMixin
 from diffusers.configuration_utils import register_to_config
 from torch import nn
 
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.internals import parse_to
 from mllama_gguf.loaders import Checkpoint, FileOptions, SourceLike, in_repository, load_checkpoint
-from mllama_gguf.model import Mllama, TextConfig, VisionConfig
+from mllama_gguf.model import TextConfig, VisionConfig
 from mllama_gguf.quant.layers import Kernels
 from mllama_gguf.weights.assigning import assign_weights, misfits
+from mllama_gguf.weights.hf_model import HfModel
 from mllama_gguf.weights.options import LoadOptions
 from mllama_gguf.weights.saving import Origin, SaveOptions, origin_of, save, set_origin
 
 
-class MllamaModel(Mllama, ModelMixin, ConfigMixin):
+class MllamaModel(HfModel, ConfigMixin):
     """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
 
     _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
@@ -34,6 +35,7 @@ class MllamaModel(Mllama, ModelMixin, ConfigMixin):
     @register_to_config
     def __init__(self, text: dict[str, Any], vision: dict[str, Any] | None) -> None:
         super().__init__(TextConfig(**text), VisionConfig(**vision) if vision else None)
+        self.register_to_config(model_type="mllama" if text["cross_layers"] else "llama")  # peft reads it.
 
     @classmethod
     def from_single_file(cls, source: SourceLike, **options: Any) -> Self:

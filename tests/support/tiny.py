@@ -13,6 +13,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from tokenizers import Tokenizer, processors
+from transformers import MllamaProcessor, PreTrainedTokenizerFast
 from transformers.models.mllama.processing_mllama import (
     convert_sparse_cross_attention_mask_to_dense,
     get_cross_attention_token_mask,
@@ -20,7 +22,7 @@ from transformers.models.mllama.processing_mllama import (
 
 from toy import ollama
 from toy.reference import clear_empty_tiles, corrected_model, image_processor, save_checkpoint, small_config
-from toy.vocabulary import train_tokenizer
+from toy.vocabulary import CHAT_TEMPLATE, train_tokenizer
 
 DATA = Path(__file__).parent.parent / "data"
 F16, Q4_K_M = DATA / "tiny-f16.gguf", DATA / "tiny-q4_k_m.gguf"
@@ -91,6 +93,17 @@ def oracle_inputs(ids, images):
         mask = convert_sparse_cross_attention_mask_to_dense([spans], tiles, 4, len(ids))
         inputs["cross_attention_mask"] = torch.from_numpy(mask)
     return inputs
+
+
+def oracle_processor():
+    """transformers' own, with a tokenizer that adds a BOS as Meta's does."""
+    bpe, bos = Tokenizer.from_str(TOKENIZER.to_str()), "<|begin_of_text|>"
+    bpe.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, bpe.token_to_id(bos))])
+    roles = {"bos_token": bos, "eos_token": "<|eot_id|>", "pad_token": "<|finetune_right_pad_id|>"}
+    names = ["input_ids", "attention_mask"]
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, padding_side="left", model_input_names=names, **roles)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return MllamaProcessor(image_processor(), tokenizer, CHAT_TEMPLATE)
 
 
 def oracle_logits(model, text, images=()):

@@ -14,10 +14,10 @@ import torch
 import make_full_size
 from mllama_gguf.engine.budgets import Budgets
 from mllama_gguf.engine.pool import Budget
+from mllama_gguf.loaders.hf.names import file_name
 from mllama_gguf.model import Mllama, TextConfig, VisionConfig
 from mllama_gguf.quant import library
 from mllama_gguf.weights import placement
-from mllama_gguf.weights.assigning import file_name
 from mllama_gguf.weights.memory import reserve_for
 from mllama_gguf.weights.options import LoadOptions
 from support import logits, tiny

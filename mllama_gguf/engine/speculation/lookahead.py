@@ -40,8 +40,10 @@ class Lookahead:
         return row
 
     def prune(self, running: Container[Request]) -> None:
-        """Keep only the rows of `running` requests whose latest token is the drafted one."""
+        """Keep only the rows of `running` requests whose latest token is the drafted one, or is yet to be chosen."""
         for request, (first, *_) in list(self._rows.items()):
+            if request.logits is not None and request in running:
+                continue
             is_next = first.position == len(request.slots) == request.length - 1
             if not (request in running and is_next and request.token(first.position) == first.token):
                 self.discard([request])

@@ -3,20 +3,20 @@
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.loaders.hf.names import gguf_name
+from mllama_gguf.loaders.hf.names import file_name, gguf_name, hf_name
 from mllama_gguf.loaders.hf.weights import PICKLED, open_tensors, shard_names
 from mllama_gguf.loaders.sources import HubOptions, SourceLike, one_snapshot, open_folder
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.tensors import StoredTensor
 from mllama_gguf.paths import typed_path
 
-CONFIG = "adapter_config.json"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 # What a state dict keeps of the run that made it: wrappers for compiling and sharding, and the adapter's name.
 _WRAPPER = re.compile(r"^module\.|(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -25,7 +25,7 @@ _TRAINERS_OWN = re.compile(r"adapter_model\b|training_args|optimizer|scheduler|s
 # Settings under which an adapter is more than a product added to each matrix.
 _VARIANTS = "use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out"
 _STARTS = "True", "False", "gaussian", "eva", "orthogonal", "mica", "nora"  # The others, such as PiSSA, alter the base.
-_EMBEDDINGS = {"token_embd.weight": "embed_tokens", "output.weight": "lm_head"}
+_EMBEDDINGS = {"token_embd.weight": "embed_tokens|token_embd", "output.weight": r"lm_head|\boutput\b"}
 
 
 class Update(NamedTuple):
@@ -38,15 +38,15 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    folder: Folder
+    label: str
     base: str  # The name of the model that it was trained on.
-    updates: dict[str, Update]
-    whole: dict[str, StoredTensor]  # Tensors that were trained outright, as by `modules_to_save`.
-    copies: dict[str, StoredTensor]  # Of the embeddings that it was trained over, which may not be the base's.
-
-    @property
-    def label(self) -> str:
-        return self.folder.label
+    folder: Folder | None = None
+    architecture: str | None = None  # Of the base, if it is recorded.
+    updates: dict[str, Update] = field(default_factory=dict)
+    whole: dict[str, StoredTensor] = field(default_factory=dict)  # Trained outright, as by `modules_to_save`.
+    # Of the embeddings that it was trained over, which may not be the base's.
+    copies: dict[str, StoredTensor] = field(default_factory=dict)
+    in_file_order: set[str] = field(default_factory=set)  # Those whose rows are as in a GGUF file, not transformers.
 
     def misfit(self, cause: str) -> ValueError:
         trained = f" It was trained on {self.base:.200}." if self.base else ""
@@ -57,10 +57,10 @@ class Adapter:
     def read(cls, source: SourceLike, hub: HubOptions, subfolder: str | None = None, name: str | None = None) -> Self:
         """`source` is a folder or a repository, or the weights' file beside their configuration."""
         path = typed_path(source)
-        stem = (name or "adapter_model").removesuffix(".safetensors")
+        stem = (name or WEIGHTS).removesuffix(".safetensors")
         if os.path.isfile(path):  # noqa: PTH113
             if path.suffix != ".safetensors" and path.name != CONFIG:
-                raise ValueError(f"{source} is not a PEFT adapter's folder or safetensors file. No other is loaded.")
+                raise ValueError(f"{source} is not a PEFT adapter's folder, or a safetensors or .gguf file.")
             source, stem = path.parent, stem if path.name == CONFIG else path.stem
         folder = open_folder(source, subfolder, hub)
         if folder is None:
@@ -68,7 +68,7 @@ class Adapter:
         if CONFIG not in folder.names:
             raise FileNotFoundError(f"{folder.label} has no {CONFIG}, so it is not a PEFT adapter.")
         config = _checked_config(folder)
-        adapter = cls(folder, str(config.get("base_model_name_or_path") or ""), {}, {}, {})
+        adapter = cls(folder.label, str(config.get("base_model_name_or_path") or ""), folder)
         factors: dict[str, dict[str, Tensor]] = {}
         for name, tensor in _tensors(folder, stem).items():
             if match := _FACTOR.fullmatch(name):
@@ -81,7 +81,7 @@ class Adapter:
                 raise ValueError(f"{folder.label} holds {name:.200}, and only plain LoRA is supported.")
             elif ".original_module." not in name:
                 ours = adapter._name(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name))
-                frozen = ours in _EMBEDDINGS and _EMBEDDINGS[ours] not in str(config.get("modules_to_save"))
+                frozen = ours in _EMBEDDINGS and not re.search(_EMBEDDINGS[ours], str(config.get("modules_to_save")))
                 (adapter.copies if frozen else adapter.whole)[ours] = tensor
         names = {module: adapter._name(f"{module}.weight") for module in factors}
         if idle := [module for module in factors if not _is_target(folder, config, module)]:
@@ -101,9 +101,13 @@ class Adapter:
         return adapter
 
     def _name(self, name: str) -> str:
-        if (found := gguf_name(name)) is None:
+        """From transformers' name, or from ours."""
+        if found := gguf_name(name):
+            return found
+        if hf_name(ours := file_name(name.removeprefix("base_model.model."))) == ours:
             raise self.misfit(f"a Llama has no {name.removeprefix('base_model.model.'):.200}")
-        return found
+        self.in_file_order.add(ours)
+        return ours
 
 
 def _tensors(folder: Folder, stem: str) -> dict[str, StoredTensor]:

@@ -1,4 +1,4 @@
-"""Between transformers' names for tensors and GGUF's."""
+"""Between transformers' names for tensors, GGUF's, and our parameters'."""
 
 import re
 
@@ -46,6 +46,10 @@ _TO_GGUF = {
 _TO_HF = {ours: hf for hf, ours in _TO_GGUF.items()} | {
     "v.position_embd.gate": "vision_model.gated_positional_embedding.gate"
 }
+
+
+def file_name(parameter: str) -> str:
+    return parameter.replace("global_blk", "global.blk").replace(".table.", ".").replace("mm.", "mm.0.")
 
 
 def gguf_name(name: str) -> str | None:

@@ -22,6 +22,7 @@ class Candidate(NamedTuple):
 class Source:
     path: Path
     defaults: Mapping[str, Any] = field(default_factory=dict, kw_only=True)  # Keywords for generating.
+    adapter: Path | None = field(default=None, kw_only=True)  # A LoRA that is part of the model.
 
     def shards(self) -> dict[str, Callable[[], "Source"]]:
         """The way to each shard of a split file. Their names come from this one's, never from its contents."""

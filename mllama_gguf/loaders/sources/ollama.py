@@ -50,12 +50,13 @@ class Manifest:
         self._layers = layers
 
     def blob(self, kind: str) -> Path | None:
-        digests = [layer.get("digest") for layer in self._layers if layer.get("mediaType") == _MEDIA_TYPE + kind]
-        if not digests:
-            return None
-        if not (match := _DIGEST.fullmatch(str(digests[0]))):
-            raise GGUFError(f"{self.path}: {digests[0]!r:.100} is not a SHA-256 digest.")
-        return self._blobs / f"sha256-{match[1]}"
+        return next(self.blobs(kind), None)
+
+    def blobs(self, kind: str) -> Iterator[Path]:
+        for digest in (layer.get("digest") for layer in self._layers if layer.get("mediaType") == _MEDIA_TYPE + kind):
+            if not (match := _DIGEST.fullmatch(str(digest))):
+                raise GGUFError(f"{self.path}: {digest!r:.100} is not a SHA-256 digest.")
+            yield self._blobs / f"sha256-{match[1]}"
 
     def defaults(self) -> dict[str, Any]:
         stored = _read_json(_present(path)) if (path := self.blob("params")) else {}
@@ -83,9 +84,10 @@ def find(name: str, *, projector: bool) -> Source:
         raise GGUFError(f"{path}: ollama:{name} has no {kind} file on this machine.")
     if projector:
         return Source(_present(file))
-    if manifest.blob("adapter"):
-        raise GGUFError(f"{path}: ollama:{name} has a LoRA adapter, which is not supported. Its base model is {file}.")
-    return OllamaModel(_present(file), manifest.blob("projector"), defaults=manifest.defaults())
+    if len(adapters := list(map(_present, manifest.blobs("adapter")))) > 1:
+        raise GGUFError(f"{path}: ollama:{name} has several LoRA adapters, and only one is supported.")
+    adapter = adapters[0] if adapters else None
+    return OllamaModel(_present(file), manifest.blob("projector"), defaults=manifest.defaults(), adapter=adapter)
 
 
 def blob(path: Path) -> Source | None:
