@@ -127,6 +127,9 @@ def test_diffusers_and_accelerate(load):
     grouped.enable_group_offload(torch.device("cpu"), offload_type="block_level", num_blocks_per_group=2)
     assert internals.group_offload_hook(grouped.model.blk[0]).config.num_blocks_per_group == 2
 
+    grouped.model.enable_gradient_checkpointing(print)
+    assert internals.checkpointing_function(grouped.model.v) is print
+
     internals.set_repeated_blocks(whole.model, ["VisionLayer"])
     whole.model.compile_repeated_blocks(backend="eager")
     assert internals.repeated_blocks(whole.model) == ["VisionLayer"]
@@ -137,6 +140,9 @@ def test_peft():
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(2, 2)), "a")
     assert internals.adapter_names(model[0]) == ["a"]
     assert (internals.is_lora_linear(model[0]), internals.is_lora_linear(model[0].base_layer)) == (True, False)
+    inner = nn.Sequential(nn.Linear(2, 2))
+    wrapped = peft.get_peft_model(inner, peft.LoraConfig(target_modules=["0"]))
+    assert internals.network_of(wrapped) is internals.network_of(torch.compile(wrapped, backend="eager")) is inner
 
 
 @pytest.mark.parametrize("kind", structs.Struct.__subclasses__(), ids=lambda kind: kind.__name__)

@@ -35,7 +35,8 @@ class ImageModule(nn.Module):
 
     def multiply(self, linear: nn.Module, x: Tensor) -> Tensor:
         """`linear(x)`, for `x` `[N, tokens, D]`."""
-        return _through(x, linear) if self.can_round(x, linear) else linear(x)
+        is_trained = x.requires_grad or _needs_gradients(linear)
+        return _through(x, linear) if not is_trained and self.can_round(x, linear) else linear(x)
 
 
 def allow_low_precision(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mllama_gguf.internals import checkpointing_function
 from mllama_gguf.model.config import TextConfig
+from mllama_gguf.quant import library
 
 IGNORE_INDEX = -100
 
@@ -28,7 +29,14 @@ class Checkpointing(nn.Module):
 def recompute(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """The reentrant kind of checkpoint would give an adapter no gradient unless the layer's input needed one."""
     options.pop("use_reentrant", None)
-    return checkpoint(layer, *args, use_reentrant=False, **options)
+
+    def run(x: Tensor, *others: Any) -> Any:
+        # Autograd's small nodes pin the holes that a layer's activations leave: 0.2 GB for each of the 11B's tower.
+        if x.is_cpu and not torch.compiler.is_compiling():
+            library.release_memory()
+        return layer(x, *others)
+
+    return checkpoint(run, *args, use_reentrant=False, **options)
 
 
 def causal_lm_loss(logits: Tensor, labels: Tensor, config: TextConfig, count: int | Tensor | None) -> Tensor:

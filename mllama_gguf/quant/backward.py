@@ -43,14 +43,18 @@ class _Linear(torch.autograd.Function):
 def _gradient(grad: Tensor, packed: Tensor, qtype: int, kernels: str) -> Tensor:
     """`grad @ dequantize(packed)`."""
     kind = GGMLQuantizationType(qtype)
-    expand = {"native": native.expanded, "triton": gpu.expanded, "torch": dequantize}[kernels]
     # Any 8 rows keep the next slice aligned.
     step = max((_CPU_SLICE if grad.is_cpu else _ACCELERATOR_SLICE) // row_length(packed, kind) // 8, 1) * 8
-    slices = zip(grad.split(step, dim=-1), packed.split(step), strict=True)
-    parts = (own @ expand(rows, kind, grad.dtype) for own, rows in slices)
+
+    def part(own: Tensor, rows: Tensor) -> Tensor:
+        if kernels == "native":
+            return native.input_gradient(own, rows, kind)
+        return own @ (gpu.expanded if kernels == "triton" else dequantize)(rows, kind, own.dtype)
+
+    parts = map(part, grad.split(step, dim=-1), packed.split(step))
     total = next(parts)
-    for part in parts:
-        total = total.float() + part
+    for each in parts:
+        total = total.float().add_(each)
     return total.to(grad.dtype)
 
 

@@ -70,15 +70,23 @@ def _check(x: Tensor, packed: Tensor, qtype: int) -> tuple[int, int]:
 
 def _expand(packed: Tensor, qtype: int, out: Tensor) -> None:
     """Contiguous rows, into float32 `out` `[rows, length]`."""
-    fields = qtype, packed, None, out, len(out), out.shape[1], 0, False
+    fields = qtype, packed, None, out, len(out), out.shape[1], 0, False, False
     library.run("mllama_expand", structs.Matmul(torch.get_num_threads(), *fields))
 
 
-def expanded(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype) -> Tensor:
-    """`dequantize(packed, qtype, dtype)`, for a matrix."""
-    out = packed.new_empty(matrix_shape(packed, qtype.value), dtype=torch.float32)
-    _expand(packed.contiguous(), qtype.value, out)
-    return out.to(dtype)
+def input_gradient(grad: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+    """`grad @ dequantize(packed)`, in float32. All of `packed` is expanded."""
+    rows, length = matrix_shape(packed, qtype.value)
+    expect("A gradient", [grad], (*grad.shape[:-1], rows), grad.dtype)
+    weights = packed.new_empty(rows, length, dtype=torch.float32)
+    _expand(packed.contiguous(), qtype.value, weights)
+    tokens = grad.float().reshape(-1, rows).contiguous()
+    if not (len(tokens) and library.multiplies_floats_best()):
+        return grad.float() @ weights
+    out = weights.new_empty(*grad.shape[:-1], length)
+    fields = GGMLQuantizationType.F32, weights, tokens, out, length, rows, len(tokens), False, True
+    library.run("mllama_linear", structs.Matmul(torch.get_num_threads(), *fields))
+    return out
 
 
 def _multiply_by_slices(x: Tensor, packed: Tensor, qtype: int, out: Tensor) -> None:
@@ -97,7 +105,7 @@ def _multiply(x: Tensor, packed: Tensor, qtype: int, out: Tensor, *, gemv: bool)
     if not gemv and len(x) > _FEW_TOKENS and qtype in _FLOATS and not library.multiplies_floats_best():
         _multiply_by_slices(x, packed, qtype, out)
     elif len(x):
-        fields = qtype, packed, x, out, len(packed), x.shape[1], len(x), gemv
+        fields = qtype, packed, x, out, len(packed), x.shape[1], len(x), gemv, False
         library.run("mllama_linear", structs.Matmul(torch.get_num_threads(), *fields))
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 from torch import Tensor
 
-INTERFACE_VERSION = 3
+INTERFACE_VERSION = 4
 
 S = TypeVar("S", bound="Struct")
 
@@ -56,6 +56,7 @@ class Matmul(Struct):
     length: int
     tokens: int
     gemv: int
+    transposed: int
 
 
 @struct

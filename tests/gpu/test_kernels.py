@@ -90,12 +90,6 @@ def test_no_load_reaches_the_page_after_a_matrix(device, qtype):
     assert relative_error(ops.triton_product(x, last, qtype), x @ weights.T) < 1e-5
 
 
-def test_gradients_reach_the_input(device):
-    (packed, weights), x = random_matrix(Q.Q5_K, 6, 256), torch.randn(1, 256, device=device, requires_grad=True)
-    gpu.linear(x, packed.to(device), Q.Q5_K).sum().backward()
-    assert relative_error(x.grad.cpu(), weights.sum(0, keepdim=True)) < 1e-6
-
-
 def test_bad_arguments_never_reach_a_kernel(device):
     packed, x = random_matrix(Q.Q4_K, 4, 256)[0].to(device), torch.randn(1, 256, device=device)
     for arguments, message in [

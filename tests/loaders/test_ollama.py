@@ -143,7 +143,7 @@ def test_a_digest_cannot_lead_out_of_the_store(load, store, digest):
         ({"params": "[1"}, "not a JSON object"),
         ({"params": "[" * 100000}, "not a JSON object"),
         ({"system": "x" * (ollama.MAX_TEXT_BYTES + 1)}, "larger than the limit"),
-        ({"adapter": "weights"}, "LoRA adapter"),
+        ({"adapter": tiny.F16}, "not a LoRA adapter"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

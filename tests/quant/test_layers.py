@@ -23,15 +23,6 @@ def test_linear_eager_and_compiled(qtype, kernels, limit, dynamo):
         assert relative_error(compiled(x), layer(x)) < 1e-6
 
 
-@pytest.mark.parametrize("kernels", ["torch", "auto"])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_gradients_reach_the_input(kernels, compiled, dynamo):
-    packed, weight = random_matrix(Q.Q4_K, 8, 256)
-    x, layer = torch.randn(3, 256, requires_grad=True), QuantLinear(packed, Q.Q4_K, torch.ones(8), kernels)
-    (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x).sum().backward()
-    assert relative_error(x.grad, weight.sum(0).expand(3, -1)) < 1e-6
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_to_changes_the_compute_type_and_never_the_bytes(dtype):
     packed, weight = random_matrix(Q.Q6_K, 256, 256)

@@ -100,6 +100,20 @@ def test_no_graph_break_before_during_or_after(load, tmp_path, dynamo, graphs):
     assert dynamo()
 
 
+def test_under_a_device_map(load, tmp_path):
+    want = adapters.make(tmp_path, target_modules=["q_proj", "fc1", "embed_tokens"])
+    away = dict.fromkeys(["v", "blk.2", "token_embd"], "disk")
+    pipe = load(device=None, device_map=away | {"": "cpu"}, kernels="torch")
+    before = logits(pipe)
+    pipe.load_lora_weights(tmp_path)
+    assert relative_error(logits(pipe), want) < 2e-5
+    pipe.save_lora_weights(tmp_path / "again")
+    (whole := load(kernels="torch")).load_lora_weights(tmp_path / "again")
+    assert relative_error(*(logits_of_each_step(each, "Hi", adapters.IMAGE) for each in (pipe, whole))) < 2e-5
+    pipe.unload_lora_weights()
+    assert torch.equal(logits(pipe), before)
+
+
 def test_in_bfloat16_and_without_the_tower(load, everywhere, halves):
     pipe = load(dtype=torch.bfloat16)
     pipe.load_lora_weights(everywhere[0])

@@ -26,6 +26,15 @@ void fill_panel(const uint8_t* packed, int64_t row_bytes, int rows, int depth, P
   }
 }
 
+// The same from a transposed matrix, in which a panel's rows already lie side by side. Zeros fill the last lanes.
+inline void copy_panel(const float* columns, int64_t stride, int rows, int depth, Panel& panel) {
+  if (rows < kPanelRows) std::memset(panel, 0, depth * sizeof panel[0]);
+  for (int at = 0; at < depth; ++at, columns += stride) {
+    if (rows < kPanelRows) std::memcpy(panel[at], columns, rows * sizeof(float));
+    else std::memcpy(panel[at], columns, sizeof panel[at]);
+  }
+}
+
 inline void add_panel(const Panel& panel, const Slice* x, int depth, Floats (*totals)[kPanelVectors]) {
   const float* scalars = reinterpret_cast<const float*>(x);
   Floats sums[kPanelTokens][kPanelVectors] = {};
@@ -46,7 +55,7 @@ struct PanelSpace {
   Floats totals[kMostFloatTokens][kPanelVectors];
 };
 
-template <class F>
+template <class F, bool transposed = false>
 bool by_panels(const Matmul& p) {
   const int64_t row_bytes = p.length * F::bytes;
   const int64_t slices = divide_up(p.length, kDepth), tokens = round_up(p.tokens, kPanelTokens);
@@ -66,12 +75,17 @@ bool by_panels(const Matmul& p) {
     const uint8_t* packed = p.packed + first * row_bytes;
     std::memset(totals, 0, tokens * sizeof *totals);
     for (int64_t slice = 0; slice < slices; ++slice) {
-      fill_panel<F>(packed + slice * kDepth * F::bytes, row_bytes, rows, depth(slice), panel);
+      if constexpr (transposed) {
+        const float* columns = reinterpret_cast<const float*>(p.packed) + slice * kDepth * p.rows + first;
+        copy_panel(columns, p.rows, rows, depth(slice), panel);
+      } else {
+        fill_panel<F>(packed + slice * kDepth * F::bytes, row_bytes, rows, depth(slice), panel);
+      }
       // The next rows arrive meanwhile, a share with each step.
       constexpr int bytes = kPanelRows * kDepth * F::bytes;
       const int share = round_up(bytes * kPanelTokens / tokens, 64);
       for (int64_t token = 0, asked = 0; token < tokens; token += kPanelTokens, asked += share) {
-        prefetch<kSecondLevel>(packed, kPanelRows * row_bytes + slice * bytes + asked, share);
+        if (!transposed) prefetch<kSecondLevel>(packed, kPanelRows * row_bytes + slice * bytes + asked, share);
         add_panel(panel, x + slice * tokens + token, depth(slice), totals + token);
       }
     }
@@ -87,5 +101,6 @@ bool by_panels(const Matmul& p) {
 }
 
 inline bool float_gemm(const Matmul& p) {
-  return in_parts(p, kMostFloatTokens, kPanelTokens, p.type == kF16 ? by_panels<F16> : by_panels<BF16>);
+  const auto gemm = p.transposed ? by_panels<F32, true> : p.type == kF16 ? by_panels<F16> : by_panels<BF16>;
+  return in_parts(p, kMostFloatTokens, kPanelTokens, gemm);
 }

@@ -29,7 +29,7 @@ inline void free_aligned(void* data) { std::free(data); }
 #endif
 
 // quant/structs.py mirrors the structures below, field for field. A change to any of them raises this, there too.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 constexpr int64_t kF32 = 0, kF16 = 1;  // GGML's numbers.
 
@@ -41,6 +41,7 @@ struct Matmul {
   float* out;
   int64_t rows, length, tokens;
   int64_t gemv;  // For F16 and BF16, whose GEMV and GEMM sum in different orders: whether to use the first.
+  int64_t transposed;  // Whether `packed` is float32 [length, rows] instead, as in a backward pass.
 };
 
 // [batch, slots, heads, size], with the last axis dense. Strides count bytes.

@@ -53,7 +53,7 @@ inline Routines routines_for(int64_t type) {
 }
 
 inline bool supports(int64_t type) { return routines_for(type).linear; }
-inline bool linear(const Matmul& p) { return routines_for(p.type).linear(p); }
+inline bool linear(const Matmul& p) { return p.transposed ? wide::float_gemm(p) : routines_for(p.type).linear(p); }
 
 inline void expand_row(const Matrix& matrix, int64_t row, int64_t length, float* out) {
   routines_for(matrix.type).expand_row(matrix.packed, row, length, out);

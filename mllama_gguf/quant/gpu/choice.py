@@ -21,9 +21,9 @@ def most_tokens(dtype: torch.dtype) -> int:
 
 
 def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
-    """`x @ dequantize(packed).T`."""
+    """`x @ dequantize(packed).T`. Its gradient is in `quant/backward.py`."""
     few = plain.has_few_tokens(x, most_tokens(x.dtype))
-    if few and not x.requires_grad and trial.works("product", x.dtype, x.device, qtype.value):
+    if few and trial.works("product", x.dtype, x.device, qtype.value):
         return torch.ops.mllama_gguf.triton_product(x, packed, qtype.value)
     if not trial.works("expand", x.dtype, x.device, qtype.value):
         return plain.linear(x, packed, qtype)
