@@ -6,8 +6,8 @@ WHEEL_INPUTS := $(BUILD_INPUTS) README.md tools/wheels.py $(shell find mllama_gg
 DEMO := generate demo --image examples/red-circle.png --prompt "What is in this image?" --temperature 0
 WINDOWS_TESTS := $(addprefix tests/,test_windows.py test_cli.py test_chat_command.py test_saving.py loaders serving convert \
 	captioning/test_files.py captioning/test_losing_nothing.py test_interruptions.py engine/test_grammar.py engine/test_schedules.py engine/test_threads.py \
-	engine/test_speculation.py weights/test_devices.py model/test_fused.py model/test_adapters.py model/test_low_precision.py \
-	quant/test_int8.py quant/test_native.py quant/test_attention.py quant/test_quantize.py)
+	engine/test_speculation.py generation weights/test_devices.py model/test_fused.py model/test_adapters.py model/test_low_precision.py \
+	quant/test_int8.py quant/test_backward.py quant/test_native.py quant/test_attention.py quant/test_quantize.py)
 TEST_TOOLS := hypothesis jsonschema llama-models==0.3.0 ollama openai pexpect pytest pytest-xdist
 ORACLE := $(shell grep -o 'transformers>=[0-9.]*,<[0-9.]*' pyproject.toml)
 
