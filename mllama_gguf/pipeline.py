@@ -287,7 +287,7 @@ class MllamaPipeline(MovablePipeline):
             lora.activate(network_of(self.model), dict(zip(names, scales, strict=True)))
 
     def unload_lora_weights(self) -> None:
-        """Remove every adapter, which leaves the model exactly as it was loaded."""
+        """Remove every adapter, one that Ollama stored too, which leaves exactly the base model."""
         with self._engine.between_calls():
             lora.remove_all(network_of(self.model))
 

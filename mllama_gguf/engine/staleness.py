@@ -15,7 +15,7 @@ class ModelWatch:
     """It sees replaced modules and weights, changes in place, moves, casts, and peft's switches, modes and scales.
 
     torch keeps no record of a write through `.data`, by a fused optimizer, or to a model that was loaded in inference
-    mode. Those are seen only in weights that need a gradient, by `was_trained`.
+    mode. `was_trained` sees those in weights that need a gradient, and in adapters that were made for training.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -36,6 +36,8 @@ class ModelWatch:
         self._dropouts = [module for module in modules if isinstance(module, nn.Dropout)]
         self._norm = model.get_submodule("output_norm")
         self._weights = weights
+        made = [f".{name}." for name, config in getattr(model, "peft_config", {}).items() if not config.inference_mode]
+        self._trainable = {each for path, each in model.named_parameters() if any(name in f"{path}." for name in made)}
         self._state, self._checksums = self._read(), self._read_values()
 
     def changed(self) -> bool:
@@ -46,7 +48,8 @@ class ModelWatch:
         return self._read_values() != self._checksums
 
     def _read_values(self) -> list[int]:
-        trained = [each.detach() for each in self._weights if each.requires_grad and not each.is_meta]
+        trained = [each for each in self._weights if each.requires_grad or each in self._trainable]
+        trained = [each.detach() for each in trained if each.is_floating_point() and not each.is_meta]
         sums = [each.view(_SAME_SIZE[each.itemsize]).sum().to(trained[0].device) for each in trained]
         return torch.stack(sums).tolist() if sums else []
 

@@ -20,8 +20,13 @@ from mllama_gguf.weights.saving import origin_of
 # They change no token: the engine has its own cache, and the others are for beams or describe a configuration.
 _WITHOUT_EFFECT = {"use_cache", "cache_implementation", "disable_compile", "compile_config", "tokenizer"}
 _WITHOUT_EFFECT |= {"length_penalty", "early_stopping", "bos_token_id", "transformers_version", "_from_model_config"}
-# The values, beside None and False, at which a keyword that is not supported asks for nothing.
-_NEUTRAL = {"num_beams": 1, "num_beam_groups": 1, "typical_p": 1, "guidance_scale": 1, "encoder_repetition_penalty": 1}
+_WITHOUT_EFFECT |= {"labels"}  # It comes with a collated batch.
+# The values, beside None, at which a keyword that is not supported asks for nothing.
+_NEUTRAL = dict.fromkeys(
+    ["num_beams", "num_beam_groups", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1
+)
+_NEUTRAL |= dict.fromkeys(["no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "diversity_penalty"], 0)
+_NEUTRAL |= dict.fromkeys(["output_attentions", "output_hidden_states", "renormalize_logits", "synced_gpus"], False)
 _BY_PROCESSOR = "Pass transformers' class for it in logits_processor."
 _ADVICE = {
     "num_beams": "There is no beam search. Sample several answers with num_return_sequences.",
@@ -31,7 +36,7 @@ _ADVICE = {
     "output_hidden_states": "Call the model on the sequences with output_hidden_states=True.",
     **dict.fromkeys(["past_key_values", "cache"], "The pipeline's prefix cache reuses earlier calls' work by itself."),
     **dict.fromkeys(["no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "sequence_bias"], _BY_PROCESSOR),
-    **dict.fromkeys(["prefix_allowed_tokens_fn", "typical_p", "min_length", "begin_suppress_tokens"], _BY_PROCESSOR),
+    **dict.fromkeys(["prefix_allowed_tokens_fn", "typical_p", "begin_suppress_tokens"], _BY_PROCESSOR),
 }
 # None turns each off.
 _FILTERS = {"temperature": 1.0, "top_p": 1.0, "top_k": None, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -60,7 +65,7 @@ def default_config(model: Mllama) -> SimpleNamespace:
 class GenerateOptions:
     params: SamplingParams  # Its `temperature` is 0 for greedy search.
     eos_token_id: frozenset[int]
-    pad_token_id: int
+    pad_token_id: int  # -1 if there is none.
     stopping_criteria: Sequence[Callable[..., Any]]
     min_new_tokens: int = 0
     num_return_sequences: int = 1
@@ -89,8 +94,10 @@ class GenerateOptions:
                 raise InputError(f"max_length={total} leaves no room after {shape[1]} tokens. Use max_new_tokens.")
         params = SamplingParams.parse({} if new is None else {"max_new_tokens": new}, sampling)
 
+        if isinstance(least := values.get("min_length"), Integral | None) and values.pop("min_length", None):
+            values["min_new_tokens"] = values.get("min_new_tokens") or max(int(least or 0) - shape[1], 0)
         stops = _token_ids("eos_token_id", values.pop("eos_token_id", None))
-        pad = [*_token_ids("pad_token_id", values.pop("pad_token_id", None)), *stops, 0][0]
+        pad = [*_token_ids("pad_token_id", values.pop("pad_token_id", None)), *stops, -1][0]
         criteria = values.pop("stopping_criteria", None) or []
         if not isinstance(criteria, list | tuple) or not all(map(callable, criteria)):
             raise InputError(f"stopping_criteria must be a list of callables, got {criteria!r:.200}.")
@@ -128,7 +135,7 @@ def _token_ids(name: str, given: Any) -> list[int]:
 
 
 def _refuse(name: str, value: Any) -> None:
-    is_neutral = value is None or (isinstance(value, int | float) and value == _NEUTRAL.get(name, 0))
+    is_neutral = value is None or (isinstance(value, int | float) and value == _NEUTRAL.get(name))
     if name not in _WITHOUT_EFFECT and not is_neutral:
         shown = f"{name}={value}" if isinstance(value, int | float) else name
         raise InputError(f"generate() does not support {shown}. {_ADVICE.get(name, '')}".strip())

@@ -15,6 +15,7 @@ from mllama_gguf.engine.sampling import candidates, penalized, with_processors
 from mllama_gguf.errors import InputError, warn_once
 from mllama_gguf.generation.config import GenerateOptions, tokenizer_of
 from mllama_gguf.generation.prompts import INPUTS, check_ids, prompts_of
+from mllama_gguf.internals import forward_hook_tables
 from mllama_gguf.pipeline import MllamaPipeline, client_of, pipeline_of
 from mllama_gguf.weights.options import MAX_LENGTH
 
@@ -32,6 +33,9 @@ def generate(model: Any, ids: Any, streamer: Any, keywords: dict[str, Any]) -> T
     tokenizer = tokenizer_of(model)
     inputs = {name: keywords.pop(name, None) for name in INPUTS}
     options = GenerateOptions.parse(model.generation_config, keywords, ids.shape)
+    if inputs["attention_mask"] is None and options.pad_token_id not in options.eos_token_id:
+        inputs["attention_mask"] = ids != options.pad_token_id  # As transformers infers it.
+    _refuse_mixed_adapters(model)
     prompts, params = prompts_of(model, tokenizer.image_id, ids, **inputs), options.params
 
     # A model without a pipeline gets one for this call, and so keeps no cache.
@@ -52,6 +56,18 @@ def generate(model: Any, ids: Any, streamer: Any, keywords: dict[str, Any]) -> T
     if any(each.answer.finish_reason == "length" and each.answer.limit < params.max_new_tokens for each in requests):
         warn_once(f"An answer ended at the pipeline's max_length={client.max_length}. Load it with a larger one.")
     return output if options.return_dict_in_generate else output.sequences
+
+
+def _refuse_mixed_adapters(model: Any) -> None:
+    """peft takes `adapter_names` out of the keywords, and hands it to its layers in hooks that count on fixed rows."""
+    tables = forward_hook_tables(model.modules())
+    found = [
+        (own, key) for own in tables for key, hook in own.items() if "adapter_names" in getattr(hook, "keywords", ())
+    ]
+    for table, key in found:  # peft would leave them behind after the error.
+        del table[key]
+    if found:
+        raise InputError("generate() does not support adapter_names. Use peft's set_adapter or disable_adapter.")
 
 
 def _decode(
@@ -110,4 +126,4 @@ def _choose(scores: Tensor, ended: Tensor, options: GenerateOptions) -> Tensor:
         raise InputError("logits_processor leaves no token with a finite score.")
     # transformers' own draw, so that one seed gives both the same tokens.
     tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if options.params.temperature else scores.argmax(-1)
-    return tokens.masked_fill(ended, options.pad_token_id)
+    return tokens.masked_fill(ended, max(options.pad_token_id, 0))

@@ -53,8 +53,11 @@ def prompts_of(
             raise LimitError(f"Row {row} has {len(own)} images, and the limit is {MAX_IMAGES}.")
         if own and cross_attention_mask is not None and aspect_ratio_mask is not None:
             usual = prompt.cross_attention_mask(range(len(tokens)), *aspect_ratio_mask.shape[1:])
-            fits = cross_attention_mask.shape[:2] == input_ids.shape
-            if not (fits and torch.equal(cross_attention_mask[row].cpu()[present[row]].bool(), usual.bool())):
+            if cross_attention_mask.shape[:2] != input_ids.shape:
+                raise InputError(
+                    "cross_attention_mask is not as long as input_ids. Leave it out: it follows from them."
+                )
+            if not torch.equal(cross_attention_mask[row].cpu()[present[row]].bool(), usual.bool()):
                 raise InputError(
                     "generate() does not support a cross_attention_mask other than the processor's, in which an image "
                     "is visible from its token to the next image's. Leave it out, and that one is used."

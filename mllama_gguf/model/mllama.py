@@ -24,7 +24,8 @@ from mllama_gguf.model.vision import VisionTower
 # The last yields each cross-attention layer's keys and values.
 Encoding = Iterator[int | list[KeyValues]]
 
-_WITHOUT_EFFECT = "use_cache", "return_loss"  # Keywords of transformers' forward. No KV cache is returned.
+# Keywords of transformers' forward that peft and collators pass, though they ask for nothing.
+_UNUSED = "inputs_embeds", "output_attentions", "position_ids", "past_key_values", "cache", "cross_attention_states"
 
 
 @dataclass
@@ -112,7 +113,7 @@ class Mllama(Checkpointing):
           `tiles_done`, or for the last, the `image_kv`.
         """
         for name, value in others.items():
-            if name not in _WITHOUT_EFFECT and value is not None and value is not False:
+            if name != "use_cache" and not (name in _UNUSED and (value is None or value is False)):
                 raise TypeError(f"MllamaModel.forward() does not support the keyword argument {name!r}")
         with room_for_variants():
             if batch is not None:

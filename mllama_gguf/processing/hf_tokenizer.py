@@ -1,17 +1,20 @@
 """`processor.tokenizer`: the file's tokenizer under transformers' names."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from mllama_gguf.errors import InputError, warn_once
+from mllama_gguf.paths import typed_path
 from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.images import ImageLike
 from mllama_gguf.processing.messages import read_turns
 from mllama_gguf.processing.padding import ModelInputs, Padding
 from mllama_gguf.processing.prompter import Prompter
 from mllama_gguf.processing.tokenizer import Tokenizer
+from mllama_gguf.staging import replacing
 
 _OF_PADDING = frozenset(each.name for each in fields(Padding))
 
@@ -54,6 +57,17 @@ class HfTokenizer:
     @property
     def all_special_ids(self) -> list[int]:
         return [token for token in self._tokenizer.special.values() if not self._tokenizer.token_bytes(token)]
+
+    @property
+    def vocab_size(self) -> int:
+        """Without the special tokens."""
+        return len(self) - len(self._tokenizer.special)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Write the chat template, where `convert --lora` finds it. The vocabulary stays in the GGUF file."""
+        if self.chat_template:
+            with replacing(typed_path(save_directory) / "chat_template.jinja") as file:
+                file.write(self.chat_template.encode())
 
     def __len__(self) -> int:
         return len(self._tokenizer.tokens)

@@ -1,6 +1,7 @@
 """The pipeline's `processor`."""
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -107,6 +108,9 @@ class MllamaProcessor:
 
     def batch_decode(self, *args: Any, **kwargs: Any) -> list[str]:
         return self.tokenizer.batch_decode(*args, **kwargs)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        self.tokenizer.save_pretrained(save_directory)
 
     def _padding(self, options: Mapping[str, Any]) -> Padding:
         if options.get("return_tensors", "pt") != "pt":

@@ -23,8 +23,11 @@ class HfModel(Mllama, ModelMixin):
 
     @property
     def device(self) -> torch.device:
-        """Under a device map, the one for the inputs. The first weight may be offloaded, and so on none."""
-        return device_of(self, super().device) if getattr(self, "hf_device_map", None) else super().device
+        """The one for the inputs. The first weight may be offloaded, and so on none."""
+        first = super().device
+        if first.type != "meta" and not getattr(self, "hf_device_map", None):
+            return first
+        return device_of(self, device_of(self.token_embd, first))
 
     def generate(self, inputs: Tensor | None = None, *, streamer: Any = None, **keywords: Any) -> Any:
         """As in transformers: from a processor's output to `[rows, tokens]`, each prompt with its answer after it.

@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -23,6 +23,7 @@ from mllama_gguf.model.hooks import in_group
 from mllama_gguf.quant.quantizing import as_floats
 from mllama_gguf.weights.hf_layers import interleaved_head
 from mllama_gguf.weights.offloading import device_of, has_weights_away
+from mllama_gguf.weights.peft_tuners import loaded_scales
 from mllama_gguf.weights.pretrained import MllamaModel
 from mllama_gguf.weights.saving import origin_of
 
@@ -83,8 +84,22 @@ def import_peft() -> Any:
 def load(model: MllamaModel, adapter: Adapter, name: str | None, scale: float) -> None:
     """Beside any adapters that are active."""
     name, scales = _free_name(model) if name is None else name, active(model)
-    _add(model, adapter, name)
+    with _training_kept(model):
+        _add(model, adapter, name)
     activate(model, scales | {name: scale})
+
+
+@contextmanager
+def _training_kept(model: nn.Module) -> Iterator[None]:
+    """peft makes the active adapters trainable, and no others. Here what was trainable stays so, and nothing else."""
+    trained, modules = {each for each in model.parameters() if each.requires_grad}, set(model.modules())
+    try:
+        yield
+    finally:
+        for weight in model.parameters():
+            weight.requires_grad_(weight in trained)
+        for module in set(model.modules()) - modules:
+            module.training = model.training
 
 
 def _add(model: MllamaModel, adapter: Adapter, name: str) -> None:
@@ -129,7 +144,6 @@ def _add(model: MllamaModel, adapter: Adapter, name: str) -> None:
             layer.lora_A[name].weight, layer.lora_B[name].weight = nn.Parameter(down), nn.Parameter(up)
         else:
             layer.lora_embedding_A[name], layer.lora_embedding_B[name] = nn.Parameter(up.T), nn.Parameter(down.T)
-    model.eval().requires_grad_(False)
     first: Any = model.blk[0]
     if by_path.keys() & {"token_embd", "output"} and first.attend.native and first.attn_norm.weight.is_cpu:
         warn_once(
@@ -154,7 +168,7 @@ def _differs(copy: StoredTensor, layer: Any) -> bool:
 
 def active(model: nn.Module) -> dict[str, float]:
     """With their scales. One that peft itself added has 1."""
-    scales = getattr(model, "_adapter_scales", {})
+    scales = loaded_scales(model)
     return {name: scales.get(name, 1.0) for _, layer in layers(model) for name in layer.active_adapters}
 
 
@@ -168,11 +182,11 @@ def activate(model: MllamaModel, scales: Mapping[str, float]) -> None:
     for name, scale in scales.items():
         check_scale(scale)
         check_name(model, name)
-    for _, layer in layers(model):
-        layer.set_adapter(list(scales))
-        for name, scale in scales.items():
-            layer.set_scale(name, float(scale))
-    model.requires_grad_(False)  # peft makes an active adapter trainable.
+    with _training_kept(model):
+        for _, layer in layers(model):
+            layer.set_adapter(list(scales))
+            for name, scale in scales.items():
+                layer.set_scale(name, float(scale))
     model.__dict__["_adapter_scales"] = dict(scales)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import network_of
+from mllama_gguf.loaders.hf.adapter import PLAIN_STARTS
 from mllama_gguf.loaders.hf.names import file_name, gguf_name
 from mllama_gguf.loaders.layout import interleaved
 from mllama_gguf.model import Mllama
@@ -23,6 +24,11 @@ from mllama_gguf.weights.saving import origin_of
 _NOT_ALL_LINEAR = "output", "v.patch_embd"  # peft leaves out the head, and transformers' patch embedding is a Conv2d.
 
 
+def loaded_scales(model: nn.Module) -> dict[str, float]:
+    """Of the adapters that the pipeline has made active."""
+    return vars(model).get("_adapter_scales", {})
+
+
 def on_child_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """For torch's `register_module_module_registration_hook`."""
     if name == "model" and hasattr(type(parent), "inject_adapter") and isinstance(network_of(child), Mllama):
@@ -30,17 +36,50 @@ def on_child_module(parent: nn.Module, name: str, child: nn.Module | None) -> No
         vars(parent).update(
             {method: partial(_merge, parent, method) for method in ("merge_and_unload", "merge_adapter")}
         )
-        network_of(child).register_load_state_dict_pre_hook(_take_hf_names)
+        if not vars(model := network_of(child)).get("_takes_hf_names"):
+            vars(model)["_takes_hf_names"] = True
+            model.register_load_state_dict_pre_hook(_take_hf_names)
 
 
 def _inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    network = network_of(model)
     if (config := tuner.peft_config[adapter_name]).peft_type == "LORA" and config.target_modules:
-        tuner.peft_config[adapter_name] = _under_our_names(config, network_of(model))
+        tuner.peft_config[adapter_name] = config = _under_our_names(config, network)
+        _check_trainable(config, network)
+    if loaded_scales(network) and not config.inference_mode and adapter_name in tuner.active_adapters:
+        warn_once(
+            f"peft turns off the adapters that were loaded ({', '.join(loaded_scales(network))}), so the new one "
+            "trains over the bare model. To build on one, merge it first with `mllama-gguf convert`."
+        )
     type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
 
 
+def _check_trainable(config: Any, model: Mllama) -> None:
+    """peft would fail on the packed bytes, or for a name that it does not find, train nothing."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    packed = [path.removesuffix(".base_layer") for path, each in model.named_modules() if _is_packed(each)]
+    for name in config.modules_to_save or ():
+        found = [path for path, _ in model.named_modules() if f".{path}".endswith(f".{name}")]
+        if not found or set(found) & set(packed):
+            raise ValueError(
+                f"modules_to_save has {name!r}. It takes only norms, by our names, such as 'output_norm': packed "
+                "weights cannot be trained outright. Put a matrix in target_modules."
+            )
+    starts_from_weights = str(config.init_lora_weights) not in PLAIN_STARTS
+    reading = {"use_dora": config.use_dora, "init_lora_weights": starts_from_weights}
+    reading = reading if any(check_target_module_exists(config, path) for path in packed) else {}
+    for name, is_used in (reading | {"trainable_token_indices": config.trainable_token_indices}).items():
+        if is_used:
+            raise ValueError(f"{name}={getattr(config, name)!r:.40} needs dense weights, and these are packed.")
+
+
+def _is_packed(layer: object) -> bool:
+    return isinstance(layer, QuantLinear | QuantEmbedding)
+
+
 def _merge(tuner: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(getattr(layer, "base_layer", None), QuantLinear | QuantEmbedding) for layer in tuner.modules()):
+    if any(_is_packed(getattr(layer, "base_layer", None)) for layer in tuner.modules()):
         raise ValueError(
             f"{method}() cannot add an adapter to packed weights. Save it with pipe.save_lora_weights(FOLDER), and "
             "merge it with `mllama-gguf convert MODEL.gguf OUT.gguf --lora FOLDER`."
@@ -57,11 +96,6 @@ def _under_our_names(config: Any, model: Mllama) -> Any:
         return other
 
     layers = {path: [path, *theirs] for path, _ in model.named_modules() if (theirs := hf_paths(model, path))}
-    for name in config.modules_to_save or ():
-        if not any(path.endswith(name) for path, _ in model.named_modules()):
-            raise ValueError(
-                f"modules_to_save has {name!r}, but packed weights cannot be trained outright. Target it with LoRA."
-            )
 
     def matching(**settings: Any) -> set[str]:
         rule = changed(**settings | {"exclude_modules": None})
@@ -104,8 +138,10 @@ def _take_hf_names(model: Mllama, state: dict[str, Tensor], prefix: str, *_: obj
     """Before `load_state_dict`, as by `PeftModel.from_pretrained`: an adapter's matrices get our names and rows."""
     paths = {file_name(f"{path}.weight"): path for path, layer in model.named_modules() if hasattr(layer, "lora_A")}
     for key in [key for key in state if key.startswith(prefix)]:
-        module, is_lora, part = key.removeprefix(prefix).partition(".lora_")
-        if is_lora and (name := gguf_name(f"{module}.weight")) in paths:
+        module, is_lora, part = key.removeprefix(prefix).removeprefix("_orig_mod.").partition(".lora_")
+        if is_lora and key.startswith(f"{prefix}_orig_mod.") and module in paths.values():  # Saved from a compiled one.
+            state[f"{prefix}{module}.lora_{_with_adapter_name(part, model)}"] = state.pop(key)
+        elif is_lora and (name := gguf_name(f"{module}.weight")) in paths:
             tensor = state.pop(key)
             size = interleaved_head(name, model, origin.keys if (origin := origin_of(model)) else {})
             tensor = tensor.flatten(1) if tensor.ndim > 2 else tensor

@@ -62,6 +62,7 @@ def first_row_ends_early(input_ids, scores):
         {"stopping_criteria": transformers.StoppingCriteriaList([first_row_ends_early])},
         {"eos_token_id": list(range(90)), "pad_token_id": 200},
         {"eos_token_id": list(range(200)), "min_new_tokens": 3},
+        {"eos_token_id": list(range(200)), "min_length": 22, "labels": torch.zeros(1)},
         {"max_new_tokens": None, "max_length": 24, "use_cache": True, "num_beams": 1},
     ],
     ids=lambda options: " ".join(options),
@@ -84,6 +85,11 @@ def test_their_inputs_and_configuration_and_padding_on_the_right(pipe, oracle):
     assert torch.equal(seeded(pipe.model, inputs, generation_config=config, max_new_tokens=5), want)
     pipe.processor.tokenizer.padding_side, pipe.model.generation_config.temperature = "right", 1.3
     assert torch.equal(seeded(pipe.model, inputs_of(pipe.processor), max_new_tokens=5)[:, -5:], want[:, -5:])
+
+
+def test_the_mask_is_inferred_from_the_padding(pipe, oracle):
+    ids = pipe.processor(["Hi", "A longer one"]).input_ids
+    assert torch.equal(pipe.model.generate(ids, **GREEDY), oracle.generate(ids, **GREEDY))
 
 
 def test_a_text_only_model_with_no_pipeline(tmp_path):
@@ -175,10 +181,19 @@ def test_the_pipelines_max_length(load):
         assert pipe.model.generate(**pipe.processor("Hi"), eos_token_id=None).shape == (1, 6)
 
 
-def test_offloaded_by_a_device_map(load, pipe):
+def test_offloaded(load, pipe):
     model = (spread := load(device=None, device_map={"v": "disk", "": "cpu"}, kernels="torch")).model
     inputs = inputs_of(spread.processor).to(model.device)
-    assert torch.equal(model.generate(**inputs, **GREEDY), pipe.model.generate(**inputs, **GREEDY))
+    assert torch.equal(model.generate(**inputs, **GREEDY), want := pipe.model.generate(**inputs, **GREEDY))
+    pipe.enable_sequential_cpu_offload(device="cpu")
+    assert torch.equal(pipe.model.generate(**inputs.to(pipe.model.device), **GREEDY), want)
+
+
+def test_a_mask_of_its_own_is_refused(pipe):
+    inputs = inputs_of(pipe.processor)
+    inputs.cross_attention_mask[:, -1] = 0
+    with pytest.raises(ValueError, match="other than the processor's"):
+        pipe.model.generate(**inputs)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +203,7 @@ def test_offloaded_by_a_device_map(load, pipe):
         ({"generation_config": transformers.GenerationConfig(num_beams=2)}, "num_beams=2"),
         ({"no_repeat_ngram_size": 3}, "no_repeat_ngram_size=3.*logits_processor"),
         ({"bad_words_ids": [[1]]}, "bad_words_ids"),
-        ({"max_tokens": 5}, "max_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
         ({"num_return_sequences": 2, "do_sample": False}, "needs do_sample"),
         ({"num_return_sequences": 200}, "at most 256"),
         ({"max_length": 3}, "no room"),
@@ -199,7 +214,7 @@ def test_offloaded_by_a_device_map(load, pipe):
         ({"pixel_values": None}, r"1 <\|image\|> tokens, but 0 images"),
         ({"pixel_values": torch.zeros(2, 3, 56, 56)}, "must have the shape"),
         ({"aspect_ratio_ids": torch.ones(2, 2, dtype=torch.long)}, "does not fit"),
-        ({"cross_attention_mask": torch.ones(2, 19, 2, 3)}, "other than the processor's"),
+        ({"cross_attention_mask": torch.ones(2, 5, 2, 3)}, "not as long"),
         ({"logits_processor": [lambda _, scores: scores - torch.inf]}, "no token"),
     ],
 )

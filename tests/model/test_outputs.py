@@ -44,7 +44,7 @@ def test_they_compile_whole(load, thin, dynamo):
 
 def test_what_is_not_supported_is_named(pipe):
     inputs = labelled(pipe.processor)
-    for name in "output_attentions", "inputs_embeds", "past_key_values", "position_ids":
+    for name in "output_attentions", "inputs_embeds", "past_key_values", "position_ids", "lables":
         with pytest.raises(TypeError, match=name):
             pipe.model(**inputs, **{name: True})
     with pytest.raises(ValueError, match="labels must have the shape"):

@@ -88,7 +88,7 @@ def test_checkpointing_keeps_less_and_changes_no_gradient(load, kernels, enable)
 
 
 @pytest.mark.parametrize("kernels", ["torch", "auto"])
-@pytest.mark.parametrize("optimizer", ["plain", "fused", "through .data"])
+@pytest.mark.parametrize("optimizer", ["plain", "fused", "through .data", "frozen to generate"])
 def test_generating_between_steps_uses_no_stale_kv(load, kernels, optimizer):
     def answer():
         return logits_of_each_step(pipe, "Hello there", adapters.IMAGE)
@@ -96,15 +96,19 @@ def test_generating_between_steps_uses_no_stale_kv(load, kernels, optimizer):
     pipe = load(kernels=kernels)
     model = adapted(pipe.model, lora_dropout=0.5)
     weights = [each for each in model.parameters() if each.requires_grad]
-    adam = torch.optim.AdamW(weights, 0.01, fused=optimizer == "fused")
+    adam = torch.optim.AdamW(weights, 0.01, fused=optimizer != "plain")
     model.train()
     answer()  # With dropout.
     for _ in range(2):
         model.eval()
+        for weight in weights:
+            weight.requires_grad_(optimizer != "frozen to generate")
         got = answer()
         assert pipe("Hello there", adapters.IMAGE, max_new_tokens=1).stats.cached_tokens
         pipe.reset()
         assert torch.equal(got, answer())
+        for weight in weights:
+            weight.requires_grad_(True)
         gradients(model, labelled(pipe.processor))
         if optimizer == "through .data":
             weights[0].data.neg_()
@@ -122,6 +126,8 @@ def test_pefts_model_generates_and_can_be_the_pipelines(pipe, tmp_path):
         assert torch.equal(each.generate(**inputs, **greedy, max_new_tokens=5), want)
     with ours.disable_adapter(), theirs.disable_adapter():
         assert torch.equal(*(each.generate(**inputs, **greedy, max_new_tokens=5) for each in (ours, theirs)))
+    with pytest.raises(ValueError, match="adapter_names"):
+        ours.generate(**inputs, adapter_names=["__base__"])
     pipe.model = ours
     assert torch.equal(pipe.model.generate(**inputs, **greedy, max_new_tokens=5), want)
     assert pipe._engine.worker
@@ -140,7 +146,10 @@ def test_trainer_takes_the_same_steps(load, tmp_path):
     settings |= {"learning_rate": 0.1, "activation_checkpointing": True, "remove_unused_columns": False}
     for model, batch, folder in (ours, labelled(pipe.processor), "ours"), (theirs, oracle_batch(), "theirs"):
         arguments = transformers.TrainingArguments(tmp_path / folder, use_cpu=True, disable_tqdm=True, **settings)
-        transformers.Trainer(model, arguments, lambda _, batch=batch: dict(batch), range(4)).train()
+        saved = pipe.processor if model is ours else None
+        transformers.Trainer(
+            model, arguments, lambda _, batch=batch: dict(batch), range(4), processing_class=saved
+        ).train()
     want = tiny.oracle_logits(theirs.eval(), adapters.TEXT, [adapters.IMAGE]).detach()
     (fresh := load(kernels="torch")).load_lora_weights(tmp_path / "ours" / "checkpoint-2")
     assert relative_error(logits(fresh), want) < 2e-5
@@ -209,6 +218,27 @@ def test_several_adapters_are_saved_as_their_sum(pipe, load, tmp_path):
         model.load_adapter(tmp_path / "other", "third")
 
 
+def test_the_pipelines_adapters_leave_a_trained_one_trainable(pipe, load, tmp_path):
+    adapters.make(tmp_path, target_modules=["q_proj"])
+    model, inputs = adapted(pipe.model, target_modules=["q_proj"]).train(), labelled(pipe.processor)
+    want = gradients(model, inputs)
+    pipe.load_lora_weights(tmp_path)
+    pipe.set_adapters([])
+    pipe.set_adapters("default")
+    torch.testing.assert_close(gradients(model, inputs), want)
+    assert pipe.model.training
+
+    (other := load()).load_lora_weights(tmp_path)
+    with pytest.warns(UserWarning, match=r"turns off the adapters that were loaded \(default_0\)"):
+        adapted(other.model)
+
+
+def test_peft_loads_what_it_saved_from_a_compiled_model(pipe, load, tmp_path):
+    adapted(torch.compile(pipe.model, backend="eager"), target_modules=["q_proj"]).save_pretrained(tmp_path)
+    peft.PeftModel.from_pretrained((fresh := load(kernels="torch")).model, tmp_path)
+    assert torch.equal(logits(fresh), logits(pipe))
+
+
 def test_a_text_only_adapter(load, tmp_path):
     oracle = llama.make(tmp_path / "llama.gguf")
     pipe = load(tmp_path / "llama.gguf", kernels="torch")
@@ -222,8 +252,10 @@ def test_a_text_only_adapter(load, tmp_path):
 def test_what_cannot_be_trained_or_saved_is_named_and_nothing_is_lost(pipe, load, tmp_path):
     with pytest.raises(ValueError, match="no active adapter"):
         pipe.save_lora_weights(tmp_path)
-    with pytest.raises(ValueError, match="modules_to_save has 'lm_head'"):
-        adapted(pipe.model, modules_to_save=["lm_head"])
+    refused = [{"modules_to_save": [name]} for name in ("lm_head", "output", "norm")]
+    for settings in *refused, {"use_dora": True}, {"init_lora_weights": "pissa"}, {"trainable_token_indices": [1]}:
+        with pytest.raises(ValueError, match=f"{next(iter(settings))}.*packed"):
+            peft.get_peft_model(pipe.model, peft.LoraConfig(target_modules=["q_proj"], **settings))
     with pytest.raises(ValueError, match="c_attn"):
         adapted(pipe.model, target_modules=["c_attn"])
     model = adapted(pipe.model)

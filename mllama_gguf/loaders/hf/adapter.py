@@ -24,7 +24,8 @@ _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB]|\.modules_to_save)\.(?!
 _TRAINERS_OWN = re.compile(r"adapter_model\b|training_args|optimizer|scheduler|scaler|rng_state|random_states")
 # Settings under which an adapter is more than a product added to each matrix.
 _VARIANTS = "use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out"
-_STARTS = "True", "False", "gaussian", "eva", "orthogonal", "mica", "nora"  # The others, such as PiSSA, alter the base.
+# The others, such as PiSSA, alter the base.
+PLAIN_STARTS = "True", "False", "gaussian", "eva", "orthogonal", "mica", "nora"
 _EMBEDDINGS = {"token_embd.weight": "embed_tokens|token_embd", "output.weight": r"lm_head|\boutput\b"}
 
 
@@ -157,7 +158,7 @@ def _checked_config(folder: Folder) -> dict[str, Any]:
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise ValueError(f"{folder.label} is an adapter of the kind {kind!s:.40}, and only LoRA is supported.")
     unsupported = [name for name in (*_VARIANTS, "trainable_token_indices") if config.get(name)]
-    if str(start := config.get("init_lora_weights", True)) not in _STARTS:
+    if str(start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
         unsupported.append(f"init_lora_weights={start!s:.40}")
     if unsupported:
         raise ValueError(
