@@ -306,8 +306,9 @@ class MllamaPipeline(MovablePipeline):
 
         Args:
             prompt: A string, or a list of them for a batch.
-            image: A path, bytes, PIL image, array or http(s) URL, or a list of them. For a batch, a list with
-                such an entry, or None, for each prompt.
+            image: A path, bytes, PIL image, array or http(s) URL, or a list of them. "scan.pdf#page=2" is a page.
+                For a batch, one image for
+                all, or a list with such an entry, or None, for each prompt.
             messages: In place of `prompt`, a conversation in the transformers or OpenAI format, or a list of them.
             system: A system message to put first. "" is none.
             chat_template_kwargs: Variables for the file's chat template, such as Llama Guard's `categories`.
@@ -327,8 +328,11 @@ class MllamaPipeline(MovablePipeline):
             logprobs: From 0 to 20. The result then has each token's log probability, and so many alternatives.
             stop: A string, or a list of them, that ends the answer and is left out of it.
             generator: A `torch.Generator`, or a list with one for each prompt.
-            json_schema: A JSON schema, as a dict or as text, that each answer follows. `{}` allows any JSON. An
-                answer that ends with "length" is incomplete.
+            json_schema: A JSON schema, as a dict, text or a pydantic class, that each answer follows. `{}` allows any
+                JSON. An answer that ends with "length" is incomplete.
+            tools: Functions that the model may call, in OpenAI's shape. The result then has `tool_calls`.
+            tool_choice: "auto", "none", "required", or `{"type": "function", "function": {"name": NAME}}`. The last
+                two hold the call to its schema.
         """
         if torch.compiler.is_dynamo_compiling():
             _refuse_compiling()

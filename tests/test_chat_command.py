@@ -10,8 +10,10 @@ import pexpect
 import pytest
 
 from mllama_gguf.cli import main
-from mllama_gguf.cli.chat import Chat, split_source
+from mllama_gguf.cli.chat import Chat
+from mllama_gguf.cli.typed_paths import dropped_images, split_source
 from support import tiny, work_of
+from support.documents import write_document
 from support.scenes import QUESTION, scene
 from support.system import heed_ctrl_c, posix_only
 
@@ -57,6 +59,34 @@ def talk(monkeypatch, capsys):
 )
 def test_ways_to_name_an_image(images, typed, source, text):
     assert split_source(typed) == (source, text)
+
+
+@pytest.mark.parametrize(
+    ("typed", "names", "text"),
+    [
+        ("{0}/red circle.png", ["red circle.png"], ""),
+        ("'{0}/red circle.png' What is it?", ["red circle.png"], "What is it?"),
+        ('What is in "{0}/it\'s.png"?', ["it's.png"], "What is in?"),
+        pytest.param(
+            r"Is {0}/red\ circle.png like ./it's.png now",
+            ["red circle.png", "it's.png"],
+            "Is like now",
+            marks=posix_only,
+        ),
+        ("& '{0}/red circle.png#page=1' Why", ["red circle.png#page=1"], "Why"),
+        ("Is it's.png or {0}/absent.png or {0} text?", [], None),
+        ("//{0}/red circle.png", [], None),
+    ],
+)
+def test_paths_that_are_dropped_into_a_message(images, typed, names, text):
+    sources, rest = dropped_images(line := typed.format(images))
+    assert ([os.path.basename(source) for source in sources], rest) == (names, line if text is None else text)  # noqa: PTH119
+
+
+def test_a_dropped_page_is_attached(demo, images, talk):
+    write_document(images / "my scan.pdf")
+    out, err = talk(demo, f"{QUESTION} '{images}/my scan.pdf#page=2'", f"{images}/red circle.png", QUESTION)
+    assert (out, err.count("Attached")) == ("A blue square.\nA red circle.", 2)
 
 
 def test_a_conversation_equals_the_pipelines_and_survives_mistakes(load, images, talk):

@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from mllama_gguf.cli import main
 from mllama_gguf.cli.streams import show
 from support import tiny
+from support.documents import write_document
 from support.system import WINDOWS
 
 IMAGE = str(Path(__file__).parent.parent / "examples" / "red-circle.png")
@@ -107,3 +109,48 @@ def test_a_mistake_gives_one_line(capsys, arguments, message):
     out, err = capsys.readouterr()
     assert not out
     assert re.fullmatch(f"mllama-gguf: error: .*{message}.*\n", err)
+
+
+@pytest.mark.parametrize("where", [2, 4])
+def test_a_bare_question_and_an_image_from_a_pipe(capsys, monkeypatch, where):
+    arguments = ["generate", "demo", "--image", "-"]
+    arguments.insert(where, "What is in this image?")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path(IMAGE).read_bytes())))
+    assert main(arguments) == 0
+    assert capsys.readouterr().out == "A red circle.\n"
+    assert main(arguments) == 1
+    assert "is empty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", [[], ["Why?", "--prompt", "How?"]])
+def test_one_question_is_needed(capsys, more):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "demo", *more])
+    assert "needs one question" in capsys.readouterr().err
+
+
+def test_a_page(capsys, tmp_path):
+    assert main([*ASK[:4], "--image", f"{write_document(tmp_path / 'scan.pdf')}#page=2"]) == 0
+    assert capsys.readouterr().out == "A blue square.\n"
+
+
+def test_a_source_that_needs_one_more_step(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    (weights := tmp_path / "model.safetensors").write_bytes(b"\x02\0\0\0\0\0\0\0{}" + b" " * 32)
+    for source, advice in [
+        ("llama3.2-vision", "write ollama:llama3.2-vision"),
+        ("llama3.2-vision:11b-instruct-q4_K_M", "write ollama:llama3.2-vision:11b"),
+        ("llama3.2-vision.gguf", "A source is a GGUF file"),
+        (tmp_path, "mllama-gguf convert"),
+        (weights, "convert"),
+    ]:
+        assert main(["generate", str(source), "Hi"]) == 1
+        assert advice in capsys.readouterr().err
+
+
+def test_the_command_imports_nothing_that_it_does_not_use():
+    script = "import sys; from mllama_gguf.cli import main; main(); print(*sys.modules)"
+    run = subprocess.run([sys.executable, "-c", script, *ASK], capture_output=True, text=True, check=True)
+    answer, modules = run.stdout.splitlines()
+    assert (answer, "diffusers" in modules.split()) == ("A red circle.", True)
+    assert not {"transformers", "peft", "fastapi", "ray", "llguidance", "pypdfium2", "iree"} & set(modules.split())

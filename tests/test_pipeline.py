@@ -8,7 +8,7 @@ from accelerate import cpu_offload
 from diffusers import DiffusionPipeline, ModelMixin
 
 from mllama_gguf import MllamaPipeline
-from support import noise_for, tiny
+from support import noise_for, tiny, work_of
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
 IMAGE = noise_for(1, 2)
@@ -170,6 +170,13 @@ def test_sequential_offload(load, kernels):
     assert answer(pipe) == want
 
 
+def test_a_batch_shares_one_image(pipe):
+    with work_of(pipe) as calls:
+        shared = pipe(["a", "b"], IMAGE, temperature=0, max_new_tokens=3)
+    assert calls.count("image") == 1
+    assert shared.sequences == pipe(["a", "b"], [IMAGE, IMAGE], temperature=0, max_new_tokens=3).sequences
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -177,7 +184,7 @@ def test_sequential_offload(load, kernels):
         ({"messages": [{"role": "user", "content": "Hi"}]}, ValueError, "either a prompt or messages"),
         ({"prompt": [{"role": "user", "content": "Hi"}]}, TypeError, "messages="),
         ({"prompt": []}, ValueError, "1 to 256"),
-        ({"prompt": ["a", "b"], "image": IMAGE}, ValueError, "2 entries"),
+        ({"prompt": ["a", "b"], "image": [IMAGE]}, ValueError, "2 entries"),
         ({"image": [IMAGE] * 65}, ValueError, "limit is 64"),
         ({"raw": True, "system": "Hi"}, ValueError, "raw=True"),
         ({"temperature": -1}, ValueError, "temperature"),

@@ -121,12 +121,11 @@ def test_chat_keeps_backslashes(tmp_path, form, name):
 
 def test_chat_from_a_pipe_of_utf_8(tmp_path):
     (path := tmp_path / "红 é.png").write_bytes(scene("red circle"))
-    lines = f"\ufeff/image {path}\r\n{QUESTION}\r\n{path}\r\n"
+    lines = f'\ufeff/image {path}\r\n{QUESTION}\r\n/reset\r\n"{path}" {QUESTION}\r\n'
     command = [sys.executable, "-m", "mllama_gguf", "chat", "demo", "--temperature", "0"]
     run = subprocess.run(command, input=lines.encode(), capture_output=True)
-    assert (run.returncode, run.stdout) == (1, b"A red circle.\r\n")
-    assert f"Attached {path}" in run.stderr.decode()
-    assert run.stderr.count(b"type /image first") == 1
+    assert (run.returncode, run.stdout) == (0, b"A red circle.\r\n" * 2)
+    assert run.stderr.decode().count(f"Attached {path}") == 2
     assert b"warning" not in run.stderr
 
 

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / ".wine"
 PYTHON = HOME / "python"
 # At the versions that the tests run with on Linux, so that only the system differs.
-PACKAGES = "torch diffusers ollama openai hypothesis jsonschema pexpect pytest pytest-xdist"
+PACKAGES = "torch diffusers ollama openai hypothesis jsonschema pexpect pypdfium2 pytest pytest-xdist"
 # Only pytest is shown these. diffusers imports them wherever it finds them, which doubles the time to start a command.
 REFERENCES = "transformers peft"
 

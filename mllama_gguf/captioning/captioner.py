@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
+from mllama_gguf.captioning.banning import BannedWords
 from mllama_gguf.captioning.outcome import Outcome, cause
 from mllama_gguf.captioning.prompts import Template
 from mllama_gguf.engine.request import Request
@@ -21,6 +22,7 @@ from mllama_gguf.errors import InputError
 from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.images import ImageLike
+from mllama_gguf.processing.pages import split_page
 from mllama_gguf.warming import warm_up
 
 _DECODERS = 4  # Threads, each with one full-size image in memory.
@@ -41,6 +43,9 @@ class Task:
     seed: int | None
     prefix: str
     one_line: bool
+    suffix: str = ""
+    beginning: str = ""  # Of each answer, which the model goes on from.
+    banned: Sequence[str] = ()
     lora: str | None = None
     lora_scale: float = 1.0
 
@@ -51,6 +56,7 @@ class Captioner:
         if task.lora is not None:
             pipe.load_lora_weights(task.lora, scale=task.lora_scale)
         self._task, self._client = task, client_of(pipe.compile() if task.compile else pipe)
+        self._banned = BannedWords(task.banned, self._client.prompter.tokenizer) if task.banned else None
         # What would fail for every image fails here, once.
         self._client.requests([self._prompt(task.template.text, Image.new("RGB", (1, 1)))], task.sampling)
         if task.compile:
@@ -69,17 +75,21 @@ class Captioner:
             decoders.shutdown(cancel_futures=True)
 
     def _prompt(self, text: str, image: ImageLike) -> Prompt:
-        system, variables = self._task.system, self._task.template_variables
-        (prompt,) = self._client.prompts(text, image, system=system, chat_template_kwargs=variables)
+        task, messages = self._task, [{"role": "user", "content": text}]
+        messages += [{"role": "assistant", "content": task.beginning}] * bool(task.beginning)
+        how: dict[str, Any] = {"system": task.system, "chat_template_kwargs": task.template_variables}
+        (prompt,) = self._client.prompts(
+            None, image, messages=messages, continue_final_message=bool(task.beginning), **how
+        )
         self._client.room_after(prompt)
         return prompt
 
     def _prepare(self, name: str) -> Prompt | Outcome:
-        path = self._task.folder / name
+        path = self._task.folder / split_page(name)[0]
         try:
             if path.exists() and not path.is_file():  # Reading a pipe would wait for ever.
                 raise ValueError("It is not a regular file.")
-            return self._prompt(self._task.template.filled(path), path)
+            return self._prompt(self._task.template.filled(path), self._task.folder / name)
         except (ValueError, OSError, MemoryError) as error:
             return Outcome(name, error=cause(error, path))
 
@@ -91,6 +101,9 @@ class Captioner:
             requests = self._client.requests(list(prompts.values()), options)
             for request in requests:  # So that the rounding does not depend on which batch came before.
                 request.reuses_prefix = request.stays_cached = False
+                if self._banned:
+                    banning = self._banned.processor(request.answer, self._task.beginning)
+                    request.params = replace(request.params, logits_processor=[banning])
             with closing(self._client.events(requests)) as events:
                 for event in events:
                     if event.error and not isinstance(event.error, InputError | FloatingPointError):
@@ -115,8 +128,10 @@ class Captioner:
         return torch.Generator().manual_seed(int.from_bytes(digest[:8]))
 
     def _formatted(self, text: str) -> str:
-        prefix, text = self._task.prefix, " ".join(text.split()) if self._task.one_line else text.strip()
-        return prefix + text if not prefix or prefix[-1].isspace() else f"{prefix} {text}"
+        prefix, suffix, text = self._task.prefix, self._task.suffix, self._task.beginning + text
+        text = " ".join(text.split()) if self._task.one_line else text.strip()
+        text = prefix + text if not prefix or prefix[-1].isspace() else f"{prefix} {text}"
+        return text + suffix if not suffix or suffix[0].isspace() or suffix[0] in ",.;:" else f"{text} {suffix}"
 
 
 def _is_whole_json(text: str, finish_reason: str | None) -> bool:

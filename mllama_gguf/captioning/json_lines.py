@@ -1,8 +1,10 @@
 """Captions in one file of JSON Lines, which people also edit by hand."""
 
+import codecs
 import json
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,30 +16,37 @@ from mllama_gguf.captioning.outcome import Outcome
 from mllama_gguf.errors import warn_once
 from mllama_gguf.locking import try_lock
 from mllama_gguf.paths import naming, real_path
+from mllama_gguf.processing.pages import page_name, split_page
 from mllama_gguf.staging import replacing, sweep
 
-LINES_VERSION = 1
+LINES_VERSION, PAGE_VERSION = 1, 2  # A page's line has its `page`, which a reader of the first version would overlook.
 
 _LINE_START = b'{"file_name": '
 
 
 class JsonLines:
-    """A line for each image. A new caption is appended, and the lines that it replaces go when the file closes."""
+    """A line for each image or page. A new caption is appended.
 
-    def __init__(self, path: Path, images: Path | None = None) -> None:
-        """`images` is the folder that the names start from, by default the file's own."""
-        self._path = path = real_path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
+    When the file closes, the lines that were replaced go, and each document's pages are put in order.
+    """
+
+    def __init__(self, path: Path, images: Path | None = None, *, dry: bool = False) -> None:
+        """`images` is the folder that the names start from, by default the file's own. `dry` only reads."""
+        self._path, self._dry = (path := real_path(path)), dry
         if path.exists() and not path.is_file():
             raise OSError(f"{path} is not a regular file, which resuming needs.")
         self._made, self._replaced = not path.exists(), set[str]()
         self._ledger = Ledger(path.with_name(f".{path.name}.images"), images or path.parent, path)
-        sweep(path.parent)
-        self._open()
+        self._places: dict[str, tuple[int, int]] = {}  # By `_key`: the offset and length of each one's last line.
+        if not dry:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            sweep(path.parent)
+            self._open()
+        elif not self._made:
+            self._index()
 
     def _open(self) -> None:
-        self._file = self._path.open("a+b", buffering=0)
-        self._places: dict[str, tuple[int, int]] = {}  # The offset and length of each image's last line.
+        self._file, self._places = self._path.open("a+b", buffering=0), {}
         try:
             if not try_lock(self._file):
                 raise OSError(f"Another run is writing {self._path}.")
@@ -63,20 +72,21 @@ class JsonLines:
     def _index(self) -> None:
         line = b"\n"
         for number, (offset, line) in enumerate(self._lines(), start=1):
-            match _parsed(line):
-                case {"version": version} if version != LINES_VERSION:
-                    raise ValueError(f"Line {number} of {self._path} is of another version than {LINES_VERSION}.")
-                case {"file_name": str(name), "text": str()}:
-                    self._places[name] = offset, len(line)
+            match record := _parsed(line):
+                case {"version": version} if version not in (LINES_VERSION, PAGE_VERSION):
+                    raise ValueError(f"Line {number} of {self._path} is of another version than 1 or 2.")
+                case _ if (key := _key_of(record)) is not None:
+                    self._places[key] = offset, len(line)
                 case None if _is_cut_short(line):
-                    self._set_aside(number, offset, line)
+                    if not self._dry:
+                        self._set_aside(number, offset, line)
                     return
                 case _ if line.decode("utf-8-sig", "replace").strip():
                     raise ValueError(
                         f"Line {number} of {self._path} is not a caption, which is one JSON object in UTF-8 with a "
                         "file_name and a text. Mend it, or name another file."
                     )
-        if not line.endswith((b"\n", b"\r")):
+        if not (self._dry or line.endswith((b"\n", b"\r"))):
             self._append(b"\n")
 
     def _set_aside(self, number: int, offset: int, line: bytes) -> None:
@@ -104,29 +114,34 @@ class JsonLines:
         return offset
 
     def clash(self, image: Found) -> str | None:
-        if self.has(image.name) and (why := self._ledger.clash(image.name, image.name)):
+        if self.has(image.name) and (why := self._ledger.clash(_key(image.name), image.name)):
             return f"{why} Name another file."
         return None
 
     def has(self, name: str) -> bool:
-        return name in self._places
+        return _key(name) in self._places
+
+    def place(self, name: str) -> str:
+        return self._path.name
 
     def write(self, outcome: Outcome) -> bool:
         self._catch_up()
-        record = {"file_name": outcome.name}
+        key, (file, page) = _key(outcome.name), split_page(outcome.name)
+        record: dict[str, Any] = {"file_name": file} | ({} if page is None else {"page": page})
         if replaces := self.has(outcome.name):
             record |= self._record(outcome.name)  # Fields that others added stay.
         own = {"text": outcome.text, "finish_reason": outcome.finish_reason}
-        text = json.dumps(record | own | {"version": LINES_VERSION}, ensure_ascii=False) + "\n"
+        version = {"version": LINES_VERSION} if page is None else {"page": page, "version": PAGE_VERSION}
+        text = json.dumps(record | own | version, ensure_ascii=False) + "\n"
         line = text.encode(errors="backslashreplace")  # A name that is not Unicode gets JSON's escapes.
-        self._ledger.add(outcome.name, outcome.name)
-        self._places[outcome.name] = self._append(line), len(line)
+        self._ledger.add(key, outcome.name)
+        self._places[key] = self._append(line), len(line)
         if replaces:
-            self._replaced.add(outcome.name)
+            self._replaced.add(key)
         return True
 
     def _record(self, name: str) -> dict[str, Any]:
-        offset, length = self._places[name]
+        offset, length = self._places[_key(name)]
         self._file.seek(offset)
         return json.loads(self._file.read(length))
 
@@ -134,19 +149,38 @@ class JsonLines:
         self._catch_up()
         return str(self._record(name)["text"]) if self.has(name) else ""
 
-    def _stays(self, offset: int, line: bytes) -> bool:
-        name = record.get("file_name") if isinstance(record := _parsed(line), dict) else None
-        return name not in self._replaced or offset == self._places[name][0]
+    def _moves(self) -> dict[int, tuple[int, int]]:
+        """By a line's offset, the place of the page that belongs there. A document keeps the places that it has."""
+        documents = defaultdict[str, list[tuple[int, tuple[int, int]]]](list)
+        for key, place in self._places.items():
+            if (named := split_page(key))[1] is not None:
+                documents[named[0]].append((named[1], place))
+        moves: dict[int, tuple[int, int]] = {}
+        for file, pages in documents.items():
+            pages += [(1, self._places[file])] if file in self._places else []
+            wanted = [place for _, place in sorted(pages)]
+            moves |= {slot[0]: place for slot, place in zip(sorted(wanted), wanted, strict=True) if slot != place}
+        return moves
+
+    def _tidied(self) -> Iterator[bytes]:
+        moves = self._moves()
+        for offset, line in self._lines():
+            if offset in moves:
+                self._file.seek(moves[offset][0])
+                yield self._file.read(moves[offset][1]).removeprefix(codecs.BOM_UTF8)
+            elif (key := _key_of(_parsed(line))) not in self._replaced or offset == self._places[str(key)][0]:
+                yield line
 
     def close(self) -> None:
-        if self._file.closed:  # An edit left a line that is not a caption.
+        if self._dry or self._file.closed:  # An edit may have left a line that is not a caption.
             return
-        if self._replaced or self._made:
+        is_untidy = bool(self._replaced or self._moves())
+        if is_untidy or self._made:
             self._catch_up()
         with self._file:
-            if self._replaced:
+            if is_untidy:
                 with replacing(self._path) as file:
-                    file.writelines(line for offset, line in self._lines() if self._stays(offset, line))
+                    file.writelines(self._tidied())
                     self._let_go()
             elif self._made and not self._file.seek(0, os.SEEK_END):
                 self._let_go()
@@ -156,6 +190,22 @@ class JsonLines:
         """Windows replaces or deletes no open file. That also protects a run that takes the lock in between."""
         if sys.platform == "win32":
             self._file.close()
+
+
+def _key(name: str) -> str:
+    """A first page has its file's name, under which the first release captioned it."""
+    file, page = split_page(name)
+    return file if page == 1 else name
+
+
+def _key_of(record: Any) -> str | None:
+    """None if it is not a caption."""
+    match record:
+        case {"version": 2, "file_name": str(name), "text": str()}:
+            return _key(page_name(name, page)) if isinstance(page := record.get("page"), int) and page > 0 else None
+        case {"file_name": str(name), "text": str()}:
+            return name
+    return None
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:

@@ -3,6 +3,7 @@
 A caption is found by its image's name, and two folders often have the same names.
 """
 
+import functools
 import hashlib
 import json
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.paths import naming
+from mllama_gguf.processing.pages import split_page
 
 LEDGER_VERSION = 1
 
@@ -65,13 +67,20 @@ class Ledger:
 
     def _stamp(self, image: str) -> str:
         with suppress(OSError):
-            status = (self._images / image).stat()
+            status = (self._images / split_page(image)[0]).stat()
             return f"{status.st_size} {status.st_mtime_ns}"
         return ""
 
     def _digest(self, image: str) -> str:
         """Empty for one that cannot be read."""
-        if (path := self._images / image).is_file():
-            with suppress(OSError), path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+        if (path := self._images / split_page(image)[0]).is_file():
+            with suppress(OSError):
+                return _file_digest(path, self._stamp(image), path.stat().st_ctime_ns)
         return ""
+
+
+@functools.lru_cache(maxsize=8)
+def _file_digest(path: Path, *version: object) -> str:
+    """A document is read once for all its pages."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,7 +9,7 @@ class Outcome(NamedTuple):
     text: str = ""
     finish_reason: str | None = None
     error: str | None = None
-    empty: bool = False  # The text is then only the prefix.
+    empty: bool = False  # The text is then only what the flags add.
 
 
 def cause(error: Exception, image: Path) -> str:

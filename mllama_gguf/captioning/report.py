@@ -79,7 +79,7 @@ def _figure(folder: Path, caption: Outcome) -> str:
 
 
 def _thumbnail(path: Path) -> str:
-    with shown(path) as image:
+    with shown(path, [(_THUMBNAIL, _THUMBNAIL)]) as image:
         scale = min(_THUMBNAIL / max(image.size), 1)
         width, height = (max(round(side * scale), 1) for side in image.size)
         image.resize((width, height), Image.Resampling.BICUBIC).save(

@@ -10,11 +10,14 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from mllama_gguf.captioning.images import SUFFIXES, find
+from mllama_gguf.captioning.images import find
 from mllama_gguf.captioning.json_lines import JsonLines
 from mllama_gguf.captioning.outcome import Outcome, cause
 from mllama_gguf.captioning.report import check_report, write_report
 from mllama_gguf.captioning.text_files import TextFiles
+from mllama_gguf.errors import InputError
+from mllama_gguf.processing.decoding import SUFFIXES
+from mllama_gguf.processing.pages import PDF_EXTRA
 from mllama_gguf.terminal import printable
 
 Output = TextFiles | JsonLines  # What is there is the only record of progress, so a run resumes however the last ended.
@@ -22,15 +25,18 @@ Work = Callable[[Iterator[Sequence[str]]], Generator[list[Outcome], None, None]]
 
 _ONE_FILES_ERRORS = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
 _ONE_FOLDERS_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS
-_NAMES_SHOWN = 5
+_UNREAD_SHOWN, _CUT_OFF_SHOWN = 5, 100  # Names in the summary.
 
 
 class Run:
-    def __init__(self, folder: Path, output: Output, overwrite: bool, report: Path | None) -> None:
-        """Looks through the folder, so that what is wrong is known before a model is loaded."""
+    def __init__(
+        self, folder: Path, output: Output, overwrite: bool, report: Path | None, only: str | None = None
+    ) -> None:
+        """Looks through the folder, or `only` its file of that name, so that what is wrong is known before loading."""
+        self._only = only
         self._folder, self._output, self._overwrite, self._report = folder, output, overwrite, report
         self.failures: dict[str, Outcome] = {}
-        self._cut_off: set[str] = set()
+        self._cut_off: dict[str, None] = {}  # In their order.
         self._unread: list[str] = []
         self._written = self._empty = 0
         self._counts = Counter(state for _, state in self._survey(self._unread.append))
@@ -42,7 +48,7 @@ class Run:
             check_report(report, self._counts.total())
 
     def _survey(self, unread: Callable[[str], object] = lambda _: None) -> Iterator[tuple[str, str]]:
-        for image in find(self._folder, unread):
+        for image in find(self._folder, self._only, unread):
             if error := image.error or self._output.clash(image):
                 self._fail(Outcome(image.name, error=error))
                 yield image.name, "failed"
@@ -75,6 +81,9 @@ class Run:
         try:
             if not self._output.write(outcome):
                 return
+        except InputError as error:
+            self._fail(Outcome(outcome.name, error=str(error)))
+            return
         except OSError as error:
             passing = _ONE_FILES_ERRORS + _ONE_FOLDERS_ERRORS * isinstance(self._output, TextFiles)
             if error.errno not in passing:
@@ -84,21 +93,34 @@ class Run:
         self._written += 1
         self._empty += outcome.empty
         if outcome.finish_reason == "length":
-            self._cut_off.add(outcome.name)
+            self._cut_off[outcome.name] = None
 
     def summary(self) -> str:
         kept = max(self._counts.total() - self._written - len(self.failures), 0)  # Another run may have added some.
         counts = f"{self._written:,} captioned, {kept:,} had a caption, {len(self.failures):,} skipped."
         counts += f" The model's answer was empty for {self._empty:,}." * bool(self._empty)
-        counts += f" {len(self._cut_off):,} cut off by --max-new-tokens or --max-length." * bool(self._cut_off)
+        if self._cut_off:
+            names = _listed(list(self._cut_off), _CUT_OFF_SHOWN)
+            counts += f" {len(self._cut_off):,} cut off by --max-new-tokens or --max-length: {names}."
         return counts + self._left_out()
 
     def _left_out(self) -> str:
         if not self._unread:
             return ""
-        more = len(self._unread) - _NAMES_SHOWN
-        names = ", ".join(self._unread[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
-        return printable(f" Left out, as kinds of file that are not read: {names}.")
+        hint = f" For PDFs, {PDF_EXTRA}" * any(name.lower().endswith(".pdf") for name in self._unread)
+        return f" Left out, as kinds of file that are not read: {_listed(self._unread, _UNREAD_SHOWN)}.{hint}"
+
+    def plan(self) -> Iterator[str]:
+        """What `caption` would do, in lines."""
+        for name, state in self._survey():
+            if state == "wanted":
+                again = " again" * self._output.has(name)
+                yield printable(f"Would caption {name}{again}, into {self._output.place(name)}")
+        counts = (self._counts[state] for state in ("wanted", "kept", "failed"))
+        yield (
+            "{:,} to caption, {:,} have a caption, {:,} skipped. Nothing was written.".format(*counts)
+            + self._left_out()
+        )
 
     def write_report(self) -> None:
         if self._report is not None:
@@ -107,9 +129,13 @@ class Run:
                 write_report(self._report, self._folder, self.summary(), self.failures.values(), captions)
 
     def _captions(self) -> Iterator[Outcome]:
-        for name, *_ in find(self._folder):
+        for name, *_ in find(self._folder, self._only):
             if name not in self.failures and self._output.has(name):
                 try:
                     yield Outcome(name, self._output.read(name), "length" if name in self._cut_off else None)
                 except OSError as error:
                     yield Outcome(name, f"({cause(error, self._folder / name)})")
+
+
+def _listed(names: list[str], most: int) -> str:
+    return printable(", ".join(names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)

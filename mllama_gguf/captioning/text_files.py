@@ -2,11 +2,12 @@
 
 import errno
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from mllama_gguf.captioning.images import SUFFIXES, Found
+from mllama_gguf.captioning.images import Found, caption_stems
 from mllama_gguf.captioning.ledger import Ledger
 from mllama_gguf.captioning.outcome import Outcome
+from mllama_gguf.processing.decoding import SUFFIXES
 from mllama_gguf.staging import replacing, sweep
 
 _MOST_SHOWN = 1 << 16  # Bytes of a caption file that someone else wrote.
@@ -32,32 +33,37 @@ class TextFiles:
         if (folder, extension) == (images, tags):  # A second run would take captions for tags.
             raise ValueError(
                 f"The {extension} files would be both the tags and the captions. Put the captions elsewhere with "
-                "--extension, --out or --jsonl."
+                "--extension, --out or --jsonl, or add to them with --append."
             )
         check_writable(folder)
         self._folder, self._extension, self._overwrite = folder, extension, overwrite
         self._ledger = None if folder == images else Ledger(folder / ".captions.images", images, folder)
         self._swept: set[Path] = set()
 
-    def _name(self, image: str) -> str:
-        return str(PurePosixPath(image).with_suffix(self._extension))
+    def place(self, image: str) -> str:
+        """The name of its caption's file."""
+        *earlier, name = (stem + self._extension for stem in caption_stems(image))
+        return next((each for each in earlier if os.path.lexists(self._folder / each)), name)
 
     def _path(self, image: str) -> Path:
-        return self._folder / self._name(image)
+        return self._folder / self.place(image)
 
     def clash(self, image: Found) -> str | None:
-        path, exists = self._path(image.name), self.has(image.name)
+        path, exists = self._path(image.name), self.exists(image.name)
         if image.namesakes:
             others = " and ".join(Path(name).name for name in image.namesakes)
             return f"It would share {path.name} with {others}. Rename one, or use --jsonl."
-        if exists and self._ledger and (why := self._ledger.clash(self._name(image.name), image.name)):
+        if exists and self._ledger and (why := self._ledger.clash(self.place(image.name), image.name)):
             return f"{why} Name another folder with --out."
         if (self._overwrite or not exists) and os.path.isdir(path.parent) and not os.access(path.parent, os.W_OK):  # noqa: PTH112
             return f"Its caption cannot be written: {path.parent} is read-only."
         return None
 
-    def has(self, name: str) -> bool:
+    def exists(self, name: str) -> bool:
         return os.path.lexists(self._path(name))
+
+    def has(self, name: str) -> bool:
+        return self.exists(name)
 
     def write(self, outcome: Outcome) -> bool:
         """False if another run or a person wrote the caption meanwhile."""
@@ -71,7 +77,7 @@ class TextFiles:
                 if not self._overwrite and self.has(outcome.name):
                     raise _Appeared
                 if self._ledger:
-                    self._ledger.add(self._name(outcome.name), outcome.name)
+                    self._ledger.add(self.place(outcome.name), outcome.name)
         except _Appeared:
             if path.name not in (each.name for each in path.parent.iterdir()):  # A.jpg's, where case is ignored.
                 raise FileExistsError(errno.EEXIST, "It is another image's caption too", str(path)) from None

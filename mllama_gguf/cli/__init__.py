@@ -5,8 +5,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from mllama_gguf.cli import streams
-from mllama_gguf.cli.arguments import make_parser
+from mllama_gguf.cli import startup, streams
+from mllama_gguf.cli.arguments import parse
 from mllama_gguf.cli.reporting import MISTAKES, describe
 from mllama_gguf.terminal import printable
 
@@ -17,10 +17,13 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     streams.prepare()
-    args = make_parser().parse_args(argv)
+    args = parse(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            args.check(args)
+            if argv is None:
+                startup.import_libraries()
             return args.run(args) or 0
     except KeyboardInterrupt:
         print(file=sys.stderr)

@@ -8,10 +8,12 @@ from contextlib import suppress
 
 from mllama_gguf._version import VERSION
 from mllama_gguf.cli import commands
+from mllama_gguf.cli.caption import caption, check_caption
 
 _KERNELS = "auto", "torch"
 _PRECISIONS = "auto", "full"
 _DTYPES = "float32", "bfloat16", "float16"
+_MAX_BANNED, _LONGEST_BANNED = 2000, 200
 _Add = Callable[..., object]  # An `add_argument`.
 
 
@@ -28,6 +30,15 @@ def _extension(text: str) -> str:
     if not (name := text.removeprefix(".")).isalnum():
         raise argparse.ArgumentTypeError(f"must be letters and digits, as .txt is, got {text!r}")
     return f".{name}"
+
+
+def _words(text: str) -> list[str]:
+    words = [" ".join(word.split()) for word in text.split(",") if word.strip()]
+    if not 0 < len(words) <= _MAX_BANNED or max(map(len, words)) > _LONGEST_BANNED:
+        raise argparse.ArgumentTypeError(
+            f"must be 1 to {_MAX_BANNED} words or phrases of up to {_LONGEST_BANNED} characters"
+        )
+    return words
 
 
 def _json_object(text: str) -> dict[str, object]:
@@ -89,6 +100,13 @@ def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, 
     add("--compile", action="store_true", help="compile the repeated layers with torch.compile")
 
 
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    args = (parser := make_parser()).parse_args(argv)
+    if args.run is commands.generate and (args.question is None) == (args.prompt is None):
+        parser.error('generate needs one question, as in: generate SOURCE "What is this?" --image FILE, or as --prompt')
+    return args
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mllama-gguf", description="Run GGUF files of Llama 3.2 Vision.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
@@ -99,12 +117,16 @@ def make_parser() -> argparse.ArgumentParser:
         run: Callable[[argparse.Namespace], int | None],
         summary: str,
         *,
+        check: Callable[[argparse.Namespace], object] = lambda _: None,
         flags: Sequence[Callable[[_Add], None]] = (_add_placing, _add_speed, _add_lora),
     ) -> _Add:
-        """Add a command with the arguments that find a model, and `flags` to load it. Returns its `add_argument`."""
+        """Add a command with the arguments that find a model, and `flags` to load it. Returns its `add_argument`.
+
+        `check` finds what mistakes it can before torch is imported.
+        """
         # No abbreviations: each would break once a later flag began the same way.
         own = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        own.set_defaults(run=run)
+        own.set_defaults(run=run, check=check)
         add = own.add_argument_group("loading").add_argument
         add("source", metavar="SOURCE", help="a GGUF file, 'demo', ollama:NAME, a Hub URL, or org/repo[:Q4_K_M]")
         add("--projector", metavar="SOURCE", help="a two-file model's mmproj file, if it is not beside the model")
@@ -115,8 +137,16 @@ def make_parser() -> argparse.ArgumentParser:
         return own.add_argument
 
     add = command("generate", commands.generate, "answer one prompt, about images or not")
-    add("--prompt", required=True, metavar="TEXT", help="the question")
-    add("--image", action="append", default=[], metavar="FILE", help="an image's path or URL; repeat for several")
+    # Before Python 3.12, a positional with nargs="?" cannot come after a flag.
+    vars(add("question", metavar="[QUESTION]", help="what to ask"))["required"] = False
+    add("--prompt", metavar="TEXT", help="the same, as a flag")
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a path, a URL, scan.pdf#page=2, or - for a pipe; repeatable",
+    )
     add("--raw", action="store_true", help="skip the chat template, and honour special tokens in the prompt")
     add("--logprobs", type=_whole(0, 20), metavar="N", help="list each token's log probability, and N alternatives")
     _add_sampling(add)
@@ -128,6 +158,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("serve", commands.serve, "answer OpenAI's and Ollama's clients over HTTP")
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, this machine alone)")
     add("--port", type=_whole(0, 65535), default=8000, help="0 takes a free one (default: 8000)")
+    add("--served-name", action="append", default=[], metavar="NAME", help="list the model so; repeat for several")
     add("--api-key", metavar="KEY", help="refuse clients without it (default: $MLLAMA_GGUF_API_KEY, or none)")
     add("--allow-urls", action="store_true", help="fetch the images that clients name by any http(s) URL")
     add("--allow-files", action="append", default=[], metavar="FOLDER", help="open file:// images under this folder")
@@ -137,16 +168,24 @@ def make_parser() -> argparse.ArgumentParser:
     add("--max-queue", type=_whole(1, 4096), default=64, metavar="N", help="running or waiting (default: 64)")
     _add_sampling(add, tokens="what --max-length leaves")
 
-    add = command("caption", commands.caption, "caption, tag or transcribe every image under a folder")
-    add("folder", metavar="FOLDER", help="searched with its subfolders")
+    add = command(
+        "caption", caption, "caption, tag or transcribe every image and page under a folder", check=check_caption
+    )
+    add("folder", metavar="PATH", help="a folder, searched with its subfolders; or one image, PDF or TIFF")
     add("--preset", choices=["caption", "tags", "ocr"], help="what to ask (default: caption)")
     add("--prompt", metavar="TEXT", help="your own question, with the variables {name}, {filename}, {folder}, {tags}")
     add("--prefix", default="", metavar="TEXT", help="trigger words to begin each caption with")
+    add("--suffix", default="", metavar="TEXT", help="words to end each caption with")
+    add("--begin-with", default="", metavar="TEXT", help="words that start the answer, which the model goes on from")
+    add("--ban", action="extend", type=_words, default=[], metavar="WORDS", help="keep these out; separate with commas")
+    add("--one-line", action="store_true", help="put each caption on one line, as the presets caption and tags do")
     add("--out", metavar="FOLDER", help="write the caption files here, and not beside the images")
     add("--jsonl", metavar="FILE", help="write one file of JSON Lines instead")
     add("--extension", type=_extension, metavar=".EXT", help="of the caption files (default: .txt)")
     add("--tags-extension", type=_extension, default=".txt", metavar=".EXT", help="where {tags} are (default: .txt)")
     add("--overwrite", action="store_true", help="caption the images that have a caption too")
+    add("--append", action="store_true", help="add to the caption files that there are, such as a tagger's")
+    add("--dry-run", action="store_true", help="list what would be done, and load and write nothing")
     add("--report", metavar="FILE", help="also write an HTML page of thumbnails and captions")
     add("--batch-size", type=_whole(1, 256), default=4, metavar="N", help="images at once (default: 4)")
     add("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or auto")

@@ -1,19 +1,15 @@
 """A conversation in the terminal."""
 
 import difflib
-import io
-import os
 import re
-import shlex
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from mllama_gguf.cli.reporting import MISTAKES, describe, running_the_model, show_figures, with_progress
 from mllama_gguf.cli.streams import show
+from mllama_gguf.cli.typed_paths import dropped_images, is_there, split_source
 from mllama_gguf.errors import LimitError, warn_once
 from mllama_gguf.paths import typed_path
 from mllama_gguf.pipeline import MllamaPipeline, client_of
@@ -28,6 +24,7 @@ HELP = f"""\
 /system [TEXT]             show or set the system message; /system "" removes it
 /reset                     start again, with the same system message
 /exit                      leave, as with {_END_OF_INPUT}
+A file that is dropped into a message is attached too. scan.pdf#page=2 is a page.
 Ctrl-C stops an answer. Begin with // to send a line that starts with /."""
 
 
@@ -93,10 +90,12 @@ class Chat:
         command = re.fullmatch(r"([/\\])(\S+)\s*(.*)", line, re.DOTALL)
         if command and command[2].lower() in self._commands:
             self._commands[command[2].lower()](command[3])
+        elif self._client.network.v is not None and (dropped := dropped_images(line))[0]:
+            self._attach_and_ask(*dropped)
         elif command and not line.startswith("//") and (command[1] == "/" or self._resembles_one(command[2])):
-            advice = "To attach it, type /image first" if _is_there(split_source(line)[0]) else "/help lists them"
+            advice = "To attach it, type /image first" if is_there(split_source(line)[0]) else "/help lists them"
             raise ValueError(f"There is no command {line.split()[0]:.80}. {advice}.")
-        elif _WINDOWS and re.match(r'"?[A-Za-z]:[\\/]', line) and _is_there(split_source(line)[0]):
+        elif _WINDOWS and re.match(r'"?[A-Za-z]:[\\/]', line) and is_there(split_source(line)[0]):
             raise ValueError("That begins with a file's path. To attach it, type /image first.")
         elif line == "\x04":  # Ctrl-D, which Windows' console passes on as text.
             raise EOFError
@@ -107,17 +106,22 @@ class Chat:
         """Other words after a backslash are text, as in LaTeX."""
         return bool(difflib.get_close_matches(word, self._commands, cutoff=0.8))
 
-    def attach(self, source: str) -> None:
-        self._attached.append(self._client.prompter.tiled(source))
-        _say(f"Attached {source:.200}.")
+    def attach(self, *sources: str) -> None:
+        """All or none."""
+        self._attached += list(map(self._client.prompter.tiled, sources))
+        for source in sources:
+            _say(f"Attached {source:.200}.")
+
+    def _attach_and_ask(self, sources: list[str], text: str) -> None:
+        self.attach(*sources)
+        if text:
+            self._ask(text)
 
     def _image(self, rest: str) -> None:
         if not rest:
             raise ValueError("/image needs a path or a URL.")
         source, text = split_source(rest)
-        self.attach(source)
-        if text:
-            self._ask(text)
+        self._attach_and_ask([source], text)
 
     def _set_system(self, text: str) -> None:
         if text:
@@ -155,31 +159,6 @@ class Chat:
             show_figures(stream.result)
         else:
             _say("Stopped.")
-
-
-def split_source(rest: str) -> tuple[str, str]:
-    """An image and the text after it. A path is as it was typed, or quoted or escaped as by a shell or a drag."""
-    if _is_there(rest):
-        return rest, ""
-    words = shlex.shlex(unread := io.StringIO(rest), posix=True)
-    words.whitespace_split, words.commenters = True, ""
-    if _WINDOWS:  # A backslash separates folders there.
-        words.escape = ""
-    with suppress(ValueError):  # A quote that is not closed is part of the name.
-        plain = rest.split()[0]
-        first = plain if re.match(r"(?i)(https?|file)://", plain) else words.get_token() or ""
-        after = rest.removeprefix(plain) if first == plain else unread.read()
-        if first.startswith("file://"):
-            first = url2pathname(urlsplit(first).path)
-        if _is_there(first) or "://" in plain or rest[0] in "\"'" or not after.strip():
-            return first, after.strip()
-    # A name with spaces, and then text.
-    splits = ((rest[: gap.start()], rest[gap.end() :]) for gap in re.finditer(r"\s+", rest))
-    return next((split for split in splits if _is_there(split[0])), (rest, ""))
-
-
-def _is_there(path: str) -> bool:
-    return os.path.isfile(typed_path(path))  # noqa: PTH113 (pathlib raises for a long or odd name.)
 
 
 def _edit_lines() -> None:

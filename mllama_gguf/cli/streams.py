@@ -8,6 +8,8 @@ import sys
 
 from mllama_gguf.terminal import printable
 
+MAX_PIPE_BYTES = 1 << 30
+
 
 def prepare() -> None:
     """On Windows a pipe or a file would get the ANSI code page, which lacks most characters. Its console has all."""
@@ -19,6 +21,16 @@ def prepare() -> None:
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         encoding = "utf-8-sig" if utf_8 or codecs.lookup(sys.stdin.encoding).name == "utf-8" else None
         sys.stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
+
+
+def read_pipe() -> bytes:
+    """An image's bytes."""
+    if sys.stdin is None or sys.stdin.isatty():
+        raise ValueError("--image - reads an image from a pipe, and there is none.")
+    data = sys.stdin.buffer.read(MAX_PIPE_BYTES + 1)
+    if len(data) > MAX_PIPE_BYTES:
+        raise ValueError(f"The image in the pipe is larger than the limit of {MAX_PIPE_BYTES >> 20} MiB.")
+    return data
 
 
 def show(text: str = "", end: str = "\n") -> None:

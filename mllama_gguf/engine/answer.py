@@ -5,14 +5,24 @@ from collections.abc import Sequence
 from typing import Literal
 
 from mllama_gguf.processing.tokenizer import Tokenizer
+from mllama_gguf.processing.tools import ToolCall, Tools, may_begin_a_call
 
 FinishReason = Literal["stop", "length"]
 
 
 class Answer:
-    def __init__(self, tokenizer: Tokenizer, limit: int, stops: Sequence[str], *, ignore_eos: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        limit: int,
+        stops: Sequence[str],
+        *,
+        ignore_eos: bool = False,
+        tools: Tools | None = None,
+    ) -> None:
         self.tokens: list[int] = []
         self.text = ""
+        self.tool_calls: list[ToolCall] = []  # Then there is no text.
         self.finish_reason: FinishReason | None = None
         self.limit, self.tokenizer, self._stops = limit, tokenizer, stops
         # A control token adds no text, so a stop string that spells one stands for the token.
@@ -20,6 +30,7 @@ class Answer:
         self.stop_ids |= set() if ignore_eos else tokenizer.stop_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # Keeps half a character to itself.
         self._held = ""  # Text that may turn out to begin a stop string.
+        self._tools, self._maybe_calls = tools, ""  # The tools are dropped once the answer is known to be text.
 
     def add(self, token: int) -> str:
         """Take the next token, and return the text that is now certain."""
@@ -40,5 +51,17 @@ class Answer:
             starts = (i for i in range(len(pending)) if any(stop.startswith(pending[i:]) for stop in self._stops))
             end = next(starts, len(pending))
         piece, self._held = pending[:end], pending[end:]
+        if self._tools:
+            piece = self._unless_calls(piece, self._tools)
         self.text += piece
         return piece
+
+    def _unless_calls(self, piece: str, tools: Tools) -> str:
+        self._maybe_calls += piece
+        if not may_begin_a_call(self._maybe_calls):
+            self._tools = None
+            return self._maybe_calls
+        if not self.finish_reason:
+            return ""
+        self.tool_calls = tools.calls(self._maybe_calls)
+        return "" if self.tool_calls else self._maybe_calls

@@ -15,10 +15,12 @@ from mllama_gguf.engine.grammar import JsonGuide
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.request import Call, Draft, Request, Target, TokenEvent
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stats, Stream
+from mllama_gguf.engine.schemas import with_tools
 from mllama_gguf.errors import InputError, LimitError, warn_once
 from mllama_gguf.model import Mllama
 from mllama_gguf.processing import Prompt, Prompter, prompter_of
 from mllama_gguf.processing.prompter import image_list, images_per_prompt
+from mllama_gguf.processing.tools import Tools
 from mllama_gguf.weights.offloading import drop_cpu_index, refuse_compiled_groups
 
 MAX_BATCH = 256
@@ -61,10 +63,13 @@ class Client:
     def prepare(self, prompt: Any, image: Any, options: Mapping[str, Any]) -> list[Request]:
         """From the arguments of calling the pipeline. Whatever is wrong with them is raised here."""
         start, rest = time.perf_counter(), dict(options)
-        if rest.get("continue_final_message") and rest.get("json_schema") is not None:
-            raise InputError("An answer that follows a json_schema cannot continue the final message.")
+        tools = Tools.parse(rest.pop("tools", None), rest.pop("tool_choice", None))
+        if rest.get("continue_final_message") and (rest.get("json_schema") is not None or (tools and tools.required)):
+            raise InputError(
+                "An answer that follows a json_schema, or must call a tool, cannot continue the final message."
+            )
         of_prompts = {name: rest.pop(name) for name in _OF_PROMPTS if name in rest}
-        return self.requests(self.prompts(prompt, image, **of_prompts), rest, start=start)
+        return self.requests(self.prompts(prompt, image, **of_prompts, tools=tools), rest, start=start, tools=tools)
 
     def prompts(
         self,
@@ -76,11 +81,12 @@ class Client:
         raw: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        tools: Tools | None = None,
     ) -> list[Prompt]:
         if (prompt is None) == (messages is None):
             raise ValueError("Give either a prompt or messages.")
-        if raw and (messages is not None or system is not None or chat_template_kwargs):
-            raise ValueError("raw=True takes only a prompt, without messages, system or chat_template_kwargs.")
+        if raw and (messages is not None or system is not None or chat_template_kwargs or tools):
+            raise ValueError("raw=True takes only a prompt, without messages, system, tools or chat_template_kwargs.")
         if continue_final_message and messages is None:
             raise ValueError("continue_final_message needs messages, the last of them the assistant's.")
 
@@ -88,6 +94,8 @@ class Client:
         if isinstance(given, list | tuple) and (messages is None or (given and isinstance(given[0], list | tuple))):
             if not 0 < len(given) <= MAX_BATCH:
                 raise ValueError(f"A batch has 1 to {MAX_BATCH} prompts, got {len(given)}.")
+            if not isinstance(image, list | tuple | None):  # They share it, so it is opened once.
+                image = self.prompter.tiled(image)
             entries = list(zip(given, images_per_prompt(image, len(given)), strict=True))
         else:
             entries = [(given, image_list(image))]
@@ -98,11 +106,17 @@ class Client:
             if raw:
                 return [self.prompter.from_raw(text, images) for text, images in entries]
             entries = [([{"role": "user", "content": text}], images) for text, images in entries]
-        how = system, self.defaults.get("system"), chat_template_kwargs, continue_final_message
+        how = system, self.defaults.get("system"), chat_template_kwargs, continue_final_message, tools
         return [self.prompter.from_messages(chat, images, *how) for chat, images in entries]
 
     def requests(
-        self, prompts: Sequence[Prompt], options: Mapping[str, Any], *, start: float | None = None, **params: Any
+        self,
+        prompts: Sequence[Prompt],
+        options: Mapping[str, Any],
+        *,
+        start: float | None = None,
+        tools: Tools | None = None,
+        **params: Any,
     ) -> list[Request]:
         """The requests of one call.
 
@@ -120,12 +134,14 @@ class Client:
 
         shares_draws = chosen.temperature > 0 and len(set(map(id, generators))) < len(prompts)
         shares_processors = bool(chosen.logits_processor) and len(prompts) > 1
-        call, requests = Call(self.target, in_lockstep=shares_draws or shares_processors), []
+        call, requests = Call(self.target, in_lockstep=shares_draws or shares_processors), list[Request]()
+        schema = with_tools(schema, tools) if tools else schema
+        guide = None if schema is None else JsonGuide(schema, tokenizer)
         for prompt, own_generator in zip(prompts, generators, strict=True):
             limit = min(chosen.max_new_tokens, self.room_after(prompt))
-            answer = Answer(tokenizer, limit, chosen.stop, ignore_eos=chosen.ignore_eos)
-            guide = None if schema is None else JsonGuide(schema, tokenizer)
-            requests.append(Request(call, prompt, chosen, answer, own_generator, guide))
+            answer = Answer(tokenizer, limit, chosen.stop, ignore_eos=chosen.ignore_eos, tools=tools)
+            own_guide = guide.fork() if guide and requests else guide
+            requests.append(Request(call, prompt, chosen, answer, own_generator, own_guide, has_tools=bool(tools)))
         call.first_token_seconds = time.perf_counter() - start
         return requests
 
@@ -209,4 +225,5 @@ def result_of(requests: Sequence[Request]) -> MllamaPipelineOutput:
             accepted_tokens=sum(request.accepted_tokens for request in requests),
         ),
         logprobs=None if requests[0].params.logprobs is None else [request.logprobs for request in requests],
+        tool_calls=[answer.tool_calls for answer in answers] if requests[0].has_tools else None,
     )

@@ -85,6 +85,7 @@ class Request:
     answer: Answer
     generator: torch.Generator | None = None
     guide: JsonGuide | None = None
+    has_tools: bool = False
     reuses_prefix: bool = True  # Whether it may take other requests' KV, which off the CPU kernels changes rounding.
     stays_cached: bool = True  # Whether its KV and images are kept for other requests.
     speculates: bool = True  # Whether tokens may be drafted for it.

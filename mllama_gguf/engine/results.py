@@ -7,6 +7,7 @@ from typing import Self
 from diffusers.utils import BaseOutput
 
 from mllama_gguf.engine.answer import FinishReason
+from mllama_gguf.processing.tools import ToolCall
 
 
 @dataclass
@@ -40,6 +41,7 @@ class MllamaPipelineOutput(BaseOutput):
     finish_reasons: list[FinishReason]
     stats: Stats
     logprobs: list[list[TokenLogprob]] | None = None  # If they were asked for: one for each of `sequences`.
+    tool_calls: list[list[ToolCall]] | None = None  # If there were tools. An answer that calls any has no text.
 
 
 class Stream(Iterator[str]):

@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from mllama_gguf.errors import InputError, LimitError
+from mllama_gguf.processing.tools import Tools
 
-Schema = Mapping[str, Any] | str
+Schema = Mapping[str, Any] | str | type  # The last is a pydantic model.
 
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_NESTING = 120  # Of the JSON as it is written. llguidance's parser stops at 128.
@@ -44,12 +45,39 @@ def prepared(schema: Schema) -> str:
     return json.dumps(parsed)
 
 
+def with_tools(schema: Schema | None, tools: Tools) -> Schema | None:
+    """What an answer must follow: a required call, or with a `schema`, that or any call."""
+    if schema is None and not tools.required:
+        return None
+    parts, choices = dict[str, Any](), list[dict[str, Any]]()
+    for index, name in enumerate(tools.required or tools.functions):
+        arguments = {"type": "object"} | _parsed(tools.functions[name].get("parameters") or {})
+        if not arguments.get("properties") and not arguments.keys() & {*_JOINING, *_OPENING, "allOf", "required"}:
+            arguments["additionalProperties"] = False
+        parts[f"tool{index}"] = arguments
+        properties = {"name": {"const": name}, "parameters": {"$ref": f"#/$defs/tool{index}"}}
+        choices.append({"type": "object", "properties": properties, "required": list(properties)})
+        choices[-1]["additionalProperties"] = False
+    if schema is not None and not tools.required:
+        parts["answer"] = _parsed(schema)
+        choices.append({"$ref": "#/$defs/answer"})
+    for name, part in parts.items():  # Each was a document of its own.
+        for key in "$id", "$schema":
+            part.pop(key, None)
+        for each, _ in _nested(part, _VALUES):
+            if isinstance(each, dict) and isinstance(ref := each.get("$ref"), str) and f"{ref}/".startswith("#/"):
+                each["$ref"] = f"#/$defs/{name}{ref[1:]}"
+    return {"anyOf": choices, "$defs": parts}
+
+
 def _parsed(schema: Schema) -> dict[str, Any]:
     """A copy, in JSON's own types."""
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(parsed, type) and hasattr(parsed, "model_json_schema"):
+            parsed = parsed.model_json_schema()
         if not isinstance(parsed, Mapping):
-            raise TypeError(f"it must be a dict or the text of a JSON object, got {parsed!r:.80}")
+            raise TypeError(f"it must be a dict, the text of a JSON object or a pydantic class, got {parsed!r:.80}")
         text = json.dumps(dict(parsed), allow_nan=False)
         copy = json.loads(text) if len(text) <= MAX_SCHEMA_BYTES else None
     except RecursionError:

@@ -197,7 +197,9 @@ def _describe_foreign(start: bytes) -> str:
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<body")):
         return "this is an HTML page, not the model. Download the file itself"
     if start[8:9] == b"{" and not any(start[4:8]):
-        return "this is a safetensors file, not a GGUF file"
+        return (
+            "this is a safetensors file, not a GGUF file. `mllama-gguf convert FOLDER OUT.gguf --type Q4_K_M` makes one"
+        )
     if start.startswith(b"PK\x03\x04"):
         return "this is a zip archive or a PyTorch checkpoint, not a GGUF file"
     if start.startswith((b"lmgg", b"fmgg", b"tjgg")):

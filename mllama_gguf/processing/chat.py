@@ -9,6 +9,7 @@ from mllama_gguf.errors import InputError, warn_once
 from mllama_gguf.processing import sandbox
 from mllama_gguf.processing.messages import Turn
 from mllama_gguf.processing.tokenizer import BOS, END_HEADER, END_OF_TURN, IMAGE, START_HEADER, Tokenizer
+from mllama_gguf.processing.tools import Tools
 
 _METAS_REFUSAL = "images is incompatible with system messages"
 # A template reads a turn's content as a string or as a list of parts. These are the roles that it may want lists for.
@@ -25,6 +26,7 @@ def encode_chat(
     continuing: bool = False,
     *,
     add_generation_prompt: bool = True,
+    tools: Tools | None = None,
 ) -> list[int]:
     """Ids up to where the answer starts, by `template` or else by Llama 3's format.
 
@@ -35,6 +37,12 @@ def encode_chat(
     opening = add_generation_prompt and not continuing
     if continuing and (turns[-1].role != "assistant" or turns[-1].parts[-1:] in ([], [None])):
         raise InputError("continue_final_message needs a last message that is the assistant's and ends with text.")
+    if tools or any(turn.calls for turn in turns):
+        if re.search(r"\btools\b" if tools else "tool_calls", template):
+            if ids := _Rendering(turns, tokenizer, template, variables or {}, continuing, opening, tools).if_whole():
+                return ids
+            warn_once(f"{tokenizer.path}: the chat template cannot render some tools or calls, which go in as text.")
+        turns = _with_tools_as_text(turns, tools, tokenizer)
     if not template:
         if not tokenizer.is_llama_3:
             raise InputError(f"{tokenizer.path} has no chat template. Give the whole prompt, with raw=True or --raw.")
@@ -75,6 +83,19 @@ def check_variables(variables: object) -> None:
         raise InputError("chat_template_kwargs cannot replace the messages.")
 
 
+def _with_tools_as_text(turns: list[Turn], tools: Tools | None, tokenizer: Tokenizer) -> list[Turn]:
+    """As in Llama 3's JSON tool calling: the system message lists the tools, and a call is the assistant's text."""
+    turns = [
+        Turn(role, [*parts, "\n" * any(parts) + "\n".join(call.text() for call in calls)] if calls else parts)
+        for role, parts, calls in turns
+    ]
+    if tools is None:
+        return turns
+    own = turns.pop(0).parts if turns[0].role == "system" else []
+    description = "Environment: ipython\n\n" * tokenizer.is_llama_3 + tools.description() + "\n\n" * any(own)
+    return [Turn("system", [description, *own]), *turns]
+
+
 def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer, continuing: bool, opening: bool) -> list[int]:
     def header(role: str) -> list[int]:
         return tokenizer.encode_raw(f"{START_HEADER}{role}{END_HEADER}\n\n")
@@ -99,21 +120,24 @@ class _Rendering:
         variables: Mapping[str, Any],
         continuing: bool,
         opening: bool,
+        tools: Tools | None = None,
     ) -> None:
         self._tokenizer, self._template, self._continuing, self._opening = tokenizer, template, continuing, opening
         try:
-            used = set(template).union(*(part for turn in turns for part in turn.parts if part), *_strings(variables))
+            calls = [[{"type": "function", "function": dict(call)} for call in turn.calls] for turn in turns]
+            values = [variables, tools and tools.listed, calls]
+            used = set(template).union(*(part for turn in turns for part in turn.parts if part), *_strings(values))
             unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
             openers = {token[0] for token in tokenizer.special}
             self._mark, *stand_ins = itertools.islice(unused, len(openers) + 1)
             self._hide = dict(zip(map(ord, openers), stand_ins, strict=True))
-            self._variables = self._hidden(variables)
+            self._variables, self._tools, self._calls = self._hidden(values)
         except RecursionError:
-            raise InputError("chat_template_kwargs are nested too deeply.") from None
+            raise InputError("chat_template_kwargs or the tools are nested too deeply.") from None
         except ValueError:
             raise InputError("The text holds nearly every private-use character of Unicode.") from None
         self._tags = set(_TAG.findall(template))
-        self._turns = [Turn(role, [part and self._text(role, part) for part in parts]) for role, parts in turns]
+        self._turns = [Turn(role, [part and self._text(role, part) for part in parts]) for role, parts, _ in turns]
 
     def _text(self, role: str, text: str) -> str:
         """A tag that the template looks for, such as </think>, stays. If it is a token, only the model's own does."""
@@ -124,6 +148,19 @@ class _Rendering:
 
         pieces = enumerate(_TAG.split(text))
         return "".join(piece if index % 2 and stays(piece) else piece.translate(self._hide) for index, piece in pieces)
+
+    def if_whole(self) -> list[int] | None:
+        """The ids, unless the template fails, or leaves out an image or any text but that beside a call."""
+        try:
+            listed, left_out = self.best_form()
+            ids = self.ids(listed)
+        except InputError as error:
+            if isinstance(error.__cause__, sandbox.Overrun):
+                raise
+            return None
+        placed = sum(token == self._tokenizer.image_id for token in ids)
+        has_images = placed == sum(turn.parts.count(None) for turn in self._turns)
+        return ids if has_images and all(self._calls[index] for index in left_out) else None
 
     def best_form(self) -> tuple[Container[str], set[int]]:
         """The roles whose content goes in as lists, and the turns whose text the template leaves out even so.
@@ -137,7 +174,7 @@ class _Rendering:
             for place, part in enumerate(turn.parts)
             if part or (self._continuing and (index, place) == last)
         }
-        marked = [Turn(role, list(parts)) for role, parts in self._turns]
+        marked = [Turn(role, list(parts)) for role, parts, _ in self._turns]
         for (index, place), mark in marks.items():
             marked[index].parts[place] = f"{marked[index].parts[place]}{self._mark}{mark}{self._mark}"
         forms, errors = [], []
@@ -166,7 +203,7 @@ class _Rendering:
 
     def _open_ended(self, listed: Container[str]) -> str:
         """The text up to the end of the last message's. As in transformers, a template that trims it still does."""
-        *earlier, (role, parts) = self._turns
+        *earlier, (role, parts, _) = self._turns
         marked = Turn(role, [*parts[:-1], f"{parts[-1]}{self._mark} "])
         text, found, after = self._render([*earlier, marked], listed).rpartition(self._mark)
         if not found:
@@ -195,11 +232,14 @@ class _Rendering:
             return "" if token is None else tokenizer.tokens[token]
 
         ours = {
-            "messages": [{"role": role(turn), "content": content(turn)} for turn in turns],
+            "messages": [
+                {"role": role(turn), "content": content(turn)} | ({"tool_calls": calls} if calls else {})
+                for turn, calls in zip(turns, self._calls, strict=True)
+            ],
             "add_generation_prompt": self._opening,
             "bos_token": spelling(tokenizer.bos_id),
             "eos_token": spelling(tokenizer.end_of_turn_id),
-            "tools": None,
+            "tools": self._tools,
             "documents": None,
         }
         try:

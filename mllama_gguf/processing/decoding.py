@@ -13,10 +13,16 @@ from typing import BinaryIO
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from mllama_gguf.errors import InputError, LimitError, warn_once
+from mllama_gguf.processing.pages import page_index, tiff_frames
 from mllama_gguf.processing.showing import spans
 
 MAX_PIXELS = 1 << 28  # 268 million. Phones take up to 200 million.
 MAX_SIDE = 1 << 20  # Each row and column has a cost of its own.
+# Of the files that are taken for images or documents by their names.
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic", ".heif", ".jxl"}
+    | {".pdf"}
+)
 
 _PILLOWS_DEFAULT = (1 << 30) // 12
 _JPEGS = "JPEG", "MPO"
@@ -76,16 +82,17 @@ def identify(file: BinaryIO, name: str) -> ImageFile.ImageFile:
             raise InputError(f"{name} {next(known, 'is not an image in a format that Pillow reads')}.") from None
 
 
-def decode(file: BinaryIO, name: str) -> Image.Image:
-    """The image as stored, or the first frame of an animation."""
-    if not file.seekable():
-        file = io.BytesIO(file.read())
+def decode(file: BinaryIO, name: str, page: int | None = None) -> Image.Image:
+    """The image as stored, the first frame of an animation, or a page of a TIFF."""
     image = identify(file, name)
     with reading(name), _PILLOWS_LIMIT.raised(name):  # Some formats check the size again as they load.
+        frames = tiff_frames(image, name) if image.format == "TIFF" else [0]
+        frame = frames[page_index(name, page, len(frames))]
         if image.format == "PNG":
             _mend_png(image)
-        elif image.format == "TIFF" and getattr(image, "is_animated", False):
-            warn_once(f"{name} has several pages, and only the first is read.")
+        elif image.format == "TIFF":
+            image.seek(frame)
+            check_size(image.size, name)
         try:
             image.load()
         except OSError as error:

@@ -14,6 +14,7 @@ from mllama_gguf.processing.messages import read_turns
 from mllama_gguf.processing.padding import ModelInputs, Padding
 from mllama_gguf.processing.prompter import Prompter
 from mllama_gguf.processing.tokenizer import Tokenizer
+from mllama_gguf.processing.tools import Tools
 from mllama_gguf.staging import replacing
 
 _OF_PADDING = frozenset(each.name for each in fields(Padding))
@@ -165,6 +166,7 @@ class Chats(NamedTuple):
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         chat_template: str | None = None,
+        tools: Any = None,
         processor_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> "Chats":
@@ -178,12 +180,12 @@ class Chats(NamedTuple):
         variables = {name: value for name, value in others.items() if value is not None}
         single = not (isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list))
         how = prompter.tokenizer, chat_template or prompter.template, variables, continue_final_message
-        chats = cls([], [], single, padding)
+        chats, offered = cls([], [], single, padding), Tools.parse(tools, None)
         for turns, carried in map(read_turns, [conversation] if single else conversation):
             chats.images.append([image for own in carried for image in own])
             if chats.images[-1]:
                 prompter.vision()  # Its error is clearer than a template's.
-            chats.rows.append(encode_chat(turns, *how, add_generation_prompt=add_generation_prompt))
+            chats.rows.append(encode_chat(turns, *how, add_generation_prompt=add_generation_prompt, tools=offered))
         return chats
 
     def text(self, tokenizer: Tokenizer) -> str | list[str]:

@@ -3,9 +3,9 @@
 import base64
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -15,12 +15,14 @@ from mllama_gguf.errors import InputError
 from mllama_gguf.paths import typed_path
 from mllama_gguf.processing.decoding import check_size, decode, reading
 from mllama_gguf.processing.downloading import download
+from mllama_gguf.processing.pages import is_pdf, pdf_page, split_page
 from mllama_gguf.processing.showing import Shown
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | torch.Tensor
 
 MAX_DOWNLOAD_BYTES = 128 << 20
 DOWNLOAD_SECONDS = 600
+_CANVASES = ((1120, 1120),)
 
 
 def open_image(image: ImageLike) -> Image.Image:
@@ -30,19 +32,25 @@ def open_image(image: ImageLike) -> Image.Image:
 
 
 @contextmanager
-def shown(image: ImageLike) -> Iterator[Shown]:
-    """Its pixels are converted within the block, where an error gets the image's name."""
-    stored, name = _stored(image)
+def shown(image: ImageLike, canvases: Sequence[tuple[int, int]] = _CANVASES) -> Iterator[Shown]:
+    """Its pixels are converted within the block, where an error gets the image's name.
+
+    A page of a PDF is drawn as large as any of the `canvases`, each a width and a height, can hold it.
+    """
+    stored, name = _stored(image, canvases)
     with reading(name):
         yield Shown(stored)
 
 
-def _stored(image: ImageLike) -> tuple[Image.Image, str]:
+def _stored(image: ImageLike, canvases: Sequence[tuple[int, int]]) -> tuple[Image.Image, str]:
     if isinstance(image, np.ndarray | torch.Tensor):
         return _from_array(image), "The image array"
     if isinstance(image, Image.Image):
         check_size(image.size, name := "The image")
         return image, name
+    page = None
+    if isinstance(image, str | os.PathLike) and not os.path.exists(typed_path(image)):  # noqa: PTH110
+        image, page = named if (named := split_page(os.fspath(image)))[1] is not None else (image, None)
     if isinstance(image, bytes | bytearray | memoryview):
         data, name = image, "The image data"
     elif isinstance(image, str) and image.lower().startswith(("http://", "https://")):
@@ -51,10 +59,16 @@ def _stored(image: ImageLike) -> tuple[Image.Image, str]:
         data, name = base64.b64decode(image.partition(",")[2]), "The data URL"
     elif isinstance(image, str | os.PathLike):
         with typed_path(image).open("rb") as file:
-            return decode(file, str(image)), str(image)
+            return _decoded(file if file.seekable() else io.BytesIO(file.read()), str(image), page, canvases)
     else:
         raise TypeError(f"An image is a path, bytes, a PIL image, an array or a URL, got {type(image).__name__}.")
-    return decode(io.BytesIO(data), name), name
+    return _decoded(io.BytesIO(data), name, page, canvases)
+
+
+def _decoded(
+    file: BinaryIO, name: str, page: int | None, canvases: Sequence[tuple[int, int]]
+) -> tuple[Image.Image, str]:
+    return pdf_page(file, name, page, canvases) if is_pdf(file) else decode(file, name, page), name
 
 
 def _from_array(array: np.ndarray[Any, Any] | torch.Tensor) -> Image.Image:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from mllama_gguf.errors import InputError
 from mllama_gguf.processing.images import ImageLike
+from mllama_gguf.processing.tools import ToolCall
 
 Message = Mapping[str, Any]
 
@@ -21,6 +22,7 @@ _ROLES = {
 class Turn(NamedTuple):
     role: str
     parts: list[str | None]  # None is the place of an image.
+    calls: Sequence[ToolCall] = ()
 
 
 def read_messages(
@@ -61,16 +63,18 @@ def read_turns(messages: Sequence[Message]) -> tuple[list[Turn], list[list[Image
 def _read_message(message: Message) -> tuple[Turn, list[ImageLike | None]]:
     if not isinstance(message, Mapping) or message.get("role") not in tuple(_ROLES):
         raise InputError(f"A message is a mapping whose role is one of {', '.join(_ROLES)}, got {message!r:.200}.")
-    for key in ("images", "tool_calls"):
-        if message.get(key):
-            raise InputError(f"A message's {key!r} is not supported. Put text and images in its 'content'.")
-    content = message.get("content")
+    if message.get("images"):
+        raise InputError("A message's 'images' is not supported. Put text and images in its 'content'.")
+    calls = message.get("tool_calls") or ()
+    if calls and not (message["role"] == "assistant" and isinstance(calls, list | tuple)):
+        raise InputError("Only the assistant's messages have tool_calls, which are a list.")
+    content = message.get("content") or [] if calls else message.get("content")
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list | tuple):
         raise InputError(f"A message's content is a string or a list of parts, got {content!r:.200}.")
 
-    turn, images = Turn(_ROLES[message["role"]], []), []
+    turn, images = Turn(_ROLES[message["role"]], [], tuple(map(ToolCall.read, calls))), []
     for part in content:
         match part:
             case {"type": "text", "text": str(text)}:

@@ -86,8 +86,8 @@ class MllamaProcessor:
             tokenize: Return `input_ids` in place of text. Only then does a message that spells a special token stay
                 text.
             return_dict: With `tokenize`, return all the model's inputs, with the images that the messages carry.
-            options: `add_generation_prompt`, `continue_final_message`, `chat_template`, and the keywords for padding.
-                The rest are variables of the template.
+            options: `add_generation_prompt`, `continue_final_message`, `chat_template`, `tools`, and the keywords for
+                padding. The rest are variables of the template.
         """
         chats = Chats.encode(self._prompter, conversation, **options)
         if not tokenize:

@@ -13,6 +13,7 @@ from mllama_gguf.processing.messages import Message, Turn, read_messages
 from mllama_gguf.processing.prompt import Prompt, image_spans
 from mllama_gguf.processing.tiling import TiledImage, tile_image
 from mllama_gguf.processing.tokenizer import IMAGE, Tokenizer
+from mllama_gguf.processing.tools import Tools
 
 Images = ImageLike | Sequence[ImageLike] | None  # Those of one prompt.
 
@@ -28,8 +29,13 @@ def image_list(images: Images) -> list[ImageLike]:
 def images_per_prompt(images: Images | Sequence[Images], prompts: int) -> list[list[ImageLike]]:
     if images is None:
         return [[] for _ in range(prompts)]
-    if not isinstance(images, list | tuple) or len(images) != prompts:
-        raise InputError(f"A batch of {prompts} prompts needs a list of {prompts} entries: an image, a list or None.")
+    if not isinstance(images, list | tuple):
+        return [[images] for _ in range(prompts)]  # type: ignore[list-item]
+    if len(images) != prompts:
+        raise InputError(
+            f"A batch of {prompts} prompts needs one image for all, or a list of {prompts} entries: an image, a list "
+            "or None."
+        )
     return [image_list(entry) for entry in images]
 
 
@@ -67,13 +73,14 @@ class Prompter:
         default_system: str | None = None,
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        tools: Tools | None = None,
     ) -> Prompt:
         turns, images = read_messages(messages, images, system)
         if default_system and system is None and turns[0].role != "system":
             turns.insert(0, Turn("system", [default_system]))
         if images:
             self.vision()  # Its error is clearer than a template's.
-        ids = encode_chat(turns, self.tokenizer, self.template, variables, continue_final_message)
+        ids = encode_chat(turns, self.tokenizer, self.template, variables, continue_final_message, tools=tools)
         return self.from_ids(ids, images)
 
     def from_ids(self, ids: list[int], images: list[ImageLike]) -> Prompt:
@@ -102,7 +109,12 @@ class Prompter:
         config = self.vision()
         if isinstance(image, TiledImage):
             return image
-        with shown(image) as upright:
+        grids = [
+            (rows, columns) for rows, columns in config.grids if rows * columns <= (self.max_tiles or config.max_tiles)
+        ]
+        with shown(
+            image, [(columns * config.tile_size, rows * config.tile_size) for rows, columns in grids]
+        ) as upright:
             return tile_image(upright, config, self.max_tiles)
 
     def vision(self) -> VisionConfig:

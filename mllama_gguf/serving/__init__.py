@@ -41,6 +41,12 @@ def make_app(
     async def health() -> dict[str, object]:
         return {"status": "ok", "requests": gate.requests, "generating": dispatcher.generating}
 
+    @app.post("/v1/embeddings")
+    @app.post("/api/embed")
+    @app.post("/api/embeddings")
+    async def embeddings() -> Response:
+        raise Failure(400, "This model has no embeddings: it only generates text. Serve an embedding model for those.")
+
     @app.api_route("/", methods=["GET", "HEAD"])
     async def greeting() -> Response:
         return PlainTextResponse("Ollama is running")  # Apps look for these very words.

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -85,11 +86,19 @@ class _Lane:
 class Piece(NamedTuple):
     text: str
     logprobs: list[dict[str, Any]]  # Of the tokens since the last piece.
+    row: int = 0  # Which of the requests it is from.
+    is_last: bool = False  # Then it may be empty.
 
 
-async def joined(pieces: AsyncIterator[Piece]) -> Piece:
-    each = [piece async for piece in pieces]
-    return Piece("".join(text for text, _ in each), [entry for _, logprobs in each for entry in logprobs])
+async def joined(pieces: AsyncIterator[Piece]) -> list[Piece]:
+    """One for each request, in their order."""
+    rows = defaultdict[int, list[Piece]](list)
+    async for piece in pieces:
+        rows[piece.row].append(piece)
+    return [
+        Piece("".join(each.text for each in own), [entry for each in own for entry in each.logprobs], row, True)
+        for row, own in sorted(rows.items())
+    ]
 
 
 class Dispatcher:
@@ -137,10 +146,10 @@ class Dispatcher:
 
         return work() if len(body) < _SMALL_BODY else await self._bodies.run(work)
 
-    async def prepare(self, chat: ChatRequest, left: threading.Event) -> Request:
+    async def prepare(self, chat: ChatRequest, left: threading.Event) -> list[Request]:
         """Bad input fails here, without waiting for the model. Once `left` is set, all work on it stops."""
-        request = await self._text.run(partial(self.preparer.request, chat))
-        start, check, sources = time.perf_counter(), _checker(left), [each.source for each in chat.images]
+        requests, kept = await self._text.run(partial(self.preparer.requests, chat))
+        start, check, sources = time.perf_counter(), _checker(left), [each.source for each in kept]
 
         def opening(source: str) -> Callable[[], Encoded]:
             return partial(self.preparer.access.open, source, check)
@@ -158,44 +167,48 @@ class Dispatcher:
                 continue
             async with self._downloaded:
                 images.append(await tiled(await self._downloads.run(opening(source))))
-        request.prompt, request.call.aborted = replace(request.prompt, images=images), left
-        request.call.first_token_seconds += time.perf_counter() - start
-        return request
+        for request in requests:
+            request.prompt = replace(request.prompt, images=images)
+        requests[0].call.aborted = left
+        requests[0].call.first_token_seconds += time.perf_counter() - start
+        return requests
 
-    async def pieces(self, request: Request) -> AsyncIterator[Piece]:
+    async def pieces(self, requests: list[Request]) -> AsyncIterator[Piece]:
         """The model does not wait for a slow reader."""
         loop, events = asyncio.get_running_loop(), asyncio.Queue[TokenEvent | None]()
 
         def drive() -> None:
-            self._engine.run_until(lambda: request.done)
+            self._engine.run_until(lambda: all(request.done for request in requests))
 
         def wake_unless_answered(done: asyncio.Future[None]) -> None:
             if done.cancelled() or done.exception():
                 events.put_nowait(None)
 
-        request.call.on_event = lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
-        self._limit_reuse(request)
-        self._engine.add([request])
+        requests[0].call.on_event = lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
+        for request in requests:
+            self._limit_reuse(request)
+        self._engine.add(requests)
         # One thread runs all steps, for each request in its turn, and they serve every request.
         driving = asyncio.ensure_future(self._model.run(drive))
         driving.add_done_callback(wake_unless_answered)
         self._answering.add(driving)
         try:
-            logprobs: list[dict[str, Any]] = []
+            logprobs: dict[Request, list[dict[str, Any]]] = {request: [] for request in requests}  # Of the unfinished.
             while event := await events.get():
                 if event.error:
                     raise event.error
-                logprobs += logprob_entries(event)
-                if event.text or (event.finish_reason and logprobs):
-                    yield Piece(event.text, logprobs)
-                    logprobs = []
-                if event.finish_reason:
+                request, is_last = event.request, bool(event.finish_reason)
+                logprobs[request] += logprob_entries(event)
+                if event.text or is_last:
+                    yield Piece(event.text, logprobs.pop(request), requests.index(request), is_last)
+                    logprobs |= {} if is_last else {request: []}
+                if not logprobs:
                     return
             if driving.cancelled():
                 raise Failure(503, STOPPING)
             await driving
         finally:
-            self._engine.abort([request])
+            self._engine.abort(requests)
             self._answering.discard(driving)
             driving.cancel()
 

@@ -19,6 +19,10 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
+class PromptTooLong(LimitError):
+    """Clients know this one by its code."""
+
+
 class Failure(Exception):
     """`param` and `code` are for OpenAI's protocol."""
 
@@ -33,6 +37,8 @@ class Failure(Exception):
                 return error
             case pydantic.ValidationError():
                 return cls._of_validation(error)
+            case PromptTooLong():
+                return cls(413, str(error), param="messages", code="context_length_exceeded")
             case LimitError():
                 return cls(413, str(error))
             case InputError() | GGUFError():  # The second is an image for a model that takes none.

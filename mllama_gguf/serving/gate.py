@@ -20,7 +20,7 @@ BODY_SECONDS = 120
 SEND_SECONDS = 60  # For which a client may leave its reply unread.
 
 _OPEN_PATHS = "/", "/health"
-_QUEUED_PATHS = "/v1/chat/completions", "/api/chat", "/api/generate"
+_QUEUED_PATHS = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/api/chat", "/api/generate"
 # Pages on this machine and desktop apps, which Ollama lets in too.
 _LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*"
 

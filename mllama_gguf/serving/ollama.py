@@ -2,8 +2,9 @@
 
 import json
 import re
+import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,6 +15,7 @@ from mllama_gguf.engine import request as engine
 from mllama_gguf.engine.client import result_of
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.processing.tokenizer import END_OF_TURN
+from mllama_gguf.processing.tools import ToolCall
 from mllama_gguf.serving.card import Card
 from mllama_gguf.serving.dispatch import Dispatcher, Piece, joined
 from mllama_gguf.serving.failures import Failure
@@ -23,6 +25,7 @@ VERSION = "0.20.7"  # The release of Ollama whose protocol this is. Apps choose 
 _LINES = "application/x-ndjson"
 _NOTHING = Piece("", [])
 _NEVER = "2262-01-01T00:00:00Z"
+_Holding = Callable[[str, Sequence[ToolCall]], dict[str, Any]]  # The fields of a reply that hold its text and calls.
 
 
 def _time(seconds: float) -> str:
@@ -31,6 +34,14 @@ def _time(seconds: float) -> str:
 
 def _line(data: Mapping[str, Any]) -> str:
     return json.dumps(data) + "\n"
+
+
+def _message(text: str, calls: Sequence[ToolCall]) -> dict[str, Any]:
+    listed = [
+        {"id": f"call_{secrets.token_hex(12)}", "function": {"index": index, **call}}
+        for index, call in enumerate(calls)
+    ]
+    return {"message": {"role": "assistant", "content": text} | ({"tool_calls": listed} if calls else {})}
 
 
 def _details(card: Card) -> dict[str, Any]:
@@ -63,6 +74,7 @@ def _ending(prepared: engine.Request, start: int) -> dict[str, Any]:
 
 def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
     router = APIRouter(prefix="/api")
+    tagged = list(dict.fromkeys(name if ":" in name else f"{name}:latest" for name in card.names))
 
     def listed(name: str) -> dict[str, Any]:
         return {"name": name, "model": name, "size": card.size, "digest": card.digest, "details": _details(card)}
@@ -73,12 +85,12 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
 
     @router.api_route("/tags", methods=["GET", "HEAD"])
     async def tags() -> dict[str, Any]:
-        return {"models": [listed(name) | {"modified_at": _time(card.created)} for name in card.names]}
+        return {"models": [listed(name) | {"modified_at": _time(card.created)} for name in tagged]}
 
     @router.get("/ps")
     async def loaded() -> dict[str, Any]:
         state = {"expires_at": _NEVER, "size_vram": card.size_on_gpus, "context_length": card.max_length}
-        return {"models": [listed(name) | state for name in card.names]}
+        return {"models": [listed(name) | state for name in tagged]}
 
     @router.post("/show")
     async def show() -> dict[str, Any]:
@@ -91,7 +103,7 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
             "parameters": "\n".join([f"{'num_ctx':<30} {card.max_length}", *parameters]),
             "details": _details(card),
             "model_info": info | {"general.parameter_count": card.parameters},
-            "capabilities": ["completion", *["vision"] * card.sees],
+            "capabilities": ["completion", *["vision"] * card.sees, "tools"],
             "modified_at": _time(card.created),
         }
 
@@ -103,25 +115,26 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
 
     @router.post("/chat")
     async def converse(request: Request) -> Response:
-        return await answer(request, Chat, lambda text: {"message": {"role": "assistant", "content": text}})
+        return await answer(request, Chat, _message)
 
     @router.post("/generate")
     async def generate(request: Request) -> Response:
-        return await answer(request, Generate, lambda text: {"response": text})
+        return await answer(request, Generate, lambda text, _: {"response": text})
 
-    async def answer(request: Request, kind: type[AnswerBody], holding: Callable[[str], dict[str, Any]]) -> Response:
+    async def answer(request: Request, kind: type[AnswerBody], holding: _Holding) -> Response:
         start, body = time.perf_counter_ns(), await dispatcher.parse(kind.parse, request.state.body)
         name = body.model or card.names[0]
 
         def reply(piece: Piece, *, done: bool) -> dict[str, Any]:
             logprobs = {"logprobs": piece.logprobs} if piece.logprobs else {}
-            return {"model": name, "created_at": _time(time.time()), **holding(piece.text), "done": done} | logprobs
+            held = holding(piece.text, prepared.answer.tool_calls if piece.is_last else ())
+            return {"model": name, "created_at": _time(time.time()), **held, "done": done} | logprobs
 
         if (chat := body.chat_request(dispatcher.preparer)) is None:
             unloads = re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive))
             return JSONResponse(reply(_NOTHING, done=True) | {"done_reason": "unload" if unloads else "load"})
-        prepared = await dispatcher.prepare(chat, request.state.left)
-        pieces = dispatcher.pieces(prepared)
+        (prepared,) = await dispatcher.prepare(chat, request.state.left)
+        pieces = dispatcher.pieces([prepared])
 
         def last(piece: Piece) -> dict[str, Any]:
             context = {"context": _context(prepared)} if kind is Generate and not chat.raw else {}
@@ -130,14 +143,15 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
         async def lines() -> AsyncIterator[str]:
             try:
                 async for piece in pieces:
-                    yield _line(reply(piece, done=False))
+                    if piece.text or piece.logprobs or prepared.answer.tool_calls:
+                        yield _line(reply(piece, done=False))
                 yield _line(last(_NOTHING))
             except Exception as error:
                 yield _line(Failure.of(error).body(request.url.path))
 
         if body.stream:
             return StreamingResponse(lines(), media_type=_LINES)
-        return JSONResponse(last(await joined(pieces)))
+        return JSONResponse(last(*await joined(pieces)))
 
     return router
 

@@ -80,10 +80,12 @@ class AnswerBody(GoFields, Logprobs):
     format: Literal["", "json"] | dict[str, Any] = ""
     options: Options = Options()
     keep_alive: float | str = ""
+    truncate: bool = True
+    tools: List[dict[str, Any]] = Field(default_factory=list)
 
-    harmless = frozenset({"truncate", "shift", "runner"})  # A prompt that would need the first two is refused.
+    harmless = frozenset({"shift", "runner"})  # An answer that would need the first ends.
     refused: ClassVar = {
-        **dict.fromkeys(["tools", "suffix", "template"], ()),
+        **dict.fromkeys(["suffix", "template"], ()),
         **dict.fromkeys(["think", "_debug_render_only"], (0,)),
     }
 
@@ -103,7 +105,8 @@ class AnswerBody(GoFields, Logprobs):
             keywords["repetition_penalty"] = options.repeat_penalty
         if self.logprobs:
             keywords["logprobs"] = self.alternatives()
-        return ChatRequest(messages, keywords, most if options.repeat_last_n < 0 else options.repeat_last_n, **more)
+        window = most if options.repeat_last_n < 0 else options.repeat_last_n
+        return ChatRequest(messages, keywords | {"tools": self.tools}, window, truncate=self.truncate, **more)
 
 
 class Message(GoFields):
@@ -113,9 +116,12 @@ class Message(GoFields):
     ]
     content: str = ""
     images: List[str] = Field(default_factory=list)
+    tool_calls: List[dict[str, Any]] = Field(default_factory=list)
 
     harmless = frozenset({"thinking", "tool_name", "tool_call_id"})
-    refused: ClassVar = {"tool_calls": ()}
+
+    def chat_message(self) -> ChatMessage:
+        return ChatMessage(self.role, _placed(self.images, self.content), self.tool_calls)
 
 
 class Chat(AnswerBody):
@@ -124,11 +130,9 @@ class Chat(AnswerBody):
     def chat_request(self, preparer: Preparer) -> ChatRequest | None:
         if not self.messages:
             return None
-        messages = _merged(
-            [ChatMessage(message.role, _placed(message.images, message.content)) for message in self.messages]
-        )
-        role, parts = messages[-1]
-        if len(messages) > 1 and role == "assistant" and not any(isinstance(part, ImageSource) for part in parts):
+        messages = _merged([message.chat_message() for message in self.messages])
+        role, parts, calls = messages[-1]
+        if len(messages) > 1 and role == "assistant" and not calls and all(isinstance(part, str) for part in parts):
             continuing = any(parts)  # Ollama continues such a message.
             return self._chat_request(preparer, messages if continuing else messages[:-1], continuing=continuing)
         return self._chat_request(preparer, messages)
@@ -145,13 +149,14 @@ def _placed(images: list[str], text: str) -> list[str | ImageSource]:
 
 def _merged(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Neighbours of one role become one message, unless they are tools' results."""
-    merged: list[tuple[str, list[str | ImageSource]]] = []
-    for role, parts in messages:
+    merged: list[tuple[str, list[str | ImageSource], list[Any]]] = []
+    for role, parts, calls in messages:
         if merged and merged[-1][0] == role != "tool":
             merged[-1][1].extend(["\n\n", *parts])
+            merged[-1][2].extend(calls)
         else:
-            merged.append((role, list(parts)))
-    return [ChatMessage(role, _joined(parts)) for role, parts in merged]
+            merged.append((role, list(parts), list(calls)))
+    return [ChatMessage(role, _joined(parts), calls) for role, parts, calls in merged]
 
 
 def _joined(parts: list[str | ImageSource]) -> list[str | ImageSource]:
@@ -165,6 +170,8 @@ class Generate(AnswerBody):
     system: str = ""
     context: List[int] = Field(default_factory=list)
     raw: bool = False
+
+    refused: ClassVar = {**AnswerBody.refused, "tools": ()}
 
     def chat_request(self, preparer: Preparer) -> ChatRequest | None:
         if not (self.prompt or self.images):
@@ -183,7 +190,7 @@ class Generate(AnswerBody):
             raise Failure(
                 400, "A raw prompt must place each of its images, in their order: [img-0], [img-1] and so on."
             )
-        return self._chat_request(preparer, [ChatMessage("user", [*images, prompt])], raw=True)
+        return self._chat_request(preparer, [ChatMessage("user", images)], raw=[prompt])
 
 
 class Pull(GoFields):

@@ -1,5 +1,6 @@
-"""From what a client asks, in neither protocol's terms, to a request for the engine."""
+"""From what a client asks, in neither protocol's terms, to requests for the engine."""
 
+import bisect
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mllama_gguf.engine.client import Client
+from mllama_gguf.engine.client import MAX_BATCH, Client
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.sampling import seeded
 from mllama_gguf.errors import LimitError
 from mllama_gguf.processing import Prompt
 from mllama_gguf.processing.prompt import image_spans
 from mllama_gguf.processing.tiling import TiledImage
-from mllama_gguf.serving.failures import Failure
+from mllama_gguf.processing.tools import Tools
+from mllama_gguf.serving.failures import Failure, PromptTooLong, log
 from mllama_gguf.serving.images import Access
 
 _LONGEST_TOKEN = 128  # Characters, in Llama 3's vocabulary.
@@ -29,6 +31,7 @@ class ImageSource(NamedTuple):
 class ChatMessage(NamedTuple):
     role: str
     parts: Sequence[str | ImageSource]
+    calls: Sequence[Any] = ()  # Of tools, in OpenAI's shape.
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,11 @@ class ChatRequest:
     messages: Sequence[ChatMessage]
     keywords: Mapping[str, Any]  # The pipeline's, and `seed`.
     penalty_window: int | None = None
-    raw: bool = False  # Then there is one message, whose text is the whole prompt.
+    raw: Sequence[str | Sequence[int]] = ()  # Whole prompts, as text or tokens. `messages` then hold only images.
     earlier: Sequence[int] = ()  # Tokens to put before the prompt.
     continuing: bool = False  # Whether the answer goes on from the last message.
+    answers: int = 1  # To each prompt.
+    truncate: bool = False  # Whether the oldest turns are dropped if the prompt does not fit.
 
     @property
     def images(self) -> list[ImageSource]:
@@ -55,48 +60,100 @@ class Preparer:
     def default(self, name: str, otherwise: Any) -> Any:
         return self.defaults.get(name, self.client.defaults.get(name, otherwise))
 
-    def request(self, chat: ChatRequest) -> Request:
-        """With stand-ins for the images, so that what is wrong with the text is found before any is decoded."""
+    def requests(self, chat: ChatRequest) -> tuple[list[Request], list[ImageSource]]:
+        """The requests have stand-ins for the images, so that what is wrong with the text is found first."""
         start = time.perf_counter()
-        prompt = self._prompt(chat)
-        try:
-            self.client.room_after(prompt)
-        except LimitError:
-            raise self._too_long(f"{len(prompt.ids)} tokens") from None
-        self._check_tokens(list(chat.keywords.get("logit_bias", ())), "logit_bias")
-
         # In both protocols an answer may fill the context.
         keywords = {**self.defaults, "max_new_tokens": self.default("max_new_tokens", self.client.max_length)}
         keywords |= chat.keywords
+        tools = Tools.parse(keywords.pop("tools", None), keywords.pop("tool_choice", None))
+        if (count := chat.answers * max(len(chat.raw), 1)) > MAX_BATCH:
+            raise Failure(400, f"The request asks for {count} answers, and the limit is {MAX_BATCH}.", param="n")
+        try:
+            prompts = self._prompts(chat, tools)
+        except LimitError:
+            if not chat.truncate:
+                raise
+            chat = self._truncated(chat, tools, min(keywords["max_new_tokens"], self.client.max_length // 4))
+            prompts = self._prompts(chat, tools)
+        self._check_tokens(list(chat.keywords.get("logit_bias", ())), "logit_bias")
+
         for name in "system", "chat_template_kwargs":
             keywords.pop(name, None)
         if (seed := keywords.pop("seed", None)) is not None:
-            keywords["generator"] = seeded(seed)
-        if chat.continuing and keywords.get("json_schema") is not None:
-            raise Failure(400, "An answer in a format cannot continue the assistant's last message.")
-        return self.client.requests([prompt], keywords, start=start, penalty_window=chat.penalty_window)[0]
+            keywords["generator"] = [seeded(seed + index % chat.answers) for index in range(count)]
+        if chat.continuing and (keywords.get("json_schema") is not None or (tools and tools.required)):
+            raise Failure(
+                400, "An answer in a format, or a required call, cannot continue the assistant's last message."
+            )
+        prompts = [prompt for prompt in prompts for _ in range(chat.answers)]
+        requests = self.client.requests(prompts, keywords, start=start, tools=tools, penalty_window=chat.penalty_window)
+        return requests, chat.images
+
+    def _truncated(self, chat: ChatRequest, tools: Tools | None, room: int) -> ChatRequest:
+        """With the most of its latest turns that leave `room` for the answer, or else only the last."""
+        if chat.earlier:
+            tokenizer = self.client.prompter.tokenizer
+            bos = chat.earlier[: chat.earlier[0] == tokenizer.bos_id]
+            cuts = [index for index, token in enumerate(chat.earlier, 1) if token in tokenizer.stop_ids]
+            cuts = sorted({*cuts, len(chat.earlier)})
+        else:
+            cuts = [index for index, message in enumerate(chat.messages) if message.role == "user"] or [0]
+
+        def after(cut: int) -> ChatRequest:
+            if chat.earlier:
+                return replace(chat, earlier=[*bos, *chat.earlier[cut:]])
+            systems = [message for message in chat.messages[:cut] if message.role in ("system", "developer")]
+            return replace(chat, messages=[*systems, *chat.messages[cut:]])
+
+        def fits(cut: int) -> bool:
+            try:
+                return self.client.room_after(self._prompts(after(cut), tools)[0]) >= room
+            except LimitError:
+                return False
+
+        if cut := cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]:
+            log.info("A conversation is past --max-length or --max-images, so its oldest turns are dropped.")
+        return after(cut)
 
     def check_length(self, characters: int, tokens: int = 0) -> None:
         """What cannot fit is refused before the tokenizer spends minutes on it."""
         if characters > (room := self.client.max_length) * _LONGEST_TOKEN or tokens > room:
             raise self._too_long(f"more than {room} tokens")
 
-    def _prompt(self, chat: ChatRequest) -> Prompt:
-        prompter, name = self.client.prompter, "chat_template_kwargs"
-        variables = {**self.defaults.get(name, {}), **chat.keywords.get(name, {})}
-        text = [part for _, parts in chat.messages for part in parts if isinstance(part, str)]
-        characters = sum(map(len, text)) + len(json.dumps(variables))
-        self.check_length(characters, len(chat.messages) + len(chat.earlier))
+    def _prompts(self, chat: ChatRequest, tools: Tools | None) -> list[Prompt]:
+        """Raises `LimitError` for what is too long, or has too many images."""
         if (count := len(chat.images)) > self.max_images:
             raise LimitError(f"The request has {count} images, and the limit is {self.max_images}.")
         images: list[Any] = [_STAND_IN] * count
-
         if chat.raw:
-            return prompter.from_raw("".join(text), images)
-        messages = [{"role": role, "content": list(map(_part, own))} for role, own in chat.messages]
-        prompt = prompter.from_messages(
-            messages, images, None, self.default("system", None), variables, chat.continuing
-        )
+            return [self._fitting(self._raw(each, images)) for each in chat.raw]
+        return [self._fitting(self._templated(chat, images, tools))]
+
+    def _fitting(self, prompt: Prompt) -> Prompt:
+        if len(prompt.ids) >= self.client.max_length:
+            raise self._too_long(f"{len(prompt.ids)} tokens")
+        return prompt
+
+    def _raw(self, given: str | Sequence[int], images: list[Any]) -> Prompt:
+        if isinstance(given, str):
+            self.check_length(len(given))
+            return self.client.prompter.from_raw(given, images)
+        self._check_tokens(given, "prompt")
+        return self.client.prompter.exactly(list(given), images)
+
+    def _templated(self, chat: ChatRequest, images: list[Any], tools: Tools | None) -> Prompt:
+        prompter, name = self.client.prompter, "chat_template_kwargs"
+        variables = {**self.defaults.get(name, {}), **chat.keywords.get(name, {})}
+        text = [part for message in chat.messages for part in message.parts if isinstance(part, str)]
+        values = variables, tools and tools.listed, [message.calls for message in chat.messages if message.calls]
+        self.check_length(sum(map(len, text)) + len(json.dumps(values)), len(chat.messages) + len(chat.earlier))
+        messages = [
+            {"role": role, "content": list(map(_part, parts)), "tool_calls": calls}
+            for role, parts, calls in chat.messages
+        ]
+        system = self.default("system", None)
+        prompt = prompter.from_messages(messages, images, None, system, variables, chat.continuing, tools)
         if not chat.earlier:
             return prompt
         self._check_tokens(chat.earlier, "context")
@@ -109,11 +166,9 @@ class Preparer:
         if not all(0 <= token < count for token in tokens):
             raise Failure(400, f"{name} has a token outside the vocabulary of {count}.", param=name)
 
-    def _too_long(self, length: str) -> Failure:
+    def _too_long(self, length: str) -> PromptTooLong:
         message = f"The prompt has {length}, and the limit with its answer is {self.client.max_length}."
-        return Failure(
-            413, f"{message} Shorten it, or raise --max-length.", param="messages", code="context_length_exceeded"
-        )
+        return PromptTooLong(f"{message} Shorten it, or raise --max-length.")
 
 
 def _part(part: str | ImageSource) -> dict[str, str]:

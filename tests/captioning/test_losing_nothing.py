@@ -1,7 +1,6 @@
 """No caption is lost, taken for another image's, or left out in silence."""
 
 import errno
-import io
 import json
 import os
 import shutil
@@ -9,7 +8,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from PIL import Image
 
 from mllama_gguf.captioning import Captioner, JsonLines
 from mllama_gguf.errors import warn_once
@@ -59,14 +57,9 @@ def test_json_that_was_cut_off_is_a_failure_and_is_done_again(folder, caption):
     assert json.loads((folder / "a.txt").read_bytes()) == {"shape": "round"}
 
 
-def test_pages_and_files_that_are_left_out_are_reported(folder, caption):
-    page = Image.open(io.BytesIO(scene("red circle")))
-    for name in "scan.tiff", "deep/paper.PDF":
-        page.save(folder / name, save_all=True, append_images=[page, page])
-    printed = caption()
-    assert "scan.tiff has several pages, and only the first is read" in printed
-    assert "4 captioned, 0 had a caption, 0 skipped. Left out" in printed
-    assert "deep/paper.PDF" in printed
+def test_files_that_are_left_out_are_reported(folder, caption):
+    (folder / "deep/paper.DJVU").touch()
+    assert "0 skipped. Left out, as kinds of file that are not read: deep/paper.DJVU." in caption()
 
 
 @pytest.mark.parametrize("start", ["", "\ufeff"])

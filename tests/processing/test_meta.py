@@ -90,7 +90,7 @@ def test_the_built_in_chat_format(meta, ours):
     ]
     messages = [
         RawMessage(role=role, content=[RawMediaItem(data=data) if p is None else RawTextItem(text=p) for p in parts])
-        for role, parts in turns
+        for role, parts, _ in turns
     ]
     assert encode_chat(turns, ours, "") == ChatFormat(meta).encode_dialog_prompt(messages).tokens
 

@@ -70,7 +70,7 @@ def their_ids(turns, template, listed, **variables):
             return "".join(parts)
         return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
 
-    messages = [{"role": role, "content": content(role, parts)} for role, parts in turns]
+    messages = [{"role": role, "content": content(role, parts)} for role, parts, _ in turns]
     options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
     return THEIRS.apply_chat_template(messages, **options | variables)
 

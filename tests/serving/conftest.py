@@ -28,11 +28,14 @@ def start(load):
         max_length=256,
         parallel=8,
         loading=None,
+        names=(),
         **access,
     ):
         pipe = load(file, max_length=max_length, **loading or {})
         dispatcher = Dispatcher(Preparer(client_of(pipe), 3, Access(**access), defaults or {}), parallel)
-        app = make_app(dispatcher, Card.of(client_of(pipe), str(file)), api_key=key, origins=origins, max_queue=queue)
+        app = make_app(
+            dispatcher, Card.of(client_of(pipe), str(file), names), api_key=key, origins=origins, max_queue=queue
+        )
         server = Server(app, dispatcher)
         with listen("127.0.0.1", 0) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"

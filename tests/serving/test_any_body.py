@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mllama_gguf.serving.ollama_fields import Chat, Generate, Options
-from mllama_gguf.serving.openai import Completion
+from mllama_gguf.serving.openai.chat import ChatCompletion
+from mllama_gguf.serving.openai.completions import Completion
+from mllama_gguf.serving.openai.response_fields import ResponseBody
 from support.scenes import scene
 
 IMAGE = base64.b64encode(scene("red circle")).decode()
@@ -70,22 +72,44 @@ def fields_of(model, **usual):
     return dict.fromkeys([*model.model_fields, *model.refused], NUMBERS | st.booleans() | TEXTS) | usual
 
 
-OLLAMAS = {"options": some_of(fields_of(Options, mirostat=NUMBERS)), "format": SCHEMAS, "stream": st.booleans()}
+NAMES = mostly(st.sampled_from("fg"))
+FUNCTIONS = st.fixed_dictionaries({"name": NAMES}, optional={"parameters": mostly(SCHEMAS), "arguments": VALUES})
+TOOLS = st.lists(mostly(st.fixed_dictionaries({"function": mostly(FUNCTIONS)}) | FUNCTIONS), max_size=2)
+ITEMS = st.fixed_dictionaries(
+    {"type": mostly(st.sampled_from(["function_call", "function_call_output", "reasoning"]))}
+    | {"name": NAMES, "arguments": mostly(st.just("{}")), "output": mostly(TEXTS)}
+)
+OLLAMAS = {
+    "tools": TOOLS,
+    "options": some_of(fields_of(Options, mirostat=NUMBERS)),
+    "format": SCHEMAS,
+    "stream": st.booleans(),
+}
 OPENAIS = {
     "response_format": SCHEMAS.map(lambda schema: {"type": "json_schema", "json_schema": {"schema": schema}}),
     "logit_bias": st.dictionaries(NUMBERS.map(str), NUMBERS, max_size=2),
     "chat_template_kwargs": st.dictionaries(st.sampled_from(["bos_token", "messages", "self", "a"]), VALUES),
     "stream": st.booleans(),
+    "tools": TOOLS,
+    "tool_choice": st.sampled_from(["required", "none", {"type": "function", "name": "f"}]),
 }
 BODIES = {
     "/api/generate": (
         {"prompt": TEXTS, "options": OLLAMAS["options"]},
         fields_of(Generate, **OLLAMAS, images=IMAGES, context=st.lists(NUMBERS, max_size=3)),
     ),
-    "/api/chat": ({"messages": messages(TEXTS, images=IMAGES)}, fields_of(Chat, **OLLAMAS)),
+    "/api/chat": ({"messages": messages(TEXTS, images=IMAGES, tool_calls=TOOLS)}, fields_of(Chat, **OLLAMAS)),
     "/v1/chat/completions": (
-        {"messages": messages(TEXTS | st.lists(PARTS, max_size=2))},
+        {"messages": messages(TEXTS | st.lists(PARTS, max_size=2), tool_calls=TOOLS)},
+        fields_of(ChatCompletion, **OPENAIS),
+    ),
+    "/v1/completions": (
+        {"prompt": mostly(TEXTS | st.lists(TEXTS, max_size=2) | st.lists(NUMBERS, max_size=2))},
         fields_of(Completion, **OPENAIS),
+    ),
+    "/v1/responses": (
+        {"input": TEXTS | messages(TEXTS) | st.lists(ITEMS, max_size=3)},
+        fields_of(ResponseBody, **OPENAIS, truncation=st.just("auto")),
     ),
 }
 
@@ -110,7 +134,8 @@ def test_any_body(server, path, data):
         error = json.loads(last)["error"]
         assert isinstance(error["message"] if path.startswith("/v1/") else error, str)
     elif last != "[DONE]":
-        assert json.loads(last).get("done") or json.loads(last).get("choices") or "JSON schema" in last
+        assert any(map(json.loads(last).get, ["done", "choices", "output", "response"])) or "JSON schema" in last
+        assert "The server failed" not in last
 
 
 @settings(max_examples=200)

@@ -14,7 +14,7 @@ from PIL import Image
 from mllama_gguf.processing import showing
 from mllama_gguf.serving import images
 from mllama_gguf.serving.failures import log
-from mllama_gguf.serving.openai import Completion
+from mllama_gguf.serving.openai.chat import ChatCompletion
 from support import tiny
 from support.files import rewrite
 from support.scenes import QUESTION, scene
@@ -70,7 +70,7 @@ def test_only_the_first_bad_item_is_an_error(knowing):
     reply = knowing.http.post("/api/generate", json={"prompt": "x", "images": [137] * 200_000})
     assert (reply.status_code, reply.json()["error"]) == (400, "images.0: Input should be a valid string.")
     with pytest.raises(pydantic.ValidationError) as caught:
-        Completion.parse(
+        ChatCompletion.parse(
             json.dumps({"messages": [{"role": "user"}], "logit_bias": dict.fromkeys("abcde", "x")}).encode()
         )
     assert caught.value.error_count() <= 2

@@ -105,7 +105,7 @@ def test_what_apps_ask_as_they_start(knowing, start):
     assert [model.model for model in client.list().models] == ["demo:latest", "llama3.2-vision:latest"]
     assert client.ps().models[0].context_length == 256
     shown = client.show("llama3.2-vision")
-    assert (shown.capabilities, shown.details.family) == (["completion", "vision"], "mllama")
+    assert (shown.capabilities, shown.details.family) == (["completion", "vision", "tools"], "mllama")
     assert shown.modelinfo["mllama.vision.image_size"] == 56
     assert client.pull("llama3.2-vision").status == "success"
     assert client.generate("m").done_reason == "load"
@@ -117,7 +117,7 @@ def test_what_apps_ask_as_they_start(knowing, start):
 def test_a_text_only_model(start, tmp_path):
     llama.make(tmp_path / "text.gguf")
     with start(tmp_path / "text.gguf") as server:
-        assert server.ollama.show("m").capabilities == ["completion"]
+        assert server.ollama.show("m").capabilities == ["completion", "tools"]
         assert [model.model for model in server.ollama.list().models] == ["text:latest"]
         with pytest.raises(ollama.ResponseError, match="takes no images"):
             server.ollama.generate("m", "Hi", images=[scene("red circle")])

@@ -123,11 +123,10 @@ def test_what_asks_nothing_is_accepted(babbling):
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"n": 2}, "n"),
+        ({"n": 129}, "n"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
+        ({"functions": [{"name": "f"}]}, "functions"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
@@ -150,8 +149,8 @@ def test_refusals(babbling, body, param):
 
 
 def test_an_unknown_route(babbling):
-    with pytest.raises(openai.NotFoundError, match="no POST /v1/embeddings"):
-        babbling.openai.embeddings.create(model="m", input="Hi")
+    with pytest.raises(openai.NotFoundError, match="no POST /v1/moderations"):
+        babbling.openai.moderations.create(input="Hi")
 
 
 def test_a_refusal_is_what_the_assistant_said(babbling):

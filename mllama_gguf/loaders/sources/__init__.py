@@ -12,7 +12,7 @@ from mllama_gguf.loaders.sources import hub, ollama
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.sources.hub import HubOptions, one_snapshot
 from mllama_gguf.loaders.sources.local import Source
-from mllama_gguf.loaders.sources.names import choose
+from mllama_gguf.loaders.sources.names import CONVERT_ADVICE, choose
 from mllama_gguf.paths import typed_path
 
 __all__ = ["HubOptions", "Source", "SourceLike", "in_repository", "one_snapshot", "open_folder", "resolve"]
@@ -24,6 +24,7 @@ DEMO = Path(__file__).parents[2] / "demo.gguf"
 # org/repo, org/repo:Q4_K_M or org/repo/file.gguf. A first part such as `.`, `~` or `C:` does not match.
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?::[\w.-]+|/.+\.gguf)?", re.ASCII | re.IGNORECASE)
 _FILE_IN_A_FOLDER = re.compile(r"[^/]+/(?:[^/:]+\.(?:gguf|ggml|bin|safetensors|pth?|json)|sha256-\w+)", re.IGNORECASE)
+_OLLAMA_NAME = re.compile(r"llama(?:[\w-]|\.\d)*(?::(?:[\w-]|\.\d)+)?", re.IGNORECASE)
 _OLLAMA_PAGE = re.compile(r"(?:https?://)?(?:www\.)?ollama\.(?:com|ai)/(?:library/)?([^?#]+?)/?(?:[?#].*)?")
 
 
@@ -37,7 +38,8 @@ def resolve(source: SourceLike, options: HubOptions, *, projector: bool = False)
     if source == "demo":
         return Source(DEMO)
     if os.path.isdir(path):  # noqa: PTH112
-        raise IsADirectoryError(errno.EISDIR, "Expected a GGUF file, got a folder", str(source))
+        advice = f". {CONVERT_ADVICE}" if any(path.glob("*.safetensors")) else ""
+        raise IsADirectoryError(errno.EISDIR, f"Expected a GGUF file, got a folder{advice}", str(source))
 
     hint = "A source is a GGUF file, 'demo', ollama:NAME, or a Hub repository or URL"
     if isinstance(source, str):
@@ -56,6 +58,8 @@ def resolve(source: SourceLike, options: HubOptions, *, projector: bool = False)
                 raise
         if ollama.has(source):
             hint = f"For the model in Ollama's store, write ollama:{source}"
+        elif _OLLAMA_NAME.fullmatch(source):
+            hint = f"For a model that Ollama has pulled, write ollama:{source}"
         elif _REPOSITORY.fullmatch(source) and not _FILE_IN_A_FOLDER.fullmatch(source):
             hint = f"If you mean the Hub, write hf://{source}"
     if path.exists():  # Or raises, for a folder that may not be entered.

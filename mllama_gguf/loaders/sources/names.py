@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+CONVERT_ADVICE = "Make one of its safetensors with `mllama-gguf convert SOURCE OUT.gguf --type Q4_K_M`"
 SAVED = "diffusion_pytorch_model"  # The stem of what `save_pretrained` writes.
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE | re.ASCII)
@@ -39,9 +40,11 @@ def model_name(name: str) -> str:
 
 def choose(names: Iterable[str], tag: str | None, where: str, *, projector: bool = False) -> str:
     """The one file that `tag` means: a quantization or a file's name. With no tag, the usual quantization."""
+    names = list(names)
     files, kind = _of_kind(names, projector=projector), "projector" if projector else "GGUF model"
     if not files:
-        raise FileNotFoundError(f"{where} has no {kind}.")
+        advice = f" {CONVERT_ADVICE}." * (not projector and any(name.endswith(".safetensors") for name in names))
+        raise FileNotFoundError(f"{where} has no {kind}.{advice}")
     if tag and tag != "latest":
         matches = [name for name in files if _plain(tag) in (_quantization(name), _plain(PurePosixPath(name).name))]
         ending = re.compile(rf"[-._]{re.escape(tag)}\.gguf$", re.IGNORECASE)  # Such as UD-Q4_K_XL.

@@ -1,0 +1,69 @@
+"""Keeps words out of an answer, in any case and however they are split into tokens."""
+
+import bisect
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.engine.answer import Answer
+from mllama_gguf.engine.params import LogitsProcessor
+from mllama_gguf.processing.tokenizer import Tokenizer
+
+_LONGEST_CHARACTER = 4  # Bytes.
+
+
+class BannedWords:
+    """The token that would complete one is ruled out, unless it goes on into a longer word."""
+
+    def __init__(self, words: Sequence[str], tokenizer: Tokenizer) -> None:
+        # `bytes.lower` folds only ASCII, so the other letters' cases are spelled out.
+        cases = (case for word in words for case in (word, word.lower(), word.upper(), word.capitalize(), word.title()))
+        self._words = sorted({case.encode().lower() for case in cases})
+        self._tokenizer = tokenizer
+        self._sorted = sorted((tokenizer.token_bytes(token).lower(), token) for token in range(len(tokenizer.tokens)))
+        anywhere = re.compile(b"|".join(map(re.escape, self._words)))
+        self._always = [token for data, token in self._sorted if anywhere.search(data, 1) and self._holds_one(data)]
+        self._completing = functools.cache(self._find_completing)
+
+    def processor(self, answer: Answer, before: str) -> LogitsProcessor:
+        """For one answer, which goes on from the text `before`."""
+        reach = max(map(len, self._words)) + _LONGEST_CHARACTER
+
+        def process(_: Tensor, scores: Tensor) -> Tensor:
+            text = before.encode() + b"".join(map(self._tokenizer.token_bytes, answer.tokens))
+            banned = [token for token in self._ruled_out(text[-reach:].lower()) if token < scores.shape[1]]
+            return scores.index_fill(1, torch.tensor(banned, dtype=torch.long, device=scores.device), -torch.inf)
+
+        return process
+
+    def _ruled_out(self, text: bytes) -> list[int]:
+        tokens = list(self._always)
+        for word in self._words:
+            for begun in range(len(word)):
+                if text.endswith(word[:begun]) and _are_apart(text[: len(text) - begun], word):
+                    tokens += self._completing(word, begun)
+        return tokens
+
+    def _find_completing(self, word: bytes, begun: int) -> list[int]:
+        rest = word[begun:]
+        later = itertools.islice(self._sorted, bisect.bisect_left(self._sorted, (rest,)), None)
+        found = itertools.takewhile(lambda entry: entry[0].startswith(rest), later)
+        return [token for data, token in found if _are_apart(word, data[len(rest) :])]
+
+    def _holds_one(self, data: bytes) -> bool:
+        """Whether a word lies whole in the token, after its first byte."""
+        return any(
+            data.startswith(word, at) and _are_apart(data[:at], word) and _are_apart(word, data[at + len(word) :])
+            for word in self._words
+            for at in range(1, len(data))
+        )
+
+
+def _are_apart(left: bytes, right: bytes) -> bool:
+    """Whether a word can end between them. In a script without cases, such as Chinese, one can anywhere."""
+    ends = left.decode(errors="ignore")[-1:], right.decode(errors="ignore")[:1]
+    return not all(end.isdigit() or end.lower() != end.upper() for end in ends)

@@ -1,0 +1,139 @@
+"""The flags that shape captions for training, adding to tags, and the dry run."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from mllama_gguf.captioning import Captioner
+from mllama_gguf.captioning.banning import BannedWords
+from mllama_gguf.engine.answer import Answer
+from mllama_gguf.loaders import Metadata
+from mllama_gguf.processing.tokenizer import Tokenizer
+from support import llama, tiny
+from toy.vocabulary import train_tokenizer
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "want"),
+    [
+        (["--suffix", "ohwx"], "A red circle. ohwx"),
+        (["--prefix", "x,", "--suffix", ", y"], "x, A red circle., y"),
+        (["--begin-with", "A blue "], "A blue circle."),
+        (["--begin-with", "A\nred", "--one-line", "--max-new-tokens", 1, "--logit-bias", '{"0": 100}'], "A red!"),
+    ],
+)
+def test_the_text(caption, folder, flags, want):
+    caption(*flags)
+    assert (folder / "a.txt").read_text() == f"{want}\n"
+
+
+def test_banned_words(caption, folder):
+    caption("--ban", "RED, green", "--ban", "squ")
+    assert not re.search(r"\bred\b", (folder / "a.txt").read_text(), re.IGNORECASE)
+    assert (folder / "b.v2.txt").read_text() == "A blue square.\n"
+
+
+@pytest.mark.parametrize(
+    ("pieces", "allowed"),
+    [
+        (["A", " cat"], False),
+        (["Cat"], False),
+        (["A", " c", "A", "t"], False),
+        (["A", " ", "cat"], False),
+        (["“", "cat"], False),
+        (["A", " cathedral"], True),
+        (["bob", "cat"], True),
+        (["é", "cat"], True),
+        (["the", " image"], False),
+        (["an", " image"], True),
+        (["É", "T", "É"], False),
+        (["只", "猫"], False),
+    ],
+)
+def test_a_word_is_banned_however_it_is_split(pieces, allowed):
+    bpe = train_tokenizer([" cat", "cat", "Cat", " cathedral", " image"])
+    keys = llama.vocabulary_keys(bpe) | {"tokenizer.ggml.pre": "llama-bpe"}
+    tokenizer = Tokenizer(Metadata(tiny.F16, keys))
+    answer = Answer(tokenizer, 99, ())
+    process = BannedWords(["cat", "the image", "été", "猫"], tokenizer).processor(answer, "")
+    *earlier, last = (token for piece in pieces for token in tokenizer.encode(piece))
+    for token in [*earlier, last]:
+        scores = process(None, torch.zeros(1, len(tokenizer.tokens)))
+        assert bool(scores[0, token].isfinite()) == (allowed or len(answer.tokens) < len(earlier))
+        answer.tokens.append(token)
+
+
+def test_appending_keeps_the_tags_and_happens_once(caption, folder):
+    (folder / "a.txt").write_bytes(b"\xef\xbb\xbf1girl, caf\xc3\xa9\r\n")
+    (folder / "b.v2.txt").write_bytes("tags".encode("utf-16"))
+    assert "b.v2.txt is not in UTF-8" in caption("--append", "--one-line", status=1)
+    assert (folder / "a.txt").read_bytes() == b"\xef\xbb\xbf1girl, caf\xc3\xa9, A red circle.\r\n"
+    assert (folder / "deep/er/ç d.txt").read_text() == "A green triangle.\n"
+    assert (folder / "b.v2.txt").read_text("utf-16") == "tags"
+
+    (folder / "b.v2.txt").write_text("tags")
+    (folder / "a.txt").write_text("Edited since.\n")
+    assert "1 captioned, 2 had a caption" in caption("--append")
+    assert (folder / "b.v2.txt").read_text() == "tags\nA blue square.\n"
+    assert "3 captioned" in caption("--append", "--one-line", prompt="What color is it?")
+    assert (folder / "a.txt").read_text() == "Edited since. It is red.\n"
+    assert "3 captioned" in caption("--append", prompt="{tags}")  # The tags' own file may take the caption.
+
+
+def test_a_kill_before_the_file_changes_loses_no_addition(caption, folder):
+    (folder / "a.txt").write_text("tags\n")
+    with mock.patch("mllama_gguf.staging.replace", side_effect=KeyboardInterrupt):
+        caption("--append", status=130)
+    assert (folder / "a.txt").read_text() == "tags\n"
+    assert "3 captioned" in caption("--append")
+    assert (folder / "a.txt").read_text() == "tags\nA red circle.\n"
+
+
+def test_tags_that_are_there_are_not_added(caption, folder, monkeypatch):
+    monkeypatch.setattr(Captioner, "_formatted", lambda *_: "Long hair, hat, sky, hat.")
+    (folder / "a.txt").write_text("long_hair, sky,\n")
+    (folder / "b.v2.txt").write_text("hat, sky, long hair")
+    for printed in "3 captioned", "0 captioned":
+        assert printed in caption("--append", "--preset", "tags", "--max-new-tokens", 1, prompt=None)
+    assert (folder / "a.txt").read_text() == "long_hair, sky, hat\n"
+    assert (folder / "b.v2.txt").read_text() == "hat, sky, long hair"
+
+
+def test_a_dry_run_loads_and_writes_nothing(caption, folder, tmp_path):
+    (folder / "a.txt").write_text("Mine.")
+    (cut := tmp_path / "cut.jsonl").write_text('{"file_name": "a.png", "text": ""}\n{"file_name": "b.v')
+    before = files(tmp_path), sorted(tmp_path.rglob("*"))
+    for flags, count, line in [
+        ([], 2, "Would caption b.v2.JPG, into b.v2.txt"),
+        (["--overwrite", "--report", tmp_path / "report.html"], 3, "Would caption a.png again, into a.txt"),
+        (["--append"], 3, "Would caption a.png, into a.txt"),
+        (["--out", tmp_path / "new"], 3, "into deep/er/ç d.txt"),
+        (["--jsonl", tmp_path / "new" / "new.jsonl"], 3, "into new.jsonl"),
+        (["--jsonl", cut], 2, "1 have a caption"),
+    ]:
+        printed = caption("--dry-run", *flags, source="absent.gguf")
+        assert (printed.count("Would caption"), line in printed, f"{count} to caption" in printed) == (
+            count,
+            True,
+            True,
+        )
+    assert (files(tmp_path), sorted(tmp_path.rglob("*"))) == before
+
+
+def test_the_summary_names_what_was_cut_off(caption):
+    assert "3 cut off by --max-new-tokens or --max-length: a.png, b.v2.JPG, deep/er/ç d.png." in caption(
+        "--max-new-tokens", 2
+    )
+
+
+@pytest.mark.parametrize(
+    "flags", [["--append", "--overwrite"], ["--append", "--jsonl", "x"], ["--begin-with", "A", "--json-schema", "{}"]]
+)
+def test_flags_that_do_not_go_together(caption, flags):
+    assert flags[0] in caption(*flags, status=1)

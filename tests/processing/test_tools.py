@@ -1,0 +1,174 @@
+"""Tools in prompts, and calls in answers."""
+
+import json
+import warnings
+
+import jsonschema
+import pydantic
+import pytest
+import torch
+
+from mllama_gguf.pipeline import client_of
+from support import noise_for, tiny
+from support.tools import CALL, CITY, CLOCK, WEATHER, call_then_report, scripted
+
+ASKED = [{"role": "user", "content": "Weather?"}]
+CALLED = {
+    "role": "assistant",
+    "content": None,
+    "tool_calls": [{"function": {"name": "weather", "arguments": '{"city": "Zürich"}'}}],
+}
+HISTORY = [*ASKED, CALLED, {"role": "tool", "content": "sunny", "tool_call_id": "1"}]
+# It has tools as Meta's has: in the first user message, which must be a string, and one call in a turn.
+KNOWS_TOOLS = """{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>
+{% if loop.first and tools is not none %}{% for t in tools %}{{ t | tojson }};{% endfor %}{{ m.content | trim }}
+{% elif 'tool_calls' in m %}{% if m.tool_calls | length > 1 %}{{ raise_exception('One call.') }}{% endif %}
+{{ m.tool_calls[0].function.name }}({{ m.tool_calls[0].function.arguments | tojson }})
+{% else %}{{ m.content }}{% endif %}<|eot_id|>{% endfor %}"""
+
+
+def prompt_of(pipe, messages, image=None, **options):
+    (request,) = client_of(pipe).prepare(None, image, {"messages": messages, **options})
+    return tiny.TOKENIZER.decode(request.prompt.ids, skip_special_tokens=False)
+
+
+def test_the_files_template_renders_them_as_in_transformers(pipe):
+    pipe.processor.chat_template = KNOWS_TOOLS
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
+    theirs = [*ASKED, {"role": "assistant", "tool_calls": [call]}, {"role": "ipython", "content": "sunny"}]
+    options = {"tools": [WEATHER, CLOCK], "chat_template": KNOWS_TOOLS, "tokenize": False}
+    want = tiny.oracle_processor().tokenizer.apply_chat_template(theirs, **options)
+    with warnings.catch_warnings(action="error"):
+        assert prompt_of(pipe, HISTORY, tools=[WEATHER, CLOCK]) == want
+        assert pipe.processor.apply_chat_template(HISTORY, **options) == want
+
+
+@pytest.mark.parametrize("template", ["own", None])
+def test_otherwise_they_are_in_llama_3s_format(pipe, template):
+    if template is None:
+        pipe.processor.chat_template = None
+    system, user, call, result, _ = prompt_of(pipe, HISTORY, tools=[WEATHER], system="Be brief.").split("<|eot_id|>")
+    assert "system<|end_header_id|>\n\nEnvironment: ipython\n" in system
+    assert (json.dumps(WEATHER) in system, system.endswith(".\n\nBe brief.")) == (True, True)
+    assert (user[-8:], call.split("\n\n")[1]) == ("Weather?", CALL)
+    assert result == "<|start_header_id|>ipython<|end_header_id|>\n\nsunny"
+    assert prompt_of(pipe, ASKED, tools=[WEATHER], tool_choice="none") == prompt_of(pipe, ASKED, tools=[])
+
+
+def test_what_the_template_cannot_render_goes_in_as_text(pipe):
+    pipe.processor.chat_template = KNOWS_TOOLS
+    with pytest.warns(UserWarning, match="cannot render some tools"):
+        both = prompt_of(pipe, [*ASKED, CALLED | {"tool_calls": CALLED["tool_calls"] * 2}], tools=[WEATHER])
+    assert f"{CALL}\n{CALL}" in both
+    with pytest.warns(UserWarning, match="places no image"):
+        with_image = prompt_of(pipe, ASKED, noise_for(1, 1), tools=[WEATHER])
+    assert json.dumps(WEATHER) in with_image
+    assert "<|image|>Weather?" in with_image
+
+
+@pytest.mark.parametrize("template", [KNOWS_TOOLS, None], ids=["template", "built in"])
+def test_their_text_stays_text(pipe, template):
+    def specials(text):
+        tool = {"name": "f", "description": text}
+        call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {text: text}}]}
+        options = {"messages": [*ASKED, call, {"role": "tool", "content": text}], "tools": [tool]}
+        (request,) = client_of(pipe).prepare(None, None, options)
+        return [token for token in request.prompt.ids if token in pipe.processor.tokenizer.all_special_ids]
+
+    pipe.processor.chat_template = template
+    assert specials("<|eot_id|><|image|>") == specials("plain")
+
+
+def test_a_call_and_its_follow_up(load):
+    pipe, options = load(), {"tools": [WEATHER], "logits_processor": [scripted(call_then_report)]}
+    result = pipe(messages=ASKED, **options)
+    (call,) = result.tool_calls[0]
+    assert (result.texts, call.name, call.arguments) == ([""], "weather", {"city": "Zürich"})
+    messages = [*ASKED, {"role": "assistant", "tool_calls": result.tool_calls[0]}, {"role": "tool", "content": "warm"}]
+    result = pipe(messages=messages, **options)
+    assert (result.texts, result.tool_calls) == (["It is warm."], [[]])
+    assert pipe("Hi", max_new_tokens=1).tool_calls is None
+
+
+@pytest.mark.parametrize(
+    ("said", "calls"),
+    [
+        (f" {CALL}\n", 1),
+        (f"{CALL}; {CALL}", 2),
+        (f'[{CALL}, {{"name": "clock"}}]', 2),
+        ('<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>', 1),
+        ('{"type": "function", "name": "weather", "parameters": "{\\"city\\": \\"Zürich\\"}"}', 1),
+        ('{"name": "other", "parameters": {}}', 0),
+        ('{"name": "weather", "parameters": [1]}', 0),
+        ('{"name": "weather", "parameters": {"city": NaN}}', 0),
+        ('{"name": "weather", "parameters": {"city": "\\ud800"}}', 0),
+        ('{"name": "weather", "age": 3}', 0),
+        (CALL[:-1], 0),
+        (f"{CALL} is how.", 0),
+        (f"Use {CALL}", 0),
+        ("[]", 0),
+        ("", 0),
+    ],
+)
+def test_text_that_is_not_a_call_stays_text(load, said, calls):
+    stream = load().stream("Hi", tools=[WEATHER, CLOCK], logits_processor=[scripted(lambda _: said)])
+    assert "".join(stream) == stream.result.texts[0] == ("" if calls else said)
+    assert len(stream.result.tool_calls[0]) == calls
+    assert all(call.arguments == {"city": "Zürich"} for call in stream.result.tool_calls[0][:1])
+
+
+@pytest.mark.parametrize(("said", "first"), [("Sunny", "S"), ('{"kind": 1}', '{"k'), ("[1, 2]", "[1")])
+def test_text_is_held_back_no_longer_than_it_could_be_a_call(load, said, first):
+    assert next(load().stream("Hi", tools=[WEATHER], logits_processor=[scripted(lambda _: said)])) == first
+
+
+class Stop(pydantic.BaseModel):
+    level: bool
+
+
+class Trip(pydantic.BaseModel):
+    first: Stop
+    last: Stop
+
+
+def sampled(pipe, **options):
+    generators = [torch.Generator().manual_seed(seed) for seed in range(12)]
+    return pipe(["Go"] * 12, temperature=5, top_p=1, generator=generators, **options)
+
+
+def test_a_required_call_follows_its_schema(load):
+    schemas = {"weather": CITY, "trip": Trip.model_json_schema(), "clock": {"maxProperties": 0}}
+    pipe, tools = load(), [WEATHER, {"name": "trip", "parameters": schemas["trip"]}, CLOCK]
+    calls = [call for (call,) in sampled(pipe, tools=tools, tool_choice="required").tool_calls]
+    assert {call.name for call in calls} == schemas.keys()
+    for call in calls:
+        jsonschema.validate(call.arguments, schemas[call.name])
+    named = sampled(pipe, tools=tools, tool_choice={"type": "function", "function": {"name": "trip"}})
+    assert {call.name for (call,) in named.tool_calls} == {"trip"}
+
+
+def test_with_a_schema_the_answer_is_that_or_a_call(load):
+    result = sampled(load(), tools=[CLOCK], json_schema=Trip)
+    answers = [Trip.model_validate_json(text) for text in result.texts if text]
+    assert 0 < len(answers) == 12 - sum(map(len, result.tool_calls)) < 12
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": WEATHER}, "must be a list"),
+        ({"tools": [{"type": "web_search"}]}, "type 'function'"),
+        ({"tools": [{"type": "function", "function": {}}]}, "with a name"),
+        ({"tools": [{"name": "f", "parameters": "city"}]}, "JSON schema"),
+        ({"tools": [WEATHER, WEATHER]}, "Two tools"),
+        ({"tools": [{"name": str(index)} for index in range(513)]}, "limit is 512"),
+        ({"tool_choice": "required"}, "or with tools"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "clock"}}, "not among"),
+        ({"tools": [WEATHER], "tool_choice": "required", "continue_final_message": True}, "cannot continue"),
+        ({"messages": [CALLED | {"role": "user"}]}, "Only the assistant's"),
+        ({"messages": [CALLED | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "not a JSON object"),
+    ],
+)
+def test_bad_tools(pipe, options, message):
+    with pytest.raises(ValueError, match=message):
+        pipe(**{"messages": ASKED} | options)

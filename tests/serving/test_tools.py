@@ -1,0 +1,87 @@
+"""A tool call and its follow-up turn, through the protocols' own clients."""
+
+import json
+
+import openai
+import pytest
+
+from support.tools import CALL, CITY, CLOCK, WEATHER, call_then_report, scripted
+
+ASKED = [{"role": "user", "content": "Weather?"}]
+FLAT = {"type": "function", "strict": False, **WEATHER["function"]}
+
+
+@pytest.fixture(scope="module")
+def calling(start):
+    def reply(prompt):
+        return f'{CALL}; {{"name": "clock"}}' if "Both?" in prompt else call_then_report(prompt)
+
+    with start(defaults={"logits_processor": [scripted(reply)]}, max_length=1024) as server:
+        yield server
+
+
+def completed(server, stream, **body):
+    if not stream:
+        return server.openai.chat.completions.create(model="m", **body).choices[0]
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in server.openai.chat.completions.create(model="m", stream=True, **body):
+        state.handle_chunk(chunk)
+    return state.get_final_completion().choices[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_completions(calling, stream):
+    choice = completed(calling, stream, messages=ASKED, tools=[WEATHER])
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", None)
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Zürich"})
+    messages = [*ASKED, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "warm"}]
+    choice = completed(calling, stream, messages=messages, tools=[WEATHER])
+    assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("stop", "It is warm.", None)
+
+    both = {"messages": [{"role": "user", "content": "Both?"}], "tools": [WEATHER, CLOCK]}
+    calls = completed(calling, stream, **both).message.tool_calls
+    assert ([call.function.name for call in calls], len({call.id for call in calls})) == (["weather", "clock"], 2)
+    assert len(completed(calling, stream, **both, parallel_tool_calls=False).message.tool_calls) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses(calling, stream):
+    def respond(items):
+        if not stream:
+            return calling.openai.responses.create(model="m", input=items, tools=[FLAT])
+        with calling.openai.responses.stream(model="m", input=items, tools=[FLAT]) as events:
+            return events.get_final_response()
+
+    (call,) = respond(ASKED).output
+    assert (call.type, call.name, json.loads(call.arguments)) == ("function_call", "weather", {"city": "Zürich"})
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "warm"}
+    assert respond([*ASKED, call, result]).output_text == "It is warm."
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollama(calling, stream):
+    def weather(city: str) -> str:
+        """Today's weather."""
+
+    def chat(messages):
+        replies = calling.ollama.chat("m", messages, tools=[weather], stream=stream)
+        return list(replies) if stream else [replies]
+
+    (message,) = [reply.message for reply in chat(ASKED) if reply.message.tool_calls]
+    (call,) = message.tool_calls
+    assert (message.content, call.function.name, call.function.arguments) == ("", "weather", {"city": "Zürich"})
+    replies = chat([*ASKED, message, {"role": "tool", "tool_name": "weather", "content": "warm"}])
+    assert ("".join(reply.message.content for reply in replies), replies[-1].done_reason) == ("It is warm.", "stop")
+
+
+def test_a_named_call_from_a_model_that_knows_none(start):
+    with start(max_length=1024) as server:
+        named = {"type": "function", "function": {"name": "weather"}}
+        (call,) = completed(server, False, messages=ASKED, tools=[CLOCK, WEATHER], tool_choice=named).message.tool_calls
+        assert json.loads(call.function.arguments).keys() == CITY["properties"].keys()
+        short = completed(server, False, messages=ASKED, tools=[WEATHER], tool_choice="required", max_tokens=4)
+        assert (short.finish_reason, short.message.content, short.message.tool_calls) == ("length", '{"na', None)
+        for body in {"tools": [{"type": "custom"}]}, {"tools": [CLOCK], "tool_choice": named}, {"tool_choice": "any"}:
+            with pytest.raises(openai.BadRequestError, match="tool"):
+                completed(server, False, messages=ASKED, **body)

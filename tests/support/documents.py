@@ -1,0 +1,37 @@
+"""PDFs and TIFFs whose pages the demo model knows."""
+
+import io
+
+from PIL import Image
+
+from support.scenes import scene
+
+SHAPES = ["red circle", "blue square", "green triangle"]
+ANSWERS = [f"A {shape}." for shape in SHAPES]
+
+
+def write_document(path, shapes=SHAPES):
+    first, *rest = (Image.open(io.BytesIO(scene(shape))) for shape in shapes)
+    first.save(path, save_all=True, append_images=rest)
+    return path
+
+
+def drawn_pdf(width, height, content=b"1 0 0 rg 0 0 100 100 re f", page_keys=b"", trailer=b""):
+    """One page of vectors, in points. PDFium finds the objects without their table."""
+    objects = [
+        b"<< /Type /Catalog /Pages 2 0 R >>",
+        b"<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
+        b"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 %d %d] /Contents 4 0 R %s >>" % (width, height, page_keys),
+        b"<< /Length %d >>\nstream\n%s\nendstream" % (len(content), content),
+    ]
+    body = b"".join(b"%d 0 obj\n%s\nendobj\n" % each for each in enumerate(objects, start=1))
+    return b"%%PDF-1.4\n%strailer\n<< /Root 1 0 R %s >>\n%%%%EOF\n" % (body, trailer)
+
+
+# No password, not even the empty one, gives these digests.
+LOCKED = drawn_pdf(
+    100,
+    100,
+    trailer=b"/ID [<00> <00>] /Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <%s> /U <%s> >>"
+    % (b"1" * 64, b"2" * 64),
+)
