@@ -307,8 +307,7 @@ class MllamaPipeline(MovablePipeline):
         Args:
             prompt: A string, or a list of them for a batch.
             image: A path, bytes, PIL image, array or http(s) URL, or a list of them. "scan.pdf#page=2" is a page.
-                For a batch, one image for
-                all, or a list with such an entry, or None, for each prompt.
+                For a batch, one image for all, or a list with such an entry, or None, for each prompt.
             messages: In place of `prompt`, a conversation in the transformers or OpenAI format, or a list of them.
             system: A system message to put first. "" is none.
             chat_template_kwargs: Variables for the file's chat template, such as Llama Guard's `categories`.

@@ -20,6 +20,7 @@ class Answer:
         ignore_eos: bool = False,
         tools: Tools | None = None,
     ) -> None:
+        stops = () if tools and tools.required else stops  # Half a call is of no use.
         self.tokens: list[int] = []
         self.text = ""
         self.tool_calls: list[ToolCall] = []  # Then there is no text.

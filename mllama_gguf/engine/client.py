@@ -11,11 +11,10 @@ import torch
 from mllama_gguf import internals
 from mllama_gguf.engine.answer import Answer
 from mllama_gguf.engine.engine import Engine
-from mllama_gguf.engine.grammar import JsonGuide
+from mllama_gguf.engine.grammar import guide_for
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.request import Call, Draft, Request, Target, TokenEvent
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stats, Stream
-from mllama_gguf.engine.schemas import with_tools
 from mllama_gguf.errors import InputError, LimitError, warn_once
 from mllama_gguf.model import Mllama
 from mllama_gguf.processing import Prompt, Prompter, prompter_of
@@ -26,6 +25,16 @@ from mllama_gguf.weights.offloading import drop_cpu_index, refuse_compiled_group
 MAX_BATCH = 256
 _MAX_UNREAD = 4  # Tokens that other callers' steps may add to a stream that is not being read.
 _OF_PROMPTS = "messages", "system", "raw", "chat_template_kwargs", "continue_final_message"
+
+
+def pop_tools(options: dict[str, Any], *, continuing: bool) -> Tools | None:
+    """Takes `tools` and `tool_choice` out of the pipeline's keywords."""
+    tools = Tools.parse(options.pop("tools", None), options.pop("tool_choice", None))
+    if continuing and (options.get("json_schema") is not None or (tools and tools.required)):
+        raise InputError(
+            "An answer that follows a JSON schema, or must call a tool, cannot continue the final message."
+        )
+    return tools
 
 
 @dataclass(frozen=True)
@@ -63,11 +72,7 @@ class Client:
     def prepare(self, prompt: Any, image: Any, options: Mapping[str, Any]) -> list[Request]:
         """From the arguments of calling the pipeline. Whatever is wrong with them is raised here."""
         start, rest = time.perf_counter(), dict(options)
-        tools = Tools.parse(rest.pop("tools", None), rest.pop("tool_choice", None))
-        if rest.get("continue_final_message") and (rest.get("json_schema") is not None or (tools and tools.required)):
-            raise InputError(
-                "An answer that follows a json_schema, or must call a tool, cannot continue the final message."
-            )
+        tools = pop_tools(rest, continuing=bool(rest.get("continue_final_message")))
         of_prompts = {name: rest.pop(name) for name in _OF_PROMPTS if name in rest}
         return self.requests(self.prompts(prompt, image, **of_prompts, tools=tools), rest, start=start, tools=tools)
 
@@ -135,8 +140,7 @@ class Client:
         shares_draws = chosen.temperature > 0 and len(set(map(id, generators))) < len(prompts)
         shares_processors = bool(chosen.logits_processor) and len(prompts) > 1
         call, requests = Call(self.target, in_lockstep=shares_draws or shares_processors), list[Request]()
-        schema = with_tools(schema, tools) if tools else schema
-        guide = None if schema is None else JsonGuide(schema, tokenizer)
+        guide = guide_for(schema, tools, tokenizer)
         for prompt, own_generator in zip(prompts, generators, strict=True):
             limit = min(chosen.max_new_tokens, self.room_after(prompt))
             answer = Answer(tokenizer, limit, chosen.stop, ignore_eos=chosen.ignore_eos, tools=tools)

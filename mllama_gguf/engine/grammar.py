@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from mllama_gguf.engine.schemas import MAX_WIDTH, Schema, prepared
+from mllama_gguf.engine.schemas import MAX_WIDTH, Schema, prepared, with_tools
 from mllama_gguf.errors import InputError
 from mllama_gguf.processing.tokenizer import Tokenizer
+from mllama_gguf.processing.tools import Tools
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -82,6 +83,26 @@ class JsonGuide:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise _unfit(self._matcher.get_error())
+
+
+def guide_for(schema: Schema | None, tools: Tools | None, tokenizer: Tokenizer) -> JsonGuide | None:
+    """None if the answer may be any text."""
+    whole = with_tools(schema, tools) if tools else schema
+    try:
+        return None if whole is None else JsonGuide(whole, tokenizer)
+    except InputError:
+        if tools:
+            _check_each(tools)
+        raise
+
+
+def _check_each(tools: Tools) -> None:
+    """llguidance does not say where in a schema its error lies."""
+    for name in tools.required or tools.functions:
+        try:
+            check_schema(with_tools(None, Tools(tools.functions, [name])) or {})
+        except InputError as error:
+            raise type(error)(f"{error} It is that of the tool {name!r:.80}.") from None
 
 
 def check_schema(schema: Schema) -> None:

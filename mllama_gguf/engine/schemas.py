@@ -54,6 +54,9 @@ def with_tools(schema: Schema | None, tools: Tools) -> Schema | None:
         arguments = {"type": "object"} | _parsed(tools.functions[name].get("parameters") or {})
         if not arguments.get("properties") and not arguments.keys() & {*_JOINING, *_OPENING, "allOf", "required"}:
             arguments["additionalProperties"] = False
+        for part in _parts(arguments):
+            if isinstance(types := part.get("type"), str) and "," in types:  # How Ollama's client writes a union.
+                part["type"] = [each.strip() for each in types.split(",")]
         parts[f"tool{index}"] = arguments
         properties = {"name": {"const": name}, "parameters": {"$ref": f"#/$defs/tool{index}"}}
         choices.append({"type": "object", "properties": properties, "required": list(properties)})

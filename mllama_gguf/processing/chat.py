@@ -84,7 +84,7 @@ def check_variables(variables: object) -> None:
 
 
 def _with_tools_as_text(turns: list[Turn], tools: Tools | None, tokenizer: Tokenizer) -> list[Turn]:
-    """As in Llama 3's JSON tool calling: the system message lists the tools, and a call is the assistant's text."""
+    """The system message lists the tools in our own words, and a call is the assistant's text, in Llama 3's JSON."""
     turns = [
         Turn(role, [*parts, "\n" * any(parts) + "\n".join(call.text() for call in calls)] if calls else parts)
         for role, parts, calls in turns

@@ -1,5 +1,6 @@
 """Reads a conversation in the transformers or OpenAI format."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,9 +36,6 @@ def read_messages(
     turns, carried = read_turns(messages)
     if system and turns[0].role == "system":
         raise InputError("The messages already start with a system message. Leave out that one, or system=.")
-    if system:
-        turns.insert(0, _read_message({"role": "system", "content": system})[0])
-        carried.insert(0, [])
 
     empty = sum(image is None for own in carried for image in own)
     if images and not empty:
@@ -48,8 +46,28 @@ def read_messages(
         carried[last][:0] = images
     elif empty != len(images):
         raise InputError(f"The messages have places for {empty} images, but {len(images)} were given.")
-    spare = iter(images)
-    return turns, [next(spare) if image is None else image for own in carried for image in own]
+    spare, order = iter(images), in_call_order(messages)
+    filled = [[next(spare) if image is None else image for image in own] for own in carried]
+    first = [_read_message({"role": "system", "content": system})[0]] if system else []
+    return first + [turns[index] for index in order], [image for index in order for image in filled[index]]
+
+
+def in_call_order(messages: Sequence[Message]) -> list[int]:
+    """The messages' indices, with tools' results in the order of their calls, since the model is shown no ids.
+
+    A run of results stays as it is unless each has the id of a call in the message before it.
+    """
+    order = list[int]()
+    for are_results, run in itertools.groupby(messages, lambda message: _ROLES[message["role"]] == "ipython"):
+        indices = list(range(len(order), len(order) + len(list(run))))
+        if are_results and order:
+            calls = messages[order[-1]].get("tool_calls") or ()
+            places = {str(call["id"]): place for place, call in enumerate(calls) if call.get("id") is not None}
+            ids = {index: str(messages[index].get("tool_call_id")) for index in indices}
+            if places.keys() >= set(ids.values()):
+                indices = [index for _, index in sorted((places[ids[index]], index) for index in indices)]
+        order += indices
+    return order
 
 
 def read_turns(messages: Sequence[Message]) -> tuple[list[Turn], list[list[ImageLike | None]]]:

@@ -117,11 +117,12 @@ class Message(GoFields):
     content: str = ""
     images: List[str] = Field(default_factory=list)
     tool_calls: List[dict[str, Any]] = Field(default_factory=list)
+    tool_call_id: Any = None
 
-    harmless = frozenset({"thinking", "tool_name", "tool_call_id"})
+    harmless = frozenset({"thinking", "tool_name"})
 
     def chat_message(self) -> ChatMessage:
-        return ChatMessage(self.role, _placed(self.images, self.content), self.tool_calls)
+        return ChatMessage(self.role, _placed(self.images, self.content), self.tool_calls, self.tool_call_id)
 
 
 class Chat(AnswerBody):
@@ -131,7 +132,7 @@ class Chat(AnswerBody):
         if not self.messages:
             return None
         messages = _merged([message.chat_message() for message in self.messages])
-        role, parts, calls = messages[-1]
+        role, parts, calls, _ = messages[-1]
         if len(messages) > 1 and role == "assistant" and not calls and all(isinstance(part, str) for part in parts):
             continuing = any(parts)  # Ollama continues such a message.
             return self._chat_request(preparer, messages if continuing else messages[:-1], continuing=continuing)
@@ -149,14 +150,14 @@ def _placed(images: list[str], text: str) -> list[str | ImageSource]:
 
 def _merged(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Neighbours of one role become one message, unless they are tools' results."""
-    merged: list[tuple[str, list[str | ImageSource], list[Any]]] = []
-    for role, parts, calls in messages:
+    merged: list[tuple[str, list[str | ImageSource], list[Any], Any]] = []
+    for role, parts, calls, call_id in messages:
         if merged and merged[-1][0] == role != "tool":
             merged[-1][1].extend(["\n\n", *parts])
             merged[-1][2].extend(calls)
         else:
-            merged.append((role, list(parts), list(calls)))
-    return [ChatMessage(role, _joined(parts), calls) for role, parts, calls in merged]
+            merged.append((role, list(parts), list(calls), call_id))
+    return [ChatMessage(role, _joined(parts), calls, call_id) for role, parts, calls, call_id in merged]
 
 
 def _joined(parts: list[str | ImageSource]) -> list[str | ImageSource]:

@@ -1,6 +1,7 @@
 """From what a client asks, in neither protocol's terms, to requests for the engine."""
 
 import bisect
+import itertools
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mllama_gguf.engine.client import MAX_BATCH, Client
+from mllama_gguf.engine.client import MAX_BATCH, Client, pop_tools
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.sampling import seeded
 from mllama_gguf.errors import LimitError
 from mllama_gguf.processing import Prompt
+from mllama_gguf.processing.messages import Message, in_call_order
 from mllama_gguf.processing.prompt import image_spans
 from mllama_gguf.processing.tiling import TiledImage
 from mllama_gguf.processing.tools import Tools
@@ -32,6 +34,11 @@ class ChatMessage(NamedTuple):
     role: str
     parts: Sequence[str | ImageSource]
     calls: Sequence[Any] = ()  # Of tools, in OpenAI's shape.
+    call_id: Any = None  # Of the call whose result this is.
+
+    def for_pipeline(self) -> Message:
+        content = list(map(_part, self.parts))
+        return {"role": self.role, "content": content, "tool_calls": self.calls, "tool_call_id": self.call_id}
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,10 @@ class Preparer:
         # In both protocols an answer may fill the context.
         keywords = {**self.defaults, "max_new_tokens": self.default("max_new_tokens", self.client.max_length)}
         keywords |= chat.keywords
-        tools = Tools.parse(keywords.pop("tools", None), keywords.pop("tool_choice", None))
+        tools = pop_tools(keywords, continuing=chat.continuing)
+        # The images are opened apart from the prompt, so they must be in its order already.
+        order = in_call_order([message.for_pipeline() for message in chat.messages])
+        chat = replace(chat, messages=[chat.messages[index] for index in order])
         if (count := chat.answers * max(len(chat.raw), 1)) > MAX_BATCH:
             raise Failure(400, f"The request asks for {count} answers, and the limit is {MAX_BATCH}.", param="n")
         try:
@@ -82,29 +92,32 @@ class Preparer:
             keywords.pop(name, None)
         if (seed := keywords.pop("seed", None)) is not None:
             keywords["generator"] = [seeded(seed + index % chat.answers) for index in range(count)]
-        if chat.continuing and (keywords.get("json_schema") is not None or (tools and tools.required)):
-            raise Failure(
-                400, "An answer in a format, or a required call, cannot continue the assistant's last message."
-            )
         prompts = [prompt for prompt in prompts for _ in range(chat.answers)]
         requests = self.client.requests(prompts, keywords, start=start, tools=tools, penalty_window=chat.penalty_window)
         return requests, chat.images
 
     def _truncated(self, chat: ChatRequest, tools: Tools | None, room: int) -> ChatRequest:
-        """With the most of its latest turns that leave `room` for the answer, or else only the last."""
+        """With the most of its latest turns that leave `room` for the answer, or else only the last.
+
+        The last user message always stays. After it, a turn is the assistant's calls with their results.
+        """
+        roles = [message.role for message in chat.messages]
+        questions = [index for index, role in enumerate(roles) if role == "user"]
         if chat.earlier:
             tokenizer = self.client.prompter.tokenizer
             bos = chat.earlier[: chat.earlier[0] == tokenizer.bos_id]
             cuts = [index for index, token in enumerate(chat.earlier, 1) if token in tokenizer.stop_ids]
             cuts = sorted({*cuts, len(chat.earlier)})
         else:
-            cuts = [index for index, message in enumerate(chat.messages) if message.role == "user"] or [0]
+            cuts = questions or [0]
+            calls = (index for index, pair in enumerate(itertools.pairwise(roles)) if pair == ("assistant", "tool"))
+            cuts = cuts + [index for index in calls if index > cuts[-1]]
 
         def after(cut: int) -> ChatRequest:
             if chat.earlier:
                 return replace(chat, earlier=[*bos, *chat.earlier[cut:]])
-            systems = [message for message in chat.messages[:cut] if message.role in ("system", "developer")]
-            return replace(chat, messages=[*systems, *chat.messages[cut:]])
+            kept = [index for index in range(cut) if roles[index] in ("system", "developer") or index in questions[-1:]]
+            return replace(chat, messages=[*(chat.messages[index] for index in kept), *chat.messages[cut:]])
 
         def fits(cut: int) -> bool:
             try:
@@ -148,10 +161,7 @@ class Preparer:
         text = [part for message in chat.messages for part in message.parts if isinstance(part, str)]
         values = variables, tools and tools.listed, [message.calls for message in chat.messages if message.calls]
         self.check_length(sum(map(len, text)) + len(json.dumps(values)), len(chat.messages) + len(chat.earlier))
-        messages = [
-            {"role": role, "content": list(map(_part, parts)), "tool_calls": calls}
-            for role, parts, calls in chat.messages
-        ]
+        messages = [message.for_pipeline() for message in chat.messages]
         system = self.default("system", None)
         prompt = prompter.from_messages(messages, images, None, system, variables, chat.continuing, tools)
         if not chat.earlier:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mllama_gguf.pipeline import client_of
+from mllama_gguf.processing.messages import read_messages
 from support import noise_for, tiny
 from support.tools import CALL, CITY, CLOCK, WEATHER, call_then_report, scripted
 
@@ -79,6 +80,17 @@ def test_their_text_stays_text(pipe, template):
     assert specials("<|eot_id|><|image|>") == specials("plain")
 
 
+@pytest.mark.parametrize(("ids", "want"), [("ba", "21"), ("ab", "12"), ("xa", "12"), ([None, None], "12")])
+def test_results_are_put_in_the_order_of_their_calls(ids, want):
+    called = {"role": "assistant", "tool_calls": [{"id": each, "name": "clock"} for each in "ab"]}
+    results = [
+        {"role": "tool", "tool_call_id": each, "content": [{"type": "text", "text": text}, {"type": "image"}]}
+        for each, text in zip(ids, "12", strict=True)
+    ]
+    turns, images = read_messages([*ASKED, called, *results], ["1", "2"], "Be brief.")
+    assert [turn.parts[0] for turn in turns[3:]] == images == list(want)
+
+
 def test_a_call_and_its_follow_up(load):
     pipe, options = load(), {"tools": [WEATHER], "logits_processor": [scripted(call_then_report)]}
     result = pipe(messages=ASKED, **options)
@@ -145,6 +157,25 @@ def test_a_required_call_follows_its_schema(load):
         jsonschema.validate(call.arguments, schemas[call.name])
     named = sampled(pipe, tools=tools, tool_choice={"type": "function", "function": {"name": "trip"}})
     assert {call.name for (call,) in named.tool_calls} == {"trip"}
+
+
+def test_a_required_call_ignores_stop_strings(load):
+    result = load()(
+        "Hi", tools=[WEATHER], tool_choice="required", stop=["Zür"], logits_processor=[scripted(lambda _: CALL)]
+    )
+    assert [call.arguments for call in result.tool_calls[0]] == [{"city": "Zürich"}]
+
+
+def test_a_union_as_ollamas_client_writes_it(load):
+    tool = {"name": "f", "parameters": {"properties": {"on": {"type": "boolean, null"}}, "required": ["on"]}}
+    calls = sampled(load(), tools=[tool], tool_choice="required").tool_calls
+    assert {type(call.arguments["on"]) for (call,) in calls} == {bool, type(None)}
+
+
+def test_a_schemas_error_names_its_tool(pipe):
+    tags = {"name": "tag", "parameters": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}
+    with pytest.raises(ValueError, match=r"uniqueItems.*the tool 'tag'"):
+        pipe("Hi", tools=[WEATHER, tags], tool_choice="required")
 
 
 def test_with_a_schema_the_answer_is_that_or_a_call(load):

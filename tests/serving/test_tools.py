@@ -75,6 +75,25 @@ def test_ollama(calling, stream):
     assert ("".join(reply.message.content for reply in replies), replies[-1].done_reason) == ("It is warm.", "stop")
 
 
+def test_results_are_matched_to_calls_by_id(calling):
+    functions = {"a": {"name": "clock", "arguments": "{}"}, "b": {"name": "weather", "arguments": '{"city": "Zürich"}'}}
+    results = {"b": "warm", "a": "noon"}  # The script repeats the first that it is shown.
+    messages = [
+        *ASKED,
+        {"role": "assistant", "tool_calls": [{"id": key, "function": each} for key, each in functions.items()]},
+        *({"role": "tool", "tool_call_id": key, "content": text} for key, text in results.items()),
+    ]
+    assert completed(calling, False, messages=messages).message.content == "It is noon."
+    reply = calling.http.post("/api/chat", json={"messages": messages, "stream": False})
+    assert reply.json()["message"]["content"] == "It is noon."
+    items = [
+        *ASKED,
+        *({"type": "function_call", "id": "fc", "call_id": key, **each} for key, each in functions.items()),
+        *({"type": "function_call_output", "call_id": key, "output": text} for key, text in results.items()),
+    ]
+    assert calling.openai.responses.create(model="m", input=items).output_text == "It is noon."
+
+
 def test_a_named_call_from_a_model_that_knows_none(start):
     with start(max_length=1024) as server:
         named = {"type": "function", "function": {"name": "weather"}}

@@ -42,6 +42,16 @@ def test_unless_truncate_is_false_or_the_last_turn_is_too_long(babbling):
         chat(babbling, [*turns(2)[:2], {"role": "user", "content": "x" * 300}])
 
 
+def test_a_loop_of_tool_calls_keeps_its_question_and_latest_results(babbling):
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    loop = [message for n in range(12) for message in (called, {"role": "tool", "content": f"{n:020}"})]
+    *earlier, question = turns(3)
+    got = chat(babbling, [SYSTEM, *earlier, question, *loop])
+    assert got == chat(babbling, [SYSTEM, question, *loop[-4:]]) != chat(babbling, [SYSTEM, question, *loop[-2:]])
+    with pytest.raises(ollama.ResponseError, match="413"):
+        chat(babbling, [question, *loop, called, {"role": "tool", "content": "x" * 300}])
+
+
 def test_dropped_images_are_not_opened_and_do_not_count(babbling):
     messages = [{"role": "user", "content": "", "images": [b"not an image"]}, {"role": "assistant", "content": ""}]
     for seed in range(3):

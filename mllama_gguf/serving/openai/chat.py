@@ -11,18 +11,13 @@ from mllama_gguf.serving.card import Card
 from mllama_gguf.serving.dispatch import Dispatcher, Piece, joined
 from mllama_gguf.serving.failures import Failure
 from mllama_gguf.serving.fields import MAX_MESSAGES, Fields, List, Logprobs
-from mllama_gguf.serving.openai.common import Body, Choices, Conversation, arguments_of, new_id
+from mllama_gguf.serving.openai.common import Body, Choices, Conversation, Refusal, arguments_of, new_id
 from mllama_gguf.serving.requests import ChatMessage, ChatRequest, ImageSource
 
 
 class Text(BaseModel):
     type: Literal["text"]
     text: str
-
-
-class Refusal(BaseModel):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
 
 
 class Url(BaseModel):
@@ -39,15 +34,16 @@ class Message(Fields):
     content: str | List[Annotated[Text | Refusal | ImagePart, Field(discriminator="type")]] = ""
     refusal: str = ""  # What the assistant said in place of an answer.
     tool_calls: List[dict[str, Any]] = Field(default_factory=list)
+    tool_call_id: Any = None
     prefix: bool = False  # How Mistral's and DeepSeek's clients ask for a last message to be continued.
 
-    harmless = frozenset({"name", "tool_call_id", "annotations", "parsed", "reasoning", "reasoning_content"})
+    harmless = frozenset({"name", "annotations", "parsed", "reasoning", "reasoning_content"})
     refused: ClassVar = dict.fromkeys(["function_call", "audio", "images"], ())
 
     def chat_message(self) -> ChatMessage:
         content = self.content or self.refusal
         parts = [content] if isinstance(content, str) else list(map(_part, content))
-        return ChatMessage(self.role, parts, self.tool_calls)
+        return ChatMessage(self.role, parts, self.tool_calls, self.tool_call_id)
 
 
 def _part(part: Text | Refusal | ImagePart) -> str | ImageSource:

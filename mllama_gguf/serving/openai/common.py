@@ -18,6 +18,11 @@ from mllama_gguf.serving.fields import Factor, List, Penalty, Sampling
 MAX_ANSWERS = 128  # To one prompt.
 
 
+class Refusal(BaseModel):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
 class NamedSchema(BaseModel):
     body: dict[str, Any] | None = Field(default=None, alias="schema")
 

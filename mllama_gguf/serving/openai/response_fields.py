@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 from mllama_gguf.engine.params import MAX_TOP_LOGPROBS
 from mllama_gguf.serving.failures import Failure
 from mllama_gguf.serving.fields import MAX_MESSAGES, Fields, List
-from mllama_gguf.serving.openai.common import Body, Conversation, ResponseFormat
+from mllama_gguf.serving.openai.common import Body, Conversation, Refusal, ResponseFormat
 from mllama_gguf.serving.requests import ChatMessage, ChatRequest, ImageSource
 
 _STORED = "previous_response_id", "conversation", "prompt", "background"
@@ -16,11 +16,6 @@ _STORED = "previous_response_id", "conversation", "prompt", "background"
 class Text(BaseModel):
     type: Literal["input_text", "output_text", "text"]
     text: str
-
-
-class Refusal(BaseModel):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
 
 
 class Image(BaseModel):
@@ -39,12 +34,14 @@ class Message(BaseModel):
 
 class Call(BaseModel):
     type: Literal["function_call"]
+    id: str | None = Field(default=None, alias="call_id")
     name: str
     arguments: str
 
 
 class CallOutput(BaseModel):
     type: Literal["function_call_output"]
+    call_id: str | None = None
     output: Content
 
 
@@ -111,7 +108,7 @@ class ResponseBody(Conversation):
             if isinstance(item, Message):
                 messages.append(ChatMessage(item.role, _parts(item.content), calls := []))
             elif isinstance(item, CallOutput):
-                messages.append(ChatMessage("tool", _parts(item.output)))
+                messages.append(ChatMessage("tool", _parts(item.output), call_id=item.call_id))
             elif isinstance(item, Call):
                 if not messages or messages[-1].role != "assistant":
                     messages.append(ChatMessage("assistant", [], calls := []))
