@@ -85,7 +85,7 @@ def _entries(folder: Path, place: PurePosixPath, names: list[str]) -> Iterator[F
 
 def _pages(path: Path, name: str) -> list[str]:
     """The names of a document's pages. An image, and a TIFF of one page, has just its own."""
-    if path.suffix.lower() not in (".pdf", ".tif", ".tiff") or not path.is_file():  # Opening a pipe would wait.
+    if not is_document(name) or not path.is_file():  # Opening a pipe would wait.
         return [name]
     with path.open("rb") as file:
         if _is_pdf(name):
@@ -93,8 +93,12 @@ def _pages(path: Path, name: str) -> list[str]:
         else:
             image = identify(file, str(path))
             with reading(str(path)):
-                count = len(pages.tiff_frames(image, str(path))) if image.format == "TIFF" else 1
+                count = len(pages.tiff_frames(image, file, str(path))) if image.format == "TIFF" else 1
     return [pages.page_name(name, page) for page in range(1, count + 1)] if count > 1 or _is_pdf(name) else [name]
+
+
+def is_document(name: str) -> bool:
+    return name.lower().endswith((".pdf", ".tif", ".tiff"))
 
 
 def _is_pdf(name: str) -> bool:

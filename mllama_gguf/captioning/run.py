@@ -6,18 +6,19 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from mllama_gguf.captioning.images import find
+from mllama_gguf.captioning.images import find, is_document
 from mllama_gguf.captioning.json_lines import JsonLines
 from mllama_gguf.captioning.outcome import Outcome, cause
 from mllama_gguf.captioning.report import check_report, write_report
 from mllama_gguf.captioning.text_files import TextFiles
-from mllama_gguf.errors import InputError
+from mllama_gguf.errors import InputError, warn_once
 from mllama_gguf.processing.decoding import SUFFIXES
-from mllama_gguf.processing.pages import PDF_EXTRA
+from mllama_gguf.processing.pages import PDF_EXTRA, page_name, split_page
 from mllama_gguf.terminal import printable
 
 Output = TextFiles | JsonLines  # What is there is the only record of progress, so a run resumes however the last ended.
@@ -39,7 +40,13 @@ class Run:
         self._cut_off: dict[str, None] = {}  # In their order.
         self._unread: list[str] = []
         self._written = self._empty = 0
-        self._counts = Counter(state for _, state in self._survey(self._unread.append))
+        self._counts, last_pages = Counter[str](), dict[str, int]()
+        for name, state in self._survey(self._unread.append):
+            self._counts[state] += 1
+            file, page = split_page(name)
+            if overwrite and is_document(file) and (page or state != "failed"):
+                last_pages[file] = page or 1
+        self._warn_of_surplus(last_pages)
         if not self._counts:
             raise FileNotFoundError(
                 f"{folder} holds no image: no name ends in {', '.join(sorted(SUFFIXES))}.{self._left_out()}"
@@ -54,6 +61,15 @@ class Run:
                 yield image.name, "failed"
             else:
                 yield image.name, "kept" if not self._overwrite and self._output.has(image.name) else "wanted"
+
+    def _warn_of_surplus(self, last_pages: dict[str, int]) -> None:
+        """A document may have got shorter since it was captioned."""
+        surplus: list[str] = []
+        for file, last in last_pages.items():
+            surplus += itertools.takewhile(self._output.has, map(partial(page_name, file), itertools.count(last + 1)))
+        if surplus:
+            names = _listed([f"{name} in {self._output.place(name)}" for name in surplus], _CUT_OFF_SHOWN)
+            warn_once(f"These pages are gone, and their captions stay until you delete them: {names}.")
 
     def _fail(self, outcome: Outcome) -> None:
         if outcome.name not in self.failures:

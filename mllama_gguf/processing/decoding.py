@@ -7,10 +7,10 @@ import threading
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import BinaryIO
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, BinaryIO
 
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from mllama_gguf.errors import InputError, LimitError, warn_once
 from mllama_gguf.processing.pages import page_index, tiff_frames
@@ -27,6 +27,7 @@ SUFFIXES = frozenset(
 _PILLOWS_DEFAULT = (1 << 30) // 12
 _JPEGS = "JPEG", "MPO"
 _END_OF_JPEG = b"\xff\xd9"
+_MOST_STRETCHED = 1 << 25  # Pixels. A fax has up to 16 million.
 
 # A file's first bytes, its format, and the package and module that teach it to Pillow.
 _PLUGINS = (
@@ -86,13 +87,12 @@ def decode(file: BinaryIO, name: str, page: int | None = None) -> Image.Image:
     """The image as stored, the first frame of an animation, or a page of a TIFF."""
     image = identify(file, name)
     with reading(name), _PILLOWS_LIMIT.raised(name):  # Some formats check the size again as they load.
-        frames = tiff_frames(image, name) if image.format == "TIFF" else [0]
+        frames = tiff_frames(image, file, name) if image.format == "TIFF" else [0]
         frame = frames[page_index(name, page, len(frames))]
         if image.format == "PNG":
             _mend_png(image)
         elif image.format == "TIFF":
-            image.seek(frame)
-            check_size(image.size, name)
+            return _tiff_page(file, name, frame)
         try:
             image.load()
         except OSError as error:
@@ -113,6 +113,24 @@ def _open(file: BinaryIO, name: str) -> ImageFile.ImageFile:
         # Pillow reads EPS by running Ghostscript on the file.
         image = Image.open(file, formats=[kind for kind in Image.ID if kind != "EPS"])
     check_size(image.size, name)
+    return image
+
+
+def _tiff_page(file: BinaryIO, name: str, frame: int) -> Image.Image:
+    """With square pixels, which a fax of 204 x 98 dpi does not have."""
+    image: Any = _open(file, name)  # Anew, since a damaged frame leaves Pillow in any state.
+    image.seek(frame)
+    check_size(image.size, name)
+    dpi = [image.tag_v2.get(tag) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution)]
+    if image.tag_v2.get(ExifTags.Base.Orientation) in (5, 6, 7, 8):  # It turns itself as it loads.
+        dpi.reverse()
+    image.load()
+    with suppress(TypeError, ValueError, ZeroDivisionError):  # The tags may be absent, or hold anything.
+        across, down = map(float, dpi)
+        if 1.05 < max(across / down, down / across) < 5:
+            size = round(image.width * max(down / across, 1)), round(image.height * max(across / down, 1))
+            if size[0] * size[1] <= _MOST_STRETCHED:
+                return image.resize(size, Image.Resampling.NEAREST)
     return image
 
 

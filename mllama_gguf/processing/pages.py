@@ -1,7 +1,9 @@
 """The pages of PDFs and TIFFs. `scan.pdf#page=2` names one, as it does in a browser."""
 
 import importlib.util
+import io
 import itertools
+import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,12 +13,14 @@ from typing import Any, BinaryIO
 from PIL import Image
 
 from mllama_gguf.errors import InputError, LimitError, warn_once
+from mllama_gguf.paths import typed_path
 
 MAX_PAGES = 9999
-PDF_EXTRA = "pip install pypdfium2"
+PDF_EXTRA = 'pip install "mllama-gguf[pdf]"'
 
 _PAGE = re.compile(r"(.+)#page=([0-9]{1,9})", re.DOTALL)
 _SUBFILE_TYPE, _NOT_A_PAGE = 254, 0b101  # TIFF's tag, and its bits for a preview and for a mask.
+_PIXEL_TAGS = (273, 279), (324, 325)  # The offsets and lengths of a TIFF's strips, and of its tiles.
 _PDFIUM = threading.Lock()  # It may not be called from two threads, even for two documents.
 
 
@@ -31,30 +35,46 @@ def page_name(name: str, page: int) -> str:
 def page_index(name: str, page: int | None, count: int) -> int:
     """For None, the first."""
     if page is None and count > 1:
-        warn_once(f"{name} has several pages, and only the first is read. Add #page=2 to its name for the second.")
+        is_named = "://" in name or os.path.isfile(typed_path(name))  # noqa: PTH113
+        hint = " Add #page=2 to its name for the second." * is_named
+        warn_once(f"{name} has several pages, and only the first is read.{hint}")
     if page is not None and not 1 <= page <= count:
         raise InputError(f"{name} has no page {page}: it has {count}, counted from 1.")
     return 0 if page is None else page - 1
 
 
-def tiff_frames(image: Image.Image, name: str) -> list[int]:
-    """Those that are pages. Scanners and microscopes also store previews."""
-    frames = []
+def tiff_frames(image: Image.Image, file: BinaryIO, name: str) -> list[int]:
+    """Those that are pages, up to a damaged one. Scanners and microscopes also store previews."""
+    frames, length = list[int](), file.seek(0, io.SEEK_END)
     for frame in itertools.count():
         try:
             image.seek(frame)
+            is_page = not int(image.getexif().get(_SUBFILE_TYPE, 0)) & _NOT_A_PAGE
+            if frames and is_page and _end_of_pixels(image) > length:
+                raise OSError("it is truncated")
         except EOFError:
             break
-        if not int(image.getexif().get(_SUBFILE_TYPE, 0)) & _NOT_A_PAGE:
+        except Exception as error:  # On a damaged file, Pillow fails in any way.
+            warn_once(f"{name} cannot be read after page {len(frames) or 1}, so the rest is left out: {error}")
+            break
+        if is_page:
             frames.append(frame)
         _check_count(name, max(len(frames), frame // 8))
     return frames or [0]
 
 
+def _end_of_pixels(tiff: Any) -> int:
+    parts = (zip(*(tiff.tag_v2.get(tag, ()) for tag in tags), strict=False) for tags in _PIXEL_TAGS)
+    return max(map(sum, itertools.chain(*parts)), default=0)
+
+
 def is_pdf(file: BinaryIO) -> bool:
-    """Readers allow some bytes before its mark, as mail and web servers leave."""
+    """Readers allow some bytes before its mark, as mail and web servers leave. An image may hold it in a comment."""
     file.seek(0)
-    return re.match(rb"(\xef\xbb\xbf)?[\t\n\r -~]*?%PDF-", file.read(1024)) is not None
+    if b"%PDF-" not in (start := file.read(1024 + len(b"%PDF-"))):
+        return False
+    Image.init()
+    return not any(accepts and accepts(start[:16].ljust(16)) for _, accepts in Image.OPEN.values())
 
 
 def can_read_pdfs() -> bool:

@@ -19,6 +19,8 @@ def test_each_page(demo, tmp_path, name):
         ANSWERS[index] for index in (2, 0, 1)
     ]
     with pytest.warns(UserWarning, match="only the first is read. Add #page=2"):
+        open_image(path)
+    with pytest.warns(UserWarning, match=r"only the first is read\.$"):
         assert demo(QUESTION, path.read_bytes(), temperature=0).texts == ANSWERS[:1]
     for page in 0, 4:
         with pytest.raises(ValueError, match=f"has no page {page}: it has 3"):
@@ -44,8 +46,9 @@ def test_a_pdf_is_drawn_at_the_size_that_the_tiles_hold(load, monkeypatch, size,
     assert (drawn[0].size, len(tiled.tiles)) == (pixels, tiles)
 
 
-def test_a_pdfs_colours_and_a_mark_after_other_bytes():
-    with shown(b"\xef\xbb\xbf\r\n" + drawn_pdf(200, 200), [(50, 50)]) as page:
+@pytest.mark.parametrize("before", [b"\xef\xbb\xbf\r\n", b"\0\x05\x16\x07\xff" * 200], ids=["text", "binary"])
+def test_a_pdfs_colours_and_a_mark_after_other_bytes(before):
+    with shown(before + drawn_pdf(200, 200), [(50, 50)]) as page:
         assert [page.whole().getpixel(at) for at in ((5, 45), (45, 5))] == [(255, 0, 0), (255, 255, 255)]
 
 
@@ -72,5 +75,28 @@ def test_what_cannot_be_read(tmp_path, monkeypatch):
         with pytest.raises(ValueError, match="more than the limit of 2 pages"):
             open_image(write_document(tmp_path / name))
     monkeypatch.setattr(pages, "can_read_pdfs", lambda: False)
-    with pytest.raises(ValueError, match="pip install pypdfium2"):
+    with pytest.raises(ValueError, match=r"mllama-gguf\[pdf\]"):
         open_image(tmp_path / "long.pdf")
+
+
+def test_an_image_may_hold_a_pdfs_mark():
+    Image.new("RGB", (8, 8)).save(data := io.BytesIO(), "JPEG", comment=b"%PDF-1.4")
+    assert open_image(data.getvalue()).size == (8, 8)
+
+
+@pytest.mark.parametrize(("share", "whole"), [(1 / 2, 1), (2 / 3, 2), (5 / 6, 2)])
+def test_the_pages_before_a_cut_are_read(tmp_path, share, whole):
+    data = (path := write_document(tmp_path / "scan.tif")).read_bytes()
+    want = open_image(f"{path}#page={whole}").tobytes()
+    path.write_bytes(data[: int(len(data) * share)])
+    with pytest.warns(UserWarning, match=f"cannot be read after page {whole}"):
+        assert open_image(f"{path}#page={whole}").tobytes() == want
+
+
+@pytest.mark.parametrize(
+    ("dpi", "orientation", "size"),
+    [((204, 98), 1, (204, 204)), ((204, 98), 6, (204, 204)), ((300, 300), 1, (204, 98)), ((0, 98), 1, (204, 98))],
+)
+def test_a_faxs_pixels_are_made_square(dpi, orientation, size):
+    Image.new("1", (204, 98)).save(data := io.BytesIO(), "TIFF", dpi=dpi, tiffinfo={274: orientation})
+    assert open_image(data.getvalue()).size == size
