@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import re
 from collections.abc import Sequence
 
 import torch
@@ -22,16 +21,16 @@ class BannedWords:
     def __init__(self, words: Sequence[str], tokenizer: Tokenizer) -> None:
         # `bytes.lower` folds only ASCII, so the other letters' cases are spelled out.
         cases = (case for word in words for case in (word, word.lower(), word.upper(), word.capitalize(), word.title()))
-        self._words = sorted({case.encode().lower() for case in cases})
+        self._words = {case.encode().lower() for case in cases}
+        self._longest = max(map(len, self._words))
         self._tokenizer = tokenizer
         self._sorted = sorted((tokenizer.token_bytes(token).lower(), token) for token in range(len(tokenizer.tokens)))
-        anywhere = re.compile(b"|".join(map(re.escape, self._words)))
-        self._always = [token for data, token in self._sorted if anywhere.search(data, 1) and self._holds_one(data)]
+        self._always = [token for data, token in self._sorted if self._holds_one(data)]
         self._completing = functools.cache(self._find_completing)
 
     def processor(self, answer: Answer, before: str) -> LogitsProcessor:
         """For one answer, which goes on from the text `before`."""
-        reach = max(map(len, self._words)) + _LONGEST_CHARACTER
+        reach = self._longest + _LONGEST_CHARACTER
 
         def process(_: Tensor, scores: Tensor) -> Tensor:
             text = before.encode() + b"".join(map(self._tokenizer.token_bytes, answer.tokens))
@@ -50,16 +49,17 @@ class BannedWords:
 
     def _find_completing(self, word: bytes, begun: int) -> list[int]:
         rest = word[begun:]
-        later = itertools.islice(self._sorted, bisect.bisect_left(self._sorted, (rest,)), None)
+        later = (self._sorted[at] for at in range(bisect.bisect_left(self._sorted, (rest,)), len(self._sorted)))
         found = itertools.takewhile(lambda entry: entry[0].startswith(rest), later)
         return [token for data, token in found if _are_apart(word, data[len(rest) :])]
 
     def _holds_one(self, data: bytes) -> bool:
         """Whether a word lies whole in the token, after its first byte."""
         return any(
-            data.startswith(word, at) and _are_apart(data[:at], word) and _are_apart(word, data[at + len(word) :])
-            for word in self._words
-            for at in range(1, len(data))
+            _are_apart(data[:start], word) and _are_apart(word, data[end:])
+            for start in range(1, len(data))
+            for end in range(start + 1, min(start + self._longest, len(data)) + 1)
+            if (word := data[start:end]) in self._words
         )
 
 

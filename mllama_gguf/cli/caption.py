@@ -33,7 +33,8 @@ _EXCLUSIVE = (
 
 def _place(given: str) -> tuple[Path, str | None]:
     """The folder, and the name of one file in it if that was given."""
-    path = typed_path(given)
+    if not (path := typed_path(given)).exists() and path.suffix:
+        raise FileNotFoundError(f"There is no file or folder {given}.")
     return (path.parent.resolve(), path.name) if path.is_file() else (existing_folder(given), None)
 
 
@@ -110,10 +111,11 @@ def _output(args: argparse.Namespace, task: "Task") -> "TextFiles | JsonLines":
 
     if args.jsonl is not None:
         return JsonLines(typed_path(args.jsonl), task.folder, dry=args.dry_run)
-    files = real_path(typed_path(args.out or task.folder)), task.folder, args.extension or ".txt"
+    folder, extension = real_path(typed_path(args.out or task.folder)), args.extension or ".txt"
     if args.append:
-        return AppendedFiles(*files, task.template.text, as_tags=args.preset == "tags", one_line=task.one_line)
-    return TextFiles(*files, args.tags_extension if task.template.reads_tags else None, overwrite=args.overwrite)
+        return AppendedFiles(folder, extension, task, as_tags=args.preset == "tags")
+    tags = args.tags_extension if task.template.reads_tags else None
+    return TextFiles(folder, task.folder, extension, tags, overwrite=args.overwrite)
 
 
 def _for_any_directory(source: Any, *, may_be_a_folder: bool = False) -> Any:

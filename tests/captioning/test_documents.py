@@ -32,6 +32,7 @@ def test_a_single_file(caption, folder, tmp_path, name):
     assert list(texts(folder).values()) == ANSWERS
     assert "1 captioned" in caption(images=folder / "a.png")
     assert "does not end in" in caption(images=folder / "a.txt", status=1)
+    assert "There is no file or folder" in caption(images=folder / "absent.pdf", status=1)
 
 
 def test_a_kill_costs_no_page_and_the_order_holds(caption, tmp_path):
@@ -90,5 +91,24 @@ def test_bad_documents_are_listed_and_skipped(caption, folder, monkeypatch):
 def test_without_the_extra_pdfs_are_left_out(caption, folder, monkeypatch):
     monkeypatch.setattr(pages, "can_read_pdfs", lambda: False)
     path = write_document(folder / "scan.pdf")
-    assert "not read: scan.pdf. For PDFs, pip install pypdfium2" in caption()
-    assert "pip install pypdfium2" in caption(images=path, status=1)
+    assert 'not read: scan.pdf. For PDFs, pip install "mllama-gguf[pdf]"' in caption()
+    assert "mllama-gguf[pdf]" in caption(images=path, status=1)
+
+
+def test_a_tiff_that_is_cut_keeps_its_first_page(caption, tmp_path, recwarn):
+    data = (path := write_document(tmp_path / "scan.tif")).read_bytes()
+    path.write_bytes(data[: len(data) // 2])
+    assert "cannot be read after page 1" in caption(images=path) + "".join(str(each.message) for each in recwarn)
+    assert texts(tmp_path) == {"scan.txt": ANSWERS[0]}
+    assert "0 captioned, 1 had a caption, 0 skipped" in caption(images=path)
+
+
+@each_kind
+@pytest.mark.parametrize("as_lines", [False, True])
+def test_overwriting_names_the_pages_that_are_gone(caption, tmp_path, monkeypatch, name, as_lines):
+    monkeypatch.setattr("mllama_gguf.captioning.run.warn_once", (warned := []).append)
+    flags = ["--overwrite", *["--jsonl", tmp_path / "out.jsonl"] * as_lines]
+    caption(*flags, images=write_document(tmp_path / name))
+    caption(*flags, images=write_document(tmp_path / name, ["red circle"]))
+    (warning,) = warned
+    assert [f"{name}#page={page}" in warning for page in (1, 2, 3, 4)] == [False, True, True, False]

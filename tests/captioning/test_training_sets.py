@@ -69,6 +69,14 @@ def test_a_word_is_banned_however_it_is_split(pieces, allowed):
         answer.tokens.append(token)
 
 
+def test_a_word_within_a_token_is_banned_among_many():
+    pieces = [b" cat", b"(Cat)", b" cats", b"bobcat", b" w1999", b" w2000"]
+    tokenizer = mock.Mock(tokens=pieces, token_bytes=pieces.__getitem__)
+    banned = BannedWords(["cat", *(f"w{number}" for number in range(2000))], tokenizer)
+    scores = banned.processor(mock.Mock(tokens=[]), "")(None, torch.zeros(1, len(pieces)))
+    assert scores[0].isfinite().tolist() == [False, False, True, True, False, True]
+
+
 def test_appending_keeps_the_tags_and_happens_once(caption, folder):
     (folder / "a.txt").write_bytes(b"\xef\xbb\xbf1girl, caf\xc3\xa9\r\n")
     (folder / "b.v2.txt").write_bytes("tags".encode("utf-16"))
@@ -78,12 +86,43 @@ def test_appending_keeps_the_tags_and_happens_once(caption, folder):
     assert (folder / "b.v2.txt").read_text("utf-16") == "tags"
 
     (folder / "b.v2.txt").write_text("tags")
-    (folder / "a.txt").write_text("Edited since.\n")
+    (folder / "a.txt").write_text("A red circle. Edited since.\n")
     assert "1 captioned, 2 had a caption" in caption("--append")
     assert (folder / "b.v2.txt").read_text() == "tags\nA blue square.\n"
     assert "3 captioned" in caption("--append", "--one-line", prompt="What color is it?")
-    assert (folder / "a.txt").read_text() == "Edited since. It is red.\n"
+    assert (folder / "a.txt").read_text() == "A red circle. Edited since. It is red.\n"
     assert "3 captioned" in caption("--append", prompt="{tags}")  # The tags' own file may take the caption.
+
+
+def test_appending_goes_by_what_the_file_holds(caption, folder):
+    caption("--append", images=folder / "deep/er/ç d.png")
+    caption(images=folder / "a.png")
+    assert "2 captioned, 1 had a caption" in caption("--append")
+    assert (folder / "a.txt").read_text() == "A red circle.\n"
+    assert (folder / "deep/er/ç d.txt").read_text() == "A green triangle.\n"
+
+    (folder / "a.txt").write_text("new, tags\n")
+    assert "1 captioned, 2 had a caption" in caption("--append")
+    for flags in ["--suffix", "ohwx"], ["--begin-with", "A blue"]:
+        assert "3 captioned" in caption("--append", *flags)
+    assert "0 captioned" in caption("--append", "--suffix", "ohwx")
+    assert (folder / "a.txt").read_text() == "new, tags\nA red circle.\nA red circle. ohwx\nA blue circle.\n"
+
+
+def test_a_read_only_file_is_not_added_to(caption, folder):
+    (path := folder / "a.txt").write_text("tags")
+    path.chmod(0o444)
+    assert "a.txt is read-only" in caption("--append", status=1)
+    assert path.read_text() == "tags"
+    path.chmod(0o644)
+
+
+def test_a_suffix_keeps_its_full_stop_among_tags(caption, folder, monkeypatch):
+    monkeypatch.setattr(Captioner, "_formatted", lambda *_: "hat., v1.5, etc.")
+    (folder / "a.txt").write_text("A sentence.\n")
+    for printed in "3 captioned", "0 captioned":
+        assert printed in caption("--append", "--preset", "tags", "--suffix", ", v1.5, etc.", prompt=None)
+    assert (folder / "a.txt").read_text() == "A sentence. hat, v1.5, etc.\n"
 
 
 def test_a_kill_before_the_file_changes_loses_no_addition(caption, folder):
