@@ -76,11 +76,27 @@ def test_ways_to_name_an_image(images, typed, source, text):
         ("& '{0}/red circle.png#page=1' Why", ["red circle.png#page=1"], "Why"),
         ("Is it's.png or {0}/absent.png or {0} text?", [], None),
         ("//{0}/red circle.png", [], None),
+        ("What is it?{0}/red circle.png", ["red circle.png"], "What is it?"),
+        ("What is it?'{0}/red circle.png' ", ["red circle.png"], "What is it?"),
+        ("See {0}/red circle.png.bak or ../red circle.png", [], None),
     ],
 )
 def test_paths_that_are_dropped_into_a_message(images, typed, names, text):
     sources, rest = dropped_images(line := typed.format(images))
     assert ([os.path.basename(source) for source in sources], rest) == (names, line if text is None else text)  # noqa: PTH119
+
+
+def test_a_file_url_keeps_its_page(images):
+    path = write_document(images / "scan.pdf")
+    assert dropped_images(f"{path.as_uri()}#page=2 Why?") == ([f"{path}#page=2"], "Why?")
+
+
+def test_a_dropped_path_after_an_escape_or_mistyped(demo, images, talk):
+    with mock.patch.object(Chat, "_ask") as ask:
+        _, err = talk(demo, f"//foo {images}/red circle.png", "/absent/my typo.png Why?", "/imgae a.png")
+    ask.assert_called_once_with("/foo")
+    assert "There is no file /absent/my typo.png." in err
+    assert "There is no command /imgae." in err
 
 
 def test_a_dropped_page_is_attached(demo, images, talk):

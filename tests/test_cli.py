@@ -129,6 +129,12 @@ def test_one_question_is_needed(capsys, more):
     assert "needs one question" in capsys.readouterr().err
 
 
+def test_a_second_image_is_not_the_question(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "demo", "--image", IMAGE, IMAGE])
+    assert "Repeat --image" in capsys.readouterr().err
+
+
 def test_a_page(capsys, tmp_path):
     assert main([*ASK[:4], "--image", f"{write_document(tmp_path / 'scan.pdf')}#page=2"]) == 0
     assert capsys.readouterr().out == "A blue square.\n"

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from contextlib import suppress
 from mllama_gguf._version import VERSION
 from mllama_gguf.cli import commands
 from mllama_gguf.cli.caption import caption, check_caption
+from mllama_gguf.paths import typed_path
 
 _KERNELS = "auto", "torch"
 _PRECISIONS = "auto", "full"
@@ -100,8 +102,18 @@ def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, 
     add("--compile", action="store_true", help="compile the repeated layers with torch.compile")
 
 
+def _is_an_image(text: str) -> bool:
+    if not os.path.isfile(path := typed_path(text.partition("#page=")[0])):  # noqa: PTH113 (pathlib raises for a long name.)
+        return False
+    from mllama_gguf.processing.decoding import SUFFIXES
+
+    return path.suffix.lower() in SUFFIXES
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = (parser := make_parser()).parse_args(argv)
+    if args.run is commands.generate and _is_an_image(args.question or ""):
+        parser.error(f"{args.question} is an image, and not a question. Repeat --image for each: --image A --image B")
     if args.run is commands.generate and (args.question is None) == (args.prompt is None):
         parser.error('generate needs one question, as in: generate SOURCE "What is this?" --image FILE, or as --prompt')
     return args

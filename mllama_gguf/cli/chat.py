@@ -9,7 +9,7 @@ from typing import Any
 
 from mllama_gguf.cli.reporting import MISTAKES, describe, running_the_model, show_figures, with_progress
 from mllama_gguf.cli.streams import show
-from mllama_gguf.cli.typed_paths import dropped_images, is_there, split_source
+from mllama_gguf.cli.typed_paths import dropped_images, is_there, leading_path, split_source
 from mllama_gguf.errors import LimitError, warn_once
 from mllama_gguf.paths import typed_path
 from mllama_gguf.pipeline import MllamaPipeline, client_of
@@ -30,6 +30,10 @@ Ctrl-C stops an answer. Begin with // to send a line that starts with /."""
 
 def _say(text: str) -> None:
     print(printable(text), file=sys.stderr)
+
+
+def _unescaped(text: str) -> str:
+    return text.removeprefix("/") if text.startswith("//") else text
 
 
 class Chat:
@@ -91,16 +95,20 @@ class Chat:
         if command and command[2].lower() in self._commands:
             self._commands[command[2].lower()](command[3])
         elif self._client.network.v is not None and (dropped := dropped_images(line))[0]:
-            self._attach_and_ask(*dropped)
+            sources, text = dropped
+            self._attach_and_ask(sources, _unescaped(text))
         elif command and not line.startswith("//") and (command[1] == "/" or self._resembles_one(command[2])):
-            advice = "To attach it, type /image first" if is_there(split_source(line)[0]) else "/help lists them"
+            exists = is_there(split_source(line)[0])
+            if not exists and (path := leading_path(line)):
+                raise ValueError(f"There is no file {path:.200}.")
+            advice = "To attach it, type /image first" if exists else "/help lists them"
             raise ValueError(f"There is no command {line.split()[0]:.80}. {advice}.")
         elif _WINDOWS and re.match(r'"?[A-Za-z]:[\\/]', line) and is_there(split_source(line)[0]):
             raise ValueError("That begins with a file's path. To attach it, type /image first.")
         elif line == "\x04":  # Ctrl-D, which Windows' console passes on as text.
             raise EOFError
         elif line:
-            self._ask(line.removeprefix("/") if line.startswith("//") else line)
+            self._ask(_unescaped(line))
 
     def _resembles_one(self, word: str) -> bool:
         """Other words after a backslash are text, as in LaTeX."""

@@ -16,9 +16,11 @@ from mllama_gguf.processing.pages import split_page
 _WINDOWS = sys.platform == "win32"
 _LONGEST_PATH = 1024
 _START = re.compile(
-    r"""(?<!\S)(?:& )?(?=['"]?(?:/(?!/)|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file://))"""
+    r"""(?:(?<!\S)|(?<=[?!,;])|(?<=\w\w[.:]))(?:& )?(?=['"]?(?:/(?!/)|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file://))"""
 )  # PowerShell adds the &.
-_END = re.compile(rf"""(?:{"|".join(map(re.escape, SUFFIXES))})['"]?(?:#page=\d+['"]?)?(?![\w/\\])""", re.IGNORECASE)
+_END = re.compile(
+    rf"""(?:{"|".join(map(re.escape, SUFFIXES))})['"]?(?:#page=\d+['"]?)?(?![\w/\\]|\.\w)""", re.IGNORECASE
+)
 
 
 def dropped_images(line: str) -> tuple[list[str], str]:
@@ -37,6 +39,12 @@ def dropped_images(line: str) -> tuple[list[str], str]:
     return sources, (" ".join(filter(None, map(str.strip, kept))) + gap + rest.lstrip()).strip()
 
 
+def leading_path(line: str) -> str | None:
+    """The start of a line that begins with /, if that reads as an image's path and not as a command."""
+    first, end = line.split()[0], _END.search(line)
+    return line[: end.end()] if end and ("/" in first[1:] or end.end() <= len(first)) else None
+
+
 def split_source(rest: str) -> tuple[str, str]:
     """An image and the text after it."""
     if is_there(rest):
@@ -50,7 +58,8 @@ def split_source(rest: str) -> tuple[str, str]:
         first = plain if re.match(r"(?i)(https?|file)://", plain) else words.get_token() or ""
         after = rest.removeprefix(plain) if first == plain else unread.read()
         if first.startswith("file://"):
-            first = url2pathname(urlsplit(first).path)
+            url = urlsplit(first)
+            first = url2pathname(url.path) + f"#{url.fragment}" * url.fragment.startswith("page=")
         if is_there(first) or "://" in plain or rest[0] in "\"'" or not after.strip():
             return first, after.strip()
     # A name with spaces, and then text.
