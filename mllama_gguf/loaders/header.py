@@ -20,6 +20,7 @@ MAX_ENTRIES = 1 << 14  # Of keys, and of tensors. The 90B has 1,500 tensors.
 MAX_ITEMS = 1 << 21  # In all arrays together. Llama 3 has 665,000.
 MAX_TEXT_BYTES = 1 << 26  # In all strings together. Llama 3 has 4 million.
 MAX_NAME_LENGTH = 65535  # The specification's, for a key.
+MAX_DIMENSIONS = 6  # GGML has 4. Files of video models add the weights of 3-D convolutions.
 MAX_NESTING = 32  # Of arrays within arrays.
 
 _SCALARS: dict[int, str] = {
@@ -120,7 +121,7 @@ class _Reader:
         """Each name, with its shape, type number and offset."""
         for _ in range(self._tensor_count):
             name = self.name()
-            shape = self.numbers("Q", self.count("I", 4, f"dimensions for {name}"))[::-1]
+            shape = self.numbers("Q", self.count("I", MAX_DIMENSIONS, f"dimensions for {name}"))[::-1]
             yield name, (shape, self.number("I"), self.number("Q"))
 
 

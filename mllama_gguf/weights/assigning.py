@@ -1,6 +1,6 @@
 """Gives a model built on the meta device the tensors of a checkpoint, and takes them back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from gguf import GGMLQuantizationType
@@ -45,11 +45,11 @@ def stored_tensors(model: nn.Module) -> dict[str, StoredTensor]:
     return described_tensors(model)
 
 
-def described_tensors(model: nn.Module) -> dict[str, StoredTensor]:
+def described_tensors(model: nn.Module, named: Callable[[str], str] = file_name) -> dict[str, StoredTensor]:
     """The types and shapes hold for offloaded weights too, though those cannot be read."""
     tensors = {}
     for name, parameter in model.named_parameters():
-        tensors[file_name(name)] = _stored(parameter.detach(), model.get_submodule(name.rpartition(".")[0]))
+        tensors[named(name)] = _stored(parameter.detach(), model.get_submodule(name.rpartition(".")[0]))
     return tensors
 
 

@@ -96,7 +96,19 @@ def save(
     """Write the weights under `subfolder`, and `texts` by their names. Nothing is kept if `check` raises."""
     if origin is None:
         raise ValueError("Only a model that was loaded from a GGUF file can be saved.")
-    tensors = stored_tensors(model)
+    save_tensors(stored_tensors(model), origin, directory, options, subfolder=subfolder, texts=texts, check=check)
+
+
+def save_tensors(
+    tensors: dict[str, StoredTensor],
+    origin: Origin,
+    directory: str | os.PathLike[str],
+    options: SaveOptions,
+    *,
+    subfolder: str = "",
+    texts: Mapping[str, str] | None = None,
+    check: Callable[[Path], object],
+) -> None:
     if divisors := origin.rope_divisors:
         values = torch.tensor(divisors, dtype=torch.float32, device="cpu")
         tensors["rope_freqs.weight"] = StoredTensor.computed(lambda: values, (len(divisors),))
