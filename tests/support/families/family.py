@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 TOKENS = 5
+HEADS = {"attention_head_dim": 32, "num_attention_heads": 2}
 
 
 class Family(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 
 from support.families.family import TOKENS, Family, grid, seeded
-from support.families.keys import ADDED_QKV, QKV, feed_forward, fuse, mlp, rename, swap
+from support.families.keys import feed_forward, fuse_streams, mlp, rename, swap
 
 IN_OUT = ("in_layer", "out_layer")
 SINGLE = {
@@ -46,13 +46,21 @@ FLUX2 = {
     "_txt.linear.": "_txt.lin.",
     "_modulation.linear.": "_modulation.lin.",
 }
-
-
-def fuse_streams(state):
-    """A single block has q, k, v and the MLP's first layer in one matrix; a double block has q, k, v per stream."""
-    state = rename(state, {".proj_mlp.": ".attn.proj_mlp."})
-    state = fuse(state, "linear1", (*QKV, "proj_mlp"), "^single_")
-    return fuse(fuse(state, "qkv", QKV), "added_qkv", ADDED_QKV)
+FLUX3 = {
+    "^norm_out.linear.": "final_layer.image.adaLN_modulation.1.",
+    ".linear.": ".lin.",
+    "^proj_out.": "final_layer.image.linear.",
+    **mlp("^timestep_embedder", "time_in", *IN_OUT),
+    "^x_embedders.": "emb_in.",
+    "^context_embedder.": "txt_in.",
+    "^mode_blocks.": "content_mode_blocks.",
+    "^single_transformer_blocks.": "single_blocks.",
+    **{f".attn.to_{part}.": f".{part}_proj." for part in "qkv"},
+    ".attn.to_out.0.": ".attn_out.",
+    ".attn.norm_q.weight": ".norm.query_norm.scale",
+    ".attn.norm_k.weight": ".norm.key_norm.scale",
+    ".ff.linear_": ".mlp_",
+}
 
 
 def _flux(state):
@@ -101,5 +109,10 @@ FAMILIES = {
         SMALL | {"axes_dims_rope": [8, 8, 8, 8]},
         seeded(lambda normal: _inputs(normal, axes=4) | {"guidance": torch.tensor([3.5])}),
         _flux2,
+    ),
+    "Flux3Transformer2DModel": Family(
+        SMALL | {"cond_in_channels": 32, "axes_dims_rope": [8, 8, 8, 8]},
+        seeded(lambda normal: _inputs(normal, axes=4)),
+        lambda state: rename(swap(state, "^norm_out."), FLUX3),
     ),
 }

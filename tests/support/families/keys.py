@@ -4,6 +4,7 @@ import torch
 
 QKV = ("to_q", "to_k", "to_v")
 ADDED_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
+QK_NORMS = {".norm_q.": ".q_norm.", ".norm_k.": ".k_norm."}
 
 
 def rename(state, table, under=""):
@@ -27,6 +28,13 @@ def fuse(state, whole, parts, under=""):
             rows = [fused.pop(key.replace(first, f".{part}.")) for part in parts]
             fused[key.replace(first, f".{whole}.")] = torch.cat(rows)
     return fused
+
+
+def fuse_streams(state):
+    """A single block has q, k, v and the MLP's first layer in one matrix; a double block has q, k, v per stream."""
+    state = rename(state, {".proj_mlp.": ".attn.proj_mlp."})
+    state = fuse(state, "linear1", (*QKV, "proj_mlp"), "^single_")
+    return fuse(fuse(state, "qkv", QKV), "added_qkv", ADDED_QKV)
 
 
 def swap(state, *patterns):

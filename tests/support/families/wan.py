@@ -1,6 +1,7 @@
 """Wan and the models built on it."""
 
 import torch
+from diffusers.models.transformers.transformer_wan_animate_2 import WanAnimate2KVCache
 
 from support.families.family import TOKENS, Family, seeded
 from support.families.keys import feed_forward, fuse, mlp, rename
@@ -66,6 +67,11 @@ def _animate(state):
     return _wan(rename(rename(state, FACE_ENCODER, "^face_encoder."), MOTION_ENCODER, "^motion_encoder."))
 
 
+def _animate2(state):
+    blocks = {key.split(".")[1] for key in state if key.startswith("blocks.")}
+    return rename(state, ATTENTION | {f"^blocks.{block}.": f"blocks.{block}.block." for block in blocks})
+
+
 def _inputs(normal, channels=8):
     return {
         "hidden_states": normal(1, channels, 2, 4, 6),
@@ -79,6 +85,21 @@ def _animate_inputs(normal):
         "encoder_hidden_states_image": normal(1, 3, 32),
         "pose_hidden_states": normal(1, 8, 1, 4, 6),
         "face_pixel_values": normal(1, 3, 4, 8, 8),
+    }
+
+
+def _animate2_inputs(normal):
+    """The pass over the reference, since the other needs a filled cache and flex attention."""
+    return {
+        "hidden_states": [normal(8, 2, 4, 6)],
+        "condition_latents": [normal(12, 2, 4, 6)],
+        "timestep": torch.tensor([400.0]),
+        "encoder_hidden_states": [normal(TOKENS, 96)],
+        "encoder_hidden_states_image": normal(1, 3, 1280),
+        "kv_cache": WanAnimate2KVCache(1),
+        "kv_cache_mode": "extract",
+        "seq_len": 12,
+        "offset_grid_sizes": torch.tensor([[2, 2, 3]]),
     }
 
 
@@ -119,5 +140,20 @@ FAMILIES = {
         },
         seeded(_animate_inputs),
         _animate,
+    ),
+    "WanAnimate2Transformer3DModel": Family(
+        {
+            "text_len": 8,
+            "in_dim": 20,
+            "dim": 64,
+            "ffn_dim": 128,
+            "freq_dim": 32,
+            "text_dim": 96,
+            "out_dim": 8,
+            "num_heads": 2,
+            "num_layers": 1,
+        },
+        seeded(_animate2_inputs),
+        _animate2,
     ),
 }
