@@ -15,6 +15,7 @@ from mllama_gguf.loaders.sources import HubOptions, SourceLike, one_snapshot, re
 from mllama_gguf.loaders.tensors import StoredTensor
 
 ARCHITECTURES = ("mllama", "llama")
+ENCODERS = ("llama", "t5encoder", "t5", "qwen3", "qwen2vl", "gemma2", "gemma3")
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,11 @@ def load_checkpoint(
         raise keys.error("this file records its own layout. Leave out layout=")
     if keys.values.get(saved.ENCODER_KEY) and not encoder:
         raise keys.error("this is a saved text encoder, which has no output matrix. Only load_text_encoder takes it")
-    if encoder and architecture != "llama":
-        raise keys.error(f"the architecture is {architecture!r:.80}, and a text encoder needs 'llama'")
+    if encoder and architecture not in ENCODERS:
+        wanted = " or ".join(map(repr, ENCODERS))
+        raise keys.error(f"the architecture is {architecture!r:.80}, and a text encoder needs {wanted}")
+    if encoder and architecture != "llama":  # These have no projector, and only one layout.
+        return Checkpoint(text, None, "A text encoder takes no images.", saved_layout(keys), text.tensors, {})
     if architecture not in ARCHITECTURES:
         raise keys.error(f"the architecture is {architecture!r:.80}, and only 'mllama' and 'llama' are supported")
 

@@ -1,4 +1,4 @@
-"""A packed Llama as a diffusion pipeline's text encoder. Nothing else in the package needs transformers."""
+"""Packed text encoders for diffusion pipelines. Nothing else in the package needs transformers."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,19 +10,29 @@ if TYPE_CHECKING:
 
 
 def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedModel, PreTrainedTokenizerFast]":
-    """A `llama` GGUF file as HiDream's `text_encoder_4` and `tokenizer_4`. The weights stay packed.
+    """A GGUF file as a diffusion pipeline's text encoder and tokenizer. The weights stay packed.
 
-    `source` and the keywords are those of `MllamaPipeline.from_single_file`, less `max_length`.
+    The file holds a T5, UMT5, Llama, Mistral, Qwen3, Qwen2.5-VL, Gemma 2 or Gemma 3. `source` and the keywords are
+    those of `MllamaPipeline.from_single_file`, less `max_length`. Only a Llama or Mistral spreads over devices.
 
     Raises:
-        GGUFError: The file is damaged, or is not a Llama with a byte-level BPE tokenizer.
+        GGUFError: The file is damaged, has another architecture, or has tensors that do not fit its keys.
+        ValueError: A keyword does not apply to the file's architecture.
     """
     chosen = LoadOptions.parse(**options)
     try:
         from mllama_gguf.text_encoder.llama import LlamaTextEncoder, encoder_from
+        from mllama_gguf.text_encoder.loading import check_options, filled, fitting_encoder
+        from mllama_gguf.text_encoder.models import encoder_class
         from mllama_gguf.text_encoder.tokenizer import make_tokenizer
     except ImportError as error:
         raise ImportError("load_text_encoder needs transformers: pip install 'mllama-gguf[diffusion]'") from error
     checkpoint = load_checkpoint(source, chosen.files, encoder=True)
-    tokenizer = make_tokenizer(checkpoint.metadata)  # Every check comes before the weights are read.
-    return encoder_from(LlamaTextEncoder, checkpoint, chosen), tokenizer
+    # Every check comes before the weights are read.
+    if checkpoint.architecture == "llama":
+        tokenizer = make_tokenizer(checkpoint.metadata)
+        return encoder_from(LlamaTextEncoder, checkpoint, chosen), tokenizer
+    check_options(options, checkpoint.architecture)
+    model, tensors = fitting_encoder(encoder_class(checkpoint), checkpoint)
+    tokenizer = make_tokenizer(checkpoint.metadata, is_umt5=model.config.model_type == "umt5")
+    return filled(model, tensors, chosen), tokenizer

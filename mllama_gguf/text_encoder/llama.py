@@ -116,6 +116,8 @@ Encoder = TypeVar("Encoder", bound=LlamaTextEncoder)
 
 
 def encoder_from(kind: type[Encoder], checkpoint: Checkpoint, options: LoadOptions) -> Encoder:
+    if checkpoint.architecture != "llama":
+        raise checkpoint.metadata.error(f"this is not a {kind.__name__}. Load it with load_text_encoder")
     model = fitting_model(MllamaModel, checkpoint)
     del model.output  # Before it is read or moved.
     return options.place(kind(fill(model, checkpoint, options.kernels)), max_length=0)  # It has no cache.
