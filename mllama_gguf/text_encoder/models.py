@@ -52,6 +52,8 @@ class _T5(PackedEncoder):
         return torch.float32 if dtype == torch.float16 and name.endswith(".wo.weight") else dtype
 
     def finish(self) -> None:
+        # As two modules with one weight, they would be two groups, and offloading to the disk would lose the weight.
+        self.encoder.embed_tokens = self.shared
         for block in self.encoder.block:
             block.layer[-1].DenseReluDense = T5FeedForward(block.layer[-1].DenseReluDense)
 

@@ -18,6 +18,7 @@ class TekkenTokenizer(PreTrainedTokenizerFast):
     """Plain text is read as for any `llama` file, and a conversation as by Mistral's own tokenizer."""
 
     chat_padding_side = "left"
+    pad_token: Any
 
     def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
         """The template's special tokens count, and padding is `<pad>`: Flux 2 reads the states there too."""
