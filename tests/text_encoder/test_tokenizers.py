@@ -1,0 +1,44 @@
+"""The tokenizers that come from SentencePiece, and Qwen's."""
+
+import pytest
+from transformers import GemmaTokenizer, T5Tokenizer
+
+from mllama_gguf import load_text_encoder
+from support import encoders, llama
+
+TEXTS = ["a cat on the mat", " that  cat\n\nsat ", "Crème 猫 🙂", ""]
+
+
+def tokenizer_of(file):
+    return load_text_encoder(file, device="cpu")[1]
+
+
+@pytest.mark.parametrize(("family", "extra_ids"), [("t5", 100), ("umt5", 300)])
+def test_t5_gives_the_ids_of_transformers(made, family, extra_ids):
+    keys = encoders.t5_vocabulary(0)
+    vocabulary = list(zip(keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.scores"], strict=True))
+    vocabulary += [(f"<extra_id_{number}>", 0.0) for number in reversed(range(extra_ids))]
+    ours, theirs = tokenizer_of(made(family)[0]), T5Tokenizer(vocab=vocabulary, extra_ids=extra_ids)
+    texts = [*TEXTS, "a <extra_id_0> on<extra_id_99></s>", "[PAD175]"]
+    options = {"padding": "max_length", "max_length": 16, "truncation": True}
+    assert dict(ours(texts, **options)) == dict(theirs(texts, **options))
+    assert ours.model_max_length == 512
+
+
+def test_gemma_merges_by_score_and_falls_back_to_bytes(made):
+    ours = tokenizer_of(made("gemma2")[0])
+    assert ours.tokenize("<start_of_turn>a cat   é\n") == [
+        *("<start_of_turn>", "a", "▁cat", "▁▁", "▁", "<0xC3>", "<0xA9>", "\n")
+    ]
+    assert ours.batch_decode(ours(TEXTS).input_ids, skip_special_tokens=True) == TEXTS
+    assert ours(["a", ""], padding=True).input_ids[1] == [0, 2]
+    assert ours.padding_side == GemmaTokenizer.padding_side
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2vl"])
+def test_qwen_reads_its_template_and_composes_accents(made, family):
+    ours = tokenizer_of(made(family)[0])
+    text = ours.apply_chat_template([{"role": "user", "content": "7"}], tokenize=False)
+    assert ours(text).input_ids == llama.TOKENIZER.encode("<|im_start|>user\n7<|im_end|>\n").ids
+    assert ours("e\N{COMBINING GRAVE ACCENT}").input_ids == ours("è").input_ids
+    assert ours(["7", ""], padding=True).input_ids[1] == [0]
