@@ -1,42 +1,37 @@
-"""Draw with HiDream: its transformer and its Llama both come from GGUF, and the transformer is compiled whole.
+"""Draw with HiDream from three GGUF files: its transformer, which is compiled whole, its T5 and its Llama.
 
     python examples/hidream.py "A red fox in fresh snow" fox.png
 
-It needs the `diffusion` extra. The defaults download about 27 GB, and want a GPU.
+It needs the `diffusion` extra. The defaults download about 21 GB, and want a GPU.
 """
 
 import argparse
 
 import torch
-from diffusers import GGUFQuantizationConfig, HiDreamImagePipeline, HiDreamImageTransformer2DModel
+from diffusers import HiDreamImagePipeline
 
-from mllama_gguf import load_text_encoder, make_compilable
+from mllama_gguf import load_text_encoder, load_transformer
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("prompt")
 parser.add_argument("out")
 parser.add_argument("--pipeline", default="HiDream-ai/HiDream-I1-Dev", help="has the other components")
-parser.add_argument(
-    "--transformer", default="https://huggingface.co/city96/HiDream-I1-Dev-gguf/blob/main/hidream-i1-dev-Q4_K_M.gguf"
-)
-parser.add_argument("--encoder", default="bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M")
+parser.add_argument("--transformer", default="city96/HiDream-I1-Dev-gguf:Q4_K_M")
+parser.add_argument("--t5", default="city96/t5-v1_1-xxl-encoder-gguf:Q5_K_M")
+parser.add_argument("--encoder", default="bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M", help="the Llama")
 parser.add_argument("--steps", type=int, default=28)
 args = parser.parse_args()
 
-encoder, tokenizer = load_text_encoder(args.encoder, device="cpu")
 dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-transformer = HiDreamImageTransformer2DModel.from_single_file(
-    args.transformer,
-    config=args.pipeline,
-    subfolder="transformer",
-    quantization_config=GGUFQuantizationConfig(compute_dtype=dtype),
-    dtype=dtype,
-)
+t5, t5_tokenizer = load_text_encoder(args.t5, dtype=dtype)
+llama, llama_tokenizer = load_text_encoder(args.encoder, dtype=dtype)
 pipe = HiDreamImagePipeline.from_pretrained(
     args.pipeline,
-    transformer=make_compilable(transformer),
-    text_encoder_4=encoder.to(dtype),
-    tokenizer_4=tokenizer,
+    transformer=load_transformer(args.transformer, config=args.pipeline, dtype=dtype),
+    text_encoder_3=t5,
+    tokenizer_3=t5_tokenizer,
+    text_encoder_4=llama,
+    tokenizer_4=llama_tokenizer,
     dtype=dtype,
 )
 if torch.cuda.is_available():

@@ -9,7 +9,7 @@ from mllama_gguf.errors import GGUFError
 if TYPE_CHECKING:
     from mllama_gguf import quant
     from mllama_gguf.convert import convert_checkpoint
-    from mllama_gguf.diffusion import make_compilable
+    from mllama_gguf.diffusion import load_transformer, make_compilable
     from mllama_gguf.export import export_programs
     from mllama_gguf.pipeline import MllamaPipeline
     from mllama_gguf.text_encoder import load_text_encoder
@@ -22,6 +22,7 @@ __all__ = [
     "convert_checkpoint",
     "export_programs",
     "load_text_encoder",
+    "load_transformer",
     "make_compilable",
     "quant",
 ]
@@ -34,6 +35,7 @@ _HOMES = {
     "convert_checkpoint": "convert",
     "export_programs": "export",
     "load_text_encoder": "text_encoder",
+    "load_transformer": "diffusion",
     "make_compilable": "diffusion",
 }
 

@@ -212,6 +212,16 @@ def checkpointing_function(module: nn.Module) -> Callable[..., Any]:
     return module._gradient_checkpointing_func  # type: ignore[return-value]
 
 
+def float32_modules(model: Any) -> list[str]:
+    """The names of those that keep float32 in any compute type."""
+    return list(model._keep_in_fp32_modules or ())
+
+
+def ignored_on_load(model: Any) -> list[str]:
+    """Patterns of the tensors that published checkpoints have and the model does not."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
 def repeated_blocks(model: Any) -> list[str]:
     """The names of the classes that `compile_repeated_blocks` compiles."""
     return list(model._repeated_blocks)

@@ -7,7 +7,7 @@ from packaging.version import Version
 from torch import nn
 
 from mllama_gguf import internals
-from mllama_gguf.diffusion import hidream
+from mllama_gguf.diffusion import hidream, lumina
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_theirs
 from mllama_gguf.diffusion.patching import TESTED_DIFFUSERS, InstanceMethod, misfit
 from mllama_gguf.errors import warn_once
@@ -20,8 +20,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
     """Make a model that diffusers loaded from GGUF compile whole, in place, and return it.
 
-    Its GGUF layers become ours, over the same packed bytes. HiDream also loses its own graph breaks, and gains
-    `compile_repeated_blocks`. No class and no other instance changes. Calling it again only sets `kernels`.
+    Its GGUF layers become ours, over the same packed bytes, and it has `compile_repeated_blocks`. HiDream and Lumina2
+    also lose their own graph breaks. No class and no other instance changes. Calling it again only sets `kernels`.
 
     Args:
         model: Such as `pipe.transformer`, with or without LoRA, before sequential or group offloading is enabled.
@@ -37,8 +37,8 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
         raise TypeError(f"Expected a diffusers model, such as pipe.transformer, got {type(inner).__name__}.")
     if Version(diffusers.__version__).release < Version(TESTED_DIFFUSERS).release:
         raise misfit("it is too old")
-    if is_hidream := isinstance(inner, diffusers.HiDreamImageTransformer2DModel):
-        hidream.check(inner)
+    if mender := _mender(inner):
+        mender.check(inner)
     packed = _packed_modules(inner)
 
     if packed:
@@ -46,18 +46,40 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
         adopt(inner, kernels, inner.hf_quantizer.compute_dtype)
         inner.hf_quantizer = Quantizer(config)
         inner.is_quantized = False  # It only forbids `.to(dtype)`, and so `from_pipe`, which our layers allow.
-        if hasattr(inner, "fuse_lora"):
-            inner.fuse_lora = InstanceMethod(_fuse_lora, inner)
-    if is_hidream:
-        hidream.remove_breaks(inner)
-    elif not any(isinstance(module, AdoptedLinear) for module in inner.modules()):
+    if not mender and not any(isinstance(module, AdoptedLinear) for module in inner.modules()):
         warn_once(f"make_compilable found no GGUF layer to change in this {type(inner).__name__}.")
         return model
-    inner.compile_repeated_blocks = InstanceMethod(_compile_repeated_blocks, inner)
+    _prepare(inner)
     for layer in inner.modules():
         if isinstance(layer, AdoptedLinear):
             use_kernels(layer, kernels)
     return model
+
+
+def prepare(model: Any) -> None:
+    """The rest of `make_compilable`, for a model that has our layers."""
+    if mender := _mender(model):
+        mender.check(model)
+    _prepare(model)
+
+
+def _mender(model: nn.Module) -> Any:
+    """The module that removes this model's own graph breaks, if it has any."""
+    if isinstance(model, diffusers.HiDreamImageTransformer2DModel):
+        return hidream
+    return lumina if isinstance(model, diffusers.Lumina2Transformer2DModel) else None
+
+
+def _prepare(model: Any) -> None:
+    if mender := _mender(model):
+        mender.remove_breaks(model)
+    if not internals.repeated_blocks(model):
+        lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+        kinds = {type(block).__name__ for blocks in lists for block in blocks}
+        internals.set_repeated_blocks(model, sorted(kind for kind in kinds if kind.endswith("Block")))
+    model.compile_repeated_blocks = InstanceMethod(_compile_repeated_blocks, model)
+    if hasattr(model, "fuse_lora"):
+        model.fuse_lora = InstanceMethod(_fuse_lora, model)
 
 
 def _packed_modules(model: Any) -> list[nn.Module]:

@@ -69,7 +69,7 @@ class AdoptedLinear(QuantLinear):
 
 
 def is_theirs(tensor: Tensor | None) -> bool:
-    """Whether it is diffusers' packed tensor, whose `__torch_function__` is what dynamo cannot trace."""
+    """Whether it is diffusers' own packed tensor."""
     return type(tensor).__name__ == "GGUFParameter" and not isinstance(tensor, _Marker)
 
 
@@ -85,6 +85,11 @@ def adopt(model: nn.Module, kernels: Kernels, dtype: torch.dtype) -> None:
             if is_theirs(tensor) and not (has_layer and name == "weight"):
                 values = dequantize(_bytes(tensor), tensor.quant_type, dtype)  # type: ignore[attr-defined]
                 setattr(module, name, nn.Parameter(values, False) if name in own_parameters(module) else values)
+        for name, tensor in own_parameters(
+            module
+        ).items():  # diffusers leaves some of Wan's plain, which offloading refuses.
+            if tensor is not None and not isinstance(tensor, nn.Parameter):
+                own_parameters(module)[name] = nn.Parameter(tensor, False)
 
     for path, module in list(model.named_modules()):
         weight: Any = own_parameters(module).get("weight")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
 from mllama_gguf.diffusion.layers import AdoptedLinear
@@ -70,7 +70,7 @@ def fill(
         own = {name: slot for name, slot in own.items() if slot in stored}
         if type(module) in (nn.Linear, nn.Embedding) and "weight" in own and not is_dense(path):
             weight, dtype = stored[own["weight"]], dtype_of(f"{path}.weight")
-            if weight.shape[1] % GGML_QUANT_SIZES[weight.qtype][0]:
+            if not weight.has_whole_rows:
                 expanded += math.prod(weight.shape) * dtype.itemsize
             elif weight.qtype != GGMLQuantizationType.F32:
                 bias = floats(f"{path}.bias", own["bias"]) if "bias" in own else None
@@ -80,7 +80,7 @@ def fill(
                 else:
                     layer = QuantEmbedding(weight.packed(), weight.qtype).to(dtype)
                     layer.kernels = kernels
-                layer.weight = loaded.setdefault(own["weight"], layer.weight)  # type: ignore[assignment]
+                layer.weight = loaded.setdefault(own["weight"], layer.weight)
                 model.set_submodule(path, layer)
                 continue
         for name, slot in own.items():

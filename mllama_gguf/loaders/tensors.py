@@ -55,6 +55,11 @@ class StoredTensor:
         weights, size = GGML_QUANT_SIZES[self.qtype]
         return math.prod(self.shape) // weights * size
 
+    @property
+    def has_whole_rows(self) -> bool:
+        """Whether each row begins a block, as in any shape that a file itself gives."""
+        return self.shape[-1] % GGML_QUANT_SIZES[self.qtype][0] == 0
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "StoredTensor":
         return self.computed(lambda: change(self.floats()), self.shape)
 

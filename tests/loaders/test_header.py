@@ -61,7 +61,7 @@ BAD = {
     "alignment is 0": header([key(b"general.alignment", "I", 4, 0)]),
     "alignment is True": header([key(b"general.alignment", "?", 7, True)]),
     "tensor t is listed twice": header(tensors=[(b"t", [8], 0, 0), (b"t", [8], 0, 32)]),
-    "5 dimensions": header(tensors=[(b"t", [1] * 5, 0, 0)]),
+    "7 dimensions": header(tensors=[(b"t", [1] * 7, 0, 0)]),
     "unknown type 99": header(tensors=[(b"t", [8], 99, 0)]),
     "impossible for Q4_K": header(tensors=[(b"t", [100], 12, 0)]),
     "impossible for F32": header(tensors=[(b"t", [4, 0], 0, 0)]),

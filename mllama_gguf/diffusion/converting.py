@@ -1,0 +1,139 @@
+"""Runs diffusers' key converters on stand-ins, and keeps what they did, so that no weight is read or copied for it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mllama_gguf.loaders import StoredTensor
+from mllama_gguf.loaders.files import GGUFFile
+
+Tensors = dict[str, StoredTensor]
+
+_PREFIX = "model.diffusion_model."  # ComfyUI's.
+_SHAPE_KEY = "comfy.gguf.orig_shape."
+# If these leave a matrix's row length alone, they move whole rows, and so can move packed ones.
+_BY_ROWS = {"chunk", "split", "split_with_sizes", "cat", "concat", "clone", "contiguous", "__getitem__"}
+
+
+def tensors_of(file: GGUFFile) -> Tensors:
+    """Without ComfyUI's prefix, and in the shapes that they had before its converter fitted them to blocks."""
+    tensors = {}
+    for name, tensor in file.tensors.items():
+        shape = tuple(file.metadata.get_list(_SHAPE_KEY + name, int, list(tensor.shape)))
+        if math.prod(shape) != math.prod(tensor.shape) or min(shape, default=1) < 0:
+            raise file.metadata.error(f"{_SHAPE_KEY}{name} is {shape}, but the tensor has the shape {tensor.shape}")
+        tensors[name.removeprefix(_PREFIX)] = replace(tensor, shape=shape)
+    if len(tensors) < len(file.tensors):
+        raise file.metadata.error(f"some tensors are stored twice, with and without the prefix {_PREFIX}")
+    return tensors
+
+
+def namings(class_name: str, tensors: Tensors, config: Mapping[str, Any]) -> Iterator[Tensors | Exception]:
+    """The ways to read the file for this class: as it is, and through diffusers' converter, or else why that failed."""
+    yield tensors
+    if convert := SINGLE_FILE_LOADABLE_CLASSES.get(class_name, {}).get("checkpoint_mapping_fn"):
+        prefix = _PREFIX if class_name.startswith("UNet") else ""  # That converter takes only what has it.
+        try:
+            yield _converted(
+                partial(convert, config=dict(config)), {prefix + name: each for name, each in tensors.items()}
+            )
+        except Exception as error:  # A converter that meets another model fails in any way.
+            yield error
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How a stand-in came about."""
+
+    make: Callable[[Callable[[StoredTensor], Tensor]], Tensor]  # From a way to load each source.
+    sources: dict[str, StoredTensor]
+    by_rows: bool = True
+
+    def stored(self, shape: tuple[int, ...]) -> StoredTensor:
+        first, *others = self.sources.values()
+        is_packed = len(first.shape) == 2 and first.has_whole_rows
+        if self.by_rows and is_packed and all(other.qtype == first.qtype for other in others):
+            # One storage each: views of a shared one would look aliased to the compiler and to savers.
+            return StoredTensor(
+                lambda: torch.from_numpy(self.make(StoredTensor.packed).numpy()).flatten(), first.qtype, shape
+            )
+        return StoredTensor.computed(lambda: self.make(StoredTensor.floats).float().contiguous(), shape)
+
+
+class _Tracing(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.recipes: dict[Tensor, _Recipe] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("cat", "concat") and len(args[0]) == 1:  # It would only copy.
+            return args[0][0]
+        if name == "split" and isinstance(args[1], list | tuple):
+            args = (
+                args[0],
+                _scaled(args[1], args[0].shape[args[2] if len(args) > 2 else kwargs.get("dim", 0)]),
+                *args[2:],
+            )
+        result = func(*args, **kwargs)
+        given = [each for arg in (*args, *kwargs.values()) for each in _items(arg) if isinstance(each, Tensor)]
+        if not (inputs := [self.recipes[each] for each in given if each in self.recipes]):
+            return result
+
+        def make(index: int, load: Callable[[StoredTensor], Tensor]) -> Tensor:
+            def real(arg: Any) -> Any:
+                if isinstance(arg, list | tuple):
+                    return type(arg)(map(real, arg))
+                return self.recipes[arg].make(load) if isinstance(arg, Tensor) and arg in self.recipes else arg
+
+            return _items(func(*real(args), **{key: real(value) for key, value in kwargs.items()}))[index]
+
+        moves_rows = name in _BY_ROWS and (name != "__getitem__" or isinstance(args[1], slice))
+        moves_rows &= len(inputs) == len(given) and all(each.by_rows for each in inputs)
+        sources = {key: source for each in inputs for key, source in each.sources.items()}
+        for index, out in enumerate(_items(result)):
+            if isinstance(out, Tensor) and out not in self.recipes:
+                by_rows = moves_rows and all(each.shape[1:] == out.shape[1:] for each in given)
+                self.recipes[out] = _Recipe(partial(make, index), sources, by_rows)
+        return result
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _scaled(sizes: Any, total: int) -> Any:
+    """Some converters split by the published model's sizes. Another width has the same proportions."""
+    whole = sum(sizes)
+    return sizes if any(size * total % whole for size in sizes) else [size * total // whole for size in sizes]
+
+
+def _converted(convert: Callable[..., dict[str, Tensor]], tensors: Tensors) -> Tensors:
+    tracing = _Tracing()
+    stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
+    originals = {stand_ins[name]: tensor for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        tracing.recipes[stand_ins[name]] = _Recipe(partial(_load, tensor), {name: tensor})
+    with tracing:
+        results = convert(checkpoint=stand_ins)
+
+    converted, used = {}, set[str]()
+    for name, result in results.items():
+        if recipe := tracing.recipes.get(result):
+            converted[name] = originals.get(result) or recipe.stored(tuple(result.shape))
+            used.update(recipe.sources)
+        else:  # A constant of the converter's own.
+            converted[name] = StoredTensor.computed(result.float, tuple(result.shape))
+    # What a converter takes out and drops is not needed. What it never looks at is surplus.
+    return converted | {name: tensors[name] for name in stand_ins.keys() & tensors.keys() - used - converted.keys()}
+
+
+def _load(tensor: StoredTensor, load: Callable[[StoredTensor], Tensor]) -> Tensor:
+    return load(tensor)

@@ -1,0 +1,168 @@
+"""`load_transformer`: recognising a file, its map, its configuration, and what does not fit."""
+
+import copy
+import json
+import pickle
+import sys
+
+import diffusers
+import numpy as np
+import psutil
+import pytest
+import torch
+from accelerate import cpu_offload
+from gguf import GGMLQuantizationType as Q
+
+from mllama_gguf import GGUFError, load_transformer, make_compilable
+from mllama_gguf.diffusion.converting import tensors_of
+from mllama_gguf.diffusion.loading import fitting_model, open_file
+from mllama_gguf.diffusion.recognizing import recognize
+from mllama_gguf.loaders import FileOptions, StoredTensor
+from mllama_gguf.quant import QuantLinear
+from support import diffusion, relative_error, tiny
+from support.blocks import random_matrix
+from support.families import FAMILIES, PUBLISHED
+from support.files import rewrite
+from support.transformer_files import config_of, dense, output, write_hollow, write_model
+
+FLUX, WAN = "FluxTransformer2DModel", "WanTransformer3DModel"
+
+
+@pytest.fixture(scope="module")
+def flux():
+    return dense(FLUX)
+
+
+@pytest.fixture
+def original(flux, tmp_path):
+    return write_model(tmp_path / "flux.gguf", FAMILIES[FLUX].original(flux.state_dict()))
+
+
+def load(source, config=None, **options):
+    return load_transformer(source, config=config or config_of(FLUX), device="cpu", kernels="torch", **options)
+
+
+def plain(value):
+    return json.loads(json.dumps(value))
+
+
+@pytest.mark.filterwarnings("ignore:.*is read as Qwen-Image")
+@pytest.mark.parametrize("published", PUBLISHED)
+def test_a_published_size_needs_no_config(published, tmp_path, monkeypatch):
+    name, config = PUBLISHED[published]
+    with torch.device("meta"):
+        want = getattr(diffusers, name)(**config)
+    state, original = want.state_dict(), FAMILIES[name].original
+    for index, named in enumerate([state, original(dict(state))] if original else [state]):
+        path = write_hollow(tmp_path / f"{index}.gguf", {key: tuple(each.shape) for key, each in named.items()})
+        file = open_file(path, FileOptions())
+        with torch.device("meta"):
+            model, _ = fitting_model(file, None)
+        got, wanted = ({k: v for k, v in plain(each.config).items() if k[0] != "_"} for each in (model, want))
+        wanted["out_channels"] = wanted.get("out_channels") or got.get("out_channels")  # None is as many as go in.
+        assert (type(model).__name__, {"out_channels": None} | got) == (name, wanted)
+
+
+def test_what_shapes_cannot_settle_is_asked_for(original, tmp_path):
+    with pytest.raises(GGUFError, match=r"FluxTransformer2DModel of width \d+.*Pass config="):
+        load_transformer(original)
+    with pytest.raises(GGUFError, match=r"architecture is 'mllama'.*Pass config="):
+        load_transformer(tiny.F16)
+    name, config = PUBLISHED[next(key for key in PUBLISHED if "Qwen" in key)]
+    with torch.device("meta"):
+        shapes = {
+            key: tuple(each.shape)
+            for key, each in getattr(diffusers, name)(**config | {"num_layers": 1}).state_dict().items()
+        }
+    file = open_file(write_hollow(tmp_path / "qwen.gguf", shapes), FileOptions())
+    with pytest.warns(UserWarning, match="Edit-2511 has the same shapes"):
+        assert "zero_cond_t" not in recognize(file.metadata, tensors_of(file))
+    marked = open_file(write_hollow(tmp_path / "edit.gguf", shapes | {"__index_timestep_zero__": (1,)}), FileOptions())
+    assert fitting_model(marked, None)[0].config.zero_cond_t
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_what_a_converter_must_copy_leaves_the_map(original):
+    model = load(original)
+    (mapped,) = (each.addr for each in psutil.Process().memory_maps(grouped=False) if each.path == str(original))
+    start, end = (int(each, 16) for each in mapped.split("-"))
+    layers = {path: each for path, each in model.named_modules() if isinstance(each, QuantLinear)}
+    assert [path for path, each in layers.items() if not start <= each.weight.data_ptr() < end] == ["norm_out.linear"]
+    assert len({each.weight.untyped_storage().data_ptr() for each in layers.values()}) == len(layers)
+
+
+def test_every_form_of_config_and_source(flux, original, tmp_path, hub):
+    flux.save_config(tmp_path / "pipeline" / "transformer")
+    config = tmp_path / "pipeline" / "transformer" / "config.json"
+    hub.add("org/flux", {"transformer/config.json": config})
+    hub.add("org/flux-gguf", {"flux-Q8_0.gguf": original})
+    want = output(flux, FLUX)
+    for given in config, config.parent, tmp_path / "pipeline", "org/flux", flux.config | {"_class_name": FLUX}:
+        assert relative_error(output(load(original, given), FLUX), want) < 1e-4
+    model = load("org/flux-gguf:Q8_0", disable_mmap=True)
+    for each in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.dequantize():
+        assert relative_error(output(each, FLUX), want) < 1e-4
+
+
+def test_a_type_that_diffusers_refuses(tmp_path):
+    name, (packed, values) = "transformer_blocks.0.attn.to_q", random_matrix(Q.IQ3_S, 256, 256)
+    file = diffusion.make("flux", tmp_path, {f"{name}.weight": (packed.numpy(), Q.IQ3_S)})
+    layer, x = load(file, tmp_path).get_submodule(name), torch.randn(2, 256)
+    assert relative_error(layer(x), x @ values.T + layer.bias) < 1e-5
+
+
+def test_a_matrix_whose_rows_cross_blocks_is_expanded(flux, tmp_path):
+    name, state = "x_embedder.weight", flux.state_dict()
+    packed, values = random_matrix(Q.Q4_K, state[name].numel() // 256, 256)
+    file = write_model(tmp_path / "a.gguf", state, tensors={name: (packed.numpy(), Q.Q4_K)})
+    file = rewrite(file, tmp_path / "b.gguf", {f"comfy.gguf.orig_shape.{name}": list(state[name].shape)})
+    assert torch.equal(load(file).x_embedder.weight, values.view_as(state[name]))
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "config", "message"),
+    [
+        ({}, {"double_blocks.0.img_mlp.0.bias": None}, {}, r"the tensor double_blocks\.0\.img_mlp\.0\.bias is missing"),
+        ({}, {"extra.weight": np.ones(3, "f4")}, {}, "extra.weight has no place"),
+        ({}, {}, {"joint_attention_dim": 7}, "context_embedder.weight has the shape .* implies"),
+        ({}, {}, {"num_layers": 5}, r"transformer_blocks\.\d.* is missing, and \d+ more"),
+        ({}, {}, config_of(WAN), "does not fit the WanTransformer3DModel"),
+        ({}, {}, {"_class_name": "FluxPipeline"}, "no model of diffusers"),
+        ({}, {}, {"num_layers": "two"}, "makes no FluxTransformer2DModel"),
+        ({"comfy.gguf.orig_shape.img_in.weight": [3, 3]}, {}, {}, "orig_shape"),
+    ],
+)
+def test_what_does_not_fit_is_named_before_a_weight_is_read(
+    original, tmp_path, monkeypatch, keys, tensors, config, message
+):
+    file = rewrite(original, tmp_path / "bad.gguf", keys, tensors)
+    for method in "packed", "floats":
+        monkeypatch.setattr(StoredTensor, method, lambda _: pytest.fail("A weight was read."))
+    with pytest.raises(GGUFError, match=message):
+        load(file, config if config.get("_class_name") == WAN else config_of(FLUX) | config)
+
+
+def test_bad_keywords(original, tmp_path):
+    for options, message in [
+        ({"config": {"num_layers": 1}}, "needs a _class_name"),
+        ({"config": tmp_path}, "with a diffusers model's config.json"),
+        ({"layout": "two-files"}, "unexpected keyword argument 'layout'"),
+        ({"device_map": {"": "cpu", "proj_out": "disk"}}, "one device"),
+    ]:
+        with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+            load_transformer(original, **options)
+
+
+def test_diffusers_own_wan_offloads_once_it_is_compilable(tmp_path):
+    reference = dense(WAN)
+    reference.save_config(tmp_path)
+    state = reference.state_dict()
+    file = write_model(
+        tmp_path / "wan.gguf", state, tensors={"patch_embedding.weight": state["patch_embedding.weight"].numpy()}
+    )
+    settings = diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32)
+    model = diffusers.WanTransformer3DModel.from_single_file(
+        str(file), config=str(tmp_path), quantization_config=settings
+    )
+    model = cpu_offload(make_compilable(model, "torch"), "cpu")
+    assert relative_error(output(model, WAN), output(reference, WAN)) < diffusion.TOLERANCE
