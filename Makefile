@@ -39,7 +39,7 @@ oldest newest: $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$@
 	$(BIN)/uv pip install --quiet --python build/$@ --resolution $(RESOLUTION) --editable ".[diffusion,iree,pdf,serve]"
 	$(BIN)/uv pip install --quiet --python build/$@ $(TEST_TOOLS)
-	build/$@/bin/pytest -n 2 tests/test_text_encoder.py tests/diffusion/test_hidream_pipeline.py \
+	build/$@/bin/pytest -n 2 tests/test_text_encoder.py tests/diffusion/test_pipelines.py \
 		tests/loaders/test_hub.py tests/processing/test_tokenizer.py
 	$(BIN)/uv pip install --quiet --python build/$@ "$(ORACLE)"
 	build/$@/bin/pytest -n 2 --dist worksteal --ignore tests/test_wheels.py --ignore tests/captioning/test_cluster.py \

@@ -2,9 +2,9 @@
 
     PYTHONPATH=examples:tests python benchmarks/transformer_loading.py FLUX.gguf
 
-The file is written first if it is not there: 6.7 GB of random Q4_K blocks. The sides take turns, each run in a new process,
-with the file in the page cache and the imports done. Memory is the private memory that loading leaves. It exits with 1
-unless ours takes under a fifth of diffusers' time, and under 0.5 GB.
+The file is written first if it is not there: 6.7 GB of random Q4_K blocks. The sides take turns, each run in a new
+process, with the file in the page cache and the imports done. Memory is the private memory that loading leaves.
+It exits with 1 unless ours takes under a fifth of diffusers' time, and under 0.5 GB.
 """
 
 import argparse
@@ -88,9 +88,8 @@ def main() -> int:
     )
     print(f"The file: {path.stat().st_size / 1e9:.2f} GB")
     print(f"load_transformer: {seconds:.2f} s, {memory / 1e9:.2f} GB")
-    print(
-        f"diffusers: {their_seconds:.2f} s, {their_memory / 1e9:.2f} GB; ours takes {seconds / their_seconds:.2f} of that"
-    )
+    print(f"diffusers: {their_seconds:.2f} s, {their_memory / 1e9:.2f} GB")
+    print(f"Ours takes {seconds / their_seconds:.2f} of that time.")
     return int(seconds >= TIME_SHARE * their_seconds or memory >= MEMORY)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import re
 from pathlib import Path
 
+import diffusers
 import peft
 import pytest
 import torch
@@ -134,6 +135,12 @@ def test_diffusers_and_accelerate(load):
     whole.model.compile_repeated_blocks(backend="eager")
     assert internals.repeated_blocks(whole.model) == ["VisionLayer"]
     assert (internals.is_compiled(whole.model.v.blk[0]), internals.is_compiled(whole.model.blk[0])) == (True, False)
+
+
+def test_what_a_diffusers_model_asks_of_its_loader():
+    assert "time_embedder" in internals.float32_modules(diffusers.WanTransformer3DModel)
+    assert internals.ignored_on_load(diffusers.WanTransformer3DModel) == ["norm_added_q"]
+    assert internals.float32_modules(diffusers.ModelMixin) == internals.ignored_on_load(diffusers.ModelMixin) == []
 
 
 def test_peft():

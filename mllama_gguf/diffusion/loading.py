@@ -68,9 +68,8 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
         return not in_float32.isdisjoint(path.split(".")) or bool(_READ_FOR_THEIR_TYPE.search(path))
 
     packed.fill(model, tensors, chosen.kernels, dtype_of, is_dense)
-    model.hf_quantizer = Quantizer(
-        GGUFQuantizationConfig(compute_dtype=chosen.dtype)
-    )  # Flux's LoRA loader looks for it.
+    # Flux's LoRA loader looks for it.
+    model.hf_quantizer = Quantizer(GGUFQuantizationConfig(compute_dtype=chosen.dtype))
     prepare(model)
     if chosen.kernels == "auto":
         warn_of_slow_layers(model, chosen.device)

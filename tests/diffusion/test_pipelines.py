@@ -1,4 +1,4 @@
-"""A whole small HiDream pipeline, against the same one with diffusers' layers and transformers' Llama."""
+"""Whole small HiDream and Flux pipelines, against the same ones with diffusers' layers and transformers' encoders."""
 
 import runpy
 import sys
@@ -6,21 +6,25 @@ from pathlib import Path
 
 import diffusers
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
 from PIL import Image
 
-from mllama_gguf import load_text_encoder, make_compilable
-from support import diffusion, llama, relative_error
+from mllama_gguf import load_text_encoder, load_transformer, make_compilable
+from support import diffusion, llama, relative_error, transformer_files
+from support.encoders import write_t5
+from support.families import FAMILIES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PROMPT = "they'd sold 1234 apples"
+FLUX = "FluxTransformer2DModel"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, files):
-    """The dense pipeline as diffusers saves it, and its Llama as `llama.gguf`."""
+    """The dense pipeline as diffusers saves it, with its Llama as `llama.gguf` and its T5 as `t5.gguf`."""
     folder = tmp_path_factory.mktemp("pipeline")
     torch.manual_seed(0)
     words = llama.TOKENIZER.get_vocab_size()
@@ -28,7 +32,6 @@ def folder(tmp_path_factory, files):
     clip = transformers.CLIPTextConfig(
         vocab_size=words, projection_dim=32, max_position_embeddings=128, bos_token_id=1, eos_token_id=2, **sizes
     )
-    t5 = transformers.T5Config(vocab_size=words, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=llama.TOKENIZER, eos_token="<|im_end|>", pad_token="<|im_end|>", model_max_length=128
     )
@@ -43,12 +46,32 @@ def folder(tmp_path_factory, files):
         ),
         text_encoder=transformers.CLIPTextModelWithProjection(clip),
         text_encoder_2=transformers.CLIPTextModelWithProjection(clip),
-        text_encoder_3=transformers.T5EncoderModel(t5),
+        text_encoder_3=write_t5(folder / "t5.gguf", 32),
+        tokenizer_3=load_text_encoder(folder / "t5.gguf", device="cpu")[1],
         text_encoder_4=llama.make(folder / "llama.gguf"),
         transformer=diffusers.HiDreamImageTransformer2DModel(**diffusion.HIDREAM),
-        **dict.fromkeys(["tokenizer", "tokenizer_2", "tokenizer_3", "tokenizer_4"], tokenizer),
+        **dict.fromkeys(["tokenizer", "tokenizer_2", "tokenizer_4"], tokenizer),
     ).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def flux_folder(tmp_path_factory, folder):
+    """The dense pipeline, with its transformer under the original names as `flux.gguf` and its T5 as `t5.gguf`."""
+    out, transformer = tmp_path_factory.mktemp("flux"), transformer_files.dense(FLUX)
+    hidream, config = diffusers.DiffusionPipeline.from_pretrained(folder), transformer.config
+    transformer_files.write_model(out / "flux.gguf", FAMILIES[FLUX].original(transformer.state_dict()), comfy=True)
+    torch.manual_seed(0)
+    diffusers.FluxPipeline(
+        scheduler=hidream.scheduler,
+        vae=diffusers.AutoencoderKL.from_config(hidream.vae.config, latent_channels=config.in_channels // 4),
+        text_encoder=transformers.CLIPTextModel(hidream.text_encoder.config),
+        tokenizer=hidream.tokenizer,
+        text_encoder_2=write_t5(out / "t5.gguf", config.joint_attention_dim),
+        tokenizer_2=hidream.tokenizer_3,
+        transformer=transformer,
+    ).save_pretrained(out)
+    return out
 
 
 def draw(pipe, prompt=PROMPT, **options):
@@ -62,17 +85,56 @@ def run_example(name, monkeypatch, *arguments):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
+def assert_same_picture(path, want):
+    got, want = (np.asarray(image, dtype=int) for image in (Image.open(path), want))
+    assert want.std() > 10
+    assert np.abs(got - want).mean() < 0.5  # Of 255.
+
+
 @pytest.mark.slow
 def test_the_example_compiles_whole_and_draws_the_same(folder, files, stock, tmp_path, monkeypatch, dynamo):
     sources = "--pipeline", folder, "--transformer", files["hidream"], "--encoder", folder / "llama.gguf"
-    run_example("hidream.py", monkeypatch, PROMPT, tmp_path / "out.png", *sources, "--steps", 2)
+    run_example("hidream.py", monkeypatch, PROMPT, tmp_path / "out.png", *sources, "--t5", folder / "t5.gguf", "--steps", 2)
     assert dynamo() == 1
     (want,) = draw(
         diffusers.HiDreamImagePipeline.from_pretrained(folder, transformer=stock("hidream")), guidance_scale=0
     )
-    got, want = (np.asarray(image, dtype=int) for image in (Image.open(tmp_path / "out.png"), want))
-    assert want.std() > 10
-    assert np.abs(got - want).mean() < 0.5  # Of 255.
+    assert_same_picture(tmp_path / "out.png", want)
+
+
+@pytest.mark.slow
+def test_the_flux_example_draws_the_same(flux_folder, tmp_path, monkeypatch):
+    sources = "--pipeline", flux_folder, "--transformer", flux_folder / "flux.gguf", "--t5", flux_folder / "t5.gguf"
+    run_example("flux.py", monkeypatch, PROMPT, tmp_path / "out.png", *sources, "--steps", 2)
+    (want,) = draw(diffusers.FluxPipeline.from_pretrained(flux_folder), guidance_scale=0)
+    assert_same_picture(tmp_path / "out.png", want)
+
+
+def test_a_packed_flux_saves_loads_and_takes_a_lora(flux_folder, tmp_path):
+    def latents(pipe):
+        return draw(pipe, height=8, width=8, max_sequence_length=32, output_type="latent")
+
+    reference, exact = diffusers.FluxPipeline.from_pretrained(flux_folder), {"device": "cpu", "kernels": "torch"}
+    encoder, tokenizer = load_text_encoder(flux_folder / "t5.gguf", **exact)
+    transformer = load_transformer(flux_folder / "flux.gguf", config=flux_folder, **exact)
+    pipe = diffusers.FluxPipeline.from_pretrained(
+        flux_folder, transformer=transformer, text_encoder_2=encoder, tokenizer_2=tokenizer
+    )
+    plain = latents(reference)
+    assert relative_error(latents(pipe), plain) < 1e-4
+
+    pipe.save_pretrained(tmp_path / "saved")
+    assert pipe.config.transformer == ("mllama_gguf.diffusion.models", FLUX)  # Kept for good.
+    again = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved")
+    assert again.transformer.transformer_blocks[0].attn.to_q.weight.dtype == torch.uint8
+    make_compilable(again.transformer, "torch")
+    assert relative_error(latents(again), plain) < 0.01  # Its T5 rounds activations.
+
+    reference.transformer.add_adapter(peft.LoraConfig(target_modules=["to_v"], init_lora_weights=False))
+    reference.save_lora_weights(tmp_path / "lora", peft.get_peft_model_state_dict(reference.transformer))
+    pipe.load_lora_weights(tmp_path / "lora", weight_name="pytorch_lora_weights.safetensors")
+    want = latents(reference)
+    assert relative_error(latents(pipe), want) < 1e-4 < relative_error(plain, want) / 10
 
 
 def test_a_guided_batch_that_is_not_square(folder, stock, logged):
