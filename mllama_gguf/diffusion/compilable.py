@@ -7,7 +7,7 @@ from packaging.version import Version
 from torch import nn
 
 from mllama_gguf import internals
-from mllama_gguf.diffusion import hidream, lumina
+from mllama_gguf.diffusion import hidream, lumina, z_image
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_theirs
 from mllama_gguf.diffusion.patching import TESTED_DIFFUSERS, InstanceMethod, misfit
 from mllama_gguf.errors import warn_once
@@ -20,8 +20,9 @@ Model = TypeVar("Model", bound=nn.Module)
 def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
     """Make a model that diffusers loaded from GGUF compile whole, in place, and return it.
 
-    Its GGUF layers become ours, over the same packed bytes, and it has `compile_repeated_blocks`. HiDream and Lumina2
-    also lose their own graph breaks. No class and no other instance changes. Calling it again only sets `kernels`.
+    Its GGUF layers become ours, over the same packed bytes, and it has `compile_repeated_blocks`. HiDream, Lumina2
+    and Z-Image also lose their own graph breaks. No class and no other instance changes. Calling it again only sets
+    `kernels`.
 
     Args:
         model: Such as `pipe.transformer`, with or without LoRA, before sequential or group offloading is enabled.
@@ -65,9 +66,12 @@ def prepare(model: Any) -> None:
 
 def _mender(model: nn.Module) -> Any:
     """The module that removes this model's own graph breaks, if it has any."""
-    if isinstance(model, diffusers.HiDreamImageTransformer2DModel):
-        return hidream
-    return lumina if isinstance(model, diffusers.Lumina2Transformer2DModel) else None
+    menders = {
+        diffusers.HiDreamImageTransformer2DModel: hidream,
+        diffusers.Lumina2Transformer2DModel: lumina,
+        diffusers.ZImageTransformer2DModel: z_image,
+    }
+    return next((mender for kind, mender in menders.items() if isinstance(model, kind)), None)
 
 
 def _prepare(model: Any) -> None:

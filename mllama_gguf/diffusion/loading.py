@@ -40,7 +40,7 @@ _OVERLOOKED = {"img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed"}
 
 @one_snapshot()
 def load_transformer(source: SourceLike, *, config: Config | None = None, **options: Any) -> Any:
-    """A diffusers transformer or UNet from a GGUF file, packed on a map of it, which compiles with no graph break.
+    """A diffusers transformer or UNet from a GGUF file, packed on a map of it, and ready to compile.
 
     Args:
         source: As for `MllamaPipeline.from_single_file`, or a folder that `save_pretrained` wrote.

@@ -94,7 +94,9 @@ def assert_same_picture(path, want):
 @pytest.mark.slow
 def test_the_example_compiles_whole_and_draws_the_same(folder, files, stock, tmp_path, monkeypatch, dynamo):
     sources = "--pipeline", folder, "--transformer", files["hidream"], "--encoder", folder / "llama.gguf"
-    run_example("hidream.py", monkeypatch, PROMPT, tmp_path / "out.png", *sources, "--t5", folder / "t5.gguf", "--steps", 2)
+    run_example(
+        "hidream.py", monkeypatch, PROMPT, tmp_path / "out.png", *sources, "--t5", folder / "t5.gguf", "--steps", 2
+    )
     assert dynamo() == 1
     (want,) = draw(
         diffusers.HiDreamImagePipeline.from_pretrained(folder, transformer=stock("hidream")), guidance_scale=0
