@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -32,6 +32,12 @@ def tensors_of(file: GGUFFile) -> Tensors:
         tensors[name.removeprefix(_PREFIX)] = replace(tensor, shape=shape)
     if len(tensors) < len(file.tensors):
         raise file.metadata.error(f"some tensors are stored twice, with and without the prefix {_PREFIX}")
+    # stable-diffusion.cpp stores at most four dimensions, and so folds the first two of Wan's convolutions.
+    for name in "patch_embedding", "vace_patch_embedding":
+        if (weight := tensors.get(f"{name}.weight")) and (bias := tensors.get(f"{name}.bias")):
+            channels, rest = divmod(weight.shape[0], bias.shape[-1])
+            if len(weight.shape) == 4 and channels > 1 and not rest:
+                tensors[f"{name}.weight"] = replace(weight, shape=(bias.shape[-1], channels, *weight.shape[1:]))
     return tensors
 
 
@@ -120,7 +126,8 @@ def _converted(convert: Callable[..., dict[str, Tensor]], tensors: Tensors) -> T
     stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
     originals = {stand_ins[name]: tensor for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
-        tracing.recipes[stand_ins[name]] = _Recipe(partial(_load, tensor), {name: tensor})
+        shared = replace(tensor, read=cache(tensor.read))  # Without a map, each piece would keep a copy of the whole.
+        tracing.recipes[stand_ins[name]] = _Recipe(partial(_load, shared), {name: tensor})
     with tracing:
         results = convert(checkpoint=stand_ins)
 

@@ -85,9 +85,8 @@ def adopt(model: nn.Module, kernels: Kernels, dtype: torch.dtype) -> None:
             if is_theirs(tensor) and not (has_layer and name == "weight"):
                 values = dequantize(_bytes(tensor), tensor.quant_type, dtype)  # type: ignore[attr-defined]
                 setattr(module, name, nn.Parameter(values, False) if name in own_parameters(module) else values)
-        for name, tensor in own_parameters(
-            module
-        ).items():  # diffusers leaves some of Wan's plain, which offloading refuses.
+        # diffusers leaves some of Wan's parameters as plain tensors, which offloading refuses.
+        for name, tensor in own_parameters(module).items():
             if tensor is not None and not isinstance(tensor, nn.Parameter):
                 own_parameters(module)[name] = nn.Parameter(tensor, False)
 

@@ -32,8 +32,9 @@ from mllama_gguf.weights.options import LoadOptions
 Config = SourceLike | Mapping[str, Any]
 
 _ONLY_FOR_MLLAMA = "projector", "layout", "vision_precision"
-# Models cast a timestep's features to the type of these layers' weights, which for packed ones is uint8.
-_READ_FOR_THEIR_TYPE = re.compile(r"(^|\.)(t_embedder|time_embedder)\.")
+# Models cast a timestep's features to the type of the first two's weights, which for packed ones is uint8.
+# Flux's Control LoRAs widen the last, which diffusers cannot do from every type.
+_DENSE = re.compile(r"(^|\.)(t_embedder|time_embedder)\.|^x_embedder$")
 # The name in the file, and in the model, of tensors that diffusers' converters miss.
 _OVERLOOKED = {"img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed"}
 
@@ -65,9 +66,11 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
         return chosen.dtype if in_float32.isdisjoint(name.split(".")) else torch.float32
 
     def is_dense(path: str) -> bool:
-        return not in_float32.isdisjoint(path.split(".")) or bool(_READ_FOR_THEIR_TYPE.search(path))
+        return not in_float32.isdisjoint(path.split(".")) or bool(_DENSE.search(path))
 
     packed.fill(model, tensors, chosen.kernels, dtype_of, is_dense)
+    if not model.dtype.is_floating_point:  # It has no float tensor, and its pipeline would cast latents to uint8.
+        model.register_buffer("dtype_marker", torch.empty(0, dtype=chosen.dtype), persistent=False)
     # Flux's LoRA loader looks for it.
     model.hf_quantizer = Quantizer(GGUFQuantizationConfig(compute_dtype=chosen.dtype))
     prepare(model)

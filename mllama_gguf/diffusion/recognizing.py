@@ -200,8 +200,9 @@ def _marked(class_name: str, keys: Metadata, tensors: Mapping[str, Any]) -> dict
     """What the variants of one family show by a tensor that the others lack."""
     if places := tensors.get("condition_embedder.image_embedder.pos_embed"):
         return {"pos_embed_seq_len": places.shape[-2]}
+    guess = "{} is read as {}. {} has the same shapes, and needs its config=."
     if class_name.startswith("Qwen") and ZERO_TIMESTEP not in tensors:
-        warn_once(
-            f"{keys.path} is read as Qwen-Image. Qwen-Image-Edit-2511 has the same shapes, and needs its config=."
-        )
+        warn_once(guess.format(keys.path, "Qwen-Image", "Qwen-Image-Edit-2511"))
+    if "condition_embedder.image_embedder.norm1.weight" in tensors:
+        warn_once(guess.format(keys.path, "Wan 2.1's image-to-video model", "ChronoEdit"))
     return {"zero_cond_t": True} if ZERO_TIMESTEP in tensors else {}

@@ -180,7 +180,8 @@ def _locate(name: str, shape: tuple[int, ...], type_number: int, offset: int) ->
         raise GGUFError(f"{name} has the unknown type {type_number}")
     qtype = GGMLQuantizationType(type_number)
     weights, size = GGML_QUANT_SIZES[qtype]
-    if not shape or 0 in shape or shape[-1] % weights:
+    is_marker = shape == (0,) and name.endswith("__")  # By such an empty tensor, ComfyUI tells variants apart.
+    if not shape or (0 in shape and not is_marker) or shape[-1] % weights:
         raise GGUFError(f"{name} has the shape {shape}, which is impossible for {qtype.name}")
     return TensorInfo(shape, qtype, offset, math.prod(shape) // weights * size)
 

@@ -47,7 +47,9 @@ def make_tokenizer(keys: Metadata, *, is_umt5: bool = False) -> PreTrainedTokeni
         return tokenizer
     bpe, eos = Tokenizer(keys).standalone(keys), pieces.token_id(keys, "eos")
     bpe.normalizer = tokenizers.normalizers.NFC()  # Qwen's, which no key records.
-    return _wrapped(keys, bpe, eos=eos, pad=pieces.token_id(keys, "padding", eos))
+    # Some publishers name another token for padding, and Flux 2 Klein reads the padded positions too.
+    pad = bpe.token_to_id("<|endoftext|>")
+    return _wrapped(keys, bpe, eos=eos, pad=pieces.token_id(keys, "padding", eos) if pad is None else pad)
 
 
 def _llama(keys: Metadata) -> PreTrainedTokenizerFast:

@@ -41,6 +41,7 @@ def test_under_each_naming_it_stays_packed_and_equals_the_dense_model(name, tmp_
     for file in files:
         model = loaded(name, file)
         assert isinstance(model, getattr(diffusers, name))
+        assert model.dtype == torch.float32
         assert relative_error(output(model, name), want) < TOLERANCE
         kinds = [type(layer) for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
         assert sum(issubclass(kind, QuantLinear) for kind in kinds) > 0.7 * len(kinds)

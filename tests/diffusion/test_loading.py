@@ -46,7 +46,7 @@ def plain(value):
     return json.loads(json.dumps(value))
 
 
-@pytest.mark.filterwarnings("ignore:.*is read as Qwen-Image")
+@pytest.mark.filterwarnings("ignore:.*has the same shapes")
 @pytest.mark.parametrize("published", PUBLISHED)
 def test_a_published_size_needs_no_config(published, tmp_path, monkeypatch):
     name, config = PUBLISHED[published]
@@ -77,7 +77,7 @@ def test_what_shapes_cannot_settle_is_asked_for(original, tmp_path):
     file = open_file(write_hollow(tmp_path / "qwen.gguf", shapes), FileOptions())
     with pytest.warns(UserWarning, match="Edit-2511 has the same shapes"):
         assert "zero_cond_t" not in recognize(file.metadata, tensors_of(file))
-    marked = open_file(write_hollow(tmp_path / "edit.gguf", shapes | {"__index_timestep_zero__": (1,)}), FileOptions())
+    marked = open_file(write_hollow(tmp_path / "edit.gguf", shapes | {"__index_timestep_zero__": (0,)}), FileOptions())
     assert fitting_model(marked, None)[0].config.zero_cond_t
 
 
@@ -89,6 +89,30 @@ def test_only_what_a_converter_must_copy_leaves_the_map(original):
     layers = {path: each for path, each in model.named_modules() if isinstance(each, QuantLinear)}
     assert [path for path, each in layers.items() if not start <= each.weight.data_ptr() < end] == ["norm_out.linear"]
     assert len({each.weight.untyped_storage().data_ptr() for each in layers.values()}) == len(layers)
+
+
+def test_without_a_map_the_pieces_of_a_matrix_share_one_copy(original):
+    attention = load(original, disable_mmap=True).transformer_blocks[0].attn
+    assert attention.to_k.weight.data_ptr() == attention.to_q.weight.data_ptr() + attention.to_q.weight.numel()
+
+
+def test_a_control_lora_widens_an_f16_embedder(flux, tmp_path):
+    (rows, columns), state = flux.x_embedder.weight.shape, flux.state_dict()
+    file = write_model(
+        tmp_path / "a.gguf", state, tensors={"x_embedder.weight": state["x_embedder.weight"].half().numpy()}
+    )
+    others = dict.fromkeys(["scheduler", "vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
+    pipe = diffusers.FluxPipeline(transformer=load(file), **others)
+    lora = {"A": torch.ones(2, columns * 2), "B": torch.ones(rows, 2)}
+    pipe.load_lora_weights({f"transformer.x_embedder.lora_{name}.weight": each for name, each in lora.items()})
+    assert pipe.transformer.config.in_channels == columns * 2
+
+
+def test_a_convolution_that_is_folded_to_four_dimensions(tmp_path):
+    reference = dense(WAN)
+    folded = {"patch_embedding.weight": reference.patch_embedding.weight.flatten(0, 1).numpy()}
+    model = load(write_model(tmp_path / "a.gguf", reference.state_dict(), tensors=folded), config_of(WAN))
+    assert torch.equal(model.patch_embedding.weight, reference.patch_embedding.weight)
 
 
 def test_every_form_of_config_and_source(flux, original, tmp_path, hub):
@@ -112,11 +136,11 @@ def test_a_type_that_diffusers_refuses(tmp_path):
 
 
 def test_a_matrix_whose_rows_cross_blocks_is_expanded(flux, tmp_path):
-    name, state = "x_embedder.weight", flux.state_dict()
+    name, state = "context_embedder.weight", flux.state_dict()
     packed, values = random_matrix(Q.Q4_K, state[name].numel() // 256, 256)
     file = write_model(tmp_path / "a.gguf", state, tensors={name: (packed.numpy(), Q.Q4_K)})
     file = rewrite(file, tmp_path / "b.gguf", {f"comfy.gguf.orig_shape.{name}": list(state[name].shape)})
-    assert torch.equal(load(file).x_embedder.weight, values.view_as(state[name]))
+    assert torch.equal(load(file).context_embedder.weight, values.view_as(state[name]))
 
 
 @pytest.mark.parametrize(

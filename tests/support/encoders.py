@@ -97,7 +97,7 @@ def write_decoder(path, family, *, qtype=Q.Q8_0):
     if family.startswith("gemma"):
         keys = gemma_vocabulary()
     else:
-        keys = llama.vocabulary_keys() | {"tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.padding_token_id": 0}
+        keys = llama.vocabulary_keys() | {"tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.padding_token_id": 1}
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"vocab_size": len(keys["tokenizer.ggml.tokens"]), "num_hidden_layers": blocks, "rms_norm_eps": 1e-6}
     rope = {"rope_type": "default", "rope_theta": 5e4}
