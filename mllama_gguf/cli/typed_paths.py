@@ -47,7 +47,7 @@ def leading_path(line: str) -> str | None:
 
 def split_source(rest: str) -> tuple[str, str]:
     """An image and the text after it."""
-    if is_there(rest):
+    if is_there(rest) and not (_WINDOWS and rest.startswith('"')):  # There, a name cannot hold that quote.
         return rest, ""
     words = shlex.shlex(unread := io.StringIO(rest), posix=True)
     words.whitespace_split, words.commenters = True, ""

@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from support.tools import CALL, CITY, CLOCK, WEATHER, call_then_report, scripted
 
@@ -23,7 +24,7 @@ def calling(start):
 def completed(server, stream, **body):
     if not stream:
         return server.openai.chat.completions.create(model="m", **body).choices[0]
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in server.openai.chat.completions.create(model="m", stream=True, **body):
         state.handle_chunk(chunk)
     return state.get_final_completion().choices[0]
