@@ -34,7 +34,7 @@ class TekkenTokenizer(PreTrainedTokenizerFast):
 
 def make_tokenizer(keys: Metadata, *, is_umt5: bool = False) -> PreTrainedTokenizerFast:
     architecture = keys.get("general.architecture", str)
-    if architecture == "llama":
+    if not architecture.startswith(("t5", "gemma", "qwen")):
         return _llama(keys)
     if architecture.startswith("t5"):
         unigram = pieces.unigram(keys, extra_ids=300 if is_umt5 else 100)
@@ -48,8 +48,8 @@ def make_tokenizer(keys: Metadata, *, is_umt5: bool = False) -> PreTrainedTokeni
     bpe, eos = Tokenizer(keys).standalone(keys), pieces.token_id(keys, "eos")
     bpe.normalizer = tokenizers.normalizers.NFC()  # Qwen's, which no key records.
     # Some publishers name another token for padding, and Flux 2 Klein reads the padded positions too.
-    pad = bpe.token_to_id("<|endoftext|>")
-    return _wrapped(keys, bpe, eos=eos, pad=pieces.token_id(keys, "padding", eos) if pad is None else pad)
+    named, own = pieces.token_id(keys, "padding", eos), bpe.token_to_id("<|endoftext|>")
+    return _wrapped(keys, bpe, eos=eos, pad=named if own is None else own)
 
 
 def _llama(keys: Metadata) -> PreTrainedTokenizerFast:
