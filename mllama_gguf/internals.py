@@ -106,6 +106,11 @@ def wrap_compiled_call(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
     module._compiled_call_impl = wrap(module._compiled_call_impl)
 
 
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """A `RuntimeError` when the graph runs, unless the one value is true. The host does not wait to read it."""
+    torch._assert_async(condition, message)
+
+
 def mark_dynamic(tensor: Tensor, dims: tuple[int, ...]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dims)
 

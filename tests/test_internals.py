@@ -65,6 +65,13 @@ def test_whether_a_module_has_cuda_graphs(options, fullgraph):
     assert internals.has_own_cuda_graphs(wrapper) == internals.has_own_cuda_graphs(module) == ("mode" in options)
 
 
+def test_an_assertion_in_a_graph(dynamo):
+    check = torch.compile(lambda x: internals.assert_in_graph(x.all(), "a zero"), fullgraph=True, backend="eager")
+    check(torch.ones(2))
+    with pytest.raises(RuntimeError, match="a zero"):
+        check(torch.zeros(2))
+
+
 def test_marks(dynamo):
     graphs = []
     compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)

@@ -1,5 +1,6 @@
 """`make_compilable`: every check first, and then the changes."""
 
+from types import ModuleType
 from typing import Any, TypeVar
 
 import diffusers
@@ -7,7 +8,7 @@ from packaging.version import Version
 from torch import nn
 
 from mllama_gguf import internals
-from mllama_gguf.diffusion import hidream, lumina, z_image
+from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_theirs
 from mllama_gguf.diffusion.patching import TESTED_DIFFUSERS, InstanceMethod, misfit
 from mllama_gguf.errors import warn_once
@@ -20,9 +21,9 @@ Model = TypeVar("Model", bound=nn.Module)
 def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
     """Make a model that diffusers loaded from GGUF compile whole, in place, and return it.
 
-    Its GGUF layers become ours, over the same packed bytes, and it has `compile_repeated_blocks`. HiDream, Lumina2
-    and Z-Image also lose their own graph breaks. No class and no other instance changes. Calling it again only sets
-    `kernels`.
+    Its GGUF layers become ours, over the same packed bytes, and it has `compile_repeated_blocks`. A model that has
+    graph breaks of its own, such as HiDream, loses them. No class and no other instance changes. Calling it again only
+    sets `kernels`.
 
     Args:
         model: Such as `pipe.transformer`, with or without LoRA, before sequential or group offloading is enabled.
@@ -38,8 +39,7 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
         raise TypeError(f"Expected a diffusers model, such as pipe.transformer, got {type(inner).__name__}.")
     if Version(diffusers.__version__).release < Version(TESTED_DIFFUSERS).release:
         raise misfit("it is too old")
-    if mender := _mender(inner):
-        mender.check(inner)
+    remover = checked_remover(inner)
     packed = _packed_modules(inner)
 
     if packed:
@@ -47,36 +47,20 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
         adopt(inner, kernels, inner.hf_quantizer.compute_dtype)
         inner.hf_quantizer = Quantizer(config)
         inner.is_quantized = False  # It only forbids `.to(dtype)`, and so `from_pipe`, which our layers allow.
-    if not mender and not any(isinstance(module, AdoptedLinear) for module in inner.modules()):
+    if not remover and not any(isinstance(module, AdoptedLinear) for module in inner.modules()):
         warn_once(f"make_compilable found no GGUF layer to change in this {type(inner).__name__}.")
         return model
-    _prepare(inner)
+    prepare(inner, remover)
     for layer in inner.modules():
         if isinstance(layer, AdoptedLinear):
             use_kernels(layer, kernels)
     return model
 
 
-def prepare(model: Any) -> None:
+def prepare(model: Any, remover: ModuleType | None) -> None:
     """The rest of `make_compilable`, for a model that has our layers."""
-    if mender := _mender(model):
-        mender.check(model)
-    _prepare(model)
-
-
-def _mender(model: nn.Module) -> Any:
-    """The module that removes this model's own graph breaks, if it has any."""
-    menders = {
-        diffusers.HiDreamImageTransformer2DModel: hidream,
-        diffusers.Lumina2Transformer2DModel: lumina,
-        diffusers.ZImageTransformer2DModel: z_image,
-    }
-    return next((mender for kind, mender in menders.items() if isinstance(model, kind)), None)
-
-
-def _prepare(model: Any) -> None:
-    if mender := _mender(model):
-        mender.remove_breaks(model)
+    if remover:
+        remover.remove_breaks(model)
     if not internals.repeated_blocks(model):
         lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
         kinds = {type(block).__name__ for blocks in lists for block in blocks}

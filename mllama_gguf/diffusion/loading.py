@@ -16,6 +16,7 @@ from diffusers import GGUFQuantizationConfig
 
 from mllama_gguf import internals
 from mllama_gguf.diffusion import packed
+from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.compilable import prepare
 from mllama_gguf.diffusion.converting import Tensors, namings, tensors_of
 from mllama_gguf.diffusion.layers import Quantizer
@@ -60,6 +61,7 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
     given = None if config is None else _read_config(config, replace(chosen.files.hub, revision=None))
     model, tensors = fitting_model(open_file(source, chosen.files), given)
 
+    remover = checked_remover(model)
     in_float32 = set(internals.float32_modules(model))
 
     def dtype_of(name: str) -> torch.dtype:
@@ -73,7 +75,7 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
         model.register_buffer("dtype_marker", torch.empty(0, dtype=chosen.dtype), persistent=False)
     # Flux's LoRA loader looks for it.
     model.hf_quantizer = Quantizer(GGUFQuantizationConfig(compute_dtype=chosen.dtype))
-    prepare(model)
+    prepare(model, remover)
     if chosen.kernels == "auto":
         warn_of_slow_layers(model, chosen.device)
     advice = f"The weights do not fit on {chosen.device}. Pass device='cpu', and use the pipeline's offloading."

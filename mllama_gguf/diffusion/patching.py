@@ -3,9 +3,13 @@
 import inspect
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import diffusers
+import torch
+
+from mllama_gguf.errors import warn_once
 
 TESTED_DIFFUSERS = "0.43"
 
@@ -35,3 +39,31 @@ def expect_method(kind: type, name: str, *parameters: str) -> None:
     method = getattr(kind, name, None)
     if method is None or tuple(inspect.signature(method).parameters) != ("self", *parameters):
         raise misfit(f"{kind.__name__} has no method {name}({', '.join(parameters)})")
+
+
+def expect_forward(model: Any, ours: Callable[..., Any]) -> None:
+    expect_method(type(model), "forward", *list(inspect.signature(ours).parameters)[1:])
+
+
+class _Forward(InstanceMethod):
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """diffusers' modular pipelines pass only the keywords that it names."""
+        owner: Any = self._owner()
+        return inspect.signature(type(owner).forward.__get__(owner))
+
+
+def replace_forward(model: Any, ours: Callable[..., Any], *, only_compiled: bool = False) -> None:
+    """diffusers' own stays in use for gradient checkpointing, and with `only_compiled` outside a graph."""
+    if isinstance(vars(model).get("forward"), _Forward | None):
+        model.forward = _Forward(partial(_either_forward, ours, only_compiled), model)
+    else:
+        name = type(model).__name__
+        warn_once(f"{name} keeps its graph breaks, since it has a hook. Call make_compilable before offloading it.")
+
+
+def _either_forward(ours: Callable[..., Any], only_compiled: bool, model: Any, *args: Any, **kwargs: Any) -> Any:
+    checkpoints = model.gradient_checkpointing and torch.is_grad_enabled()
+    if checkpoints or (only_compiled and not torch.compiler.is_compiling()):
+        return type(model).forward(model, *args, **kwargs)
+    return ours(model, *args, **kwargs)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from accelerate import cpu_offload
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+from packaging.version import Version
 
 from mllama_gguf import load_transformer
 from mllama_gguf.quant import QuantLinear
@@ -15,8 +16,6 @@ from support.transformer_files import config_of, dense, output, write_model
 
 TOLERANCE = 1e-4
 COMMON = [f"{name}Transformer2DModel" for name in ("Flux", "Lumina2", "SD3")] + ["WanTransformer3DModel"]
-# diffusers' own code for these takes shapes from tensors' values.
-WITH_BREAKS = ["QwenImage21Transformer2DModel", "WanAnimate2Transformer3DModel"]
 
 
 def loaded(name, path, **options):
@@ -28,6 +27,7 @@ def offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
+@pytest.mark.skipif(Version(diffusers.__version__).release[:2] > (0, 44), reason="it lists the families of 0.44")
 def test_every_family_is_here():
     assert {name for name in SINGLE_FILE_LOADABLE_CLASSES if "Transformer" in name} <= FAMILIES.keys()
 
@@ -58,14 +58,13 @@ def test_it_compiles_whole_offloads_and_saves(name, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path / "saved")
     # The CPU kernels are one operator a layer, which traces several times sooner than plain dequantization.
     quick = load_transformer(tmp_path / "saved", device="cpu")
-    compiled = torch.compile(quick, fullgraph=name not in WITH_BREAKS, backend="eager")
+    compiled = torch.compile(quick, fullgraph=True, backend="eager")
     assert relative_error(output(compiled, name), output(quick, name)) < 1e-5
     if name.startswith(("FluxT", "Lumina2")):
         assert relative_error(output(torch.compile(model, fullgraph=True, backend="eager"), name), want) < TOLERANCE
     again = type(model).from_pretrained(tmp_path / "saved", device="cpu", kernels="torch")
     assert relative_error(output(again, name), want) < TOLERANCE
-    if not name.startswith("WanAnimate2"):  # It computes on the device of a weight, which offloading makes "meta".
-        assert relative_error(output(cpu_offload(again, "cpu"), name), want) < TOLERANCE
+    assert relative_error(output(cpu_offload(again, "cpu"), name), want) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", COMMON)

@@ -157,6 +157,17 @@ def _krea2_inputs(normal):
     }
 
 
+def _ideogram_inputs(normal):
+    return {
+        "hidden_states": normal(1, TOKENS + 6, 32),
+        "timestep": torch.tensor([0.4]),
+        "encoder_hidden_states": normal(1, TOKENS, 96),
+        "position_ids": torch.cat([grid(TOKENS, 1, 1), grid(1, 2, 3) + TOKENS]).long()[None],
+        "segment_ids": None,
+        "indicator": torch.tensor([[3] * TOKENS + [2] * 6]),  # Text, and then the image.
+    }
+
+
 def _ernie_inputs(normal):
     return {
         "hidden_states": normal(1, 32, 2, 3),
@@ -294,6 +305,20 @@ FAMILIES = {
         },
         seeded(_krea2_inputs),
         _krea2,
+    ),
+    "Ideogram46Transformer2DModel": Family(
+        HEADS
+        | {
+            "in_channels": 32,
+            "ref_in_channels": 64,
+            "num_layers": 1,
+            "intermediate_size": 128,
+            "adaln_dim": 32,
+            "llm_features_dim": 96,
+            "mrope_section": [6, 5, 5],
+        },
+        seeded(_ideogram_inputs),
+        lambda state: rename(fuse(state, "qkv", QKV), {".to_out.0.": ".o."}),
     ),
     # Its last layer starts at zero, and so does its output until the weights are replaced.
     "ErnieImageTransformer2DModel": Family(

@@ -89,7 +89,7 @@ def _animate_inputs(normal):
 
 
 def _animate2_inputs(normal):
-    """The pass over the reference, since the other needs a filled cache and flex attention."""
+    """The pass over the reference, which fills the cache for the other."""
     return {
         "hidden_states": [normal(8, 2, 4, 6)],
         "condition_latents": [normal(12, 2, 4, 6)],

@@ -5,19 +5,9 @@ from typing import Any
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.utils import apply_lora_scale
-from torch import Tensor, nn
+from torch import Tensor
 
-from mllama_gguf.diffusion.patching import InstanceMethod, expect_method
-from mllama_gguf.errors import warn_once
-
-_INPUTS = "hidden_states", "timestep", "encoder_hidden_states", "encoder_attention_mask"
-
-
-def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Outside a graph, cutting the padding out is quicker."""
-    if torch.compiler.is_compiling() and not (model.gradient_checkpointing and torch.is_grad_enabled()):
-        return _with_padding(model, *args, **kwargs)
-    return type(model).forward(model, *args, **kwargs)
+from mllama_gguf.diffusion.patching import expect_forward, replace_forward
 
 
 @apply_lora_scale("attention_kwargs")
@@ -57,14 +47,9 @@ def _with_padding(
     return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
 
 
-def check(model: nn.Module) -> None:
-    expect_method(type(model), "forward", *_INPUTS, "attention_kwargs", "return_dict")
+def check(model: Any) -> None:
+    expect_forward(model, _with_padding)
 
 
 def remove_breaks(model: Any) -> None:
-    if isinstance(vars(model).get("forward"), InstanceMethod | None):
-        model.forward = InstanceMethod(_forward, model)
-    else:
-        warn_once(
-            "Lumina2 keeps its graph breaks, since it has a hook. Call make_compilable before enabling offloading."
-        )
+    replace_forward(model, _with_padding, only_compiled=True)  # Outside a graph, cutting the padding out is quicker.

@@ -1,0 +1,34 @@
+"""The graph breaks of diffusers' own code, with a module for each model that has any.
+
+A module's `check(model)` raises unless the installed diffusers fits it, and `remove_breaks(model)` changes that one
+instance. It is imported only for its model, which an older or newer diffusers may lack.
+"""
+
+import importlib
+from types import ModuleType
+
+from torch import nn
+
+from mllama_gguf.diffusion.patching import misfit
+
+_MODULES = {
+    "HiDreamImageTransformer2DModel": "hidream",
+    "Ideogram46Transformer2DModel": "ideogram",
+    "Lumina2Transformer2DModel": "lumina",
+    "QwenImage21Transformer2DModel": "qwen_image",
+    "WanAnimate2Transformer3DModel": "wan_animate",
+    "ZImageTransformer2DModel": "z_image",
+}
+
+
+def checked_remover(model: nn.Module) -> ModuleType | None:
+    """The module for this model, if it needs one."""
+    name = next((_MODULES[kind.__name__] for kind in type(model).__mro__ if kind.__name__ in _MODULES), None)
+    if name is None:
+        return None
+    try:
+        remover = importlib.import_module(f"{__name__}.{name}")
+    except ImportError as error:
+        raise misfit(str(error)) from error
+    remover.check(model)
+    return remover
