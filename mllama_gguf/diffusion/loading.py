@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +25,10 @@ from mllama_gguf.loaders import FileOptions, HubOptions, Metadata, SourceLike, i
 from mllama_gguf.loaders.files import GGUFFile, open_gguf
 from mllama_gguf.loaders.sources import open_folder, resolve
 from mllama_gguf.paths import typed_path
-from mllama_gguf.quant.layers import warn_of_slow_layers
-from mllama_gguf.weights.memory import with_advice
 from mllama_gguf.weights.options import LoadOptions
 
 Config = SourceLike | Mapping[str, Any]
 
-_ONLY_FOR_MLLAMA = "projector", "layout", "vision_precision"
 # Models cast a timestep's features to the type of the first two's weights, which for packed ones is uint8.
 # Flux's Control LoRAs widen the last, which diffusers cannot do from every type.
 _DENSE = re.compile(r"(^|\.)(t_embedder|time_embedder)\.|^x_embedder$")
@@ -53,11 +49,8 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
     Raises:
         GGUFError: The file is damaged, is of another model, or does not fit the configuration.
     """
-    if unfit := next((name for name in _ONLY_FOR_MLLAMA if name in options), None):
-        raise TypeError(f"load_transformer() got an unexpected keyword argument {unfit!r}")
+    packed.check_options(options, "diffusion transformer")
     chosen = LoadOptions.parse(**options)
-    if chosen.placement and (isinstance(wanted := chosen.placement.wanted, str) or wanted.keys() != {""}):
-        raise ValueError("A transformer goes on one device. Load it on the CPU, and use the pipeline's offloading.")
     given = None if config is None else _read_config(config, replace(chosen.files.hub, revision=None))
     model, tensors = fitting_model(open_file(source, chosen.files), given)
 
@@ -76,10 +69,7 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
     # Flux's LoRA loader looks for it.
     model.hf_quantizer = Quantizer(GGUFQuantizationConfig(compute_dtype=chosen.dtype))
     prepare(model, remover)
-    if chosen.kernels == "auto":
-        warn_of_slow_layers(model, chosen.device)
-    advice = f"The weights do not fit on {chosen.device}. Pass device='cpu', and use the pipeline's offloading."
-    with_advice(partial(model.to, chosen.device), advice, free=partial(model.to_empty, device="meta"))
+    packed.move(model, chosen)
     return model
 
 

@@ -13,12 +13,9 @@ from diffusers import ModelMixin
 
 from mllama_gguf.diffusion import packed
 from mllama_gguf.loaders import SourceLike, in_repository
-from mllama_gguf.weights.placement import STRATEGIES
+from mllama_gguf.weights.options import component_options
 
 CONFIG_KEY = "mllama-gguf.diffusers_config"
-
-# What diffusers passes for its own way of reading weights.
-_WITHOUT_EFFECT = "low_cpu_mem_usage", "use_safetensors", "use_flashpack", "offload_state_dict"
 
 
 class PackedModel:
@@ -26,13 +23,11 @@ class PackedModel:
     def from_pretrained(
         cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
     ) -> Any:
-        """Load what `save_pretrained` wrote. diffusers calls this, with None for each option that is not in use."""
+        """Load what `save_pretrained` wrote."""
         from mllama_gguf.diffusion.loading import load_transformer
 
-        if options.get("device_map") not in STRATEGIES:
-            options.pop("max_memory", None)  # The pipeline's, from which it chose our device.
-        given = {name: value for name, value in options.items() if value is not None and name not in _WITHOUT_EFFECT}
-        return load_transformer(in_repository(pretrained_model_name_or_path, None, subfolder), **given)
+        source = in_repository(pretrained_model_name_or_path, None, subfolder)
+        return load_transformer(source, **component_options(options))
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""

@@ -15,12 +15,30 @@ from torch import Tensor, nn
 from mllama_gguf.diffusion.layers import AdoptedLinear
 from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import StoredTensor
-from mllama_gguf.quant.layers import Kernels, QuantEmbedding
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, warn_of_slow_layers
 from mllama_gguf.weights.assigning import described_tensors
+from mllama_gguf.weights.memory import with_advice
 from mllama_gguf.weights.offloading import has_weights_away
+from mllama_gguf.weights.options import LoadOptions
+from mllama_gguf.weights.placement import STRATEGIES
 from mllama_gguf.weights.saving import Origin, SaveOptions, save_tensors
 
 _LARGE = 1 << 28  # Bytes of expanded matrices that are worth a warning.
+
+
+def check_options(options: Mapping[str, Any], kind: str) -> None:
+    """Refuse the loading keywords that only our own model can follow."""
+    for name, harmless in {"projector": False, "layout": None, "vision_precision": "auto"}.items():
+        if options.get(name) not in (None, harmless):
+            raise ValueError(f"{name}= does not apply to a {kind}. Leave it out.")
+    wanted = options.get("device_map")
+    places = wanted if isinstance(wanted, Mapping) else {"": wanted}
+    spreads = list(places) != [""] or places[""] in (*STRATEGIES, "disk")
+    if spreads or options.get("max_memory") is not None:
+        raise ValueError(
+            f"{'device_map' if spreads else 'max_memory'}= cannot spread a {kind} over devices. "
+            "Name one device, or load it with device='cpu' and use the pipeline's offloading."
+        )
 
 
 def slots(model: nn.Module) -> dict[str, Tensor]:
@@ -88,6 +106,15 @@ def fill(
     if expanded > _LARGE:
         warn_once(f"The file's blocks cross the rows of some matrices, which are expanded to {expanded / 1e9:.1f} GB.")
     model.eval()
+
+
+def move(model: nn.Module, options: LoadOptions) -> None:
+    """Put a filled model on its device."""
+    if options.kernels == "auto":
+        warn_of_slow_layers(model, options.device)
+    advice = f"The weights do not fit on {options.device}. Use a smaller quantization, or load with device='cpu' "
+    advice += "and use the pipeline's offloading."
+    with_advice(partial(model.to, options.device), advice, free=partial(model.to_empty, device="meta"))
 
 
 def save(

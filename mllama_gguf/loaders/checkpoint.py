@@ -1,7 +1,8 @@
 """Gathers the files that a source names into one canonical checkpoint."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -15,7 +16,7 @@ from mllama_gguf.loaders.sources import HubOptions, SourceLike, one_snapshot, re
 from mllama_gguf.loaders.tensors import StoredTensor
 
 ARCHITECTURES = ("mllama", "llama")
-ENCODERS = ("llama", "t5encoder", "t5", "qwen3", "qwen2vl", "gemma2", "gemma3")
+ENCODERS = ("llama", "t5encoder", "t5", "qwen3", "qwen2vl", "gemma2", "gemma3", "mistral3")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,15 @@ class Checkpoint:
         return file.metadata.error(f"the tensor {self.layout.stored_name(name)} {cause}")
 
 
+def _as_llama(file: GGUFFile) -> GGUFFile:
+    """llama.cpp now writes Mistral Small 3 as `mistral3`, and used to write the same tensors as `llama`."""
+    keys = file.metadata
+    if keys.get("mistral3.attention.temperature_scale", float, 0.0):
+        raise keys.error("its attention is scaled by position, as in Ministral 3, which is not supported")
+    values = {re.sub(r"^mistral3\.", "llama.", key): value for key, value in keys.values.items()}
+    return replace(file, metadata=Metadata(keys.path, values | {"general.architecture": "llama"}))
+
+
 @one_snapshot()
 def load_checkpoint(
     source: SourceLike, options: FileOptions | None = None, *, encoder: bool = False, adapted: bool = False
@@ -79,6 +89,8 @@ def load_checkpoint(
     text = open_gguf(found, disable_mmap=options.disable_mmap)
     if is_saved := text.metadata.get("general.architecture", str) == saved.ARCHITECTURE:
         text = saved.unwrapped(text)
+    if encoder and text.metadata.get("general.architecture", str) == "mistral3":
+        text = _as_llama(text)
     keys = text.metadata
 
     architecture = keys.get("general.architecture", str)

@@ -21,8 +21,9 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
     """
     chosen = LoadOptions.parse(**options)
     try:
+        from mllama_gguf.diffusion.packed import check_options
         from mllama_gguf.text_encoder.llama import LlamaTextEncoder, encoder_from
-        from mllama_gguf.text_encoder.loading import check_options, filled, fitting_encoder
+        from mllama_gguf.text_encoder.loading import filled, fitting_encoder
         from mllama_gguf.text_encoder.models import encoder_class
         from mllama_gguf.text_encoder.tokenizer import make_tokenizer
     except ImportError as error:
@@ -32,7 +33,7 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
     if checkpoint.architecture == "llama":
         tokenizer = make_tokenizer(checkpoint.metadata)
         return encoder_from(LlamaTextEncoder, checkpoint, chosen), tokenizer
-    check_options(options, checkpoint.architecture)
+    check_options(options, f"{checkpoint.architecture!r} text encoder")
     model, tensors = fitting_encoder(encoder_class(checkpoint), checkpoint)
     tokenizer = make_tokenizer(checkpoint.metadata, is_umt5=model.config.model_type == "umt5")
     return filled(model, tensors, chosen), tokenizer

@@ -17,8 +17,7 @@ from mllama_gguf.loaders import Checkpoint, SourceLike, in_repository, load_chec
 from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.model.float16 import normed, widened
 from mllama_gguf.model.text import rotations
-from mllama_gguf.weights.options import LoadOptions
-from mllama_gguf.weights.placement import STRATEGIES
+from mllama_gguf.weights.options import LoadOptions, component_options
 from mllama_gguf.weights.pretrained import MllamaModel, check_saved, fill, fitting_model
 from mllama_gguf.weights.saving import SaveOptions, origin_of, save, set_origin
 
@@ -51,18 +50,10 @@ class LlamaTextEncoder(LlamaForCausalLM):
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
-        cls,
-        pretrained_model_name_or_path: SourceLike,
-        *,
-        subfolder: str | None = None,
-        low_cpu_mem_usage: bool = True,
-        use_safetensors: bool | None = None,
-        **options: Any,
+        cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
     ) -> Self:
-        """Load what `save_pretrained` wrote. diffusers calls this, with None for each option that is not in use."""
-        if options.get("device_map") not in STRATEGIES:
-            options.pop("max_memory", None)  # The pipeline's, from which it chose our device.
-        chosen = LoadOptions.parse(**{name: value for name, value in options.items() if value is not None})
+        """Load what `save_pretrained` wrote."""
+        chosen = LoadOptions.parse(**component_options(options))
         source = in_repository(pretrained_model_name_or_path, None, subfolder)
         return encoder_from(cls, load_checkpoint(source, chosen.files, encoder=True), chosen)
 

@@ -13,11 +13,8 @@ from transformers import PreTrainedModel
 from mllama_gguf.diffusion import packed
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import Checkpoint, FileOptions, SourceLike, StoredTensor, in_repository, load_checkpoint, saved
-from mllama_gguf.quant.layers import warn_of_slow_layers
 from mllama_gguf.text_encoder.names import VERSION, VERSION_KEY, Names, is_saved
-from mllama_gguf.weights.memory import with_advice
-from mllama_gguf.weights.options import LoadOptions
-from mllama_gguf.weights.placement import STRATEGIES
+from mllama_gguf.weights.options import LoadOptions, component_options
 
 
 class PackedEncoder(PreTrainedModel):
@@ -45,20 +42,11 @@ class PackedEncoder(PreTrainedModel):
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
-        cls,
-        pretrained_model_name_or_path: SourceLike,
-        *,
-        subfolder: str | None = None,
-        low_cpu_mem_usage: bool = True,
-        use_safetensors: bool | None = None,
-        **options: Any,
+        cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
     ) -> Self:
-        """Load what `save_pretrained` wrote. diffusers calls this, with None for each option that is not in use."""
-        if options.get("device_map") not in (*STRATEGIES, None):
-            options.pop("max_memory", None)  # The pipeline's, from which it chose our device.
-        options = {name: value for name, value in options.items() if value is not None}
+        """Load what `save_pretrained` wrote."""
+        packed.check_options(options := component_options(options), cls.__name__)
         chosen = LoadOptions.parse(**options)
-        check_options(options, cls.file_architectures[0])
         source = in_repository(pretrained_model_name_or_path, None, subfolder)
         return filled(*fitting_encoder(cls, load_checkpoint(source, chosen.files, encoder=True)), chosen)
 
@@ -72,21 +60,6 @@ class PackedEncoder(PreTrainedModel):
 
 
 Encoder = TypeVar("Encoder", bound=PackedEncoder)
-
-
-def check_options(options: Mapping[str, Any], architecture: str) -> None:
-    """Refuse the keywords that only our own model can follow."""
-    for name, harmless in {"projector": False, "layout": None, "vision_precision": "auto"}.items():
-        if options.get(name) not in (None, harmless):
-            raise ValueError(f"{name}= does not apply to a {architecture!r} text encoder. Leave it out.")
-    wanted = options.get("device_map")
-    places = wanted if isinstance(wanted, Mapping) else {"": wanted}
-    spreads = list(places) != [""] or places[""] in (*STRATEGIES, "disk")
-    if spreads or options.get("max_memory") is not None:
-        raise ValueError(
-            f"{'device_map' if spreads else 'max_memory'}= cannot spread a {architecture!r} text encoder over devices. "
-            "Name one device, or load it with device='cpu' and use the pipeline's offloading."
-        )
 
 
 def fitting_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> tuple[Encoder, dict[str, StoredTensor]]:
@@ -123,11 +96,7 @@ def filled(model: Encoder, tensors: Mapping[str, StoredTensor], options: LoadOpt
         model.finish()
     model.config.dtype = options.dtype
     _install_output_hooks(model)
-    if options.kernels == "auto":
-        warn_of_slow_layers(model, options.device)
-    advice = f"The weights do not fit on {options.device}. Use a smaller quantization, or load with device='cpu' "
-    advice += "and use the pipeline's offloading."
-    with_advice(partial(model.to, options.device), advice, free=partial(model.to_empty, device="meta"))
+    packed.move(model, options)
     return model.eval()
 
 

@@ -15,12 +15,21 @@ from mllama_gguf.quant.layers import Kernels, check_kernels, warn_of_slow_layers
 from mllama_gguf.weights import spreading
 from mllama_gguf.weights.devices import check_device, default_device, fastest_dtype, named_device
 from mllama_gguf.weights.memory import SPREAD, with_advice
-from mllama_gguf.weights.placement import Place, Placement, dispatch
+from mllama_gguf.weights.placement import STRATEGIES, Place, Placement, dispatch
 
 Model = TypeVar("Model", bound=nn.Module)
 
 MAX_LENGTH = 8192  # The default.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# What diffusers passes for its own way of reading weights.
+_WITHOUT_EFFECT = "low_cpu_mem_usage", "use_safetensors", "use_flashpack", "offload_state_dict"
+
+
+def component_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that apply, of those that a diffusers pipeline gives a component. Unused ones come as None."""
+    # Beside a device, `max_memory` is the pipeline's, from which it chose that device.
+    unused = _WITHOUT_EFFECT if options.get("device_map") in STRATEGIES else (*_WITHOUT_EFFECT, "max_memory")
+    return {name: value for name, value in options.items() if value is not None and name not in unused}
 
 
 @dataclass(frozen=True)

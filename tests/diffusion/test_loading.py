@@ -170,10 +170,10 @@ def test_bad_keywords(original, tmp_path):
     for options, message in [
         ({"config": {"num_layers": 1}}, "needs a _class_name"),
         ({"config": tmp_path}, "with a diffusers model's config.json"),
-        ({"layout": "two-files"}, "unexpected keyword argument 'layout'"),
+        ({"layout": "two-files"}, "layout= does not apply"),
         ({"device_map": {"": "cpu", "proj_out": "disk"}}, "one device"),
     ]:
-        with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
             load_transformer(original, **options)
 
 

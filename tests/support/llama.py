@@ -1,6 +1,7 @@
 """Tiny random text-only Llamas: transformers' model, and its GGUF as llama.cpp's converter lays one out."""
 
 import json
+import re
 
 import gguf
 import torch
@@ -50,7 +51,7 @@ def vocabulary_keys(tokenizer=TOKENIZER):
 
 
 @torch.no_grad()
-def make(out, keys=None, tensors=None, dtype=torch.float16, **settings):
+def make(out, keys=None, tensors=None, dtype=torch.float16, architecture="llama", **settings):
     """Write a file, and return the model in it. `settings` go to `LlamaConfig`."""
     sizes = {"hidden_size": 96, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}
     config = LlamaConfig(vocab_size=TOKENIZER.get_vocab_size(), num_hidden_layers=2, **sizes | settings)
@@ -70,5 +71,6 @@ def make(out, keys=None, tensors=None, dtype=torch.float16, **settings):
         "llama.attention.head_count_kv": config.num_key_value_heads,
         "llama.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
     }
-    write(out, vocabulary_keys() | own | (keys or {}), stored | (tensors or {}))
+    keys = vocabulary_keys() | {"general.architecture": architecture} | own | (keys or {})
+    write(out, {re.sub(r"^llama\b", architecture, key): value for key, value in keys.items()}, stored | (tensors or {}))
     return model

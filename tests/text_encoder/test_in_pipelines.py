@@ -4,7 +4,7 @@ import diffusers
 import pytest
 import torch
 
-from mllama_gguf import load_text_encoder
+from mllama_gguf import GGUFError, load_text_encoder
 from support import llama
 
 PROMPTS = ["a cat on the mat", "7"]
@@ -49,7 +49,14 @@ def test_the_embeddings_equal_the_dense_ones_and_survive_saving(made, tmp_path, 
     assert torch.equal(encode(saved_and_loaded(pipe, suffix, tmp_path)), encode(pipe))
 
 
-def test_flux_2_reads_a_mistral_through_its_chat_template(tmp_path):
+def test_a_mistral_that_scales_its_attention_by_position_is_refused(tmp_path):
+    llama.make(tmp_path / "a.gguf", keys={"llama.attention.temperature_scale": 0.1}, architecture="mistral3")
+    with pytest.raises(GGUFError, match="scaled by position"):
+        load_text_encoder(tmp_path / "a.gguf")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral3"])
+def test_flux_2_reads_a_mistral_through_its_chat_template(architecture, tmp_path):
     keys = llama.vocabulary_keys()
     template = "{{ bos_token }}{% for m in messages %}{{ m.content[0].text[:3] + eos_token }}{% endfor %}"
     tekken = {
@@ -58,7 +65,7 @@ def test_flux_2_reads_a_mistral_through_its_chat_template(tmp_path):
         "tokenizer.chat_template": template,
         "llama.attention.key_length": 32,  # Mistral's heads do not add up to its width.
     }
-    dense = llama.make(tmp_path / "mistral.gguf", keys=tekken, head_dim=32)
+    dense = llama.make(tmp_path / "mistral.gguf", keys=tekken, architecture=architecture, head_dim=32)
     encoder, tokenizer = load_text_encoder(tmp_path / "mistral.gguf", device="cpu")
     pipe = pipeline(diffusers.Flux2Pipeline, "", encoder, tokenizer)
 

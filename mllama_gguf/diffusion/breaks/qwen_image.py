@@ -58,11 +58,10 @@ def _masking(model: Any, image: Tensor, visible: Tensor | None, batch: int, prom
 
     `prompt` is the length of the text, if there is no other image in it.
     """
-    if all(isinstance(block.attn.processor, QwenImage21FlexAttnProcessor) for block in model.transformer_blocks):
+    is_flex = [isinstance(block.attn.processor, QwenImage21FlexAttnProcessor) for block in model.transformer_blocks]
+    if all(is_flex):
         return {"attention_mask": build_qwenimage21_block_causal_mask(image, visible, batch, image.device)}
-    if prompt and not any(
-        isinstance(block.attn.processor, QwenImage21FlexAttnProcessor) for block in model.transformer_blocks
-    ):
+    if prompt and not any(is_flex):
         return {"segments": [(0, prompt, True)], "key_valid": visible}
     at = torch.arange(image.shape[0], device=image.device)
     mask = (at[:, None] >= at) | ((image[:, None] == image) & (image >= 0))
@@ -91,6 +90,7 @@ def _forward(
     prefix = is_text.shape[0] - target
     visible = None if encoder_hidden_states_mask is None else encoder_hidden_states_mask.bool()[:, slot] | ~is_text
 
+    keywords: dict[str, Any]
     if kv_cache_mode == "cached":
         start, x = prefix, model.img_in(hidden_states[:, -target:])
         keywords = {"attention_mask": None if visible is None else visible[:, None, None]}
