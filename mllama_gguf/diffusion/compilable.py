@@ -10,7 +10,7 @@ from torch import nn
 from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_theirs
-from mllama_gguf.diffusion.patching import TESTED_DIFFUSERS, InstanceMethod, misfit
+from mllama_gguf.diffusion.patching import OLDEST_DIFFUSERS, InstanceMethod, misfit
 from mllama_gguf.errors import warn_once
 from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels, use_kernels
@@ -37,7 +37,7 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
     inner = internals.uncompiled(model)
     if not isinstance(inner, diffusers.ModelMixin):
         raise TypeError(f"Expected a diffusers model, such as pipe.transformer, got {type(inner).__name__}.")
-    if Version(diffusers.__version__).release < Version(TESTED_DIFFUSERS).release:
+    if Version(diffusers.__version__).release < Version(OLDEST_DIFFUSERS).release:
         raise misfit("it is too old")
     remover = checked_remover(inner)
     packed = _packed_modules(inner)

@@ -74,9 +74,7 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
 
 
 def open_file(source: SourceLike, options: FileOptions) -> GGUFFile:
-    if isinstance(source, str | os.PathLike) and os.path.isdir(typed_path(source)):  # noqa: PTH112
-        source = in_repository(source, None, None)
-    file = open_gguf(resolve(source, options.hub), disable_mmap=options.disable_mmap)
+    file = open_gguf(resolve(in_repository(source, None, None), options.hub), disable_mmap=options.disable_mmap)
     return saved.unwrapped(file) if file.metadata.values.get("general.architecture") == saved.ARCHITECTURE else file
 
 

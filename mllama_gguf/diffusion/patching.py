@@ -11,7 +11,7 @@ import torch
 
 from mllama_gguf.errors import warn_once
 
-TESTED_DIFFUSERS = "0.43"
+OLDEST_DIFFUSERS, TESTED_DIFFUSERS = "0.43", "0.44"
 
 
 class InstanceMethod:
@@ -41,8 +41,14 @@ def expect_method(kind: type, name: str, *parameters: str) -> None:
         raise misfit(f"{kind.__name__} has no method {name}({', '.join(parameters)})")
 
 
+def _has_stock_forward(model: Any) -> bool:
+    owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    return owner.__module__.startswith("diffusers.")
+
+
 def expect_forward(model: Any, ours: Callable[..., Any]) -> None:
-    expect_method(type(model), "forward", *list(inspect.signature(ours).parameters)[1:])
+    if _has_stock_forward(model):
+        expect_method(type(model), "forward", *list(inspect.signature(ours).parameters)[1:])
 
 
 class _Forward(InstanceMethod):
@@ -55,11 +61,13 @@ class _Forward(InstanceMethod):
 
 def replace_forward(model: Any, ours: Callable[..., Any], *, only_compiled: bool = False) -> None:
     """diffusers' own stays in use for gradient checkpointing, and with `only_compiled` outside a graph."""
-    if isinstance(vars(model).get("forward"), _Forward | None):
+    current, kept = vars(model).get("forward"), f"{type(model).__name__} keeps its graph breaks, since it has"
+    if not _has_stock_forward(model):
+        warn_once(f"{kept} a forward of its own.")
+    elif current is None:
         model.forward = _Forward(partial(_either_forward, ours, only_compiled), model)
-    else:
-        name = type(model).__name__
-        warn_once(f"{name} keeps its graph breaks, since it has a hook. Call make_compilable before offloading it.")
+    elif not isinstance(inspect.unwrap(current), _Forward):  # Hooks wrap what they find.
+        warn_once(f"{kept} a hook. Call make_compilable before offloading it.")
 
 
 def _either_forward(ours: Callable[..., Any], only_compiled: bool, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mllama_gguf.loaders import SourceLike, load_checkpoint
+from mllama_gguf.loaders import SourceLike, in_repository, load_checkpoint
 from mllama_gguf.weights.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -13,7 +13,8 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
     """A GGUF file as a diffusion pipeline's text encoder and tokenizer. The weights stay packed.
 
     The file holds a T5, UMT5, Llama, Mistral, Qwen3, Qwen2.5-VL, Gemma 2 or Gemma 3. `source` and the keywords are
-    those of `MllamaPipeline.from_single_file`, less `max_length`. Only a Llama or Mistral spreads over devices.
+    those of `MllamaPipeline.from_single_file`, less `max_length`. It also takes a folder that `save_pretrained` wrote.
+    Only a Llama or Mistral spreads over devices.
 
     Raises:
         GGUFError: The file is damaged, has another architecture, or has tensors that do not fit its keys.
@@ -28,7 +29,7 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
         from mllama_gguf.text_encoder.tokenizer import make_tokenizer
     except ImportError as error:
         raise ImportError("load_text_encoder needs transformers: pip install 'mllama-gguf[diffusion]'") from error
-    checkpoint = load_checkpoint(source, chosen.files, encoder=True)
+    checkpoint = load_checkpoint(in_repository(source, None, None), chosen.files, encoder=True)
     # Every check comes before the weights are read.
     if checkpoint.architecture == "llama":
         tokenizer = make_tokenizer(checkpoint.metadata)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from functools import partial
 
 import pytest
@@ -28,6 +29,19 @@ def test_pipelines_can_read_which_keywords_it_takes(name):
     ours = copy.deepcopy(make_compilable(dense(name)))
     for model in ours, cpu_offload(make_compilable(dense(name)), "cpu"):
         assert inspect.signature(model.forward) == inspect.signature(dense(name).forward)
+
+
+def test_it_says_when_the_breaks_stay():
+    class Subclass(wan.WanAnimate2Transformer3DModel):
+        def forward(self, *args, **kwargs):
+            return "its own"
+
+    with pytest.warns(UserWarning, match="a forward of its own"):
+        assert make_compilable(Subclass(**FAMILIES[WAN].config))() == "its own"
+    with pytest.warns(UserWarning, match="it has a hook"):
+        make_compilable(cpu_offload(dense(QWEN), "cpu"))
+    with warnings.catch_warnings(action="error"):
+        make_compilable(cpu_offload(make_compilable(dense(QWEN)), "cpu"))
 
 
 def qwen_inputs(slots, shapes):
@@ -63,10 +77,12 @@ def test_qwen_image_edits_with_its_cache_wherever_the_images_lie(flex, dynamo):
         qwen_steps(whole(ours), inputs)
 
 
-def test_qwen_image_draws_from_padded_prompts(dynamo):
-    inputs = qwen_inputs("ttttt", [(4, 3)])
-    got = qwen_steps(whole(make_compilable(dense(QWEN))), inputs)
-    assert relative_error(got, qwen_steps(dense(QWEN), inputs)) < TOLERANCE
+def test_qwen_image_draws_from_padded_prompts_of_any_length(dynamo):
+    theirs, ours = dense(QWEN), whole(make_compilable(dense(QWEN)), dynamic=True)
+    for prompt, size in ("t" * 5, (4, 3)), ("t" * 7, (6, 4)):
+        inputs = qwen_inputs(prompt, [size])
+        assert relative_error(qwen_steps(ours, inputs), qwen_steps(theirs, inputs)) < TOLERANCE
+    assert dynamo() == 2
 
 
 def wan_step(model, grid=(2, 2, 3), steps=1):

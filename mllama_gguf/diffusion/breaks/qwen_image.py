@@ -15,6 +15,7 @@ from diffusers.models.transformers.transformer_qwenimage21 import (
 from diffusers.utils import apply_lora_scale
 from torch import Tensor
 
+from mllama_gguf.diffusion.breaks.rotary import rotations
 from mllama_gguf.diffusion.patching import expect_forward, replace_forward
 from mllama_gguf.internals import assert_in_graph
 
@@ -98,9 +99,10 @@ def _forward(
         text, latents = model.txt_in(encoder_hidden_states), model.img_in(hidden_states)
         start, x = 0, text[:, slot].where(is_text[:, None], latents[:, layout.latent])
         keywords = _masking(model, layout.image, visible, x.shape[0], prefix if len(img_shapes[0]) == 1 else None)
-        keywords["cache_write_slice"] = None if kv_cache is None else slice(0, prefix)
-    tables = zip(model.pos_embed.freqs, layout.positions, strict=True)
-    rotation = torch.cat([table.to(x.device)[at[start:]] for table, at in tables], dim=-1)
+        # With a slice, dynamo would compile again for each length of prompt.
+        keywords["cache_write_slice"] = None if kv_cache is None else torch.arange(prefix, device=x.device)
+    rope = model.pos_embed
+    rotation = rotations([at[start:] for at in layout.positions], rope.axes_dim, rope.theta, torch.float32)
 
     timestep, is_target = timestep.to(x.dtype), None
     if model.config.causal_condition:  # The prefix is modulated as at time 0, from one more row.

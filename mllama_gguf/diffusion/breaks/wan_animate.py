@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
-from diffusers.models.transformers.transformer_wan_animate_2 import rope_params
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import pad
 
+from mllama_gguf.diffusion.breaks.rotary import rotations
 from mllama_gguf.diffusion.patching import expect_forward, replace_forward
 from mllama_gguf.internals import assert_in_graph
 
-_POSITIONS = 512  # On each axis of the rotary tables.
+_POSITIONS, _THETA = 512, 10000  # For each axis of the rotary tables.
 _TILE = 128  # The blocks pad the video's tokens, and then the reference's, to a multiple of it.
 _SKIPPED_BLOCK = 9  # By guidance's unconditional pass.
 
@@ -45,8 +45,8 @@ def _reference_grids(given: Tensor, seen: list[list[int]] | None) -> list[list[i
 def _rotations(config: Any, offsets: list[int], device: torch.device) -> Tensor:
     head = config.dim // config.num_heads
     side = head // 6 * 2
-    axes = zip((head - 2 * side, side, side), offsets, strict=True)
-    return torch.cat([rope_params(_POSITIONS, size, offset=offset) for size, offset in axes], dim=1).to(device)
+    positions = [torch.arange(_POSITIONS, device=device) + offset for offset in offsets]
+    return rotations(positions, (head - 2 * side, side, side), _THETA, torch.float64)
 
 
 def _block_mask(model: Any, frames: int, area: int, device: torch.device) -> BlockMask:

@@ -77,7 +77,7 @@ def _is_repository(source: str) -> bool:
 def in_repository(repository: SourceLike, gguf_file: str | None, subfolder: str | None) -> SourceLike:
     """The source for the arguments of `from_pretrained`, whose repository may be a folder."""
     folder = typed_path(repository)
-    if folder.is_dir():
+    if os.path.isdir(folder):  # noqa: PTH112
         folder /= subfolder or ""
         return folder / (gguf_file or choose([path.name for path in folder.iterdir()], None, str(folder)))
     if not gguf_file and not subfolder:
