@@ -98,6 +98,7 @@ def with_constants(graph, _=None, **__):
     return graph
 
 
+@pytest.mark.slow
 def test_compiled_whole_it_has_seven_variants_and_its_graphs(exact, load_for_gpu, dynamo):
     pipe = load_for_gpu()
     pipe.model = torch.compile(pipe.model, fullgraph=True, backend=with_constants)

@@ -50,6 +50,7 @@ def test_types_of_one_size_stay_apart(load, graphs, kernels):
     assert region_calls(graphs[0])[:2] == [2, 2]  # The Q4_0 layers, and the projections for cross-attention.
 
 
+@pytest.mark.slow
 def test_every_size_dynamic(pipe, graphs):
     assert_answers_as_eager(pipe, fullgraph=True, dynamic=True)
     assert all(map(region_calls, graphs)) == (torch.__version__ >= "2.14.1")
