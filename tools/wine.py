@@ -48,7 +48,8 @@ def environment() -> dict[str, str]:
         "WINEPREFIX": str(HOME / "prefix"),
         "WINEDEBUG": "-all",
         # No download of Mono or Gecko, no debugger's window, no menu entries, and Microsoft's own C runtime.
-        "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe,winemenubuilder.exe=;ucrtbase=n,b",
+        # No mount manager either: every `stat` would ask it for the volume, which is a third of the time to import.
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe,winemenubuilder.exe,mountmgr.sys=;ucrtbase=n,b",
         "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine says that it made a link, and makes none.
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks for a topology that Wine does not give.
         "LC_ALL": "C.UTF-8",  # How Wine spells the names of files on Linux. Windows' code page stays 1252.
