@@ -82,7 +82,7 @@ def test_saving_and_loading_again(made, family, tmp_path):
     encoder.save_pretrained(tmp_path)
     (file,) = tmp_path.iterdir()
     assert file.stat().st_size < 1.1 * made(family)[0].stat().st_size
-    for other in (type(encoder).from_pretrained(tmp_path, device="cpu", kernels="torch"), load(tmp_path)):
+    for other in (type(encoder).from_pretrained(tmp_path, device="cpu", kernels="torch"), load(file), load(tmp_path)):
         assert type(other) is type(encoder)
         assert torch.equal(states(other), states(encoder))
 

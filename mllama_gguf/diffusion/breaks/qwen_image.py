@@ -37,7 +37,8 @@ def _layout(is_slot: Tensor, shapes: list[tuple[int, int, int]]) -> _Layout:
         at = torch.arange(height * width, device=device)
         # Rows and columns count from the middle. An image shares one frame, and then skips as many as it is long.
         row, column = at // width - (height + 1) // 2, at % width - (width + 1) // 2
-        tables.append(torch.stack([at * 0 + number, row, column, (at == height * width - 1) * max(height, width)]))
+        step = (at == height * width - 1) * max(height, width)
+        tables.append(torch.stack([torch.full_like(at, number), row, column, step]))
     table = torch.cat(tables, dim=1)
     slots = table.shape[1] // _PER_SLOT
     assert_in_graph(is_slot.sum() * _PER_SLOT == table.shape[1], "img_mask does not mark the tokens of img_shapes.")
@@ -83,8 +84,8 @@ def _forward(
     kv_cache_mode: str | None = None,
     return_dict: bool = True,
 ) -> Any:
-    modes = (None,) if kv_cache is None else ("extract", "cached") if model.config.causal_condition else ()
-    if kv_cache_mode not in modes:
+    can_cache = model.config.causal_condition and kv_cache_mode in ("extract", "cached")
+    if (kv_cache is not None and not can_cache) or (kv_cache is None and kv_cache_mode is not None):
         raise ValueError("A kv_cache needs causal_condition, and goes with a kv_cache_mode of 'extract' or 'cached'.")
     layout, target = _layout(img_mask[0], img_shapes[0]), math.prod(img_shapes[0][-1])
     is_text, slot = layout.image < 0, layout.slot.clamp(max=encoder_hidden_states.shape[1] - 1)
