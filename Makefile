@@ -4,10 +4,12 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard mllama_gguf/quant/csrc/*)
 WHEEL_INPUTS := $(BUILD_INPUTS) README.md tools/wheels.py $(shell find mllama_gguf -name '*.py' -o -name '*.gguf')
 DEMO := generate demo --image examples/red-circle.png --prompt "What is in this image?" --temperature 0
-WINDOWS_TESTS := $(addprefix tests/,test_windows.py test_cli.py test_chat_command.py test_saving.py loaders serving convert \
-	captioning/test_files.py captioning/test_documents.py captioning/test_training_sets.py captioning/test_losing_nothing.py test_interruptions.py engine/test_grammar.py engine/test_schedules.py engine/test_threads.py \
-	engine/test_speculation.py generation weights/test_devices.py model/test_fused.py model/test_adapters.py model/test_low_precision.py \
-	quant/test_int8.py quant/test_backward.py quant/test_native.py quant/test_attention.py quant/test_quantize.py)
+WINDOWS_TESTS := $(addprefix tests/,test_windows.py test_saving.py test_interruptions.py loaders packing/test_devices.py \
+	$(addprefix apps/,test_cli.py test_chat_command.py serving) \
+	$(addprefix apps/captioning/test_,files.py documents.py training_sets.py losing_nothing.py) \
+	$(addprefix engine/test_,grammar.py schedules.py threads.py speculation.py) \
+	$(addprefix mllama/,convert test_checkpoint.py test_layout.py test_generate.py test_fused.py test_adapters.py test_low_precision.py) \
+	$(addprefix quant/test_,int8.py backward.py native.py attention.py quantize.py))
 TEST_TOOLS := hypothesis instructor jsonschema langchain-ollama langchain-openai llama-models==0.3.0 ollama openai pexpect pytest pytest-xdist
 ORACLE := $(shell grep -o 'transformers>=[0-9.]*,<[0-9.]*' pyproject.toml)
 
@@ -39,10 +41,10 @@ oldest newest: $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$@
 	$(BIN)/uv pip install --quiet --python build/$@ --resolution $(RESOLUTION) --editable ".[diffusion,iree,pdf,serve]"
 	$(BIN)/uv pip install --quiet --python build/$@ $(TEST_TOOLS)
-	build/$@/bin/pytest -n 2 tests/test_text_encoder.py tests/diffusion/test_pipelines.py \
+	build/$@/bin/pytest -n 2 tests/transformers_models/test_llama_encoder.py tests/diffusion/test_pipelines.py \
 		tests/loaders/test_hub.py tests/processing/test_tokenizer.py
 	$(BIN)/uv pip install --quiet --python build/$@ "$(ORACLE)"
-	build/$@/bin/pytest -n 2 --dist worksteal --ignore tests/test_wheels.py --ignore tests/captioning/test_cluster.py \
+	build/$@/bin/pytest -n 2 --dist worksteal --ignore tests/test_wheels.py --ignore tests/apps/captioning/test_cluster.py \
 		-k "not wheel" $(PYTEST_FLAGS)
 
 gpu: $(VENV)/.dev

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.benchmark import NEW_TOKENS, SHORT_PROMPT, Bench, peak_memory, setting
+from mllama_gguf.apps.bench import NEW_TOKENS, SHORT_PROMPT, Bench, peak_memory, setting
 from mllama_gguf.quant import library
 from sides import start, work
 

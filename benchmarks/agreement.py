@@ -26,7 +26,7 @@ from huggingface_hub import snapshot_download
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.loaders.files import open_gguf
 from mllama_gguf.loaders.sources import Source
-from mllama_gguf.processing.splitting import SPLITTINGS
+from mllama_gguf.processing.pre_tokenizers import SPLITTINGS
 from mllama_gguf.processing.tokenizer import Tokenizer
 
 MODEL, TYPES = "HuggingFaceTB/SmolLM2-135M-Instruct", ("F16", "Q8_0", "Q4_K_M", "IQ4_XS", "Q2_K")

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models
 
 from make_full_size import TILES_BY_ASPECT_ID, vocabulary
-from mllama_gguf.processing.splitting import LLAMA_3, pre_tokenizer
+from mllama_gguf.processing.pre_tokenizers import LLAMA_3, pre_tokenizer
 
 SHARD_BYTES = 2 << 30
 TEXT_11B = {

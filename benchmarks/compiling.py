@@ -19,7 +19,7 @@ from functools import partial
 import torch
 
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.benchmark import BATCH, Bench
+from mllama_gguf.apps.bench import BATCH, Bench
 
 LIMITS, ROUNDS = {"cold": 120, "warm": 20}, 5
 NOISE = 0.05

@@ -32,8 +32,8 @@ import make_full_size
 from machine_code import Launch, MachineCode, held_launches
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.engine import gpu_sampling, graphs, runner, worker
+from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.engine.sampling import Sample
-from mllama_gguf.model import KeyValues
 from mllama_gguf.pipeline import client_of
 from mllama_gguf.quant.gpu import operators, trial
 from simulated_gpu import Graph, cpu_as_gpu, use_triton
@@ -98,7 +98,7 @@ def step_counts(file: Path) -> Iterator[Count]:
         mock.patch.object(runner.ModelRunner, "encode", _no_encoding),
         mock.patch.object(runner, "pinned", _pinned),
         mock.patch.object(graphs, "pinned", _pinned),
-        client.engine.turns.exclusive(),
+        client.engine.step_lock.exclusive(),
     ):
         prompts = client.prompts("Hi", Image.new("RGB", (1120, 1120)))
         (request,) = client.requests(prompts, {"generator": generator}, ignore_eos=True)

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.benchmark import SHORT_PROMPT, Bench, setting
+from mllama_gguf.apps.bench import SHORT_PROMPT, Bench, setting
 from mllama_gguf.quant import QuantLinear, dequantize
 
 TESTS = Path(__file__).resolve().parents[1] / "tests" / "gpu"

@@ -23,7 +23,7 @@ import torch
 from PIL import Image
 
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.benchmark import BATCH, LONG_PROMPT, NEW_TOKENS, SHORT_PROMPT, Bench, peak_memory, setting
+from mllama_gguf.apps.bench import BATCH, LONG_PROMPT, NEW_TOKENS, SHORT_PROMPT, Bench, peak_memory, setting
 from rivals import llama_cpp, ollama
 
 US, OLLAMA, LLAMA_CPP = "mllama-gguf", "Ollama", "llama.cpp"

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from agreement import PROSE, WINDOW, run
 from mllama_gguf import MllamaPipeline, convert_checkpoint
-from mllama_gguf.convert.mixes import MIXES
-from mllama_gguf.loaders import load_checkpoint
+from mllama_gguf.mllama.checkpoint import load_checkpoint
+from mllama_gguf.mllama.convert.mixes import MIXES
 
 WINDOWS = 4
 

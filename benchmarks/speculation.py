@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.benchmark import setting
+from mllama_gguf.apps.bench import setting
 from mllama_gguf.pipeline import client_of
 from rivals import llama_server
 

@@ -24,7 +24,7 @@ from gguf import TokenType
 
 from mllama_gguf import load_text_encoder
 from mllama_gguf.loaders import StoredTensor
-from mllama_gguf.loaders.writing import write_gguf
+from mllama_gguf.loaders.writer import write_gguf
 from random_weights import random_packed
 
 WIDTH, FFN, BLOCKS, HEADS, BUCKETS, PIECES, VOCABULARY = 4096, 10240, 24, 64, 32, 32000, 32128

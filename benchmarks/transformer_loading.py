@@ -29,7 +29,7 @@ def write(path: Path) -> None:
     from gguf import GGMLQuantizationType as Q
 
     from mllama_gguf.loaders import StoredTensor
-    from mllama_gguf.loaders.writing import write_gguf
+    from mllama_gguf.loaders.writer import write_gguf
     from random_weights import random_packed
     from support.families import FAMILIES
 

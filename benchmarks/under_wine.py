@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.benchmark import SHORT_PROMPT, Bench, setting
+from mllama_gguf.apps.bench import SHORT_PROMPT, Bench, setting
 
 TARGET = 0.85
 PROMPTS = (

@@ -18,9 +18,9 @@ from gguf import GGMLQuantizationType
 from PIL import Image
 from torch import Tensor, nn
 
-from mllama_gguf.model import VisionConfig
-from mllama_gguf.model.low_precision import allow_low_precision
-from mllama_gguf.model.vision import VisionLayer
+from mllama_gguf.mllama.backends.int8 import allow_low_precision
+from mllama_gguf.mllama.config import VisionConfig
+from mllama_gguf.mllama.vision import VisionLayer
 from mllama_gguf.quant import QuantLinear, library
 
 # With the mean and deviation that each takes off its pixels.

@@ -8,12 +8,12 @@ from mllama_gguf.errors import GGUFError
 
 if TYPE_CHECKING:
     from mllama_gguf import quant
-    from mllama_gguf.convert import convert_checkpoint
     from mllama_gguf.diffusion import load_transformer, make_compilable
     from mllama_gguf.export import export_programs
+    from mllama_gguf.mllama.convert import convert_checkpoint
+    from mllama_gguf.mllama.model import MllamaModel
     from mllama_gguf.pipeline import MllamaPipeline
-    from mllama_gguf.text_encoder import load_text_encoder
-    from mllama_gguf.weights import MllamaModel
+    from mllama_gguf.transformers import load_text_encoder
 
 __all__ = [
     "GGUFError",
@@ -29,12 +29,12 @@ __all__ = [
 
 # Imported on first use, so that the command line can answer --help without torch.
 _HOMES = {
-    "MllamaModel": "weights",
+    "MllamaModel": "mllama.model",
     "MllamaPipeline": "pipeline",
-    "MllamaProcessor": "processing",  # For the model_index.json of a saved pipeline, which names it here.
-    "convert_checkpoint": "convert",
+    "MllamaProcessor": "mllama.processor",  # For the model_index.json of a saved pipeline, which names it here.
+    "convert_checkpoint": "mllama.convert",
     "export_programs": "export",
-    "load_text_encoder": "text_encoder",
+    "load_text_encoder": "transformers",
     "load_transformer": "diffusion",
     "make_compilable": "diffusion",
 }

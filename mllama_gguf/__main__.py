@@ -1,3 +1,3 @@
-from mllama_gguf.cli import main
+from mllama_gguf.apps.cli import main
 
 raise SystemExit(main())

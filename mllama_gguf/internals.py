@@ -111,7 +111,7 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def mark_dynamic(tensor: Tensor, dims: tuple[int, ...]) -> None:
+def maybe_mark_dynamic(tensor: Tensor, dims: tuple[int, ...]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dims)
 
 

@@ -9,28 +9,29 @@ from typing import Any, Self
 import torch
 from diffusers import DiffusionPipeline
 
-from mllama_gguf.engine.client import Client
+from mllama_gguf.dynamo import room_for_variants, without_cuda_graphs
 from mllama_gguf.engine.engine import Engine
 from mllama_gguf.engine.params import check_count, usable
 from mllama_gguf.engine.progress import ProgressBar
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stream
-from mllama_gguf.engine.speculation.loading import DraftSource, check_draft, load_draft
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import network_of, repeated_blocks, uncompiled
-from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, index, load_checkpoint, one_snapshot
+from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, one_snapshot
 from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
-from mllama_gguf.model import Mllama
-from mllama_gguf.model.compiling import room_for_variants, without_cuda_graphs
-from mllama_gguf.moving import MovablePipeline
-from mllama_gguf.processing import MllamaProcessor, prompter_of
-from mllama_gguf.processing.prompter import Images, check_max_tiles
-from mllama_gguf.weights import lora
-from mllama_gguf.weights.lora_saving import save_adapter
-from mllama_gguf.weights.offloading import is_hooked
-from mllama_gguf.weights.options import MAX_LENGTH, LoadOptions
-from mllama_gguf.weights.pretrained import MllamaModel, check_saved, fill, fitting_model
-from mllama_gguf.weights.saving import SaveOptions, origin_of, save
+from mllama_gguf.mllama import lora, model_index
+from mllama_gguf.mllama.checkpoint import load_checkpoint
+from mllama_gguf.mllama.client import Client
+from mllama_gguf.mllama.draft import DraftSource, check_draft, load_draft
+from mllama_gguf.mllama.lora_saving import save_adapter
+from mllama_gguf.mllama.model import MllamaModel, check_saved, fill, fitting_model
+from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.mllama.pipeline_base import MovablePipeline
+from mllama_gguf.mllama.processor import MllamaProcessor, prompter_of
+from mllama_gguf.mllama.prompter import Images, check_max_tiles
+from mllama_gguf.packing.offload import is_hooked
+from mllama_gguf.packing.options import MAX_LENGTH, LoadOptions
+from mllama_gguf.packing.save import SaveOptions, origin_of, save
 
 _COMPILE_THE_MODEL = (
     "torch.compile cannot take the pipeline, which tokenizes, schedules and samples in Python. Compile its model: "
@@ -154,9 +155,9 @@ class MllamaPipeline(MovablePipeline):
         if "vision_precision" in options and model is not None:
             raise ValueError("Give vision_precision or a model, which has its own, not both.")
         chosen, repository = LoadOptions.parse(**options), pretrained_model_name_or_path
-        saved = None if gguf_file else index.Index.find(repository, subfolder, chosen.files.hub)
+        saved = None if gguf_file else model_index.Index.find(repository, subfolder, chosen.files.hub)
         if saved:
-            subfolder = posixpath.join(subfolder or "", index.MODEL_FOLDER)
+            subfolder = posixpath.join(subfolder or "", model_index.MODEL_FOLDER)
         if max_length is None:
             max_length = saved.max_length if saved else MAX_LENGTH
         source = in_repository(repository, gguf_file, subfolder)
@@ -186,11 +187,19 @@ class MllamaPipeline(MovablePipeline):
         if others := sorted(self.components.keys() - {"model", "processor"}):
             raise ValueError(f"Cannot save the components {others}. Save them by themselves.")
         model = network_of(self.model)
-        texts = {index.NAME: index.Index(self.config.max_length, self.config.defaults).text()}
+        texts = {model_index.NAME: model_index.Index(self.config.max_length, self.config.defaults).text()}
         origin, chosen = origin_of(model), SaveOptions.parse(options)
         origin = origin and origin.with_keys(prompter_of(self.processor).keys, replacing="tokenizer.")
-        with self._engine.turns.exclusive():
-            save(model, origin, save_directory, chosen, subfolder=index.MODEL_FOLDER, texts=texts, check=check_saved)
+        with self._engine.step_lock.exclusive():
+            save(
+                model,
+                origin,
+                save_directory,
+                chosen,
+                subfolder=model_index.MODEL_FOLDER,
+                texts=texts,
+                check=check_saved,
+            )
 
     @classmethod
     def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:
@@ -271,7 +280,7 @@ class MllamaPipeline(MovablePipeline):
             save_directory: The folder, which is made if need be. An earlier adapter in it is replaced.
             adapter_name: By default, one adapter is written that does what all the active ones do, at their scales.
         """
-        with self._engine.turns.exclusive():
+        with self._engine.step_lock.exclusive():
             save_adapter(network_of(self.model), save_directory, adapter_name)
 
     def set_adapters(

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import fine_tune
-from mllama_gguf.cli import main
+from mllama_gguf.apps.cli import main
 from support.scenes import QUESTION, scene
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

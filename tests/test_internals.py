@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import internals
-from mllama_gguf.diffusion.routing import route
+from mllama_gguf.diffusion.router import route
 from mllama_gguf.quant import library, structs
 
 
@@ -76,7 +76,7 @@ def test_marks(dynamo):
     graphs = []
     compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
     for size in 3, 5:
-        internals.mark_dynamic(x := torch.ones(size), (0,))
+        internals.maybe_mark_dynamic(x := torch.ones(size), (0,))
         internals.mark_static_address(x)
         compiled(x)
     (graph,) = graphs

@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from mllama_gguf import MllamaPipeline, convert_checkpoint, export_programs, staging
+from mllama_gguf import MllamaPipeline, convert_checkpoint, export_programs
+from mllama_gguf.loaders import atomic
 from support import logits, tiny
 from support.system import posix_only
 
@@ -54,7 +55,7 @@ import pathlib, sys, types
 package = sys.modules["mllama_gguf"] = types.ModuleType("mllama_gguf")  # Without torch.
 package.__path__ = [sys.argv[1]]
 from mllama_gguf.staging import staging
-with staging(pathlib.Path(sys.argv[2])) as stage:
+with atomic(pathlib.Path(sys.argv[2])) as stage:
     (stage / "model").write_text("Half")
     print(flush=True)
     input()
@@ -72,7 +73,7 @@ def test_a_later_run_removes_what_a_dead_one_left_and_no_more(load, tmp_path, jo
             with mock.patch("mllama_gguf.export.write"):
                 export_programs(tiny.F16, tmp_path, prompt="Hi")
 
-    command = [sys.executable, "-c", HOLDING, Path(staging.__file__).parent, tmp_path]
+    command = [sys.executable, "-c", HOLDING, Path(atomic.__file__).parents[1], tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         assert other.stdout.readline()
         if job == "export":
@@ -86,7 +87,7 @@ def test_a_later_run_removes_what_a_dead_one_left_and_no_more(load, tmp_path, jo
     run()
     assert not list(tmp_path.glob(".*"))
     (tmp_path / ".writing-projects" / "novel").mkdir(parents=True)
-    staging.sweep(tmp_path)
+    atomic.sweep(tmp_path)
     assert (tmp_path / ".writing-projects" / "novel").exists()
 
 

@@ -16,7 +16,7 @@ import torch
 from accelerate import cpu_offload
 
 from mllama_gguf import GGUFError, MllamaModel, MllamaPipeline
-from mllama_gguf.cli import main
+from mllama_gguf.apps.cli import main
 from support import llama, logits, noise_for, tiny
 from support.files import rewrite
 from support.system import WINDOWS, remove

@@ -15,14 +15,15 @@ from unittest import mock
 import pytest
 import torch
 
-from mllama_gguf import MllamaPipeline, convert_checkpoint, staging
-from mllama_gguf.captioning.images import find
-from mllama_gguf.cli import main
-from mllama_gguf.cli.chat import split_source
+from mllama_gguf import MllamaPipeline, convert_checkpoint
+from mllama_gguf.apps.captioning.images import find
+from mllama_gguf.apps.cli import main
+from mllama_gguf.apps.cli.chat import split_source
+from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.images import Access
+from mllama_gguf.apps.serving.sockets import MAX_WINDOWS_CONNECTIONS, listen
+from mllama_gguf.loaders import atomic
 from mllama_gguf.quant import library
-from mllama_gguf.serving.failures import Failure
-from mllama_gguf.serving.images import Access
-from mllama_gguf.serving.sockets import MAX_WINDOWS_CONNECTIONS, listen
 from support import logits, tiny
 from support.scenes import QUESTION, scene
 from support.store import add_model
@@ -68,7 +69,7 @@ def test_only_what_is_written_can_count_against_the_commit_limit(load, tmp_path)
 
 def test_another_read_only_map_stays_read_only(tmp_path):
     program = (
-        "import ctypes, mmap, sys, numpy; from mllama_gguf.loaders.mapping import map_file\n"
+        "import ctypes, mmap, sys, numpy; from mllama_gguf.loaders.memory_map import map_file\n"
         "file = open(sys.argv[1], 'rb'); ours = map_file(file); ours[-1] = 0\n"
         "theirs = numpy.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 'u1')\n"
         "print('Ours is written', flush=True); ctypes.memset(theirs.ctypes.data, 0, 1)"
@@ -146,10 +147,10 @@ def test_a_file_that_another_program_holds_is_waited_for_and_never_lost(tmp_path
         (tmp_path / name).write_text(name)
     with (tmp_path / held).open() as file:
         with pytest.raises(PermissionError):
-            staging.replace(tmp_path / "new", tmp_path / "old")
+            atomic.replace(tmp_path / "new", tmp_path / "old")
         assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"new": "new", "old": "old"}
         with mock.patch("time.sleep", lambda _: file.close()):
-            staging.replace(tmp_path / "new", tmp_path / "old")
+            atomic.replace(tmp_path / "new", tmp_path / "old")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old": "new"}
 
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks import checked_remover
-from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_theirs
-from mllama_gguf.diffusion.patching import OLDEST_DIFFUSERS, InstanceMethod, misfit
+from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_diffusers_parameter
+from mllama_gguf.diffusion.patches import OLDEST_DIFFUSERS, InstanceMethod, incompatible
+from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.errors import warn_once
-from mllama_gguf.model.compiling import room_for_variants
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels, use_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -38,7 +38,7 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
     if not isinstance(inner, diffusers.ModelMixin):
         raise TypeError(f"Expected a diffusers model, such as pipe.transformer, got {type(inner).__name__}.")
     if Version(diffusers.__version__).release < Version(OLDEST_DIFFUSERS).release:
-        raise misfit("it is too old")
+        raise incompatible("it is too old")
     remover = checked_remover(inner)
     packed = _packed_modules(inner)
 
@@ -74,11 +74,13 @@ def _packed_modules(model: Any) -> list[nn.Module]:
     """Those that hold diffusers' packed tensors, or an error if they cannot be replaced."""
     packed = []
     for path, module in model.named_modules():
-        tensors = list(filter(is_theirs, [*module.parameters(recurse=False), *module.buffers(recurse=False)]))
+        tensors = list(
+            filter(is_diffusers_parameter, [*module.parameters(recurse=False), *module.buffers(recurse=False)])
+        )
         if type(module).__name__ == "GGUFLinear" and not tensors and not module.weight.is_floating_point():
-            raise misfit(f"the packed weight of {path} is a {type(module.weight).__name__}, not a GGUFParameter")
+            raise incompatible(f"the packed weight of {path} is a {type(module.weight).__name__}, not a GGUFParameter")
         if not all(hasattr(tensor, "quant_type") and hasattr(tensor, "as_tensor") for tensor in tensors):
-            raise misfit("its GGUFParameter has no quant_type or no as_tensor")
+            raise incompatible("its GGUFParameter has no quant_type or no as_tensor")
         if tensors:
             packed.append(module)
     # These hooks hold on to the layers and parameters that would be replaced.
@@ -86,7 +88,9 @@ def _packed_modules(model: Any) -> list[nn.Module]:
     if hooked or (packed and any(map(internals.group_offload_hook, model.modules()))):
         raise ValueError("Call make_compilable before enabling sequential or group offloading, or layerwise casting.")
     if packed and not hasattr(getattr(model, "hf_quantizer", None), "compute_dtype"):
-        raise misfit("the model has no hf_quantizer.compute_dtype, as one loaded with a GGUFQuantizationConfig should")
+        raise incompatible(
+            "the model has no hf_quantizer.compute_dtype, as one loaded with a GGUFQuantizationConfig should"
+        )
     return packed
 
 

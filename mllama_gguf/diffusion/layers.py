@@ -68,7 +68,7 @@ class AdoptedLinear(QuantLinear):
         return super()._apply(fn, recurse)
 
 
-def is_theirs(tensor: Tensor | None) -> bool:
+def is_diffusers_parameter(tensor: Tensor | None) -> bool:
     """Whether it is diffusers' own packed tensor."""
     return type(tensor).__name__ == "GGUFParameter" and not isinstance(tensor, _Marker)
 
@@ -82,7 +82,7 @@ def adopt(model: nn.Module, kernels: Kernels, dtype: torch.dtype) -> None:
     for module in list(model.modules()):
         has_layer = isinstance(module, nn.Linear) or type(module) is nn.Embedding
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if is_theirs(tensor) and not (has_layer and name == "weight"):
+            if is_diffusers_parameter(tensor) and not (has_layer and name == "weight"):
                 values = dequantize(_bytes(tensor), tensor.quant_type, dtype)  # type: ignore[attr-defined]
                 setattr(module, name, nn.Parameter(values, False) if name in own_parameters(module) else values)
         # diffusers leaves some of Wan's parameters as plain tensors, which offloading refuses.
@@ -92,9 +92,9 @@ def adopt(model: nn.Module, kernels: Kernels, dtype: torch.dtype) -> None:
 
     for path, module in list(model.named_modules()):
         weight: Any = own_parameters(module).get("weight")
-        if is_theirs(weight) and isinstance(module, nn.Linear):
+        if is_diffusers_parameter(weight) and isinstance(module, nn.Linear):
             _replace(model, path, AdoptedLinear(_bytes(weight), weight.quant_type, module.bias, kernels, dtype))
-        elif is_theirs(weight):
+        elif is_diffusers_parameter(weight):
             _replace(model, path, QuantEmbedding(_bytes(weight), weight.quant_type).to(dtype))
 
 

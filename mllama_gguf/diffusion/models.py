@@ -13,7 +13,7 @@ from diffusers import ModelMixin
 
 from mllama_gguf.diffusion import packed
 from mllama_gguf.loaders import SourceLike, in_repository
-from mllama_gguf.weights.options import component_options
+from mllama_gguf.packing.options import component_options
 
 CONFIG_KEY = "mllama-gguf.diffusers_config"
 
@@ -24,14 +24,14 @@ class PackedModel:
         cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
     ) -> Any:
         """Load what `save_pretrained` wrote."""
-        from mllama_gguf.diffusion.loading import load_transformer
+        from mllama_gguf.diffusion.loader import load_transformer
 
         source = in_repository(pretrained_model_name_or_path, None, subfolder)
         return load_transformer(source, **component_options(options))
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
-        from mllama_gguf.diffusion.loading import check_saved
+        from mllama_gguf.diffusion.loader import check_saved
 
         config = self.to_json_string()
         keys = {"general.architecture": "diffusers", CONFIG_KEY: config}

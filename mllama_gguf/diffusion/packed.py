@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from mllama_gguf.diffusion.layers import AdoptedLinear
 from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import StoredTensor
+from mllama_gguf.packing.device_map import STRATEGIES
+from mllama_gguf.packing.memory import with_advice
+from mllama_gguf.packing.offload import has_weights_away
+from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.packing.save import Origin, SaveOptions, save_tensors
+from mllama_gguf.packing.state_dict import described_tensors
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, warn_of_slow_layers
-from mllama_gguf.weights.assigning import described_tensors
-from mllama_gguf.weights.memory import with_advice
-from mllama_gguf.weights.offloading import has_weights_away
-from mllama_gguf.weights.options import LoadOptions
-from mllama_gguf.weights.placement import STRATEGIES
-from mllama_gguf.weights.saving import Origin, SaveOptions, save_tensors
 
 _LARGE = 1 << 28  # Bytes of expanded matrices that are worth a warning.
 

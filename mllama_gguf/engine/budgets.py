@@ -7,9 +7,9 @@ import psutil
 import torch
 
 from mllama_gguf.engine.pool import Budget
-from mllama_gguf.model import Mllama
+from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, WORKING_BYTES, free_bytes
 from mllama_gguf.quant import gpu
-from mllama_gguf.weights.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, WORKING_BYTES, free_bytes
 
 IDLE_TILES = 16  # Four photographs.
 

@@ -9,12 +9,12 @@ from typing import Self
 
 import torch
 
+from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.engine.request import Request
-from mllama_gguf.engine.turns import Turns
+from mllama_gguf.engine.step_lock import StepLock
 from mllama_gguf.engine.worker import Worker
 from mllama_gguf.errors import warn_once
-from mllama_gguf.model.compiling import room_for_variants
-from mllama_gguf.weights.memory import SPREAD, with_advice
+from mllama_gguf.packing.memory import SPREAD, with_advice
 
 MAX_RUNNING = 256
 
@@ -37,7 +37,7 @@ class Engine:
 
     def __init__(self) -> None:
         self.max_running = MAX_RUNNING
-        self.turns = Turns()
+        self.step_lock = StepLock()
         self.worker: Worker | None = None
         self._arrivals: deque[Sequence[Request]] = deque()
         self._requests: list[Request] = []  # Those that have been taken in, in their order.
@@ -56,14 +56,14 @@ class Engine:
     def abort(self, requests: Sequence[Request], when_idle: Callable[[], object] = lambda: None) -> None:
         """End what is left of a call. `when_idle` runs, with the turn, if no other call can go on."""
         requests[0].call.aborted.set()
-        with self.turns.if_free() as free:  # Otherwise the step that is under way removes them.
+        with self.step_lock.if_free() as free:  # Otherwise the step that is under way removes them.
             if free:
                 self._remove_done()
                 if all(request.paused for request in self._requests):
                     when_idle()
 
     def run_until(self, satisfied: Callable[[], object]) -> None:
-        if self.turns.is_mine:
+        if self.step_lock.is_mine:
             raise RuntimeError("A pipeline cannot be called from inside its own step, as by a hook or a processor.")
         if Engine._generating_process not in (None, os.getpid()) and torch.get_num_threads() > 1:
             warn_once(
@@ -72,14 +72,14 @@ class Engine:
             torch.set_num_threads(1)
         Engine._generating_process = os.getpid()
         while not satisfied():
-            with self.turns.unless(satisfied) as mine:
+            with self.step_lock.unless(satisfied) as mine:
                 if mine:
                     self.step()
 
     @contextmanager
     def between_calls(self) -> Iterator[None]:
         """The turn, once the calls under way have ended. It waits for no stream, whose reader may be this thread."""
-        with self.turns.exclusive():
+        with self.step_lock.exclusive():
             while not self._stepping and not all(each.call.is_stream or each.done for each in self._requests):
                 self.step(admit=False)
             yield
@@ -95,14 +95,14 @@ class Engine:
 
     def after_fork(self) -> None:
         """A child lacks the threads that held the turn, were halfway through a step, or waited for a call."""
-        self.turns, self._stepping = Turns(), False
+        self.step_lock, self._stepping = StepLock(), False
         self._take_in()
         self._requests = [request for request in self._requests if request.call.is_stream]
         self._drop_worker()
 
     def invalidate(self) -> None:
         """The model has changed: free the caches, and fail the answers that are under way. The others start anew."""
-        with self.turns.exclusive():
+        with self.step_lock.exclusive():
             for request in self._requests:
                 if (request.answer.tokens or request.logits is not None) and not request.done:
                     request.fail(RuntimeError(_CHANGED))
@@ -166,7 +166,7 @@ class Engine:
             running[0].ran_out_of_memory = True
 
     def _remove_done(self) -> None:
-        if self._resetting or (self.worker and self.worker.torn):
+        if self._resetting or (self.worker and self.worker.inconsistent):
             self._drop_worker()
         if self.worker:
             self.worker.remove_done()

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mllama_gguf.dynamo import mark_dynamic
+from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.engine.inputs import Array, joined, parted
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import abandon_capture, forward_hook_tables, has_own_cuda_graphs, network_of
-from mllama_gguf.model import KeyValues, Mllama
-from mllama_gguf.model.compiling import varying
-from mllama_gguf.weights.memory import is_out_of_memory
-from mllama_gguf.weights.placement import TOWER
+from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.packing.device_map import TOWER
+from mllama_gguf.packing.memory import is_out_of_memory
 
 BATCH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64  # The tensor cores take 8 rows at a time. More than 64 run eagerly.
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
@@ -95,7 +96,7 @@ class DecodeGraphs:
 
         with torch.inference_mode(False), torch.no_grad():  # A later step may be outside that mode.
             inputs = pinned(flat, self._device).to(self._device, non_blocking=True, copy=True)
-            work = functools.partial(step, [varying(part, 0, 1) for part in parted(inputs, shapes)])
+            work = functools.partial(step, [mark_dynamic(part, 0, 1) for part in parted(inputs, shapes)])
             logits = work()  # It compiles and tunes, which a capture forbids.
             nested = any(map(has_own_cuda_graphs, [model, *self._compilable]))  # Graphs do not nest.
             if not (is_current or nested or self._failed):

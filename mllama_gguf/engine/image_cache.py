@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.engine.pool import Budget, KVPool
-from mllama_gguf.model import KeyValues
-from mllama_gguf.model.mllama import Encoding
-from mllama_gguf.processing.tiling import TiledImage
+from mllama_gguf.mllama.network import Encoding
+from mllama_gguf.processing.prompt import TiledImage
 from mllama_gguf.quant import library
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mllama_gguf.dynamo import mark_dynamic
+from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.internals import mark_static_address
-from mllama_gguf.model import KeyValues
-from mllama_gguf.model.compiling import varying
 
 PADDING_SLOT = 0  # It is no request's, so that no request's NaN reaches the masked keys of another.
 _SLOT_STEP = 128
@@ -85,9 +85,9 @@ def _enlarged(old: Tensor, capacity: int) -> Tensor:
     with torch.inference_mode(False):  # A later call may be outside that mode.
         new = torch.empty(1, old.shape[1], capacity, old.shape[3], dtype=old.dtype, device=old.device)
     new[:, :, : old.shape[2]] = old
-    return varying(new, 2)
+    return mark_dynamic(new, 2)
 
 
 def _static_alias(tensor: Tensor) -> Tensor:
-    mark_static_address(alias := varying(tensor.detach(), 2))
+    mark_static_address(alias := mark_dynamic(tensor.detach(), 2))
     return alias

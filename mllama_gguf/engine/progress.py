@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from mllama_gguf.model import TextConfig, VisionConfig
+from mllama_gguf.mllama.config import TextConfig, VisionConfig
 
 _MEMORY = 0.9  # The share of its past that a rate keeps at each step.
 

@@ -16,9 +16,8 @@ from mllama_gguf.engine.kv_cache import Key
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.progress import Progress
 from mllama_gguf.engine.results import TokenLogprob
-from mllama_gguf.model import Mllama
-from mllama_gguf.processing import Prompt
-from mllama_gguf.processing.prompt import Content
+from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.processing.prompt import Content, Prompt
 
 Draft = Mllama | Literal["lookup", False] | None  # None is "lookup" wherever that cannot change an answer.
 

@@ -6,20 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mllama_gguf.dynamo import mark_dynamic
+from mllama_gguf.engine.batch import ForwardBatch, KeyValues, KVView
 from mllama_gguf.engine.graphs import BATCH_SIZES, DecodeGraphs, pinned
 from mllama_gguf.engine.image_cache import CachedImage
 from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, slot_table, window_for
 from mllama_gguf.engine.pool import KVPool
 from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.internals import is_compiled, network_of
-from mllama_gguf.model import ForwardBatch, KeyValues, KVView, Mllama, fused
-from mllama_gguf.model.compiling import varying
-from mllama_gguf.model.hooks import is_plain
-from mllama_gguf.model.text import CrossAttentionLayer, DecoderLayer, SelfAttentionLayer
-from mllama_gguf.model.vision import VisionTower
-from mllama_gguf.processing.tiling import image_inputs
+from mllama_gguf.mllama.backends import cpu
+from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.mllama.text import CrossAttentionLayer, DecoderLayer, SelfAttentionLayer
+from mllama_gguf.mllama.tiling import image_inputs
+from mllama_gguf.mllama.vision import VisionTower
+from mllama_gguf.packing.hooks import is_plain
+from mllama_gguf.packing.offload import device_of, is_hooked
 from mllama_gguf.quant import QuantEmbedding, QuantLinear, gpu
-from mllama_gguf.weights.offloading import device_of, is_hooked
 
 _TEXT_ARRAYS = 4  # The inputs of a step that sees no image.
 
@@ -118,7 +120,7 @@ class ModelRunner:
         if not is_plain(network.output_norm, nn.RMSNorm):
             return False
         layers = [layer for layer in network.blk if with_images or isinstance(layer, SelfAttentionLayer)]
-        parts = fused.grouped(layers, torch.empty(0, dtype=self.model.dtype, device=self.device))
+        parts = cpu.grouped(layers, torch.empty(0, dtype=self.model.dtype, device=self.device))
         return all(isinstance(part, list) for part in parts)
 
     def encode(self, image: CachedImage) -> list[KeyValues] | None:
@@ -128,9 +130,9 @@ class ModelRunner:
             assert image.pixels is not None
             config, image.tiles_done = self.network.tower.config, 0
             inputs = {name: each.to(self.device) for name, each in image_inputs([[image.pixels]], config).items()}
-            varying(inputs["pixel_values"], 2)
-            varying(inputs["aspect_ratio_mask"], 2)
-            tokens = varying(torch.arange(len(image.pixels.tiles) * config.tile_tokens, device=self.device), 0)
+            mark_dynamic(inputs["pixel_values"], 2)
+            mark_dynamic(inputs["aspect_ratio_mask"], 2)
+            tokens = mark_dynamic(torch.arange(len(image.pixels.tiles) * config.tile_tokens, device=self.device), 0)
             output = self.model(**inputs, image_tokens=tokens, in_parts=self._can_pause())
             encoding = output.encoding
         if encoding is not None:
@@ -148,7 +150,7 @@ class ModelRunner:
         return is_plain(tower, VisionTower) and not (whole or is_compiled(tower) or hooked)
 
     def _input(self, array: Array) -> Tensor:
-        return varying(upload(torch.from_numpy(np.ascontiguousarray(array)), self.device), *range(array.ndim))
+        return mark_dynamic(upload(torch.from_numpy(np.ascontiguousarray(array)), self.device), *range(array.ndim))
 
     def _devices(self, kind: type[DecoderLayer]) -> list[torch.device]:
         return [device_of(layer, self.device) for layer in self.network.blk if isinstance(layer, kind)]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mllama_gguf.internals import children, own_parameters, versions
-from mllama_gguf.weights.offloading import is_hooked
+from mllama_gguf.packing.offload import is_hooked
 
 _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -21,7 +21,7 @@ from mllama_gguf.engine.speculation.lookahead import DraftedRow
 from mllama_gguf.engine.speculation.speculator import Speculator
 from mllama_gguf.engine.staleness import ModelWatch
 from mllama_gguf.internals import network_of
-from mllama_gguf.weights.memory import is_out_of_memory
+from mllama_gguf.packing.memory import is_out_of_memory
 
 Outcome = tuple[Request, Sample | Tensor | Exception]  # Logits are for a caller that samples.
 
@@ -42,7 +42,7 @@ class Worker:
             with_images: sum(weight.nbytes for weight in network.decoding_weights(with_images=with_images))
             for with_images in (False, True)
         }
-        self.torn = False  # Whether its books were left half written, as by Ctrl-C.
+        self.inconsistent = False  # Whether its books were left half written, as by Ctrl-C.
 
     def suits(self, target: Target) -> bool:
         return network_of(target.model) is self.runner.network and target.device == self.runner.device
@@ -93,9 +93,9 @@ class Worker:
 
     @contextmanager
     def _bookkeeping(self) -> Iterator[None]:
-        self.torn = True
+        self.inconsistent = True
         yield
-        self.torn = False
+        self.inconsistent = False
 
     @contextmanager
     def _repeatable(self, requests: list[Request]) -> Iterator[None]:
@@ -104,7 +104,7 @@ class Worker:
         try:
             yield
         except BaseException:
-            self.torn |= not all(request.pending for request in requests)
+            self.inconsistent |= not all(request.pending for request in requests)
             for request, length, state in states:
                 if request.generator and request.length == length:
                     request.generator.set_state(state)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from mllama_gguf.model import ForwardBatch, KeyValues, KVView, Mllama
-from mllama_gguf.model.batch import causal_mask, image_token_mask
+from mllama_gguf.engine.batch import ForwardBatch, KeyValues, KVView, causal_mask, image_token_mask
+from mllama_gguf.mllama.network import Mllama
 
 Tensors = dict[str, Tensor]
 Ranges = dict[str, tuple[int, int]]  # The least and the most of each size that varies.

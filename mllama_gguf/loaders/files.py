@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders.header import TensorInfo, read_header
-from mllama_gguf.loaders.mapping import Mapped, map_file, open_to_map
+from mllama_gguf.loaders.memory_map import Mapped, map_file, open_to_map
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.sources import Source
 from mllama_gguf.loaders.tensors import StoredTensor

@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
+from mllama_gguf.loaders.adapter import Adapter, Update
 from mllama_gguf.loaders.files import open_gguf
-from mllama_gguf.loaders.hf.adapter import Adapter, Update
 from mllama_gguf.loaders.sources import HubOptions, Source, SourceLike
 from mllama_gguf.paths import typed_path
 

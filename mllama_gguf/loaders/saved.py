@@ -12,7 +12,7 @@ from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.sources.names import SAVED
 from mllama_gguf.loaders.tensors import StoredTensor
-from mllama_gguf.loaders.writing import write_gguf
+from mllama_gguf.loaders.writer import write_gguf
 
 FORMAT_VERSION = 1
 ARCHITECTURE = "mllama-gguf"

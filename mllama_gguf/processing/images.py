@@ -13,10 +13,10 @@ from PIL import Image
 
 from mllama_gguf.errors import InputError
 from mllama_gguf.paths import typed_path
-from mllama_gguf.processing.decoding import check_size, decode, reading
-from mllama_gguf.processing.downloading import download
+from mllama_gguf.processing.download import download
+from mllama_gguf.processing.image_files import check_size, decode, reading
 from mllama_gguf.processing.pages import is_pdf, pdf_page, split_page
-from mllama_gguf.processing.showing import Shown
+from mllama_gguf.processing.upright import UprightImage
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | torch.Tensor
 
@@ -27,19 +27,19 @@ _CANVASES = ((1120, 1120),)
 
 def open_image(image: ImageLike) -> Image.Image:
     """An upright RGB image, with anything transparent laid on white."""
-    with shown(image) as upright:
+    with open_upright(image) as upright:
         return upright.whole()
 
 
 @contextmanager
-def shown(image: ImageLike, canvases: Sequence[tuple[int, int]] = _CANVASES) -> Iterator[Shown]:
+def open_upright(image: ImageLike, canvases: Sequence[tuple[int, int]] = _CANVASES) -> Iterator[UprightImage]:
     """Its pixels are converted within the block, where an error gets the image's name.
 
     A page of a PDF is drawn as large as any of the `canvases`, each a width and a height, can hold it.
     """
     stored, name = _stored(image, canvases)
     with reading(name):
-        yield Shown(stored)
+        yield UprightImage(stored)
 
 
 def _stored(image: ImageLike, canvases: Sequence[tuple[int, int]]) -> tuple[Image.Image, str]:

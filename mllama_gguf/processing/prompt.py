@@ -1,17 +1,28 @@
 """A tokenized prompt, and which of its tokens see which image."""
 
+import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mllama_gguf.processing.tiling import TiledImage
-
 Content = list[int | bytes]  # Token ids, with each image's digest in place of its token.
+
+
+@dataclass(frozen=True, eq=False)
+class TiledImage:
+    tiles: Tensor  # [real tiles, 3, size, size], row by row. uint8, or float32 if they are normalized already.
+    aspect_id: int
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for images that the model cannot tell apart, whatever form they came in."""
+        return hashlib.sha256(bytes([self.aspect_id]) + self.tiles.numpy().tobytes()).digest()
 
 
 @dataclass(frozen=True)

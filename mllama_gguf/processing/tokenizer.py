@@ -10,7 +10,7 @@ from tokenizers import AddedToken, decoders, processors
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import Metadata
-from mllama_gguf.processing.splitting import LLAMA_3, SPLITTINGS, Splitting, pre_tokenizer
+from mllama_gguf.processing.pre_tokenizers import LLAMA_3, SPLITTINGS, Splitting, pre_tokenizer
 
 BOS, IMAGE = "<|begin_of_text|>", "<|image|>"
 END_OF_TURN, START_HEADER, END_HEADER = "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from mllama_gguf.quant import library, structs
 from mllama_gguf.quant.attention import KV_TYPES, check_slots
-from mllama_gguf.quant.borrowing import Layouts, borrowed, layouts
 from mllama_gguf.quant.native import expect, matrix_structs
+from mllama_gguf.quant.tensor_keys import Layouts, borrowed, layouts
 
 _WEIGHTS = "Tensor[] matrices, int[] qtypes, Tensor[] norms, float[] epsilons"
 _LORAS = "Tensor[] loras, int[] targets, float[] scales"

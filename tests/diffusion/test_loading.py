@@ -14,9 +14,9 @@ from accelerate import cpu_offload
 from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf import GGUFError, load_transformer, make_compilable
-from mllama_gguf.diffusion.converting import tensors_of
-from mllama_gguf.diffusion.loading import fitting_model, open_file
-from mllama_gguf.diffusion.recognizing import recognize
+from mllama_gguf.diffusion.families import recognize
+from mllama_gguf.diffusion.key_converters import tensors_of
+from mllama_gguf.diffusion.loader import fitting_model, open_file
 from mllama_gguf.loaders import FileOptions, StoredTensor
 from mllama_gguf.quant import QuantLinear
 from support import diffusion, relative_error, tiny

@@ -156,7 +156,10 @@ def test_diffusers_saves_and_loads_a_pipeline_with_our_encoder(folder, tmp_path)
     encoder, tokenizer = load_text_encoder(folder / "llama.gguf", device="cpu")
     pipe = diffusers.HiDreamImagePipeline.from_pretrained(folder, text_encoder_4=encoder, tokenizer_4=tokenizer)
     pipe.save_pretrained(tmp_path)
-    assert pipe.config.text_encoder_4 == ("mllama_gguf.text_encoder.llama", "LlamaTextEncoder")  # Kept for good.
+    assert pipe.config.text_encoder_4 == (
+        "mllama_gguf.transformers.llama_encoder",
+        "LlamaTextEncoder",
+    )  # Kept for good.
     again = diffusers.HiDreamImagePipeline.from_pretrained(tmp_path, device_map="cpu")
     assert again.text_encoder_4.token_embd.weight.dtype == torch.uint8
     assert torch.equal(again._get_llama3_prompt_embeds(PROMPT), pipe._get_llama3_prompt_embeds(PROMPT))

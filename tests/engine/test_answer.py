@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mllama_gguf.engine.answer import Answer
-from mllama_gguf.loaders import load_checkpoint
+from mllama_gguf.mllama.checkpoint import load_checkpoint
 from mllama_gguf.processing.tokenizer import Tokenizer
 from support import tiny
 

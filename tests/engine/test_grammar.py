@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from mllama_gguf.cli import main
+from mllama_gguf.apps.cli import main
 from mllama_gguf.engine.grammar import check_schema
 from mllama_gguf.engine.schemas import prepared
 from support import noise_for, tiny

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import transformers
 
-from mllama_gguf.cli import main
+from mllama_gguf.apps.cli import main
 from mllama_gguf.pipeline import client_of
 from support import noise_for, tiny
 from support.engine import budgets

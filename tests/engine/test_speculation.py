@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from mllama_gguf import GGUFError, MllamaPipeline
-from mllama_gguf.benchmark import Bench
-from mllama_gguf.cli import main
+from mllama_gguf.apps.bench import Bench
+from mllama_gguf.apps.cli import main
 from mllama_gguf.engine.grammar import JsonGuide
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.engine.speculation.estimates import MAX_ROWS
@@ -346,7 +346,7 @@ def test_where_it_is_not_exact_it_is_off_unless_asked_for_and_then_says_so_once(
 def test_a_draft_with_another_vocabulary_is_refused_before_any_weight_is_read(load, tmp_path, monkeypatch):
     llama.make(other := tmp_path / "other.gguf")
     swapped = text_only_draft(tmp_path / "swapped.gguf", lambda tokens: [*tokens[:64], "b", "a", *tokens[66:]])
-    monkeypatch.setattr("mllama_gguf.weights.pretrained.assign_weights", None)
+    monkeypatch.setattr("mllama_gguf.mllama.model.assign_weights", None)
     with pytest.raises(GGUFError, match=r"other.gguf: this draft has another vocabulary than .*tiny-f16.gguf"):
         load(draft=other)
     with pytest.raises(GGUFError, match="token 64 is 'b' here, and 'a' there"):

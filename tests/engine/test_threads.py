@@ -131,7 +131,7 @@ def test_a_change_waits_for_the_calls_of_other_threads(pipe, adapter):
 
     def until_the_change_waits(_):
         under_way.set()
-        while not pipe._engine.turns._urgent:
+        while not pipe._engine.step_lock._urgent:
             time.sleep(0.01)
 
     with work_of(pipe, until_the_change_waits), ThreadPoolExecutor(1) as pool:

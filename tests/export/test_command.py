@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mllama_gguf import export_programs
-from mllama_gguf.cli import main
-from mllama_gguf.export.verifying import Comparison
+from mllama_gguf.apps.cli import main
+from mllama_gguf.export.verify import Comparison
 from support import exports, files, tiny
 
 IMAGE = str(Path(__file__).parents[2] / "examples" / "red-circle.png")

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from mllama_gguf import export_programs
 from mllama_gguf.export.targets import iree
 from mllama_gguf.export.targets.lowering import Module
-from mllama_gguf.model.vision import attention_biases
+from mllama_gguf.mllama.vision import attention_biases
 from mllama_gguf.quant import dequantize, int8
 from support import blocks, exports, tiny
 

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import make_compilable
+from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine import gpu_sampling
 from mllama_gguf.engine.graphs import DecodeGraphs
 from mllama_gguf.engine.image_cache import CachedImage
@@ -22,8 +23,7 @@ from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.engine.sampling import processed
 from mllama_gguf.engine.scheduler import Chunk
-from mllama_gguf.model.compiling import varying
-from mllama_gguf.model.regions import REUSES_REGIONS
+from mllama_gguf.mllama.regions import REUSES_REGIONS
 from mllama_gguf.quant import QuantLinear
 from mllama_gguf.quant.gpu import operators, support, trial  # noqa: F401 (The trial would import it.)
 from support import diffusion, noise_for, tiny
@@ -39,7 +39,7 @@ def made_then_moved(data, dtype=None, device="cpu"):
 
 
 def uncaptured(graphs, arrays, caches, model, step):
-    return step([varying(torch.from_numpy(array).to(DEVICE), 0, 1) for array in arrays])
+    return step([mark_dynamic(torch.from_numpy(array).to(DEVICE), 0, 1) for array in arrays])
 
 
 @pytest.fixture(autouse=True)

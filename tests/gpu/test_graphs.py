@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from mllama_gguf.apps.warmup import warm_up
 from mllama_gguf.engine import graphs, inputs
 from mllama_gguf.engine.pool import Budget
-from mllama_gguf.model import Mllama
+from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.pipeline import client_of
 from mllama_gguf.quant.gpu import trial
-from mllama_gguf.warming import warm_up
 from support import logits_of_each_step, noise_for, relative_error, tiny
 from support.engine import budgets, finish, solo, start, step
 from support.speculation import row_costs

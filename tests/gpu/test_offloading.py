@@ -12,13 +12,13 @@ from diffusers.hooks import group_offloading
 from diffusers.hooks.group_offloading import ModuleGroup
 
 from mllama_gguf import MllamaModel, MllamaPipeline, load_text_encoder
-from mllama_gguf.cli import main
-from mllama_gguf.cli.arguments import make_parser
+from mllama_gguf.apps.cli import main
+from mllama_gguf.apps.cli.arguments import make_parser
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.internals import is_compiled
-from mllama_gguf.weights.offloading import device_of
-from mllama_gguf.weights.options import LoadOptions
-from mllama_gguf.weights.placement import _fill, _parts
+from mllama_gguf.packing.device_map import _fill, _parts
+from mllama_gguf.packing.offload import device_of
+from mllama_gguf.packing.options import LoadOptions
 from support import llama, logits_of_each_step, noise_for, relative_error, tiny
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

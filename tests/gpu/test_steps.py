@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import CausalBias
 
 from mllama_gguf import load_text_encoder
-from mllama_gguf.model.compiling import without_cuda_graphs
+from mllama_gguf.dynamo import without_cuda_graphs
+from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.quant.gpu import trial
-from mllama_gguf.weights.options import LoadOptions
 from support import SIZES, llama, logits, logits_of_each_step, noise_for, relative_error, tiny
 from support.files import arrays, rewrite
 

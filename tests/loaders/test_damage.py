@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mllama_gguf import GGUFError
-from mllama_gguf.inspection import describe, render
-from mllama_gguf.loaders import load_checkpoint
-from mllama_gguf.weights.options import LoadOptions
+from mllama_gguf.apps.inspect import describe, render
+from mllama_gguf.mllama.checkpoint import load_checkpoint
+from mllama_gguf.packing.options import LoadOptions
 from support import noise_for, tiny
 from support.files import rewrite
 from support.system import remove

@@ -10,7 +10,8 @@ from huggingface_hub import constants
 
 from mllama_gguf import GGUFError, MllamaModel, MllamaPipeline
 from mllama_gguf.errors import warn_once
-from mllama_gguf.loaders import FileOptions, HubOptions, load_checkpoint
+from mllama_gguf.loaders import FileOptions, HubOptions
+from mllama_gguf.mllama.checkpoint import load_checkpoint
 from support import logits, tiny
 from support.files import rewrite
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mllama_gguf import GGUFError, MllamaPipeline
-from mllama_gguf.cli import main
+from mllama_gguf.apps.cli import main
 from mllama_gguf.loaders.sources import ollama
 from support import llama, logits, tiny
 from support.store import add_model

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mllama_gguf import GGUFError, MllamaModel
-from mllama_gguf.cli import main
+from mllama_gguf.apps.cli import main
 from support import logits, noise_for, tiny
 from support.files import projector_half, rewrite
 from support.system import needs_links

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mllama_gguf.loaders import Metadata, load_checkpoint
+from mllama_gguf.loaders import Metadata
+from mllama_gguf.mllama.checkpoint import load_checkpoint
 from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.messages import Turn, read_messages
 from mllama_gguf.processing.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps
 
-from mllama_gguf.processing import decoding, images, showing
+from mllama_gguf.processing import image_files, images, upright
 from mllama_gguf.processing.images import open_image
 from support import noise
 from support.sites import trickling
@@ -158,7 +158,7 @@ def test_very_thin_images(pipe, size):
 def test_a_200_megapixel_photo_is_within_the_limit():
     before = Image.MAX_IMAGE_PIXELS
     data = encoded(Image.new("1", (16320, 12240)), "TIFF", compression="packbits")
-    assert decoding.decode(io.BytesIO(data), "photo").size == (16320, 12240)
+    assert image_files.decode(io.BytesIO(data), "photo").size == (16320, 12240)
     assert before == Image.MAX_IMAGE_PIXELS
 
 
@@ -268,8 +268,8 @@ def test_a_large_image_is_shrunk_by_strips_to_the_same_pixels(monkeypatch, mode,
     image.info |= {"P": {"transparency": 60}, "CMYK": {"icc_profile": ink_profile()}}.get(mode, {})
     image.getexif()[0x0112] = orientation
     want, strips = open_image(image).resize((31, 17), Image.Resampling.BILINEAR), []
-    monkeypatch.setattr(showing, "STRIP_PIXELS", 1000)
-    got = showing.Shown(image, lambda: strips.append(None)).resize((31, 17), Image.Resampling.BILINEAR)
+    monkeypatch.setattr(upright, "STRIP_PIXELS", 1000)
+    got = upright.UprightImage(image, lambda: strips.append(None)).resize((31, 17), Image.Resampling.BILINEAR)
     assert np.array_equal(got, want)
     assert len(strips) >= 5
 

@@ -16,7 +16,7 @@ from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.messages import Turn
 from mllama_gguf.processing.prompt import image_spans
 from mllama_gguf.processing.tokenizer import Tokenizer
-from mllama_gguf.text_encoder.tokenizer import make_tokenizer
+from mllama_gguf.transformers.tokenizer import make_tokenizer
 from support import noise_for
 
 

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from mllama_gguf.processing import pages, prompter_of
-from mllama_gguf.processing.images import open_image, shown
+from mllama_gguf.mllama.processor import prompter_of
+from mllama_gguf.processing import pages
+from mllama_gguf.processing.images import open_image, open_upright
 from support.documents import ANSWERS, LOCKED, drawn_pdf, write_document
 from support.scenes import QUESTION, scene
 
@@ -48,7 +49,7 @@ def test_a_pdf_is_drawn_at_the_size_that_the_tiles_hold(load, monkeypatch, size,
 
 @pytest.mark.parametrize("before", [b"\xef\xbb\xbf\r\n", b"\0\x05\x16\x07\xff" * 200], ids=["text", "binary"])
 def test_a_pdfs_colours_and_a_mark_after_other_bytes(before):
-    with shown(before + drawn_pdf(200, 200), [(50, 50)]) as page:
+    with open_upright(before + drawn_pdf(200, 200), [(50, 50)]) as page:
         assert [page.whole().getpixel(at) for at in ((5, 45), (45, 5))] == [(255, 0, 0), (255, 255, 255)]
 
 

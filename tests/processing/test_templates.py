@@ -5,8 +5,8 @@ import json
 import pytest
 import transformers
 
-from mllama_gguf.cli import main
-from mllama_gguf.loaders import load_checkpoint
+from mllama_gguf.apps.cli import main
+from mllama_gguf.mllama.checkpoint import load_checkpoint
 from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.messages import Turn
 from mllama_gguf.processing.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from mllama_gguf.loaders import Metadata
-from mllama_gguf.processing.splitting import SPLITTINGS
+from mllama_gguf.processing.pre_tokenizers import SPLITTINGS
 from mllama_gguf.processing.tokenizer import Tokenizer
 from support import llama
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mllama_gguf.model.attention import Attention
-from mllama_gguf.model.batch import KeyValues
+from mllama_gguf.engine.batch import KeyValues
+from mllama_gguf.mllama.attention import Attention
 from mllama_gguf.quant import library
 from mllama_gguf.quant.attention import attention, slot_attention
 from support import relative_error, threads

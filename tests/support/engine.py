@@ -30,7 +30,7 @@ def start(pipe, *args, **options):
 
 
 def step(pipe, count=1):
-    with pipe._engine.turns.exclusive():
+    with pipe._engine.step_lock.exclusive():
         for _ in range(count):
             pipe._engine.step()
 

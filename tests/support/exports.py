@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mllama_gguf.export import manifest
-from mllama_gguf.export.driving import Sizes, drive
+from mllama_gguf.export.driver import Sizes, drive
 from mllama_gguf.export.targets import target_named
 from mllama_gguf.pipeline import client_of
 from support import noise_for

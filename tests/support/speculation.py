@@ -4,7 +4,7 @@ from unittest import mock
 
 from mllama_gguf.engine.speculation.estimates import Guess, StepCosts
 from mllama_gguf.engine.speculation.lookup import Lookup
-from mllama_gguf.loaders import load_checkpoint
+from mllama_gguf.mllama.checkpoint import load_checkpoint
 from support import tiny
 from support.files import arrays, write
 

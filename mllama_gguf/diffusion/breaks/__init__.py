@@ -9,7 +9,7 @@ from types import ModuleType
 
 from torch import nn
 
-from mllama_gguf.diffusion.patching import misfit
+from mllama_gguf.diffusion.patches import incompatible
 
 _MODULES = {
     "HiDreamImageTransformer2DModel": "hidream",
@@ -29,6 +29,6 @@ def checked_remover(model: nn.Module) -> ModuleType | None:
     try:
         remover = importlib.import_module(f"{__name__}.{name}")
     except ImportError as error:
-        raise misfit(str(error)) from error
+        raise incompatible(str(error)) from error
     remover.check(model)
     return remover

@@ -6,8 +6,8 @@ import torch
 from diffusers.models.transformers import transformer_hidream_image as stock
 from torch import Tensor, nn
 
-from mllama_gguf.diffusion.patching import InstanceMethod, expect_method, misfit
-from mllama_gguf.diffusion.routing import route
+from mllama_gguf.diffusion.patches import InstanceMethod, expect_method, incompatible
+from mllama_gguf.diffusion.router import route
 from mllama_gguf.internals import repeated_blocks, set_repeated_blocks
 
 _MIXTURE = "MOEFeedForwardSwiGLU"
@@ -50,7 +50,7 @@ def check(model: nn.Module) -> None:
     """Raise unless the methods that we replace do what ours do."""
     for name in _MIXTURE, *_BLOCKS:
         if not hasattr(stock, name):
-            raise misfit(f"it has no {name}")
+            raise incompatible(f"it has no {name}")
     mixture_class = getattr(stock, _MIXTURE)
     expect_method(mixture_class, "moe_infer", "x", "flat_expert_indices", "flat_expert_weights")
     expect_method(type(model), "patchify", "hidden_states")
@@ -60,7 +60,7 @@ def check(model: nn.Module) -> None:
             _compare_routing(mixture_class(8, 8, 4, 2).float().eval())
             _compare_patches(model)
     except Exception as error:  # Code that we do not know can fail in any way.
-        raise misfit(f"its HiDream routes tokens or cuts patches in another way ({error})") from error
+        raise incompatible(f"its HiDream routes tokens or cuts patches in another way ({error})") from error
 
 
 def _compare_routing(mixture: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from diffusers.models.transformers.transformer_ideogram4_6 import INPUT_IMAGE_LATENT_INDICATOR
 from torch import Tensor
 
-from mllama_gguf.diffusion.patching import expect_forward, replace_forward
+from mllama_gguf.diffusion.patches import expect_forward, replace_forward
 from mllama_gguf.internals import assert_in_graph
 
 

@@ -7,7 +7,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.utils import apply_lora_scale
 from torch import Tensor
 
-from mllama_gguf.diffusion.patching import expect_forward, replace_forward
+from mllama_gguf.diffusion.patches import expect_forward, replace_forward
 
 
 @apply_lora_scale("attention_kwargs")

@@ -16,7 +16,7 @@ from diffusers.utils import apply_lora_scale
 from torch import Tensor
 
 from mllama_gguf.diffusion.breaks.rotary import rotations
-from mllama_gguf.diffusion.patching import expect_forward, replace_forward
+from mllama_gguf.diffusion.patches import expect_forward, replace_forward
 from mllama_gguf.internals import assert_in_graph
 
 _PER_SLOT = 4  # The latents that one of the text encoder's image tokens stands for.

@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import pad
 
 from mllama_gguf.diffusion.breaks.rotary import rotations
-from mllama_gguf.diffusion.patching import expect_forward, replace_forward
+from mllama_gguf.diffusion.patches import expect_forward, replace_forward
 from mllama_gguf.internals import assert_in_graph
 
 _POSITIONS, _THETA = 512, 10000  # For each axis of the rotary tables.

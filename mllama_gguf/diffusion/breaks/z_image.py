@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mllama_gguf.diffusion.patching import expect_method
+from mllama_gguf.diffusion.patches import expect_method
 
 
 def check(model: Any) -> None:

@@ -17,7 +17,7 @@ from mllama_gguf.engine.runner import ModelRunner, upload
 from mllama_gguf.engine.sampling import biased, candidates, penalized, race
 from mllama_gguf.engine.speculation.estimates import Guess, Timing
 from mllama_gguf.errors import warn_once
-from mllama_gguf.model import Mllama
+from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.quant import gpu
 
 _CHUNK = 256  # The most tokens that it catches up on in one step, which other requests and Ctrl-C wait for.

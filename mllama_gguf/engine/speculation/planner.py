@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.speculation.draft import Drafting
 from mllama_gguf.engine.speculation.draft_model import DraftModel
-from mllama_gguf.engine.speculation.drafting import Drafting
 from mllama_gguf.engine.speculation.estimates import MAX_ROWS, Acceptance, Guess, StepCosts
 from mllama_gguf.errors import InputError
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from mllama_gguf.export.driving import Call
+from mllama_gguf.export.driver import Call
 from mllama_gguf.export.manifest import Manifest
 from mllama_gguf.export.programs import Program
 

@@ -9,7 +9,7 @@ from iree import runtime
 from iree.compiler import CompilerToolError, compile_file
 from torch.export import ExportedProgram
 
-from mllama_gguf.export.driving import Call
+from mllama_gguf.export.driver import Call
 from mllama_gguf.export.manifest import WEIGHTS, Manifest
 from mllama_gguf.export.programs import Program, Tensors
 from mllama_gguf.export.targets.base import Target

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from mllama_gguf.export.driving import Call
+from mllama_gguf.export.driver import Call
 from mllama_gguf.export.manifest import WEIGHTS, Manifest
 from mllama_gguf.export.programs import Program, Tensors
 from mllama_gguf.export.targets.base import Target

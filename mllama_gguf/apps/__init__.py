@@ -1,0 +1,1 @@
+"""The command line, the server, the captioner, `inspect` and `bench`. Each parses, calls the pipeline, and prints."""

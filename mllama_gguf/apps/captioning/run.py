@@ -1,0 +1,157 @@
+"""One pass over a folder: which images want a caption, and what became of each."""
+
+import errno
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from mllama_gguf.apps.captioning.images import find, is_document
+from mllama_gguf.apps.captioning.json_lines import JsonLines
+from mllama_gguf.apps.captioning.outcome import Outcome, cause
+from mllama_gguf.apps.captioning.report import check_report, write_report
+from mllama_gguf.apps.captioning.text_files import TextFiles
+from mllama_gguf.errors import InputError, warn_once
+from mllama_gguf.processing.image_files import SUFFIXES
+from mllama_gguf.processing.pages import PDF_EXTRA, page_name, split_page
+from mllama_gguf.terminal import printable
+
+Output = TextFiles | JsonLines  # What is there is the only record of progress, so a run resumes however the last ended.
+Work = Callable[[Iterator[Sequence[str]]], Generator[list[Outcome], None, None]]  # Captions batches of names.
+
+_ONE_FILES_ERRORS = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
+_ONE_FOLDERS_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS
+_UNREAD_SHOWN, _CUT_OFF_SHOWN = 5, 100  # Names in the summary.
+
+
+class Run:
+    def __init__(
+        self, folder: Path, output: Output, overwrite: bool, report: Path | None, only: str | None = None
+    ) -> None:
+        """Looks through the folder, or `only` its file of that name, so that what is wrong is known before loading."""
+        self._only = only
+        self._folder, self._output, self._overwrite, self._report = folder, output, overwrite, report
+        self.failures: dict[str, Outcome] = {}
+        self._cut_off: dict[str, None] = {}  # In their order.
+        self._unread: list[str] = []
+        self._written = self._empty = 0
+        self._counts, last_pages = Counter[str](), dict[str, int]()
+        for name, state in self._survey(self._unread.append):
+            self._counts[state] += 1
+            file, page = split_page(name)
+            if overwrite and is_document(file) and (page or state != "failed"):
+                last_pages[file] = page or 1
+        self._warn_of_surplus(last_pages)
+        if not self._counts:
+            raise FileNotFoundError(
+                f"{folder} holds no image: no name ends in {', '.join(sorted(SUFFIXES))}.{self._left_out()}"
+            )
+        if report is not None:
+            check_report(report, self._counts.total())
+
+    def _survey(self, unread: Callable[[str], object] = lambda _: None) -> Iterator[tuple[str, str]]:
+        for image in find(self._folder, self._only, unread):
+            if error := image.error or self._output.clash(image):
+                self._fail(Outcome(image.name, error=error))
+                yield image.name, "failed"
+            else:
+                yield image.name, "kept" if not self._overwrite and self._output.has(image.name) else "wanted"
+
+    def _warn_of_surplus(self, last_pages: dict[str, int]) -> None:
+        """A document may have got shorter since it was captioned."""
+        surplus: list[str] = []
+        for file, last in last_pages.items():
+            surplus += itertools.takewhile(self._output.has, map(partial(page_name, file), itertools.count(last + 1)))
+        if surplus:
+            names = _listed([f"{name} in {self._output.place(name)}" for name in surplus], _CUT_OFF_SHOWN)
+            warn_once(f"These pages are gone, and their captions stay until you delete them: {names}.")
+
+    def _fail(self, outcome: Outcome) -> None:
+        if outcome.name not in self.failures:
+            self.failures[outcome.name] = outcome
+            tqdm.write(printable(f"Skipped {outcome.name}: {outcome.error}"), file=sys.stderr)
+
+    def caption(self, work: Work, batch_size: int) -> None:
+        if not self._counts["wanted"]:
+            return
+        names = (name for name, state in self._survey() if state == "wanted")
+        batches = iter(lambda: list(itertools.islice(names, batch_size)), [])
+        with (
+            closing(work(batches)) as done,
+            tqdm(total=self._counts["wanted"], desc="Captioning", unit=" images", smoothing=0.05) as bar,
+        ):
+            for outcomes in done:
+                for outcome in outcomes:
+                    self._keep(outcome)
+                bar.update(len(outcomes))
+
+    def _keep(self, outcome: Outcome) -> None:
+        if outcome.error is not None:
+            self._fail(outcome)
+            return
+        try:
+            if not self._output.write(outcome):
+                return
+        except InputError as error:
+            self._fail(Outcome(outcome.name, error=str(error)))
+            return
+        except OSError as error:
+            passing = _ONE_FILES_ERRORS + _ONE_FOLDERS_ERRORS * isinstance(self._output, TextFiles)
+            if error.errno not in passing:
+                raise  # A full disk would fail the rest too, each after the model's work.
+            self._fail(Outcome(outcome.name, error=cause(error, self._folder / outcome.name)))
+            return
+        self._written += 1
+        self._empty += outcome.empty
+        if outcome.finish_reason == "length":
+            self._cut_off[outcome.name] = None
+
+    def summary(self) -> str:
+        kept = max(self._counts.total() - self._written - len(self.failures), 0)  # Another run may have added some.
+        counts = f"{self._written:,} captioned, {kept:,} had a caption, {len(self.failures):,} skipped."
+        counts += f" The model's answer was empty for {self._empty:,}." * bool(self._empty)
+        if self._cut_off:
+            names = _listed(list(self._cut_off), _CUT_OFF_SHOWN)
+            counts += f" {len(self._cut_off):,} cut off by --max-new-tokens or --max-length: {names}."
+        return counts + self._left_out()
+
+    def _left_out(self) -> str:
+        if not self._unread:
+            return ""
+        hint = f" For PDFs, {PDF_EXTRA}" * any(name.lower().endswith(".pdf") for name in self._unread)
+        return f" Left out, as kinds of file that are not read: {_listed(self._unread, _UNREAD_SHOWN)}.{hint}"
+
+    def plan(self) -> Iterator[str]:
+        """What `caption` would do, in lines."""
+        for name, state in self._survey():
+            if state == "wanted":
+                again = " again" * self._output.has(name)
+                yield printable(f"Would caption {name}{again}, into {self._output.place(name)}")
+        counts = (self._counts[state] for state in ("wanted", "kept", "failed"))
+        yield (
+            "{:,} to caption, {:,} have a caption, {:,} skipped. Nothing was written.".format(*counts)
+            + self._left_out()
+        )
+
+    def write_report(self) -> None:
+        if self._report is not None:
+            total = self._counts.total() - len(self.failures)
+            with tqdm(self._captions(), total=total, desc="Report", unit=" images", delay=2) as captions:
+                write_report(self._report, self._folder, self.summary(), self.failures.values(), captions)
+
+    def _captions(self) -> Iterator[Outcome]:
+        for name, *_ in find(self._folder, self._only):
+            if name not in self.failures and self._output.has(name):
+                try:
+                    yield Outcome(name, self._output.read(name), "length" if name in self._cut_off else None)
+                except OSError as error:
+                    yield Outcome(name, f"({cause(error, self._folder / name)})")
+
+
+def _listed(names: list[str], most: int) -> str:
+    return printable(", ".join(names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -1,0 +1,218 @@
+"""Prepares requests and feeds them to the engine, all away from the event loop."""
+
+import asyncio
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from PIL import Image
+
+from mllama_gguf.apps.serving.failures import STOPPING, Failure
+from mllama_gguf.apps.serving.images import Encoded, is_url
+from mllama_gguf.apps.serving.logprobs import logprob_entries
+from mllama_gguf.apps.serving.requests import ChatRequest, Preparer
+from mllama_gguf.engine.request import Request, TokenEvent
+from mllama_gguf.processing.prompt import Content, TiledImage
+
+T = TypeVar("T")
+
+_DOWNLOADERS = 4
+_LARGE_PIXELS = 1 << 24  # One image above this and one below it are decoded at a time, which bounds their memory.
+_SMALL_BODY = 1 << 16
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """For loading. If a second thread has a pool of OpenMP's threads, the model's own pool sleeps between operators."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Left(BaseException):
+    """The client has gone. Like a cancellation, this passes through code that turns errors into messages."""
+
+
+def _checker(left: threading.Event) -> Callable[[], None]:
+    def check() -> None:
+        if left.is_set():
+            raise _Left
+
+    return check
+
+
+class _Lane:
+    """Threads whose queue is the event loop's, so that work that is cancelled while it waits is freed at once."""
+
+    def __init__(self, threads: int) -> None:
+        self._free, self._pool = asyncio.Semaphore(threads), ThreadPoolExecutor(threads)
+        self._running: set[Future[Any]] = set()
+
+    @property
+    def working(self) -> bool:
+        return any(not each.done() for each in self._running)
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        self._running.add(submitted := self._pool.submit(work))
+        return submitted
+
+    async def run(self, work: Callable[[], T]) -> T:
+        await self._free.acquire()
+        submitted = self.submit(work)
+
+        def finish(done: asyncio.Future[T]) -> None:
+            self._running.discard(submitted)
+            self._free.release()
+            if error := done.exception():  # Its frames may hold a gigabyte of pixels, in a cycle.
+                traceback.clear_frames(error.__traceback__)
+
+        (running := asyncio.wrap_future(submitted)).add_done_callback(finish)
+        await asyncio.wait([running])  # Being cancelled leaves it running.
+        return running.result()
+
+
+class Piece(NamedTuple):
+    text: str
+    logprobs: list[dict[str, Any]]  # Of the tokens since the last piece.
+    row: int = 0  # Which of the requests it is from.
+    is_last: bool = False  # Then it may be empty.
+
+
+async def joined(pieces: AsyncIterator[Piece]) -> list[Piece]:
+    """One for each request, in their order."""
+    rows = defaultdict[int, list[Piece]](list)
+    async for piece in pieces:
+        rows[piece.row].append(piece)
+    return [
+        Piece("".join(each.text for each in own), [entry for each in own for entry in each.logprobs], row, True)
+        for row, own in sorted(rows.items())
+    ]
+
+
+class Dispatcher:
+    def __init__(self, preparer: Preparer, parallel: int) -> None:
+        """`parallel` is the most requests that run together."""
+        self.preparer, self._engine = preparer, preparer.client.engine
+        self._engine.max_running = parallel
+        # Each kind of work has its own lane, so that text never waits behind images, nor small ones behind large.
+        self._lanes = [_Lane(1) for _ in range(6)] + [_Lane(_DOWNLOADERS)]
+        self._bodies, self._text, self._headers, self._small, self._large, self._model, self._downloads = self._lanes
+        self._downloaded = asyncio.Semaphore(_DOWNLOADERS)  # Held until the bytes are let go.
+        # malloc keeps Pillow's usual blocks of 16 MiB once they are freed.
+        Image.core.set_block_size(1 << 26)  # type: ignore[attr-defined]
+        self._last: Content = []
+        self._answering: set[asyncio.Future[None]] = set()
+
+    @property
+    def working(self) -> bool:
+        return any(lane.working for lane in self._lanes)
+
+    @property
+    def generating(self) -> bool:
+        return self._model.working
+
+    def prepare_model(self, work: Callable[[], None]) -> None:
+        """Before the server runs, do `work` on the model's thread, which alone may have a pool of OpenMP's."""
+        submitted = self._model.submit(work)
+        while wait([submitted], timeout=0.1).not_done:  # On Windows, Ctrl-C cannot end a wait without a limit.
+            pass
+        submitted.result()
+
+    def stop(self) -> None:
+        """Fail the requests that are running or waiting, while their clients can still be told."""
+        for running in self._answering:
+            running.cancel()
+
+    async def parse(self, read: Callable[[bytearray], T], body: bytearray) -> T:
+        """It empties `body`."""
+
+        def work() -> T:
+            try:
+                return read(body)
+            finally:
+                body.clear()
+
+        return work() if len(body) < _SMALL_BODY else await self._bodies.run(work)
+
+    async def prepare(self, chat: ChatRequest, left: threading.Event) -> list[Request]:
+        """Bad input fails here, without waiting for the model. Once `left` is set, all work on it stops."""
+        requests, kept = await self._text.run(partial(self.preparer.requests, chat))
+        start, check, sources = time.perf_counter(), _checker(left), [each.source for each in kept]
+
+        def opening(source: str) -> Callable[[], Encoded]:
+            return partial(self.preparer.access.open, source, check)
+
+        async def tiled(image: Encoded) -> TiledImage:
+            lane = self._large if image.pixels > _LARGE_PIXELS else self._small
+            return await lane.run(partial(image.tiled, self.preparer.client.prompter, check))
+
+        # Every header is checked before any pixel is decoded.
+        at_hand = [None if is_url(source) else await self._headers.run(opening(source)) for source in sources]
+        images = []
+        for source, image in zip(sources, at_hand, strict=True):
+            if image:
+                images.append(await tiled(image))
+                continue
+            async with self._downloaded:
+                images.append(await tiled(await self._downloads.run(opening(source))))
+        for request in requests:
+            request.prompt = replace(request.prompt, images=images)
+        requests[0].call.aborted = left
+        requests[0].call.first_token_seconds += time.perf_counter() - start
+        return requests
+
+    async def pieces(self, requests: list[Request]) -> AsyncIterator[Piece]:
+        """The model does not wait for a slow reader."""
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[TokenEvent | None]()
+
+        def drive() -> None:
+            self._engine.run_until(lambda: all(request.done for request in requests))
+
+        def wake_unless_answered(done: asyncio.Future[None]) -> None:
+            if done.cancelled() or done.exception():
+                events.put_nowait(None)
+
+        requests[0].call.on_event = lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
+        for request in requests:
+            self._limit_reuse(request)
+        self._engine.add(requests)
+        # One thread runs all steps, for each request in its turn, and they serve every request.
+        driving = asyncio.ensure_future(self._model.run(drive))
+        driving.add_done_callback(wake_unless_answered)
+        self._answering.add(driving)
+        try:
+            logprobs: dict[Request, list[dict[str, Any]]] = {request: [] for request in requests}  # Of the unfinished.
+            while event := await events.get():
+                if event.error:
+                    raise event.error
+                request, is_last = event.request, bool(event.finish_reason)
+                logprobs[request] += logprob_entries(event)
+                if event.text or is_last:
+                    yield Piece(event.text, logprobs.pop(request), requests.index(request), is_last)
+                    logprobs |= {} if is_last else {request: []}
+                if not logprobs:
+                    return
+            if driving.cancelled():
+                raise Failure(503, STOPPING)
+            await driving
+        finally:
+            self._engine.abort(requests)
+            self._answering.discard(driving)
+            driving.cancel()
+
+    def _limit_reuse(self, request: Request) -> None:
+        """One at a time, each answer is exactly its solo answer on any kernels, but for a conversation's next turn."""
+        if self._engine.max_running == 1:
+            last, self._last = self._last, request.content
+            request.reuses_prefix = 0 < len(last) < len(self._last) and self._last[: len(last)] == last

@@ -1,0 +1,200 @@
+"""The bodies of Ollama's requests."""
+
+import functools
+import itertools
+import json
+import math
+import re
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from mllama_gguf.apps.serving.failures import Failure, log
+from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Factor, Fields, List, Logprobs, Sampling
+from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource, Preparer
+from mllama_gguf.processing.tokenizer import IMAGE
+
+_RAW_IMAGE = re.compile(rf"\[img-(\d+)\](?:{re.escape(IMAGE)})?")
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+_WHOLE_NUMBERS = "top_k", "seed", "num_predict", "repeat_last_n"
+_DROPPED_SAMPLERS = {"mirostat": (0,), "tfs_z": (0, 1), "typical_p": (0, 1)}  # With the values that ask nothing.
+
+
+class GoFields(Fields):
+    """Read as Go reads JSON: names in any case, and what is not Unicode as U+FFFD."""
+
+    @classmethod
+    def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {name.lower(): value for name, value in given.items()}
+
+    @classmethod
+    def parse(cls, body: bytes | bytearray) -> Self:
+        try:
+            return super().parse(body)
+        except ValidationError as error:
+            if not re.search("hex escape|unicode code point", error.errors(include_input=False)[0]["msg"]):
+                raise
+        # Python's parser takes half a surrogate pair, but may hold the body at four bytes a character.
+        try:
+            text = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
+        except (ValueError, RecursionError) as error:
+            raise Failure(400, f"The body is not valid JSON: {error}.") from None
+        return cls.model_validate_json(_HALF_A_PAIR.sub("\ufffd", text))
+
+
+@functools.cache
+def _note_dropped(name: str) -> None:
+    log.warning("A client set %s, which is ignored, as it is by Ollama.", name)
+
+
+class Options(GoFields, Sampling):
+    num_predict: int | None = None
+    repeat_penalty: Factor | Literal[0] | None = None  # Clients in Go write 0 for a value that is not set.
+    repeat_last_n: int = 64
+
+    harmless = frozenset(
+        {"num_ctx", "num_batch", "num_gpu", "num_thread", "num_keep", "num_gqa", "main_gpu", "draft_num_predict"}
+        | {"numa", "low_vram", "f16_kv", "logits_all", "vocab_only", "embedding_only", "use_mmap", "use_mlock"}
+        | {"mirostat_eta", "mirostat_tau", "penalize_newline"}
+    )
+
+    @classmethod
+    def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = super().normalized(given)
+        for name, idle in _DROPPED_SAMPLERS.items():
+            if given.pop(name, None) not in (None, *idle):
+                _note_dropped(name)
+        for name in "top_p", "min_p":
+            if isinstance(value := given.get(name), int | float):
+                given[name] = min(max(value, 0), 1)
+        for name in _WHOLE_NUMBERS:
+            if isinstance(value := given.get(name), float) and math.isfinite(value):
+                given[name] = int(value)
+        return given
+
+
+class AnswerBody(GoFields, Logprobs):
+    model: str = ""
+    stream: bool = True
+    format: Literal["", "json"] | dict[str, Any] = ""
+    options: Options = Options()
+    keep_alive: float | str = ""
+    truncate: bool = True
+    tools: List[dict[str, Any]] = Field(default_factory=list)
+
+    harmless = frozenset({"shift", "runner"})  # An answer that would need the first ends.
+    refused: ClassVar = {
+        **dict.fromkeys(["suffix", "template"], ()),
+        **dict.fromkeys(["think", "_debug_render_only"], (0,)),
+    }
+
+    @abstractmethod
+    def chat_request(self, preparer: Preparer) -> ChatRequest | None:
+        """None if the client only wants the model loaded or unloaded."""
+
+    def _chat_request(self, preparer: Preparer, messages: list[ChatMessage], **more: Any) -> ChatRequest:
+        options, keywords, most = self.options, self.options.keywords(), preparer.client.max_length
+        if options.seed == -1:
+            keywords["seed"] = None
+        if options.num_predict:
+            keywords["max_new_tokens"] = options.num_predict if options.num_predict > 0 else most
+        if self.format != "":
+            keywords["json_schema"] = {"type": "object"} if self.format == "json" else self.format
+        if options.repeat_penalty:
+            keywords["repetition_penalty"] = options.repeat_penalty
+        if self.logprobs:
+            keywords["logprobs"] = self.alternatives()
+        window = most if options.repeat_last_n < 0 else options.repeat_last_n
+        return ChatRequest(messages, keywords | {"tools": self.tools}, window, truncate=self.truncate, **more)
+
+
+class Message(GoFields):
+    role: Annotated[
+        Literal["system", "user", "assistant", "tool"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
+    ]
+    content: str = ""
+    images: List[str] = Field(default_factory=list)
+    tool_calls: List[dict[str, Any]] = Field(default_factory=list)
+    tool_call_id: Any = None
+
+    harmless = frozenset({"thinking", "tool_name"})
+
+    def chat_message(self) -> ChatMessage:
+        return ChatMessage(self.role, _placed(self.images, self.content), self.tool_calls, self.tool_call_id)
+
+
+class Chat(AnswerBody):
+    messages: List[Message] = Field(default_factory=list, max_length=MAX_MESSAGES)
+
+    def chat_request(self, preparer: Preparer) -> ChatRequest | None:
+        if not self.messages:
+            return None
+        messages = _merged([message.chat_message() for message in self.messages])
+        role, parts, calls, _ = messages[-1]
+        if len(messages) > 1 and role == "assistant" and not calls and all(isinstance(part, str) for part in parts):
+            continuing = any(parts)  # Ollama continues such a message.
+            return self._chat_request(preparer, messages if continuing else messages[:-1], continuing=continuing)
+        return self._chat_request(preparer, messages)
+
+
+def _placed(images: list[str], text: str) -> list[str | ImageSource]:
+    """Each image takes the place of the next [img], and those that find none go first."""
+    first, *pieces = text.split("[img]", len(images))
+    parts: list[str | ImageSource] = [*map(ImageSource, images[len(pieces) :]), first]
+    for image, piece in zip(images, pieces, strict=False):
+        parts += [ImageSource(image), piece]
+    return parts
+
+
+def _merged(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Neighbours of one role become one message, unless they are tools' results."""
+    merged: list[tuple[str, list[str | ImageSource], list[Any], Any]] = []
+    for role, parts, calls, call_id in messages:
+        if merged and merged[-1][0] == role != "tool":
+            merged[-1][1].extend(["\n\n", *parts])
+            merged[-1][2].extend(calls)
+        else:
+            merged.append((role, list(parts), list(calls), call_id))
+    return [ChatMessage(role, _joined(parts), calls, call_id) for role, parts, calls, call_id in merged]
+
+
+def _joined(parts: list[str | ImageSource]) -> list[str | ImageSource]:
+    runs = itertools.groupby(parts, lambda part: isinstance(part, str))
+    return [part for is_text, run in runs for part in (["".join(map(str, run))] if is_text else run)]
+
+
+class Generate(AnswerBody):
+    prompt: str = ""
+    images: List[str] = Field(default_factory=list)
+    system: str = ""
+    context: List[int] = Field(default_factory=list)
+    raw: bool = False
+
+    refused: ClassVar = {**AnswerBody.refused, "tools": ()}
+
+    def chat_request(self, preparer: Preparer) -> ChatRequest | None:
+        if not (self.prompt or self.images):
+            return None
+        if not self.raw:
+            messages = [ChatMessage("system", [self.system])] * bool(self.system) + [
+                ChatMessage("user", _placed(self.images, self.prompt))
+            ]
+            return self._chat_request(preparer, messages, earlier=self.context)
+        if self.system or self.context:
+            raise Failure(400, "A raw prompt takes no system message or context.")
+        preparer.check_length(len(self.prompt))
+        images = list(map(ImageSource, self.images))
+        prompt, marks = _RAW_IMAGE.sub(IMAGE, self.prompt), _RAW_IMAGE.findall(self.prompt)
+        if marks != list(map(str, range(len(marks)))) or prompt.count(IMAGE) != len(images):
+            raise Failure(
+                400, "A raw prompt must place each of its images, in their order: [img-0], [img-1] and so on."
+            )
+        return self._chat_request(preparer, [ChatMessage("user", images)], raw=[prompt])
+
+
+class Pull(GoFields):
+    stream: bool = True
+
+    harmless = frozenset({"model", "name", "insecure", "username", "password"})

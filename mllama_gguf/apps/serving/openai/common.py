@@ -1,0 +1,152 @@
+"""What OpenAI's routes share: fields of their bodies, ids, usage, and server-sent events."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+from starlette.responses import StreamingResponse
+
+from mllama_gguf.apps.serving.card import Card
+from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.fields import Factor, List, Penalty, Sampling
+from mllama_gguf.engine.request import Request
+from mllama_gguf.processing.tools import ToolCall
+
+MAX_ANSWERS = 128  # To one prompt.
+
+
+class Refusal(BaseModel):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class NamedSchema(BaseModel):
+    body: dict[str, Any] | None = Field(default=None, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    # Where the Responses API has it, and llama.cpp's clients put it.
+    inline: dict[str, Any] | None = Field(default=None, alias="schema")
+
+    def wanted(self) -> Mapping[str, Any] | None:
+        schema = self.json_schema.body if self.json_schema else self.inline
+        if self.type == "json_schema" and schema is None and not self.json_schema:
+            raise Failure(400, "response_format lacks its json_schema.", param="response_format.json_schema")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+
+
+class Body(Sampling):
+    model: str = ""
+    stream: bool = False
+    repetition_penalty: Factor | None = None
+    repeat_penalty: Factor | None = None  # llama.cpp's name for it.
+    logit_bias: dict[int, Penalty] = Field(default_factory=dict, fail_fast=True)
+
+    harmless = frozenset(
+        {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "keep_alive", "num_ctx", "num_gpu"}
+    )
+    refused: ClassVar = {
+        **dict.fromkeys(["functions", "audio", "moderation", "web_search_options"], ()),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+        # Other servers' additions.
+        **dict.fromkeys(["grammar", "guided_choice", "guided_grammar", "guided_json", "guided_regex"], ()),
+        **dict.fromkeys(["format", "json_schema", "structured_outputs", "stop_token_ids", "chat_template"], ()),
+        **dict.fromkeys(["ignore_eos", "min_tokens", "mirostat", "think", "use_beam_search"], (0,)),
+        **dict.fromkeys(["best_of", "typical_p"], (1,)),
+    }
+
+    def keywords(self, **more: Any) -> dict[str, Any]:
+        """With those of `more` that are not None."""
+        more |= {"repetition_penalty": self.repetition_penalty or self.repeat_penalty}
+        more |= {"logit_bias": self.logit_bias or None}
+        return super().keywords() | {name: value for name, value in more.items() if value is not None}
+
+
+class Conversation(Body):
+    tools: List[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None  # As in vLLM, as is the next.
+    continue_final_message: bool = False
+
+    @classmethod
+    def without_effect(cls, given: Mapping[str, Any]) -> set[str]:
+        return {"tools"} if given.get("tool_choice") == "none" else set()
+
+    def keywords(self, **more: Any) -> dict[str, Any]:
+        tools = {"tools": self.tools, "tool_choice": self.tool_choice or None}
+        return super().keywords(chat_template_kwargs=self.chat_template_kwargs, **tools, **more)
+
+    def calls(self, request: Request) -> list[ToolCall]:
+        return request.answer.tool_calls[: None if self.parallel_tool_calls else 1]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Choices(Body):
+    """A body whose reply is a list of choices."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
+    max_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None  # Other servers' clients write -1 for no limit.
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    stream_options: StreamOptions = StreamOptions()
+
+    def head(self, card: Card, prefix: str, kind: str) -> dict[str, Any]:
+        return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": self.model or card.names[0]}
+
+    def usage(self, requests: Sequence[Request]) -> dict[str, Any]:
+        """A prompt counts once, however many answers it has."""
+        firsts, new = requests[:: self.n], sum(len(request.answer.tokens) for request in requests)
+        prompt = sum(len(request.prompt.ids) for request in firsts)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in firsts)},
+        }
+
+    def streamed(
+        self, head: dict[str, Any], choices: AsyncIterator[dict[str, Any]], requests: Sequence[Request]
+    ) -> StreamingResponse:
+        """A chunk for each of `choices`."""
+        counts = {"usage": None} if self.stream_options.include_usage else {}
+
+        async def events() -> AsyncIterator[str]:
+            try:
+                async for choice in choices:
+                    yield event(head | {"choices": [choice]} | counts)
+            except Exception as error:
+                yield event(Failure.of(error).body("/v1/"))
+                return
+            if counts:
+                yield event(head | {"choices": [], "usage": self.usage(requests)})
+            yield "data: [DONE]\n\n"
+
+        return event_stream(events())
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{uuid.uuid4().hex}"
+
+
+def arguments_of(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def event(data: Mapping[str, Any]) -> str:
+    return f"data: {json.dumps(data)}\n\n"
+
+
+def event_stream(events: AsyncIterator[str]) -> StreamingResponse:
+    return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")

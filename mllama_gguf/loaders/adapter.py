@@ -1,0 +1,182 @@
+"""Reads a PEFT LoRA adapter, under GGUF's names."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from mllama_gguf.errors import warn_once
+from mllama_gguf.loaders.safetensors import PICKLED, open_tensors, shard_names
+from mllama_gguf.loaders.sources import HubOptions, SourceLike, one_snapshot, open_folder
+from mllama_gguf.loaders.sources.folder import Folder
+from mllama_gguf.loaders.tensors import StoredTensor
+from mllama_gguf.mllama.names import file_name, gguf_name, hf_name
+from mllama_gguf.paths import typed_path
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+# What a state dict keeps of the run that made it: wrappers for compiling and sharding, and the adapter's name.
+_WRAPPER = re.compile(r"^module\.|(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB]|\.modules_to_save)\.(?!weight$|bias$)[^.]+")
+_TRAINERS_OWN = re.compile(r"adapter_model\b|training_args|optimizer|scheduler|scaler|rng_state|random_states")
+# Settings under which an adapter is more than a product added to each matrix.
+_VARIANTS = "use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out"
+# The others, such as PiSSA, alter the base.
+PLAIN_STARTS = "True", "False", "gaussian", "eva", "orthogonal", "mica", "nora"
+_EMBEDDINGS = {"token_embd.weight": "embed_tokens|token_embd", "output.weight": r"lm_head|\boutput\b"}
+
+
+class Update(NamedTuple):
+    """A matrix gains `scaling * up @ down`."""
+
+    up: Tensor  # float32 [rows, rank]
+    down: Tensor  # float32 [rank, row length]
+    scaling: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    label: str
+    base: str  # The name of the model that it was trained on.
+    folder: Folder | None = None
+    architecture: str | None = None  # Of the base, if it is recorded.
+    updates: dict[str, Update] = field(default_factory=dict)
+    whole: dict[str, StoredTensor] = field(default_factory=dict)  # Trained outright, as by `modules_to_save`.
+    # Of the embeddings that it was trained over, which may not be the base's.
+    copies: dict[str, StoredTensor] = field(default_factory=dict)
+    in_file_order: set[str] = field(default_factory=set)  # Those whose rows are as in a GGUF file, not transformers.
+
+    def mismatch(self, cause: str) -> ValueError:
+        trained = f" It was trained on {self.base:.200}." if self.base else ""
+        return ValueError(f"{self.label} is an adapter for another model: {cause}.{trained}")
+
+    @classmethod
+    @one_snapshot()
+    def read(cls, source: SourceLike, hub: HubOptions, subfolder: str | None = None, name: str | None = None) -> Self:
+        """`source` is a folder or a repository, or the weights' file beside their configuration."""
+        path = typed_path(source)
+        stem = (name or WEIGHTS).removesuffix(".safetensors")
+        if os.path.isfile(path):  # noqa: PTH113
+            if path.suffix != ".safetensors" and path.name != CONFIG:
+                raise ValueError(f"{source} is not a PEFT adapter's folder, or a safetensors or .gguf file.")
+            source, stem = path.parent, stem if path.name == CONFIG else path.stem
+        folder = open_folder(source, subfolder, hub)
+        if folder is None:
+            raise FileNotFoundError(f"{source} is neither a folder nor a repository, as an adapter would be.")
+        if CONFIG not in folder.names:
+            raise FileNotFoundError(f"{folder.label} has no {CONFIG}, so it is not a PEFT adapter.")
+        config = _checked_config(folder)
+        adapter = cls(folder.label, str(config.get("base_model_name_or_path") or ""), folder)
+        factors: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in _tensors(folder, stem).items():
+            if match := _FACTOR.fullmatch(name):
+                if not (values := tensor.floats()).isfinite().all():
+                    raise ValueError(f"{folder.label}: the tensor {name:.200} holds a NaN or an infinity.")
+                # An embedding's table is the transpose of a linear layer's matrix.
+                side = {"A": "down", "B": "up"}[match[2]] if match[2] else {"A": "up", "B": "down"}[match[3]]
+                factors.setdefault(match[1], {})[side] = values.flatten(1) if match[2] else values.T
+            elif ".lora_" in name:
+                raise ValueError(f"{folder.label} holds {name:.200}, and only plain LoRA is supported.")
+            elif ".original_module." not in name:
+                ours = adapter._name(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name))
+                frozen = ours in _EMBEDDINGS and not re.search(_EMBEDDINGS[ours], str(config.get("modules_to_save")))
+                (adapter.copies if frozen else adapter.whole)[ours] = tensor
+        names = {module: adapter._name(f"{module}.weight") for module in factors}
+        if idle := [module for module in factors if not _is_target(folder, config, module)]:
+            warn_once(
+                f"{folder.label}: as in peft, {len(idle)} layers that {CONFIG} does not target are left out, "
+                f"such as {idle[0].removeprefix('base_model.model.'):.200}."
+            )
+        for module in idle:
+            del factors[module]
+        for module, pair in factors.items():
+            if len(pair) < 2 or not 0 < pair["up"].shape[1] == len(pair["down"]):
+                raise ValueError(f"{folder.label}: the two matrices of {module:.200} are not a pair.")
+            scaling = _scaling(folder, config, module.removeprefix("base_model.model."), len(pair["down"]))
+            adapter.updates[names[module]] = Update(pair["up"], pair["down"], scaling)
+        if not adapter.updates:
+            raise ValueError(f"{folder.label} holds no LoRA matrices.")
+        return adapter
+
+    def _name(self, name: str) -> str:
+        """From transformers' name, or from ours."""
+        if found := gguf_name(name):
+            return found
+        if hf_name(ours := file_name(name.removeprefix("base_model.model."))) == ours:
+            raise self.mismatch(f"a Llama has no {name.removeprefix('base_model.model.'):.200}")
+        self.in_file_order.add(ours)
+        return ours
+
+
+def _tensors(folder: Folder, stem: str) -> dict[str, StoredTensor]:
+    """Under the names that peft's own saving gives them."""
+    shards = shard_names(folder, stem)
+    stored = open_tensors(folder, shards, mapped=False)
+    tensors = {_ADAPTER_NAME.sub(r"\1", _WRAPPER.sub("", name)): tensor for name, tensor in stored.items()}
+    if len(tensors) < len(stored):
+        raise ValueError(f"{folder.label} holds several adapters in one file. Save the one that you want with peft.")
+    weights = (name for name in folder.names if name.endswith((".safetensors", *PICKLED)) and name not in shards)
+    if others := [name for name in weights if not (name.startswith(".") or _TRAINERS_OWN.match(name))]:
+        warn_once(
+            f"{folder.label} also holds {', '.join(others):.300}, which is not loaded. If those weights were trained "
+            "with the adapter, merge both into the model with the trainer's own script, and convert that."
+        )
+    return tensors
+
+
+def _is_target(folder: Folder, config: dict[str, Any], module: str) -> bool:
+    """By peft's rules, which `convert` follows without having peft."""
+    module = module.removeprefix("base_model.model.")
+
+    def matches(wanted: Any) -> bool:
+        if isinstance(wanted, str):
+            return bool(re.fullmatch(wanted, module))
+        return any(f".{module}".endswith(f".{each}") for each in wanted)
+
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    try:
+        if matches(config.get("exclude_modules") or []):
+            return False
+        if not targets or targets == "all-linear":
+            return True
+        if isinstance(targets, str) or module in targets or layers in (None, []):
+            return matches(targets)
+        stacks = config.get("layers_pattern") or ["[^.]*"]
+        stack = stacks if isinstance(stacks, str) else "|".join(stacks)
+        place = re.match(rf".*\.(?:{stack})\.(?P<layer>\d+)\.", module)
+        chosen = [layers] if isinstance(layers, int) else layers
+        return matches(targets) and place is not None and int(place["layer"]) in chosen
+    except (TypeError, re.error):
+        raise ValueError(f"{folder.label}: the settings in {CONFIG} that choose the layers are damaged.") from None
+
+
+def _checked_config(folder: Folder) -> dict[str, Any]:
+    config = folder.json(CONFIG)
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        raise ValueError(f"{folder.label} is an adapter of the kind {kind!s:.40}, and only LoRA is supported.")
+    unsupported = [name for name in (*_VARIANTS, "trainable_token_indices") if config.get(name)]
+    if str(start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
+        unsupported.append(f"init_lora_weights={start!s:.40}")
+    if unsupported:
+        raise ValueError(
+            f"{folder.label} uses {unsupported[0]}, and only plain LoRA is supported. Merge it into its model with "
+            "peft, and convert that."
+        )
+    return config
+
+
+def _scaling(folder: Folder, config: dict[str, Any], module: str, rank: int) -> float:
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        scaling = float(next(own, config.get("lora_alpha", 8))) / (
+            math.sqrt(rank) if config.get("use_rslora") else rank
+        )
+    except (AttributeError, TypeError, ValueError, re.error):
+        scaling = math.nan
+    if not math.isfinite(scaling):
+        raise ValueError(f"{folder.label}: lora_alpha or alpha_pattern in {CONFIG} is damaged.")
+    return scaling

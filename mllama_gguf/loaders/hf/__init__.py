@@ -1,1 +1,0 @@
-"""Hugging Face's files: safetensors under transformers' names, and PEFT adapters."""

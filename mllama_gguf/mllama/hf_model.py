@@ -1,0 +1,100 @@
+"""What code written for transformers, and peft and `Trainer` themselves, call on a model beside `forward`."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from diffusers import ModelMixin
+from torch import Tensor, nn
+
+from mllama_gguf.mllama import peft_names
+from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.mllama.training import recompute
+from mllama_gguf.packing.offload import device_of
+
+nn.modules.module.register_module_module_registration_hook(peft_names.on_child_module)
+
+
+class HfModel(Mllama, ModelMixin):
+    _supports_gradient_checkpointing = True
+    disable_gradient_checkpointing: Any  # diffusers has no annotations.
+
+    @property
+    def device(self) -> torch.device:
+        """The one for the inputs. The first weight may be offloaded, and so on none."""
+        first = super().device
+        if first.type != "meta" and not getattr(self, "hf_device_map", None):
+            return first
+        return device_of(self, device_of(self.token_embd, first))
+
+    def generate(self, inputs: Tensor | None = None, *, streamer: Any = None, **keywords: Any) -> Any:
+        """As in transformers: from a processor's output to `[rows, tokens]`, each prompt with its answer after it.
+
+        It runs on the engine of the model's pipeline, and so shares its caches, its `max_length` and its `draft`.
+
+        Args:
+            inputs: `input_ids`, which may be a keyword too.
+            streamer: Its `put` gets the prompts and then each step's tokens. Its `end` is called after an error too.
+            keywords: The processor's other tensors; `max_new_tokens`, `max_length`, `min_new_tokens`; `do_sample`,
+                `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`; `eos_token_id`, `pad_token_id`,
+                `stop_strings`; `num_return_sequences`; `logits_processor`, `stopping_criteria`;
+                `return_dict_in_generate`, `output_scores`, `output_logits`; and `generation_config`.
+                Any other is refused by name.
+        """
+        from mllama_gguf.mllama import generation  # It is a client of the engine, which imports this class.
+
+        try:
+            ids = keywords.pop("input_ids", None) if inputs is None else inputs
+            return generation.generate(self, ids, streamer, keywords)
+        finally:
+            if streamer is not None:
+                streamer.end()
+
+    @cached_property
+    def generation_config(self) -> SimpleNamespace:
+        """The defaults of `generate`, which may be changed or replaced."""
+        from mllama_gguf.mllama import generation
+
+        return generation.default_config(self)
+
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """peft looks for this method on a `CAUSAL_LM`."""
+        raise TypeError(
+            "transformers' own loop cannot drive this model, whose KV cache is the engine's. Use generate()."
+        )
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.token_embd
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.output
+
+    def enable_input_require_grads(self) -> None:
+        """Checkpointing here needs no gradient for the embeddings, and asking for one would slow generation."""
+
+    def enable_gradient_checkpointing(self, gradient_checkpointing_func: Any = None) -> None:
+        """Keep only each layer's input for the backward pass, which runs the layer again."""
+        super().enable_gradient_checkpointing(gradient_checkpointing_func or recompute)
+
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
+        self.enable_gradient_checkpointing(partial(recompute, **gradient_checkpointing_kwargs or {}))
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.disable_gradient_checkpointing()
+
+    # transformers' later names for the same.
+
+    def activation_checkpointing_enable(
+        self,
+        activation_checkpointing_kwargs: Mapping[str, Any] | None = None,
+        every_n_layers: int = 1,
+        offload: bool = False,
+    ) -> None:
+        if every_n_layers != 1 or offload:
+            raise ValueError("Checkpointing does not support every_n_layers or offload.")
+        self.gradient_checkpointing_enable(activation_checkpointing_kwargs)
+
+    activation_checkpointing_disable = gradient_checkpointing_disable
+    is_activation_checkpointing = ModelMixin.is_gradient_checkpointing

@@ -1,0 +1,107 @@
+"""Writes a model's LoRA as a PEFT adapter for transformers' model."""
+
+import os
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from mllama_gguf.loaders import atomic
+from mllama_gguf.loaders.adapter import CONFIG, WEIGHTS, Update
+from mllama_gguf.mllama import lora
+from mllama_gguf.mllama.hf_layers import hf_paths, interleaved_head
+from mllama_gguf.mllama.layout import deinterleaved
+from mllama_gguf.mllama.model import MllamaModel
+from mllama_gguf.mllama.names import file_name
+from mllama_gguf.packing.offload import has_weights_away
+from mllama_gguf.packing.save import origin_of
+from mllama_gguf.paths import naming, typed_path
+
+_USE_PEFT = "Only plain LoRA is written under transformers' names. peft's own save_pretrained writes it under ours."
+
+
+def save_adapter(model: MllamaModel, directory: str | os.PathLike[str], adapter_name: str | None) -> None:
+    """One adapter, or for None the sum of those that are active."""
+    updates = _updates(model, adapter_name)
+    import peft
+
+    keys = origin.keys if (origin := origin_of(model)) else {}
+    tensors, ranks, alphas = dict[str, Tensor](), dict[str, int](), dict[str, float]()
+    for path, update in updates.items():
+        theirs = hf_paths(model, path)[0]
+        tensors |= {f"base_model.model.{theirs}.{part}": each for part, each in _matrices(model, path, update, keys)}
+        ranks[theirs], alphas[theirs] = len(update.down), round(update.scaling * len(update.down), 9)
+    rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=list(ranks),
+        r=rank,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        rank_pattern={path: own for path, own in ranks.items() if own != rank},
+        alpha_pattern={path: own for path, own in alphas.items() if own != alpha},
+        inference_mode=True,
+    )
+
+    root = typed_path(directory)
+    if root.exists() and not root.is_dir():
+        raise NotADirectoryError(f"save_lora_weights writes a folder, and {root} is a file.")
+    atomic.sweep(root)
+    with atomic.staging(root) as stage, naming(root):
+        (stage / WEIGHTS).write_bytes(
+            save({name: each.contiguous() for name, each in tensors.items()}, {"format": "pt"})
+        )
+        config.save_pretrained(str(stage))
+        atomic.replace_together({stage / name: root / name for name in (WEIGHTS, CONFIG)}, [])
+
+
+def _updates(model: MllamaModel, adapter_name: str | None) -> dict[str, Update]:
+    """By each layer's path, at the scales in force. Several adapters lie side by side in one of a higher rank."""
+    if adapter_name is not None:
+        lora.check_name(model, adapter_name)
+    if not (names := list(lora.active(model)) if adapter_name is None else [adapter_name]):
+        raise ValueError("The model has no active adapter to save. Add one with peft.get_peft_model.")
+    if has_weights_away(model) and not getattr(model, "hf_device_map", None):
+        raise ValueError("Cannot save the adapter of a model whose weights are offloaded.")
+    configs: Any = model.peft_config
+    for name in names:
+        more = "modules_to_save", "trainable_token_indices", "lora_bias", "target_parameters"
+        if configs[name].peft_type != "LORA" or configs[name].bias != "none":
+            raise ValueError(f"The adapter {name!r} is not a LoRA, or trains biases. {_USE_PEFT}")
+        if found := next((each for each in more if getattr(configs[name], each, None)), None):
+            raise ValueError(f"The adapter {name!r} uses {found}. {_USE_PEFT}")
+
+    updates = {}
+    for path, layer in lora.layers(model):
+        if any(name in layer.lora_variant or name in layer.merged_adapters for name in names):
+            raise ValueError(f"The adapter on {path} is merged, or is a variant such as DoRA. {_USE_PEFT}")
+        if own := [_update(layer, name) for name in names if name in layer.scaling]:
+            scaling = next((each.scaling for each in own if each.scaling), 0.0)
+            up = torch.cat([each.up * (each.scaling / scaling if scaling else 1) for each in own], dim=1)
+            updates[path] = Update(up, torch.cat([each.down for each in own]), scaling)
+            if not all(each.isfinite().all() for each in updates[path][:2]):
+                raise ValueError(f"The adapter on {path} holds a NaN or an infinity: its training has diverged.")
+    return updates
+
+
+def _update(layer: Any, name: str) -> Update:
+    if name in layer.lora_A:
+        pair = layer.lora_B[name].weight, layer.lora_A[name].weight
+    else:
+        pair = layer.lora_embedding_A[name].T, layer.lora_embedding_B[name].T
+    up, down = (each.detach().to("cpu", torch.float32) for each in pair)
+    return Update(up, down, float(layer.scaling[name]))
+
+
+def _matrices(model: MllamaModel, path: str, update: Update, keys: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+    up, down, _ = update
+    if path == "token_embd" or path.endswith(".table"):
+        return [("lora_embedding_A", up.T), ("lora_embedding_B", down.T)]
+    if path == "v.patch_embd":  # A convolution there.
+        size = model.tower.config.patch_size
+        up, down = up[..., None, None], down.unflatten(1, (3, size, size))
+    elif size := interleaved_head(file_name(f"{path}.weight"), model, keys):
+        up = deinterleaved(up, size)
+    return [("lora_A.weight", down), ("lora_B.weight", up)]

@@ -1,0 +1,116 @@
+"""The network as a diffusers model, which loads from a GGUF file and saves to one."""
+
+import inspect
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from diffusers import ConfigMixin
+from diffusers.configuration_utils import register_to_config
+from torch import nn
+
+from mllama_gguf.errors import GGUFError, warn_once
+from mllama_gguf.internals import parse_to
+from mllama_gguf.loaders import FileOptions, SourceLike, in_repository
+from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
+from mllama_gguf.mllama.config import TextConfig, VisionConfig
+from mllama_gguf.mllama.hf_model import HfModel
+from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.packing.save import Origin, SaveOptions, origin_of, save, set_origin
+from mllama_gguf.packing.state_dict import assign_weights, misfits
+from mllama_gguf.quant.layers import Kernels
+
+
+class MllamaModel(HfModel, ConfigMixin):
+    """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
+
+    _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
+    is_spread_by_default = False  # Whether it has a device map that nobody asked for.
+    # diffusers has no annotations.
+    config: Any
+    dtype: torch.dtype
+    register_to_config: Any
+
+    @register_to_config
+    def __init__(self, text: dict[str, Any], vision: dict[str, Any] | None) -> None:
+        super().__init__(TextConfig(**text), VisionConfig(**vision) if vision else None)
+        self.register_to_config(model_type="mllama" if text["cross_layers"] else "llama")  # peft reads it.
+
+    @classmethod
+    def from_single_file(cls, source: SourceLike, **options: Any) -> Self:
+        """Load a GGUF file, with the pipeline's keywords but for `max_length`, `max_tiles` and `draft`."""
+        chosen = LoadOptions.parse(**options)
+        checkpoint = load_checkpoint(source, chosen.files)
+        return chosen.place(fill(fitting_model(cls, checkpoint), checkpoint, chosen.kernels))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: SourceLike,
+        *,
+        gguf_file: str | None = None,
+        subfolder: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load a GGUF file from a Hub repository or a folder, as `MllamaPipeline.from_pretrained` does."""
+        return cls.from_single_file(in_repository(pretrained_model_name_or_path, gguf_file, subfolder), **options)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
+        save(self, origin_of(self), save_directory, SaveOptions.parse(options), check=check_saved)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """A dtype changes the compute type, and never the packed bytes."""
+        device, dtype, non_blocking = parse_to(*args, **kwargs)
+        if device is not None:
+            super().to(device, non_blocking=non_blocking)
+        return nn.Module.to(self, dtype=dtype)  # ModelMixin's own warns about any dtype.
+
+    def enable_group_offload(self, *args: Any, **kwargs: Any) -> None:
+        """As in diffusers, with the vision tower in groups of its own, so that it is not fetched for every token."""
+        given = inspect.signature(super().enable_group_offload).bind(*args, **kwargs).arguments
+        # With a stream, diffusers cannot nest one set of groups in another.
+        nested = {} if given.get("use_stream") else {"block_modules": ["v"]}
+        super().enable_group_offload(**nested | given)
+
+
+Model = TypeVar("Model", bound=MllamaModel)
+
+
+def empty_model(kind: type[Model], checkpoint: Checkpoint) -> Model:
+    """The model that the checkpoint's keys describe, on the meta device."""
+    text, vision = TextConfig.read(checkpoint), VisionConfig.read(checkpoint)
+    with torch.device("meta"):
+        return kind(asdict(text), vision and asdict(vision))
+
+
+def fitting_model(kind: type[Model], checkpoint: Checkpoint) -> Model:
+    """An empty model, or an error if the checkpoint's tensors do not fit it."""
+    model = empty_model(kind, checkpoint)
+    if error := next(misfits(model, checkpoint), None):
+        raise error
+    return model
+
+
+def fill(model: Model, checkpoint: Checkpoint, kernels: Kernels) -> Model:
+    """Give an empty model its weights, on the CPU."""
+    assign_weights(model, checkpoint, kernels)
+    if model.v is not None and not model.v.empty_tiles_are_alike():
+        warn_once(f"{checkpoint.metadata.path} embeds each empty tile differently, so small images are slower.")
+        model.v.config = replace(model.v.config, alike_empty_tiles=False)
+        model.register_to_config(vision=asdict(model.v.config))
+    set_origin(model, Origin.read(checkpoint))
+    return model.eval()
+
+
+def check_saved(path: Path, *, encoder: bool = False) -> None:
+    """What is saved must load."""
+    try:
+        # Not mapped: an error would keep the map, and Windows could not delete the file.
+        fitting_model(MllamaModel, load_checkpoint(path, FileOptions(disable_mmap=True), encoder=encoder))
+    except GGUFError as error:
+        raise ValueError(
+            f"Cannot save a model whose layers were changed, as by an adapter: {str(error).partition(': ')[2]}"
+        ) from None

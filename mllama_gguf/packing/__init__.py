@@ -1,0 +1,1 @@
+"""Fills, checks, places, adapts and saves any `nn.Module`. It knows no architecture."""

@@ -1,0 +1,172 @@
+"""transformers' text models, as they are with packed weights and no output matrix.
+
+diffusers records this module's path in the `model_index.json` of a pipeline that it saves, and looks here for the
+base class. So the path, the encoders' names and the import of `PreTrainedModel` are kept for good.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    Gemma2Config,
+    Gemma2Model,
+    Gemma3TextConfig,
+    Gemma3TextModel,
+    PreTrainedModel,  # noqa: F401
+    Qwen2_5_VLConfig,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+    T5Config,
+    T5EncoderModel,
+    UMT5Config,
+    UMT5EncoderModel,
+)
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from mllama_gguf.loaders import StoredTensor
+from mllama_gguf.mllama.checkpoint import Checkpoint
+from mllama_gguf.mllama.float16 import widened
+from mllama_gguf.transformers import configs, names
+from mllama_gguf.transformers.encoder import PackedEncoder
+
+
+class T5FeedForward(nn.Module):
+    """transformers' own casts its activations to the type of `wo.weight`, which for a packed weight is uint8."""
+
+    def __init__(self, theirs: Any) -> None:
+        super().__init__()
+        self.wi_0, self.wi_1, self.wo = theirs.wi_0, theirs.wi_1, theirs.wo
+        self.act, self.dropout = theirs.act, theirs.dropout
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.dropout(widened(self.act(self.wi_0(x))) * self.wi_1(x))  # `wo` overflows float16.
+        return self.wo(x.to(self.wo.weight.dtype) if self.wo.weight.is_floating_point() else x)
+
+
+class _T5(PackedEncoder):
+    file_architectures, names = ("t5encoder", "t5"), names.T5
+    encoder: Any
+
+    def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype == torch.float16 and name.endswith(".wo.weight") else dtype
+
+    def finish(self) -> None:
+        # As two modules with one weight, they would be two groups, and offloading to the disk would lose the weight.
+        self.encoder.embed_tokens = self.shared
+        for block in self.encoder.block:
+            block.layer[-1].DenseReluDense = T5FeedForward(block.layer[-1].DenseReluDense)
+
+
+class T5TextEncoder(_T5, T5EncoderModel):
+    """T5 1.1 and Flan-T5, for Flux, Chroma, SD3 and HiDream."""
+
+    @classmethod
+    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
+        return cls(T5Config(vocab_size=vocab_size, **configs.t5(checkpoint)))
+
+
+class UMT5TextEncoder(_T5, UMT5EncoderModel):
+    """For Wan."""
+
+    @classmethod
+    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
+        return cls(UMT5Config(vocab_size=vocab_size, **configs.t5(checkpoint)))
+
+
+class Qwen3TextEncoder(PackedEncoder, Qwen3ForCausalLM):
+    """For Z-Image and Flux 2 Klein, which checks for this base class. It returns what its `model` does."""
+
+    file_architectures, names = ("qwen3",), names.QWEN3
+
+    @classmethod
+    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
+        model = cls(Qwen3Config(vocab_size=vocab_size, **configs.qwen3(checkpoint)))
+        del model.lm_head
+        return model
+
+    def finish(self) -> None:
+        _make_rope(self.model)
+
+    def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
+        return self.model(input_ids, *args, **kwargs)
+
+
+class Qwen2VLTextEncoder(PackedEncoder, Qwen2_5_VLForConditionalGeneration):
+    """For QwenImage, which checks for this base class. It returns what its text model does."""
+
+    file_architectures, names = ("qwen2vl",), names.QWEN2_VL
+
+    @classmethod
+    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
+        settings = configs.qwen2_vl(checkpoint)
+        settings["text_config"]["vocab_size"] = vocab_size
+        model = cls(Qwen2_5_VLConfig(**settings))
+        del model.lm_head, model.model.visual
+        return model
+
+    def finish(self) -> None:
+        _make_rope(self.model.language_model)
+
+    def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
+        if kwargs.get("pixel_values") is not None or kwargs.get("pixel_values_videos") is not None:
+            raise ValueError("This encoder has no vision tower, so it takes no images. Load transformers' own.")
+        return self.model.language_model(input_ids, *args, **kwargs)
+
+
+class _Gemma(PackedEncoder):
+    names = names.GEMMA
+    embed_tokens: Any
+
+    def with_plain_embedding(self) -> Self:
+        """Gemma's own multiplies by a scale in the weight's type, so it could not stay packed."""
+        self.embed_tokens = nn.Embedding(self.config.vocab_size, self.config.hidden_size)
+        return self
+
+    def converted(self, name: str, tensor: StoredTensor) -> StoredTensor:
+        """A file holds a norm's whole factor, and transformers adds 1 itself."""
+        return tensor.map(lambda factor: factor - 1) if name.endswith("norm.weight") else tensor
+
+    def finish(self) -> None:
+        self.embed_tokens.embed_scale = self.config.hidden_size**0.5  # peft scales an adapter by it too.
+        self.embed_tokens.register_forward_hook(_scaled)
+        _make_rope(self)
+
+
+class Gemma2TextEncoder(_Gemma, Gemma2Model):
+    """For Lumina2 and Sana."""
+
+    file_architectures = ("gemma2",)
+
+    @classmethod
+    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
+        return cls(Gemma2Config(vocab_size=vocab_size, **configs.gemma2(checkpoint))).with_plain_embedding()
+
+
+class Gemma3TextEncoder(_Gemma, Gemma3TextModel):
+    """Gemma 3's text model."""
+
+    file_architectures = ("gemma3",)
+
+    @classmethod
+    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
+        return cls(Gemma3TextConfig(vocab_size=vocab_size, **configs.gemma3(checkpoint))).with_plain_embedding()
+
+
+def _scaled(embedding: Any, ids: object, rows: Tensor) -> Tensor:
+    return rows * rows.new_full((), embedding.embed_scale)  # Rounded to the compute type, as in training.
+
+
+def _make_rope(model: Any) -> None:
+    """Its frequencies were made on the meta device."""
+    model.rotary_emb = type(model.rotary_emb)(model.config)
+
+
+def encoder_class(checkpoint: Checkpoint) -> type[PackedEncoder]:
+    if checkpoint.architecture in _T5.file_architectures:
+        # The two share an architecture's name. UMT5 has a position bias in every block, and T5 only in the first.
+        biases = sum("relative_attention_bias" in name for name in names.T5.renamed(checkpoint))
+        return UMT5TextEncoder if biases > 1 else T5TextEncoder
+    kinds = Qwen3TextEncoder, Qwen2VLTextEncoder, Gemma2TextEncoder, Gemma3TextEncoder
+    return next(kind for kind in kinds if checkpoint.architecture in kind.file_architectures)

@@ -1,0 +1,115 @@
+"""Our decoder's layers, behind the interface of transformers' Llama.
+
+diffusers records this module's path in the `model_index.json` of a pipeline that it saves, and looks here for the
+base class. So the path, `LlamaTextEncoder` and the import of `PreTrainedModel` are kept for good.
+"""
+
+import os
+from functools import partial
+from typing import Any, NoReturn, Self, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from mllama_gguf.dynamo import room_for_variants
+from mllama_gguf.loaders import SourceLike, in_repository, saved
+from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
+from mllama_gguf.mllama.float16 import normed, widened
+from mllama_gguf.mllama.model import MllamaModel, check_saved, fill, fitting_model
+from mllama_gguf.mllama.text import rotations
+from mllama_gguf.packing.options import LoadOptions, component_options
+from mllama_gguf.packing.save import SaveOptions, origin_of, save, set_origin
+
+
+class LlamaTextEncoder(LlamaForCausalLM):
+    """The hidden states of a Llama, from our own layers. It has no output matrix, and gives no attention weights.
+
+    It takes only its name from its base class, which diffusers checks for.
+    """
+
+    _tied_weights_keys = None  # type: ignore[assignment]
+    _no_split_modules = ["SelfAttentionLayer"]  # noqa: RUF012
+
+    def __init__(self, model: MllamaModel) -> None:
+        self.text_config = text = model.text_config
+        config = LlamaConfig(
+            vocab_size=text.embedding_rows,
+            hidden_size=text.width,
+            intermediate_size=text.ffn_width,
+            num_hidden_layers=text.layers,
+            num_attention_heads=text.heads,
+            num_key_value_heads=text.kv_heads,
+            head_dim=text.head_size,
+            rms_norm_eps=text.norm_eps,
+        )
+        PreTrainedModel.__init__(self, config)  # The base class's own would allocate a dense Llama.
+        self.token_embd, self.blk, self.output_norm = model.token_embd, model.blk, model.output_norm
+        set_origin(self, origin_of(model))
+        self.eval()
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
+    ) -> Self:
+        """Load what `save_pretrained` wrote."""
+        chosen = LoadOptions.parse(**component_options(options))
+        source = in_repository(pretrained_model_name_or_path, None, subfolder)
+        return encoder_from(cls, load_checkpoint(source, chosen.files, encoder=True), chosen)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:  # type: ignore[override]
+        """Write the weights, still packed."""
+        origin = origin_of(self)
+        origin = origin and origin.with_keys({saved.ENCODER_KEY: True}, replacing=saved.ENCODER_KEY)
+        check = partial(check_saved, encoder=True)
+        save(self, origin, save_directory, SaveOptions.parse(options), check=check)
+
+    def get_input_embeddings(self) -> torch.nn.Module:
+        return self.token_embd
+
+    def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A text encoder gives only hidden states. To generate, load the file with MllamaPipeline.")
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        return_dict: bool | None = None,
+        use_cache: bool | None = None,
+    ) -> BaseModelOutputWithPast | tuple[Any, ...]:
+        """`last_hidden_state`, and if asked `hidden_states`: each layer's input, and then the normed last output.
+
+        As in transformers, padding has a position like any token, and attends to the real tokens before it.
+        """
+        if input_ids.ndim != 2 or (attention_mask is not None and attention_mask.shape != input_ids.shape):
+            raise ValueError("input_ids and attention_mask must both have the shape [batch, tokens].")
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
+        visible = positions[:, None, :] <= positions[:, :, None]
+        if attention_mask is not None:
+            visible = visible & attention_mask.bool()[:, None]
+        rotation = rotations(positions, self.text_config)
+
+        x, states, dtype = widened(self.token_embd(input_ids)), [], self.output_norm.weight.dtype
+        with room_for_variants():
+            for layer in self.blk:
+                if output_hidden_states:
+                    states.append(x.to(dtype))
+                x = layer(x, positions, rotation, visible, None)
+        x = normed(self.output_norm, x)
+        output = BaseModelOutputWithPast(x, hidden_states=(*states, x) if output_hidden_states else None)
+        return output.to_tuple() if return_dict is False else output
+
+
+Encoder = TypeVar("Encoder", bound=LlamaTextEncoder)
+
+
+def encoder_from(kind: type[Encoder], checkpoint: Checkpoint, options: LoadOptions) -> Encoder:
+    if checkpoint.architecture != "llama":
+        raise checkpoint.metadata.error(f"this is not a {kind.__name__}. Load it with load_text_encoder")
+    model = fitting_model(MllamaModel, checkpoint)
+    del model.output  # Before it is read or moved.
+    return options.place(kind(fill(model, checkpoint, options.kernels)), max_length=0)  # It has no cache.
