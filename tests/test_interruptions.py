@@ -52,10 +52,10 @@ def test_a_save_that_stops_between_two_renames_never_mixes_two_models(load, tmp_
 
 HOLDING = """
 import pathlib, sys, types
-package = sys.modules["mllama_gguf"] = types.ModuleType("mllama_gguf")  # Without torch.
+package = sys.modules["mllama_gguf.loaders"] = types.ModuleType("loaders")  # Without torch.
 package.__path__ = [sys.argv[1]]
-from mllama_gguf.staging import staging
-with atomic(pathlib.Path(sys.argv[2])) as stage:
+from mllama_gguf.loaders.atomic import staging
+with staging(pathlib.Path(sys.argv[2])) as stage:
     (stage / "model").write_text("Half")
     print(flush=True)
     input()
@@ -73,7 +73,7 @@ def test_a_later_run_removes_what_a_dead_one_left_and_no_more(load, tmp_path, jo
             with mock.patch("mllama_gguf.export.write"):
                 export_programs(tiny.F16, tmp_path, prompt="Hi")
 
-    command = [sys.executable, "-c", HOLDING, Path(atomic.__file__).parents[1], tmp_path]
+    command = [sys.executable, "-c", HOLDING, Path(atomic.__file__).parent, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         assert other.stdout.readline()
         if job == "export":
