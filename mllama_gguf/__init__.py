@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from mllama_gguf import saved_names
 from mllama_gguf.errors import GGUFError
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ __all__ = [
 _HOMES = {
     "MllamaModel": "mllama.model",
     "MllamaPipeline": "pipeline",
-    "MllamaProcessor": "mllama.processor",  # For the model_index.json of a saved pipeline, which names it here.
     "convert_checkpoint": "mllama.convert",
     "export_programs": "export",
     "load_text_encoder": "transformers",
@@ -45,12 +45,16 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.quant")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if found := saved_names.find_class(name):
+        return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return __all__
 
+
+sys.modules.update({f"{__name__}.{former}": sys.modules[__name__] for former in saved_names.FORMER_MODULES})
 
 if "torch" in sys.modules:  # Then it costs little, and exported programs find their operators.
     importlib.import_module(f"{__name__}.quant")

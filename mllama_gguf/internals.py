@@ -194,15 +194,6 @@ def aoti() -> Any:
 # diffusers and accelerate
 
 
-def execution_device(pipe: Any) -> torch.device:
-    return pipe._execution_device
-
-
-def model_offload_hooks(pipe: Any) -> list[Any]:
-    """Those of `enable_model_cpu_offload`."""
-    return getattr(pipe, "_all_hooks", [])
-
-
 def accelerate_hook(module: nn.Module) -> Any:
     return getattr(module, "_hf_hook", None)
 

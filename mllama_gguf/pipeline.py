@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from mllama_gguf.dynamo import room_for_variants, without_cuda_graphs
-from mllama_gguf.engine.engine import Engine
+from mllama_gguf.engine.engine import MAX_LENGTH, Engine
 from mllama_gguf.engine.params import check_count, usable
 from mllama_gguf.engine.progress import ProgressBar
 from mllama_gguf.engine.request import Request
@@ -19,25 +18,25 @@ from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import network_of, repeated_blocks, uncompiled
 from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, one_snapshot
 from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
-from mllama_gguf.mllama import lora, model_index
+from mllama_gguf.mllama import model_index
 from mllama_gguf.mllama.checkpoint import load_checkpoint
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.mllama.draft import DraftSource, check_draft, load_draft
-from mllama_gguf.mllama.lora_saving import save_adapter
-from mllama_gguf.mllama.model import MllamaModel, check_saved, fill, fitting_model
-from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.mllama.lora import load_adapter, save_adapter
+from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model, save_model
+from mllama_gguf.mllama.names import adapter_tensor
 from mllama_gguf.mllama.pipeline_base import MovablePipeline
 from mllama_gguf.mllama.processor import MllamaProcessor, prompter_of
 from mllama_gguf.mllama.prompter import Images, check_max_tiles
+from mllama_gguf.packing import lora
 from mllama_gguf.packing.offload import is_hooked
-from mllama_gguf.packing.options import MAX_LENGTH, LoadOptions
-from mllama_gguf.packing.save import SaveOptions, origin_of, save
+from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.packing.save import SaveOptions, origin_of
 
 _COMPILE_THE_MODEL = (
     "torch.compile cannot take the pipeline, which tokenizes, schedules and samples in Python. Compile its model: "
     "pipe.model = torch.compile(pipe.model, fullgraph=True), or call pipe.compile()."
 )
-_PIPELINES: "weakref.WeakValueDictionary[int, MllamaPipeline]" = weakref.WeakValueDictionary()  # The oldest first.
 
 
 class MllamaPipeline(MovablePipeline):
@@ -61,12 +60,21 @@ class MllamaPipeline(MovablePipeline):
         self.register_modules(model=model, processor=processor)
         self.register_to_config(max_length=max_length, defaults=dict(defaults or {}))
         self.hf_device_map = getattr(model, "hf_device_map", None)  # diffusers refuses to move or offload over one.
-        self._engine = Engine()
-        _PIPELINES[id(self)] = self
+        self._engine = Engine(model, prompter_of(processor).tokenizer, max_length)
+        self._connect()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        _PIPELINES[id(self)] = self
+        self._connect()
+
+    def _connect(self) -> None:
+        """Give the engine the components as they stand, and let `model.generate` share it."""
+        engine = self._engine
+        engine.model, engine.max_length = self.model, self.config.max_length
+        if self.processor is not None:
+            engine.tokenizer = prompter_of(self.processor).tokenizer
+        if isinstance(network := network_of(self.model), MllamaModel):
+            network.share_engine(engine)
 
     @classmethod
     def from_single_file(
@@ -119,13 +127,13 @@ class MllamaPipeline(MovablePipeline):
         checkpoint = load_checkpoint(source, chosen.files, adapted=True)
         adapter = checkpoint.adapter and read_gguf_adapter(checkpoint.adapter)
         # Every check comes before the weights are read.
-        model, processor = fitting_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint, max_tiles)
+        model, processor = checked_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint, max_tiles)
         drafter = load_draft(draft, checkpoint, chosen)
-        model = chosen.place(fill(model, checkpoint, chosen.kernels), max_length, spread=True)
+        model = fill_model(model, checkpoint, chosen).place(chosen, max_length, spread=True)
         if adapter:
-            lora.load(model, adapter, None, 1.0)
+            load_adapter(model, adapter, None, 1.0)
         pipe = cls(model, processor, max_length, usable(checkpoint.defaults))
-        pipe._draft = drafter
+        pipe._engine.draft = drafter
         return pipe
 
     @classmethod
@@ -166,7 +174,7 @@ class MllamaPipeline(MovablePipeline):
         else:
             checkpoint = load_checkpoint(source, chosen.files)
             pipe = cls(model, MllamaProcessor(checkpoint, max_tiles), max_length, usable(checkpoint.defaults))
-            pipe._draft = load_draft(draft, checkpoint, chosen)
+            pipe._engine.draft = load_draft(draft, checkpoint, chosen)
         if processor is not None:
             pipe.processor = processor
         if saved:
@@ -191,15 +199,7 @@ class MllamaPipeline(MovablePipeline):
         origin, chosen = origin_of(model), SaveOptions.parse(options)
         origin = origin and origin.with_keys(prompter_of(self.processor).keys, replacing="tokenizer.")
         with self._engine.step_lock.exclusive():
-            save(
-                model,
-                origin,
-                save_directory,
-                chosen,
-                subfolder=model_index.MODEL_FOLDER,
-                texts=texts,
-                check=check_saved,
-            )
+            save_model(model, origin, save_directory, chosen, subfolder=model_index.MODEL_FOLDER, texts=texts)
 
     @classmethod
     def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:
@@ -207,11 +207,11 @@ class MllamaPipeline(MovablePipeline):
         if "torch_dtype" not in kwargs:
             kwargs.setdefault("dtype", pipeline.dtype)
         pipe = super().from_pipe(pipeline, **kwargs)
-        draft = pipeline._draft if isinstance(pipeline, MllamaPipeline) else None  # noqa: SLF001
+        draft = pipeline._engine.draft if isinstance(pipeline, MllamaPipeline) else None  # noqa: SLF001
         if isinstance(draft, MllamaModel) and pipe.processor is not pipeline.processor:
             warn_once("The draft model is left out, since the other processor's vocabulary may not be its own.")
         else:
-            pipe._draft = draft  # noqa: SLF001
+            pipe._engine.draft = draft  # noqa: SLF001
         return pipe
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -222,8 +222,11 @@ class MllamaPipeline(MovablePipeline):
             with self._engine.between_calls():
                 self._engine.invalidate()  # It would keep the old model alive.
                 super().__setattr__(name, value)
+                self._connect()
         else:
             super().__setattr__(name, value)
+            if name in ("model", "processor") and "_engine" in vars(self):
+                self._connect()
 
     def compile(self, **options: Any) -> Self:
         """Compile each kind of repeated layer, which is far quicker than compiling the whole model.
@@ -267,9 +270,11 @@ class MllamaPipeline(MovablePipeline):
             options: `revision`, `token`, `cache_dir`, `local_files_only` and `force_download`, as in diffusers.
         """
         lora.check_scale(scale)
-        adapter = read_adapter(pretrained_model_name_or_path, HubOptions(**options), subfolder, weight_name)
+        adapter = read_adapter(
+            pretrained_model_name_or_path, adapter_tensor, HubOptions(**options), subfolder, weight_name
+        )
         with self._engine.between_calls():
-            lora.load(network_of(self.model), adapter, adapter_name, scale)
+            load_adapter(network_of(self.model), adapter, adapter_name, scale)
 
     def save_lora_weights(self, save_directory: str | os.PathLike[str], adapter_name: str | None = None) -> None:
         """Write a PEFT adapter under transformers' names, which fits any quantization and transformers' own model.
@@ -375,12 +380,7 @@ def _refuse_compiling() -> None:
     raise TypeError(_COMPILE_THE_MODEL)
 
 
-def pipeline_of(model: Mllama) -> MllamaPipeline | None:
-    """The oldest that has this model. The model holds no reference to it, which would keep its caches alive."""
-    pipes = (reference() for reference in _PIPELINES.valuerefs())
-    return next((pipe for pipe in pipes if pipe and pipe.processor and network_of(pipe.model) is model), None)
-
-
 def client_of(pipe: MllamaPipeline) -> Client:
     """The way to a pipeline's engine, for the package's applications."""
-    return Client(pipe, pipe._engine, pipe._draft)  # noqa: SLF001
+    pipe._connect()  # noqa: SLF001
+    return Client(pipe._engine, pipe.config.defaults, prompter_of(pipe.processor))  # noqa: SLF001

@@ -126,10 +126,9 @@ def test_fake_tensors():
 
 def test_diffusers_and_accelerate(load):
     whole, grouped = load(), load()
-    assert (internals.model_offload_hooks(whole), internals.accelerate_hook(whole.model)) == ([], None)
+    assert internals.accelerate_hook(whole.model) is None
     whole.enable_model_cpu_offload(device="cpu")
-    assert [hook.model for hook in internals.model_offload_hooks(whole)] == [whole.model]
-    assert internals.accelerate_hook(whole.model).execution_device == internals.execution_device(whole)
+    assert internals.accelerate_hook(whole.model).execution_device == whole._execution_device
 
     assert internals.group_offload_hook(grouped.model.blk[0]) is None
     grouped.enable_group_offload(torch.device("cpu"), offload_type="block_level", num_blocks_per_group=2)

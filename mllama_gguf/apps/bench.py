@@ -15,7 +15,7 @@ from mllama_gguf._version import VERSION
 from mllama_gguf.apps.warmup import warm_up
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import Stats
-from mllama_gguf.internals import execution_device
+from mllama_gguf.packing.offload import execution_device
 from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.quant import QuantLinear, gpu, library
 
@@ -109,7 +109,7 @@ def peak_memory() -> int | None:
 
 def _kernels(pipe: MllamaPipeline) -> str:
     layers = [layer for layer in pipe.model.modules() if isinstance(layer, QuantLinear) and layer.kernels == "auto"]
-    if (device := execution_device(pipe)).type == "cpu":
+    if (device := execution_device(pipe.model)).type == "cpu":
         return library.instruction_set() if any(layer.native for layer in layers) else "torch"
     return "torch" if all(gpu.why_unavailable(layer.qtype, device) for layer in layers) else "triton"
 

@@ -11,10 +11,9 @@ from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.mllama.checkpoint import Checkpoint
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
-from mllama_gguf.mllama.model import MllamaModel, empty_model
+from mllama_gguf.mllama.model import MllamaModel, empty_model, tensor_errors
 from mllama_gguf.mllama.prompter import Prompter
 from mllama_gguf.packing.options import LoadOptions
-from mllama_gguf.packing.state_dict import misfits
 from mllama_gguf.quant import gpu, library
 
 REPORT_VERSION = 1  # Fields may be added within a version, and none removed or changed.
@@ -42,7 +41,7 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, max_length: int) -> R
     try:
         model = empty_model(MllamaModel, checkpoint)
         text, vision = model.text_config, model.v and model.v.config
-        errors += misfits(model, checkpoint)
+        errors += tensor_errors(model, checkpoint)
         missing += _template_faults(Prompter(checkpoint))
     except GGUFError as error:
         errors.append(error)

@@ -1,11 +1,11 @@
 """`load_transformer`: every check comes before the weights are read."""
 
+import functools
 import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -14,18 +14,20 @@ from accelerate import init_empty_weights
 from diffusers import GGUFQuantizationConfig
 
 from mllama_gguf import internals
-from mllama_gguf.diffusion import packed
 from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.compilable import prepare
 from mllama_gguf.diffusion.families import ASK, ZERO_TIMESTEP, recognize
 from mllama_gguf.diffusion.key_converters import Tensors, namings, tensors_of
-from mllama_gguf.diffusion.layers import Quantizer
-from mllama_gguf.diffusion.models import CONFIG_KEY, packed_class
-from mllama_gguf.loaders import FileOptions, HubOptions, Metadata, SourceLike, in_repository, one_snapshot, saved
-from mllama_gguf.loaders.files import GGUFFile, open_gguf
-from mllama_gguf.loaders.sources import open_folder, resolve
-from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer
+from mllama_gguf.loaders import HubOptions, Metadata, SourceLike, in_repository, one_snapshot, open_model
+from mllama_gguf.loaders.files import GGUFFile
+from mllama_gguf.loaders.sources import open_folder
+from mllama_gguf.packing.options import LoadOptions, component_options, refuse_options
+from mllama_gguf.packing.save import Origin, SaveOptions, save
+from mllama_gguf.packing.state_dict import fill, key_errors, state_dict
 from mllama_gguf.paths import typed_path
+
+CONFIG_KEY = "mllama-gguf.diffusers_config"
 
 Config = SourceLike | Mapping[str, Any]
 
@@ -49,10 +51,10 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
     Raises:
         GGUFError: The file is damaged, is of another model, or does not fit the configuration.
     """
-    packed.check_options(options, "diffusion transformer")
+    refuse_options(options, "diffusion transformer")
     chosen = LoadOptions.parse(**options)
     given = None if config is None else _read_config(config, replace(chosen.files.hub, revision=None))
-    model, tensors = fitting_model(open_file(source, chosen.files), given)
+    model, tensors = checked_model(open_model(in_repository(source, None, None), chosen.files), given)
 
     remover = checked_remover(model)
     in_float32 = set(internals.float32_modules(model))
@@ -63,39 +65,61 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
     def is_dense(path: str) -> bool:
         return not in_float32.isdisjoint(path.split(".")) or bool(_DENSE.search(path))
 
-    packed.fill(model, tensors, chosen.kernels, dtype_of, is_dense)
+    fill(model, tensors, chosen.kernels, dtype_of=dtype_of, is_dense=is_dense, make_linear=AdoptedLinear)
     if not model.dtype.is_floating_point:  # It has no float tensor, and its pipeline would cast latents to uint8.
         model.register_buffer("dtype_marker", torch.empty(0, dtype=chosen.dtype), persistent=False)
     # Flux's LoRA loader looks for it.
     model.hf_quantizer = Quantizer(GGUFQuantizationConfig(compute_dtype=chosen.dtype))
     prepare(model, remover)
-    packed.move(model, chosen)
-    return model
+    return chosen.place(model)
 
 
-def open_file(source: SourceLike, options: FileOptions) -> GGUFFile:
-    file = open_gguf(resolve(in_repository(source, None, None), options.hub), disable_mmap=options.disable_mmap)
-    return saved.unwrapped(file) if file.metadata.values.get("general.architecture") == saved.ARCHITECTURE else file
+class PackedModel:
+    """What a model of diffusers needs in order to save and load its weights packed."""
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
+    ) -> Any:
+        """Load what `save_pretrained` wrote."""
+        source = in_repository(pretrained_model_name_or_path, None, subfolder)
+        return load_transformer(source, **component_options(options))
+
+    def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
+        config = self.to_json_string()
+        origin = Origin({"general.architecture": "diffusers", CONFIG_KEY: config})
+        save(
+            self, origin, save_directory, SaveOptions.parse(options), check=checked_model, texts={"config.json": config}
+        )
 
 
-def fitting_model(file: GGUFFile, given: Mapping[str, Any] | None) -> tuple[Any, Tensors]:
+@functools.cache
+def packed_class(name: str) -> Any:
+    """A subclass of the same name, or None if diffusers has no such model. For its module, see `saved_names.py`."""
+    if not (isinstance(kind := getattr(diffusers, name, None), type) and issubclass(kind, diffusers.ModelMixin)):
+        return None
+    return type(name, (PackedModel, kind), {"__module__": "mllama_gguf", "__doc__": kind.__doc__})
+
+
+def checked_model(file: GGUFFile, given: Mapping[str, Any] | None = None) -> tuple[Any, Tensors]:
     """An empty model, and the file's tensors under its names."""
     keys, tensors = file.metadata, {_OVERLOOKED.get(name, name): each for name, each in tensors_of(file).items()}
     config = given or (_saved_config(keys) if CONFIG_KEY in keys.values else recognize(keys, tensors))
     tensors.pop(ZERO_TIMESTEP, None)
     model = _empty_model(config, keys)
     ignored = [re.compile(pattern) for pattern in internals.ignored_on_load(model)]
-    slots, readings = packed.slots(model), []
+    wanted, readings = state_dict(model), []
     for named in namings(config["_class_name"], tensors, model.config):
         if isinstance(named, Exception):
-            # The file's own names would then nearly all be misfits, and this is the cause.
+            # The file's own names would then nearly all be unexpected, and this is the cause.
             cause = f"the tensor {named.args[0]} is missing" if isinstance(named, KeyError) else None
-            readings.append((len(slots) // 2, cause or f"its tensors cannot be converted ({named!s:.200})"))
+            readings.append((len(wanted) // 2, cause or f"its tensors cannot be converted ({named!s:.200})"))
             continue
         named = {
-            name: each for name, each in named.items() if name in slots or not any(p.search(name) for p in ignored)
+            name: each for name, each in named.items() if name in wanted or not any(p.search(name) for p in ignored)
         }
-        if not (faults := list(packed.misfits(model, named))):
+        if not (faults := list(key_errors(model, named))):
             return model, named
         more = f", and {len(faults) - 1} more do not fit" * (len(faults) > 1)
         readings.append((len(faults), "the tensor {} {}".format(*faults[0]) + more))
@@ -105,12 +129,11 @@ def fitting_model(file: GGUFFile, given: Mapping[str, Any] | None) -> tuple[Any,
 
 
 def _empty_model(config: Mapping[str, Any], keys: Metadata) -> Any:
-    kind = getattr(diffusers, name, None) if isinstance(name := config.get("_class_name"), str) else None
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+    if not isinstance(name := config.get("_class_name"), str) or (kind := packed_class(name)) is None:
         raise keys.error(f"its configuration's _class_name is {name!r:.80}, and no model of diffusers has that name")
     try:
         with init_empty_weights(include_buffers=False):  # Those that no file holds must be computed.
-            return packed_class(kind).from_config({key: config[key] for key in config if key != "quantization_config"})
+            return kind.from_config({key: config[key] for key in config if key != "quantization_config"})
     except (ValueError, TypeError, RuntimeError, LookupError, AssertionError, ArithmeticError) as error:
         raise keys.error(f"its configuration makes no {name}: {error!s:.300}") from error
 
@@ -137,8 +160,3 @@ def _read_config(config: Config, hub: HubOptions) -> Mapping[str, Any]:
     raise FileNotFoundError(
         f"{config} is no folder or repository with a diffusers model's {name}, in it or in its transformer/ or unet/."
     )
-
-
-def check_saved(path: Path) -> None:
-    """What is saved must load. It is not mapped, since Windows could not then delete it."""
-    fitting_model(open_file(path, FileOptions(disable_mmap=True)), None)

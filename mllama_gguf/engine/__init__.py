@@ -1,4 +1,4 @@
 """From tokenized prompts to their answers: continuous batching over shared KV caches.
 
-The pipeline, the server, the captioner and the benchmark each hold a `Client` of one `Engine`.
+An `Engine` takes a model and a tokenizer, and knows no architecture: `model.py` has what it asks of one.
 """

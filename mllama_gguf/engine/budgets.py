@@ -6,8 +6,8 @@ from typing import Self
 import psutil
 import torch
 
+from mllama_gguf.engine.model import Model
 from mllama_gguf.engine.pool import Budget
-from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, WORKING_BYTES, free_bytes
 from mllama_gguf.quant import gpu
 
@@ -25,16 +25,13 @@ class Budgets:
     cuts_at_images: bool = False
 
     @classmethod
-    def of(cls, model: Mllama, dtype: torch.dtype, device: torch.device, max_length: int) -> Self:
+    def of(cls, model: Model, dtype: torch.dtype, device: torch.device, max_length: int) -> Self:
         """Each cache gets half of the spare memory, and text at least `max_length` tokens.
 
         A small GPU has room for one image first, then for the tokens that loading reserves, and then for more images.
         """
-        config, spare, on_gpu = model.text_config, _spare_bytes(model, device), gpu.is_gpu(device)
-        native = device.type == "cpu" and any(getattr(module, "native", False) for module in model.blk.modules())
-        token_bytes = config.token_bytes(dtype)
-        image_token_bytes = config.image_token_bytes(torch.float16 if native else dtype)  # See `Attention.compact`.
-        tile_tokens, tiles = (model.v.config.tile_tokens, model.v.config.max_tiles) if model.v else (0, 0)
+        spare, on_gpu = _spare_bytes(model, device), gpu.is_gpu(device)
+        token_bytes, image_token_bytes, tile_tokens, tiles, native = model.cache_sizes(dtype, device)
 
         kept, first, for_images = max_length, 0, spare // 2
         if on_gpu:
@@ -49,7 +46,7 @@ class Budgets:
         return cls(text, images, tile_tokens, *chunks, cuts_at_images=on_gpu)
 
 
-def _spare_bytes(model: Mllama, device: torch.device) -> int:
+def _spare_bytes(model: Model, device: torch.device) -> int:
     """What a GPU has free beside the work of a step, or else half of the memory that the weights leave."""
     if device.type == "cuda" and torch.cuda.is_available():
         return max(free_bytes(device) - WORKING_BYTES, 0)

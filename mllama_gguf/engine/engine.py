@@ -1,21 +1,25 @@
-"""Runs every request of one pipeline, a step at a time."""
+"""Runs every request of one model, a step at a time."""
 
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from mllama_gguf.dynamo import room_for_variants
-from mllama_gguf.engine.request import Request
+from mllama_gguf.engine.request import Draft, Request, Target
 from mllama_gguf.engine.step_lock import StepLock
 from mllama_gguf.engine.worker import Worker
 from mllama_gguf.errors import warn_once
+from mllama_gguf.internals import network_of, uncompiled
 from mllama_gguf.packing.memory import SPREAD, with_advice
+from mllama_gguf.packing.offload import execution_device, offload_when_idle
+from mllama_gguf.processing.tokenizer import Tokenizer
 
+MAX_LENGTH = 8192  # The default.
 MAX_RUNNING = 256
 
 _ADVICE = (
@@ -30,12 +34,14 @@ _ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 class Engine:
     """It has no thread of its own. A caller that waits for tokens runs the steps, each of which serves all callers.
 
-    `add` and `abort` never wait, and any thread may call them. The rest of the state belongs to whoever has the turn.
+    `add` and `abort` never wait, and any thread may call them. The step lock guards the rest of the state.
     """
 
     _generating_process: int | None = None  # The one in which a model last ran.
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any, tokenizer: Tokenizer, max_length: int = MAX_LENGTH, draft: Draft = None) -> None:
+        """`model` is a `Model`, and `max_length` the most tokens of a prompt and its answer. Each may be set anew."""
+        self.model, self.tokenizer, self.max_length, self.draft = model, tokenizer, max_length, draft
         self.max_running = MAX_RUNNING
         self.step_lock = StepLock()
         self.worker: Worker | None = None
@@ -45,22 +51,30 @@ class Engine:
         self._stepping = self._resetting = False
         _ENGINES.add(self)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
-        """A copy starts afresh."""
-        return type(self), ()
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        """A copy has no caches and no requests."""
+        return type(self), (self.model, self.tokenizer, self.max_length, self.draft)
+
+    def target(self) -> Target:
+        """What the next request is to run on."""
+        model = self.model
+        if uncompiled(model) is not model and getattr(model, "is_spread_by_default", False):
+            warn_once("The model is offloaded, so it does not run compiled whole. pipe.compile() compiles its layers.")
+            model = network_of(model)
+        return Target(model, execution_device(self.model), self.max_length, self.draft)
 
     def add(self, requests: Sequence[Request]) -> None:
         """They join before the next step."""
         self._arrivals.append(requests)
 
-    def abort(self, requests: Sequence[Request], when_idle: Callable[[], object] = lambda: None) -> None:
-        """End what is left of a call. `when_idle` runs, with the turn, if no other call can go on."""
+    def abort(self, requests: Sequence[Request]) -> None:
+        """End what is left of a call."""
         requests[0].call.aborted.set()
         with self.step_lock.if_free() as free:  # Otherwise the step that is under way removes them.
             if free:
                 self._remove_done()
                 if all(request.paused for request in self._requests):
-                    when_idle()
+                    offload_when_idle(self.model)
 
     def run_until(self, satisfied: Callable[[], object]) -> None:
         if self.step_lock.is_mine:
@@ -78,7 +92,7 @@ class Engine:
 
     @contextmanager
     def between_calls(self) -> Iterator[None]:
-        """The turn, once the calls under way have ended. It waits for no stream, whose reader may be this thread."""
+        """The lock, once the calls under way have ended. It waits for no stream, whose reader may be this thread."""
         with self.step_lock.exclusive():
             while not self._stepping and not all(each.call.is_stream or each.done for each in self._requests):
                 self.step(admit=False)
@@ -94,7 +108,7 @@ class Engine:
                 self._remove_done()
 
     def after_fork(self) -> None:
-        """A child lacks the threads that held the turn, were halfway through a step, or waited for a call."""
+        """A child lacks the threads that held the step lock, were halfway through a step, or waited for a call."""
         self.step_lock, self._stepping = StepLock(), False
         self._take_in()
         self._requests = [request for request in self._requests if request.call.is_stream]
@@ -109,7 +123,7 @@ class Engine:
             self._drop_worker()
 
     def step(self, *, admit: bool = True) -> None:
-        """Take in what has arrived, run the model once, and deliver the events. The caller has the turn."""
+        """Take in what has arrived, run the model once, and deliver the events. The caller has the step lock."""
         self._stepping = True
         running: list[Request] = []
 
@@ -130,7 +144,7 @@ class Engine:
         self._remove_done()
 
     def _step(self, admit: bool) -> None:
-        self._notice_changes(by_value=admit and bool(self._arrivals))
+        self._notice_changes(arriving=admit and bool(self._arrivals), stepping=True)
         self._remove_done()
         known = len(self._requests)
         if admit:
@@ -138,7 +152,7 @@ class Engine:
         if not self._requests:
             return
         if len(self._requests) > known or not self.worker:
-            target = self._requests[-1].call.target()
+            target = self.target()
             if self.worker and not self.worker.suits(target):
                 self.invalidate()
             self.worker = self.worker or Worker(target)
@@ -150,8 +164,16 @@ class Engine:
             self._requests += self._arrivals[0]
             self._arrivals.popleft()
 
-    def _notice_changes(self, *, by_value: bool = False) -> None:
-        if self.worker and (self.worker.watch.changed() or (by_value and self.worker.watch.was_trained())):
+    def _notice_changes(self, *, arriving: bool = False, stepping: bool = False) -> None:
+        """All of the model is checked when a request arrives, and between decoding steps only what those read.
+
+        A stream's reader may change the model between any two tokens, and must be told, so it is always checked whole.
+        """
+        if not self.worker:
+            return
+        decoding = stepping and not arriving and all(each.is_decoding for each in self._requests)
+        only_decoder = decoding and not any(each.call.is_stream for each in self._requests)
+        if self.worker.watch.changed(only_decoder=only_decoder) or (arriving and self.worker.watch.was_trained()):
             self.invalidate()
 
     def _ran_out_of_memory(self, running: list[Request], error: Exception) -> None:
@@ -174,7 +196,7 @@ class Engine:
         self._ceiling = self._ceiling + before - len(self._requests) if self._requests else MAX_RUNNING
 
     def _drop_worker(self) -> None:
-        """Its successor recomputes what the requests had."""
+        """A new worker prefills the running requests again."""
         self.worker, self._resetting = None, False
         for request in self._requests:
             request.slots, request.images = [], {}

@@ -11,11 +11,9 @@ from torch import Tensor, nn
 
 from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import KeyValues
-from mllama_gguf.engine.inputs import Array, joined, parted
+from mllama_gguf.engine.inputs import Array, joined, parted, pinned
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import abandon_capture, forward_hook_tables, has_own_cuda_graphs, network_of
-from mllama_gguf.mllama.network import Mllama
-from mllama_gguf.packing.device_map import TOWER
 from mllama_gguf.packing.memory import is_out_of_memory
 
 BATCH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64  # The tensor cores take 8 rows at a time. More than 64 run eagerly.
@@ -29,11 +27,6 @@ class _Recording(NamedTuple):
     graph: Any  # None if there was no memory for one.
     inputs: Tensor
     logits: Tensor
-
-
-def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """So that its copy to a CUDA device need not wait for the work before it."""
-    return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu and torch.cuda.is_available() else tensor
 
 
 def capture(work: Callable[[], Tensor], device: torch.device, beside: Any | None) -> tuple[Any, Tensor]:
@@ -63,11 +56,11 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 class DecodeGraphs:
     """One graph for each batch size, with images and without. It is recorded anew when a cache or a window grows."""
 
-    def __init__(self, network: Mllama, device: torch.device) -> None:
+    def __init__(self, network: Any, device: torch.device) -> None:
         self._device, self._failed = device, False
         self._recordings: dict[Hashable, _Recording] = {}
-        self._compilable = [network, *network.blk]
-        modules = [part for name, child in network.named_children() if name not in TOWER for part in child.modules()]
+        modules = network.decoder_modules()
+        self._compilable = [network, *modules]
         self._hook_tables = forward_hook_tables([network, *modules])
         # Under a device map, the model's own hook only moves its inputs.
         self._attributes = list(map(vars, modules if getattr(network, "hf_device_map", None) else [network, *modules]))

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from mllama_gguf.engine.batch import KeyValues
+from mllama_gguf.engine.model import Encoding
 from mllama_gguf.engine.pool import Budget, KVPool
-from mllama_gguf.mllama.network import Encoding
 from mllama_gguf.processing.prompt import TiledImage
 from mllama_gguf.quant import library
 

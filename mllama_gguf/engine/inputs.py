@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mllama_gguf.engine.pool import PADDING_SLOT
@@ -24,6 +25,16 @@ class Row(NamedTuple):
 
 
 FILLER = Row([0], [0], [PADDING_SLOT])  # It brings a batch up to a graph's size, and writes where no other row reads.
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """So that its copy to a CUDA device need not wait for the work before it."""
+    return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu and torch.cuda.is_available() else tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for a CUDA device."""
+    return pinned(tensor, device).to(device, non_blocking=device.type == "cuda")
 
 
 def image_view(row: Row) -> tuple[Array, Array]:

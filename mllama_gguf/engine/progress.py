@@ -5,29 +5,12 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from mllama_gguf.mllama.config import TextConfig, VisionConfig
-
 _MEMORY = 0.9  # The share of its past that a rate keeps at each step.
 
 
 class Progress(NamedTuple):
     stage: str
     seconds_left: float | None  # None until a step has been timed.
-
-
-def encoding_work(vision: VisionConfig, real_tiles: int, tiles_done: int) -> float:
-    """The multiplications that are left of an image's encoding. The projector counts as one more layer."""
-    tiles = min(real_tiles + 1, vision.max_tiles) if vision.alike_empty_tiles else vision.max_tiles
-    per_token = vision.width * (4 * vision.width + 2 * vision.ffn_width + 2 * tiles * vision.tile_tokens)
-    return ((vision.layers + vision.global_layers) * tiles + real_tiles - tiles_done) * vision.tile_tokens * per_token
-
-
-def prefill_work(text: TextConfig, positions: range) -> float:
-    """The multiplications for some tokens of a prompt."""
-    attention = text.head_size * (
-        2 * (text.heads + text.kv_heads) * text.width + text.heads * (positions.start + positions.stop)
-    )
-    return len(positions) * text.layers * (attention + 3 * text.width * text.ffn_width)
 
 
 class Pace:

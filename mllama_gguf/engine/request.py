@@ -16,10 +16,9 @@ from mllama_gguf.engine.kv_cache import Key
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.progress import Progress
 from mllama_gguf.engine.results import TokenLogprob
-from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.processing.prompt import Content, Prompt
 
-Draft = Mllama | Literal["lookup", False] | None  # None is "lookup" wherever that cannot change an answer.
+Draft = torch.nn.Module | Literal["lookup", False] | None  # None is "lookup" wherever that cannot change an answer.
 
 
 class Target(NamedTuple):
@@ -49,7 +48,6 @@ class Call:
     So a call that has the engine to itself samples in the same order every time, however long each step lasts.
     """
 
-    target: Callable[[], Target]
     events: deque[TokenEvent] = field(default_factory=deque)
     on_event: Callable[[TokenEvent], object] | None = None  # In place of `events`. It runs on the stepping thread.
     on_progress: Callable[[Progress], object] | None = None
@@ -117,6 +115,10 @@ class Request:
         return self.length - len(self.slots)
 
     @property
+    def is_decoding(self) -> bool:
+        return bool(self.answer.tokens) and self.pending == 1
+
+    @property
     def done(self) -> bool:
         return bool(self.answer.finish_reason or self.error or self.call.aborted.is_set())
 
@@ -129,7 +131,7 @@ class Request:
         return other is self or (other.call is self.call and self.call.caller_samples)
 
     def resume(self, token: int, *, is_last: bool) -> None:
-        """With the token that the caller chose. It needs no turn, since a paused request is in no step."""
+        """With the token that the caller chose. It needs no lock, since a paused request is in no step."""
         self.answer.add(token)
         if is_last:
             self.answer.finish_reason = "stop"

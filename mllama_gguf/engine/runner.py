@@ -4,47 +4,33 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import ForwardBatch, KeyValues, KVView
-from mllama_gguf.engine.graphs import BATCH_SIZES, DecodeGraphs, pinned
+from mllama_gguf.engine.graphs import BATCH_SIZES, DecodeGraphs
 from mllama_gguf.engine.image_cache import CachedImage
-from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, slot_table, window_for
+from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, slot_table, upload, window_for
+from mllama_gguf.engine.model import Model
 from mllama_gguf.engine.pool import KVPool
 from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.internals import is_compiled, network_of
-from mllama_gguf.mllama.backends import cpu
-from mllama_gguf.mllama.network import Mllama
-from mllama_gguf.mllama.text import CrossAttentionLayer, DecoderLayer, SelfAttentionLayer
-from mllama_gguf.mllama.tiling import image_inputs
-from mllama_gguf.mllama.vision import VisionTower
-from mllama_gguf.packing.hooks import is_plain
-from mllama_gguf.packing.offload import device_of, is_hooked
-from mllama_gguf.quant import QuantEmbedding, QuantLinear, gpu
+from mllama_gguf.quant import gpu
 
 _TEXT_ARRAYS = 4  # The inputs of a step that sees no image.
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for a CUDA device."""
-    return pinned(tensor, device).to(device, non_blocking=device.type == "cuda")
 
 
 class ModelRunner:
     def __init__(self, model: Any, device: torch.device) -> None:
         """`model` is what gets called, and may be compiled."""
         self.model, self.device = model, device
-        self.network: Mllama = network_of(model)
+        self.network: Model = network_of(model)
         self._on_gpu = gpu.is_gpu(device)
         self._graphs = DecodeGraphs(self.network, device) if self._on_gpu else None
         self._text_window = self._image_window = 0  # Of a GPU's decoding steps. They only grow, so graphs last.
 
     def text_layout(self) -> list[KeyValues]:
-        """Empty tensors with the heads, dtype and device of each self-attention layer's KV cache."""
-        config, dtype = self.network.text_config, self.model.dtype
-        shape = 2, 1, config.kv_heads, 0, config.head_size
-        return [KeyValues(*torch.empty(shape, dtype=dtype, device=at)) for at in self._devices(SelfAttentionLayer)]
+        return self.network.text_layout(self.device)
 
     def forward(
         self, chunks: list[Chunk], new_slots: list[list[int]], text: KVPool, images: KVPool | None
@@ -111,46 +97,21 @@ class ModelRunner:
 
     def is_batch_invariant(self, *, with_images: bool) -> bool:
         """Whether a decode row gets the same bits beside others as alone, when the model is as it now stands."""
-        network, output = self.network, self.network.output
-        compiled = is_compiled(self.model) or is_compiled(network)
-        if self.device.type != "cpu" or compiled or not (is_plain(output, QuantLinear) and output.native):
-            return False
-        if type(network.token_embd) not in (QuantEmbedding, nn.Embedding):  # An adapter's matmul is torch's.
-            return False
-        if not is_plain(network.output_norm, nn.RMSNorm):
-            return False
-        layers = [layer for layer in network.blk if with_images or isinstance(layer, SelfAttentionLayer)]
-        parts = cpu.grouped(layers, torch.empty(0, dtype=self.model.dtype, device=self.device))
-        return all(isinstance(part, list) for part in parts)
+        compiled = is_compiled(self.model) or is_compiled(network_of(self.model))
+        return self.device.type == "cpu" and not compiled and self.network.is_batch_invariant(with_images=with_images)
 
     def encode(self, image: CachedImage) -> list[KeyValues] | None:
-        """Do the next part of an image's encoding. The last returns its keys and values."""
-        encoding, image.encoding = image.encoding, None  # If this part fails, the image starts anew.
+        """Do the next step of an image's encoding. The last returns its keys and values."""
+        encoding, image.encoding = image.encoding, None  # If this step fails, the image starts anew.
         if encoding is None:
             assert image.pixels is not None
-            config, image.tiles_done = self.network.tower.config, 0
-            inputs = {name: each.to(self.device) for name, each in image_inputs([[image.pixels]], config).items()}
-            mark_dynamic(inputs["pixel_values"], 2)
-            mark_dynamic(inputs["aspect_ratio_mask"], 2)
-            tokens = mark_dynamic(torch.arange(len(image.pixels.tiles) * config.tile_tokens, device=self.device), 0)
-            output = self.model(**inputs, image_tokens=tokens, in_parts=self._can_pause())
-            encoding = output.encoding
-        if encoding is not None:
-            output = self.model(encoding=encoding)
-        image.encoding, image.tiles_done = encoding, image.tiles_done + (output.tiles_done or 0)
-        if output.image_kv is None:
-            return None
-        placed = zip(output.image_kv, self._devices(CrossAttentionLayer), strict=True)
-        return [KeyValues(keys.to(device), values.to(device)) for (keys, values), device in placed]
-
-    def _can_pause(self) -> bool:
-        """One graph cannot stop halfway, and hooks expect the tower's layers to run in one call of it."""
-        tower, whole = self.network.tower, is_compiled(self.model) or "forward" in vars(self.model)
-        hooked = any(map(is_hooked, self.network.modules()))
-        return is_plain(tower, VisionTower) and not (whole or is_compiled(tower) or hooked)
+            encoding, image.tiles_done = self.network.encode_image(self.model, image.pixels, self.device), 0
+        try:
+            image.tiles_done += next(encoding)
+        except StopIteration as finished:
+            return finished.value
+        image.encoding = encoding
+        return None
 
     def _input(self, array: Array) -> Tensor:
         return mark_dynamic(upload(torch.from_numpy(np.ascontiguousarray(array)), self.device), *range(array.ndim))
-
-    def _devices(self, kind: type[DecoderLayer]) -> list[torch.device]:
-        return [device_of(layer, self.device) for layer in self.network.blk if isinstance(layer, kind)]

@@ -1,27 +1,28 @@
-"""Chooses the next token of every request in a step.
+"""Draws the next token of every request in a step.
 
-The order is: the penalties, `logit_bias`, `logits_processor`, the grammar; then, as in transformers, temperature,
-top-k, top-p and min-p. Each row has its own settings and random numbers, so no other row can change its token.
+Each row has its own settings and random numbers, so no other row can change its token.
 """
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mllama_gguf.engine import gpu_sampling
-from mllama_gguf.engine.params import LogitsProcessor, SamplingParams
+from mllama_gguf.engine.inputs import upload
+from mllama_gguf.engine.logits import Filters, candidates, filtered, processed
+from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import TokenLogprob
-from mllama_gguf.engine.runner import upload
 from mllama_gguf.errors import InputError
 from mllama_gguf.quant import gpu
 
-# Sorting all 128,256 tokens takes about 10 ms on a CPU, and the nucleus is nearly always among the first few.
-_LIKELY_NUCLEUS = 256
+Setting = tuple[SamplingParams, torch.Generator | None]
+
+_SORTED_ROWS = 16  # At a time, since sorting takes about ten times the memory of the logits.
+_GREEDY = Filters(temperature=1, top_k=1, top_p=1, min_p=0)
 _NOT_FINITE, _ALL_RULED_OUT = -1, -2  # In place of a token, so that the host need not wait to check.
 
 
@@ -41,10 +42,10 @@ def sample(logits: Tensor, requests: Sequence[Request | None]) -> list[Sample | 
     The host waits for the device once.
     """
     rows, errors = dict[int, Tensor](), dict[int, Exception]()
-    for index, (row, request) in enumerate(zip(logits, requests, strict=True)):
+    for index, (row, request) in enumerate(zip(logits.split(1), requests, strict=True)):
         try:
-            if request and (own := processed(row, request)) is not row:
-                rows[index] = own
+            if request and (own := scores_of(row, request)) is not row:
+                rows[index] = own[0]
         except Exception as error:  # A grammar's, or anything that a caller's processor raises.
             errors[index] = error
     drawing = [None if index in errors else request for index, request in enumerate(requests)]
@@ -79,101 +80,95 @@ def _draw_all(logits: Tensor, changed: Mapping[int, Tensor], requests: Sequence[
     if changed:
         logits = torch.stack([changed.get(index, row) for index, row in enumerate(logits)])
     if gpu.is_gpu(logits.device):
-        tokens = gpu_sampling.draw(logits, [(each.params, each.generator) if each else None for each in requests])
+        tokens = draw_batch(logits, [(each.params, each.generator) if each else None for each in requests])
     else:
         rows = zip(logits, requests, strict=True)
         tokens = torch.stack([draw(row, each.params, each.generator) if each else row.argmax() for row, each in rows])
     return tokens.where(logits.amax(-1).isfinite(), _ALL_RULED_OUT) if changed else tokens
 
 
-def processed(logits: Tensor, request: Request) -> Tensor:
-    """`[vocabulary]`. The model's own are left as they are."""
-    params, prompt, answer = request.params, request.prompt.ids, request.answer.tokens
-    logits = biased(penalized(logits, params, prompt, answer), params)
-    if params.logits_processor:
-        input_ids = upload(torch.tensor([prompt + answer], device="cpu"), logits.device)
-        logits = with_processors(params.logits_processor, input_ids, logits[None].clone())[0]
-    if request.guide:
-        logits = logits.masked_fill(upload(request.guide.ruled_out(answer, len(logits)), logits.device), -torch.inf)
-    return logits
+def scores_of(logits: Tensor, request: Request) -> Tensor:
+    """For its one row of `logits`."""
+    answer = request.answer.tokens
+    ruled_out = request.guide.ruled_out(answer, logits.shape[1]) if request.guide else None
+    return processed(logits, request.params, [(request.prompt.ids, answer)], ruled_out=ruled_out)
 
 
-def with_processors(processors: Sequence[LogitsProcessor], input_ids: Tensor, logits: Tensor) -> Tensor:
-    """The scores `[rows, vocabulary]` after transformers' callables, which may overwrite `logits`."""
-    # The image token has no score, and processors index the scores by these ids. So the first token stands in.
-    scored, scores = input_ids < logits.shape[1], logits
-    input_ids = input_ids.where(scored, (input_ids * scored)[:, :1])
-    for processor in processors:
-        scores = processor(input_ids, scores)
-        if not isinstance(scores, Tensor) or scores.shape != logits.shape:
-            got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-            raise InputError(f"A logits_processor must return scores of shape {tuple(logits.shape)}, got {got}.")
-    return scores.to(logits).clamp(max=torch.finfo(logits.dtype).max)  # Infinity forces a token.
-
-
-def penalized(logits: Tensor, params: SamplingParams, prompt: list[int], answer: list[int]) -> Tensor:
-    """The repetition penalty counts the prompt too, as in transformers. The others count the answer, as at OpenAI."""
-
-    def counted(tokens: list[int]) -> Counter[int]:
-        if params.penalty_window is None:
-            return Counter(tokens)
-        return Counter((prompt + answer)[-params.penalty_window :] if params.penalty_window else ())
-
-    if (penalty := params.repetition_penalty) != 1:
-        seen, _ = _scattered(counted(prompt + answer), logits)
-        scores = logits[seen]
-        logits = logits.index_put((seen,), torch.where(scores > 0, scores / penalty, scores * penalty))
-    if params.presence_penalty or params.frequency_penalty:
-        seen, counts = _scattered(counted(answer), logits)
-        logits = logits.index_put((seen,), logits[seen] - params.presence_penalty - params.frequency_penalty * counts)
-    return logits
-
-
-def biased(logits: Tensor, params: SamplingParams) -> Tensor:
-    return logits.index_add(0, *_scattered(params.logit_bias, logits)) if params.logit_bias else logits
-
-
-def draw(logits: Tensor, params: SamplingParams, generator: torch.Generator | None) -> Tensor:
-    """A token, on the device."""
+def draw(scores: Tensor, params: SamplingParams, generator: torch.Generator | None) -> Tensor:
+    """One row's token, on a CPU."""
     if params.temperature == 0:
-        return logits.argmax()
-    weights, tokens = candidates(logits, params)
-    return tokens.gather(0, race(weights, generator).argmax(0, keepdim=True))[0]
+        return scores.argmax()
+    weights, tokens = candidates(scores, params)
+    return tokens.gather(0, gumbel_max_scores(weights, generator).argmax(0, keepdim=True))[0]
 
 
-def race(weights: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Scores whose highest is a sample. This is `torch.multinomial`, whose checks would wait for a GPU or halt it."""
+def gumbel_max_scores(weights: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Their highest is a sample. This is `torch.multinomial`, whose checks would wait for a device or halt it."""
     noise = torch.empty_like(weights, device=generator.device if generator else None)
     return weights / upload(noise.exponential_(generator=generator), weights.device).clamp_(min=1e-30)
 
 
-def candidates(logits: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
-    """The tokens' relative weights, zero where filtered out, and their ids."""
-    weights = ((logits - logits.max()) / max(params.temperature, 1e-30)).softmax(-1)
-    if params.top_k:
-        weights, tokens = weights.topk(min(params.top_k, len(weights)))
-        weights = weights / weights.sum()
-    elif params.top_p < 1:
-        weights, tokens = _nucleus_first(weights, params.top_p)
-    else:
-        tokens = torch.arange(len(weights), device=weights.device)
-    if params.top_p < 1:
-        weights[1:] *= weights.cumsum(0)[:-1] < params.top_p
-    return weights * (weights >= params.min_p * weights.max()), tokens
+def draw_batch(scores: Tensor, settings: Sequence[Setting | None]) -> Tensor:
+    """A token for each row on a GPU, by operators whose number does not grow with the batch. None is greedy.
+
+    A row takes one uniform number, which picks a token from the cumulative distribution. So a seeded generator on the
+    CPU costs no more than one on the GPU.
+    """
+    sampled = {row: each for row, each in enumerate(settings) if each and each[0].temperature}
+    if not sampled:
+        return scores.argmax(-1)
+    table, rows_of = [[*_GREEDY, 0] for _ in settings], defaultdict[torch.Generator | None, list[int]](list)
+    for row, (params, generator) in sampled.items():
+        table[row] = [*Filters.of(params), 0]
+        rows_of[generator].append(row)
+
+    on_device: list[tuple[int, Tensor]] = []
+    for generator, rows in rows_of.items():
+        numbers = uniform(len(rows), generator)
+        if numbers.is_cpu:
+            for row, number in zip(rows, numbers.tolist(), strict=True):
+                table[row][-1] = number
+        else:
+            on_device += zip(rows, numbers.to(scores.device), strict=True)
+    columns = upload(torch.tensor(table, dtype=torch.float32, device="cpu"), scores.device)
+    for row, number in on_device:
+        columns[row, -1] = number
+    if len(scores) <= _SORTED_ROWS:
+        return _inverse_cdf(scores, columns)
+    return torch.cat(list(map(_inverse_cdf, scores.split(_SORTED_ROWS), columns.split(_SORTED_ROWS))))
 
 
-def _nucleus_first(weights: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
-    if weights.is_cpu:  # A GPU sorts them all sooner than the host can look.
-        likely = weights.topk(min(_LIKELY_NUCLEUS, len(weights)))
-        if likely.values.sum() >= top_p:
-            return likely
-    return weights.sort(descending=True)
+def uniform(count: int, generator: torch.Generator | None) -> Tensor:
+    """All that so many rows take from their generator. None is the CPU's global one."""
+    return torch.rand(count, generator=generator, dtype=torch.float32, device=generator.device if generator else "cpu")
 
 
-def _scattered(values: Mapping[int, float], logits: Tensor) -> tuple[Tensor, Tensor]:
-    tokens = [token for token in values if token < len(logits)]  # The image token has no logit.
-    amounts = torch.tensor([values[token] for token in tokens], dtype=torch.float32, device="cpu")
-    return upload(torch.tensor(tokens, dtype=torch.long, device="cpu"), logits.device), upload(amounts, logits.device)
+def _inverse_cdf(scores: Tensor, columns: Tensor) -> Tensor:
+    temperature, top_k, top_p, min_p, number = columns.split(1, dim=1)
+    scores, tokens = scores.sort(descending=True, stable=True)
+    weights = filtered(((scores - scores[:, :1]) / temperature).exp_(), top_k, top_p, min_p)
+    mass, last = weights.cumsum(1), (weights[:, 1:] > 0).sum(1, keepdim=True)
+    return tokens.gather(1, last.minimum(torch.searchsorted(mass, number * mass[:, -1:], right=True)))[:, 0]
+
+
+def foresee(
+    scores: Tensor, params: SamplingParams, generator: torch.Generator | None, ahead: int
+) -> tuple[Tensor, Tensor]:
+    """The token that a row would draw after so many others, and how sure that is. The generator is left as it is."""
+    on_gpu = gpu.is_gpu(scores.device)
+    if not params.temperature or not (generator or scores.is_cpu or on_gpu):
+        confidence, token = scores.softmax(0).max(0)
+        return token, confidence
+    copy = (generator or torch.default_generator).clone_state()
+    if on_gpu:
+        for _ in range(ahead):
+            uniform(1, copy)
+        token = draw_batch(scores[None], [(params, copy)])[0]
+        return token, scores.softmax(0)[token]
+    weights, tokens = candidates(scores, params)
+    noisy = [gumbel_max_scores(weights, copy) for _ in range(ahead + 1)][-1]
+    confidence, best = (noisy / noisy.sum()).max(0)
+    return tokens[best], confidence
 
 
 def _logprob_figures(logits: Tensor, token: Tensor, count: int) -> Tensor:

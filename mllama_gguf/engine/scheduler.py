@@ -106,7 +106,7 @@ class Scheduler:
             start = len(request.slots)
             if missing := [image for image in request.images.values() if image.slots is None]:
                 images.setdefault(missing[0], []).append(Chunk(request, range(start, start)))
-            elif request.answer.tokens and request.pending == 1:
+            elif request.is_decoding:
                 decoding.append(Chunk(request, range(start, start + 1)))
             else:
                 prefilling.append(request)

@@ -1,4 +1,4 @@
-"""Lets threads take turns at the engine."""
+"""The lock that a thread holds while it runs one of the engine's steps."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -19,14 +19,14 @@ class StepLock:
 
     @contextmanager
     def unless(self, needless: Callable[[], object]) -> Iterator[bool]:
-        """Yields whether it got the turn."""
-        with self._turn(lambda: needless() or (self._owner is None and not self._urgent), needless) as taken:
+        """Yields whether it got the lock."""
+        with self._acquire(lambda: needless() or (self._owner is None and not self._urgent), needless) as taken:
             yield taken
 
     @contextmanager
     def if_free(self) -> Iterator[bool]:
-        """It never waits. Yields whether it got the turn."""
-        with self._turn(lambda: True, lambda: self._owner is not None) as taken:
+        """It never waits. Yields whether it got the lock."""
+        with self._acquire(lambda: True, lambda: self._owner is not None) as taken:
             yield taken
 
     @contextmanager
@@ -38,7 +38,7 @@ class StepLock:
         with self._changed:
             self._urgent += 1
         try:
-            with self._turn(lambda: self._owner is None, lambda: False):
+            with self._acquire(lambda: self._owner is None, lambda: False):
                 yield
         finally:
             with self._changed:
@@ -46,7 +46,7 @@ class StepLock:
                 self._changed.notify_all()
 
     @contextmanager
-    def _turn(self, ready: Callable[[], object], needless: Callable[[], object]) -> Iterator[bool]:
+    def _acquire(self, ready: Callable[[], object], needless: Callable[[], object]) -> Iterator[bool]:
         taken = False
         try:
             with self._changed:

@@ -12,7 +12,7 @@ from mllama_gguf.engine.budgets import Budgets
 from mllama_gguf.engine.image_cache import CachedImage, ImageCache
 from mllama_gguf.engine.kv_cache import KVCache
 from mllama_gguf.engine.pool import KVPool
-from mllama_gguf.engine.progress import Pace, Progress, encoding_work, prefill_work
+from mllama_gguf.engine.progress import Pace, Progress
 from mllama_gguf.engine.request import Call, Request, Target, TokenEvent
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.engine.sampling import Sample, sample
@@ -37,12 +37,12 @@ class Worker:
         self.image_cache = ImageCache(budgets.images)
         self.scheduler = Scheduler(self.kv_cache, self.image_cache, budgets)
         self.speculator = Speculator(target, self.runner, self.kv_cache)
-        self.watch, self._pace = ModelWatch(network), Pace()
+        self.watch, self._pace = ModelWatch(network_of(target.model)), Pace()
         self._step_bytes = {
             with_images: sum(weight.nbytes for weight in network.decoding_weights(with_images=with_images))
             for with_images in (False, True)
         }
-        self.inconsistent = False  # Whether its books were left half written, as by Ctrl-C.
+        self.inconsistent = False  # Whether its records were left half written, as by Ctrl-C.
 
     def suits(self, target: Target) -> bool:
         return network_of(target.model) is self.runner.network and target.device == self.runner.device
@@ -75,9 +75,7 @@ class Worker:
         if step.kind == "encode":
             self._pace.record("encode", max(work - self._image_work(step.image), 0), seconds)
         elif step.kind == "prefill":
-            self._pace.record(
-                "prefill", prefill_work(self.runner.network.text_config, step.chunks[0].positions), seconds
-            )
+            self._pace.record("prefill", self.runner.network.prefill_work(step.chunks[0].positions), seconds)
         for request, outcome in outcomes:
             if isinstance(outcome, Exception):
                 request.fail(outcome)
@@ -199,7 +197,7 @@ class Worker:
         if image is None or image.pixels is None:
             return 0
         done = image.tiles_done if image.encoding else 0
-        return encoding_work(self.runner.network.tower.config, len(image.pixels.tiles), done)
+        return self.runner.network.encoding_work(image.pixels, done)
 
     def _report(self, step: Step, requests: list[Request]) -> None:
         """Tell the calls that a step serves what it does, and how long it is until all their first tokens."""
@@ -214,7 +212,7 @@ class Worker:
         prefill, images = 0.0, {}
         for request in requests:
             if request.call is call and not request.answer.tokens:
-                prefill += prefill_work(self.runner.network.text_config, range(len(request.slots), request.length))
+                prefill += self.runner.network.prefill_work(range(len(request.slots), request.length))
                 for index in request.images_ahead(len(request.slots)):
                     image = request.prompt.images[index]
                     images[image.digest] = self.image_cache.find(image) or CachedImage(image.digest, image)

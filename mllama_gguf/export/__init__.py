@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from mllama_gguf.engine.client import MAX_BATCH
 from mllama_gguf.engine.params import check_count
 from mllama_gguf.export import manifest
 from mllama_gguf.export.driver import Sizes, drive
@@ -17,9 +18,8 @@ from mllama_gguf.export.verify import LIMITS, compare, eager_logits
 from mllama_gguf.export.writer import write
 from mllama_gguf.loaders import FileOptions, SourceLike
 from mllama_gguf.loaders.atomic import sweep
-from mllama_gguf.mllama.backends.int8 import VisionPrecision, check_vision_precision
-from mllama_gguf.mllama.client import MAX_BATCH
 from mllama_gguf.mllama.prompter import Images, image_list
+from mllama_gguf.packing.options import VisionPrecision, check_vision_precision
 from mllama_gguf.paths import typed_path
 from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.processing.prompt import Prompt

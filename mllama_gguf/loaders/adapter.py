@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +14,6 @@ from mllama_gguf.loaders.safetensors import PICKLED, open_tensors, shard_names
 from mllama_gguf.loaders.sources import HubOptions, SourceLike, one_snapshot, open_folder
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.tensors import StoredTensor
-from mllama_gguf.mllama.names import file_name, gguf_name, hf_name
 from mllama_gguf.paths import typed_path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -27,6 +27,14 @@ _VARIANTS = "use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "l
 # The others, such as PiSSA, alter the base.
 PLAIN_STARTS = "True", "False", "gaussian", "eva", "orthogonal", "mica", "nora"
 _EMBEDDINGS = {"token_embd.weight": "embed_tokens|token_embd", "output.weight": r"lm_head|\boutput\b"}
+
+
+class TensorName(NamedTuple):
+    name: str  # In a GGUF file.
+    in_file_order: bool  # Whether the adapter was trained over such a file, and so has its order of rows.
+
+
+Rename = Callable[[str], TensorName | None]  # From an adapter's name for a tensor. None if no model has it.
 
 
 class Update(NamedTuple):
@@ -55,7 +63,9 @@ class Adapter:
 
     @classmethod
     @one_snapshot()
-    def read(cls, source: SourceLike, hub: HubOptions, subfolder: str | None = None, name: str | None = None) -> Self:
+    def read(
+        cls, source: SourceLike, rename: Rename, hub: HubOptions, subfolder: str | None = None, name: str | None = None
+    ) -> Self:
         """`source` is a folder or a repository, or the weights' file beside their configuration."""
         path = typed_path(source)
         stem = (name or WEIGHTS).removesuffix(".safetensors")
@@ -81,10 +91,10 @@ class Adapter:
             elif ".lora_" in name:
                 raise ValueError(f"{folder.label} holds {name:.200}, and only plain LoRA is supported.")
             elif ".original_module." not in name:
-                ours = adapter._name(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name))
+                ours = adapter._name(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name), rename)
                 frozen = ours in _EMBEDDINGS and not re.search(_EMBEDDINGS[ours], str(config.get("modules_to_save")))
                 (adapter.copies if frozen else adapter.whole)[ours] = tensor
-        names = {module: adapter._name(f"{module}.weight") for module in factors}
+        names = {module: adapter._name(f"{module}.weight", rename) for module in factors}
         if idle := [module for module in factors if not _is_target(folder, config, module)]:
             warn_once(
                 f"{folder.label}: as in peft, {len(idle)} layers that {CONFIG} does not target are left out, "
@@ -101,14 +111,12 @@ class Adapter:
             raise ValueError(f"{folder.label} holds no LoRA matrices.")
         return adapter
 
-    def _name(self, name: str) -> str:
-        """From transformers' name, or from ours."""
-        if found := gguf_name(name):
-            return found
-        if hf_name(ours := file_name(name.removeprefix("base_model.model."))) == ours:
-            raise self.mismatch(f"a Llama has no {name.removeprefix('base_model.model.'):.200}")
-        self.in_file_order.add(ours)
-        return ours
+    def _name(self, name: str, rename: Rename) -> str:
+        if (found := rename(name := name.removeprefix("base_model.model."))) is None:
+            raise self.mismatch(f"this one has no {name:.200}")
+        if found.in_file_order:
+            self.in_file_order.add(found.name)
+        return found.name
 
 
 def _tensors(folder: Folder, stem: str) -> dict[str, StoredTensor]:

@@ -3,18 +3,20 @@
 import math
 from pathlib import Path
 
-from mllama_gguf.loaders.adapter import Adapter, Update
+from mllama_gguf.loaders.adapter import Adapter, Rename, Update
 from mllama_gguf.loaders.files import open_gguf
 from mllama_gguf.loaders.sources import HubOptions, Source, SourceLike
 from mllama_gguf.paths import typed_path
 
 
-def read_adapter(source: SourceLike, hub: HubOptions, subfolder: str | None = None, name: str | None = None) -> Adapter:
+def read_adapter(
+    source: SourceLike, rename: Rename, hub: HubOptions, subfolder: str | None = None, name: str | None = None
+) -> Adapter:
     """A GGUF file, or else what `Adapter.read` takes."""
     path = typed_path(source) / (subfolder or "") / (name or "")
     if path.suffix.lower() == ".gguf":
         return read_gguf_adapter(path)
-    return Adapter.read(source, hub, subfolder, name)
+    return Adapter.read(source, rename, hub, subfolder, name)
 
 
 def read_gguf_adapter(path: Path) -> Adapter:

@@ -18,8 +18,15 @@ class Metadata:
     path: Path
     values: dict[str, Any]
 
+    @property
+    def architecture(self) -> str:
+        return self.get("general.architecture", str)
+
     def error(self, cause: str) -> GGUFError:
         return GGUFError(f"{self.path}: {cause}.")
+
+    def tensor_error(self, name: str, cause: str) -> GGUFError:
+        return self.error(f"the tensor {name} {cause}")
 
     def starting_with(self, *prefixes: str) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key.startswith(prefixes)}

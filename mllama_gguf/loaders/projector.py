@@ -1,63 +1,77 @@
 """Pairs the text file of a two-file model with its projector, the file that holds the vision tower."""
 
+from collections.abc import Callable
+
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.loaders.files import GGUFFile, open_gguf
+from mllama_gguf.loaders.model_file import ModelFile, is_vision
 from mllama_gguf.loaders.sources import Source
 from mllama_gguf.loaders.sources.names import model_name
 
-_PUBLISHED = "leafspark/Llama-3.2-11B-Vision-Instruct-GGUF/Llama-3.2-11B-Vision-Instruct-mmproj.f16.gguf"
+Check = Callable[[GGUFFile], object]  # Raises `GGUFError` for a projector that does not fit the model.
+
 _WITHOUT = "To go without images, pass projector=False or --no-projector."
 
 
-class _OtherArchitecture(GGUFError):
-    """Such as LLaVA's projector, whose stock name fits any model."""
+class OtherArchitecture(GGUFError):
+    """For a check to raise. Such a projector is passed over whatever its name, since a stock name fits any model."""
 
 
-def is_vision(tensor_name: str) -> bool:
-    return tensor_name.startswith(("v.", "mm."))
+def open_projector(text: ModelFile, check: Check, where: str = "") -> GGUFFile | str:
+    """The projector that was named or lies beside `text`, or else what to tell someone who asks about an image.
 
-
-def open_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGUFFile:
-    file = open_gguf(source, disable_mmap=disable_mmap)
-    keys, model = file.metadata, text.metadata.path.name
-    if (architecture := keys.get("general.architecture", str)) != "mllama":
-        raise _OtherArchitecture(f"{keys.path}: this is no projector for MLlama, but for {architecture!r:.80}.")
-    if other := next((name for name in file.tensors if not is_vision(name)), None):
-        raise keys.error(f"the tensor {other} has no place in a projector")
-    if "mm.0.weight" not in file.tensors:
-        raise keys.error("the tensor mm.0.weight is missing")
-    width, wanted = file.tensors["mm.0.weight"].shape[0], text.metadata.size("mllama.embedding_length")
-    if width != wanted:
-        raise keys.error(f"this projector is for another model: it gives a width of {width}, and {model} has {wanted}")
-    return file
-
-
-def find_projector(source: Source, text: GGUFFile, *, disable_mmap: bool) -> GGUFFile | str:
-    """The projector that goes with `source`, or else what to tell someone who asks about an image.
-
-    One that is absent or another model's does not stop the text from loading. A failure to fetch one does, and so
-    does damage to the model's own.
+    One that is absent, or found and another model's, does not stop the text from loading. A failure to fetch one does,
+    and so does damage to the model's own. `where` is a sentence on where to get one.
     """
+    path = text.metadata.path
+    if text.is_saved:
+        if text.named_projector:
+            raise text.metadata.error("a saved model takes no projector. Load the files that it came from")
+        return f"{path} was saved without its projector, so it takes no images."
+    if text.named_projector:
+        return _open(text.named_projector, text, check)
+    if text.options.projector is False:
+        return f"{path} was loaded without its projector, so it takes no images."
     try:
-        return _find(source, text, disable_mmap)
+        return _find(text, check, where)
     except OSError as error:
         raise type(error)(f"Cannot get the model's projector. {str(error).rstrip('.')}. {_WITHOUT}") from error
 
 
-def _find(source: Source, text: GGUFFile, disable_mmap: bool) -> GGUFFile | str:
+def check_width(projector: GGUFFile, output: str, text: GGUFFile) -> None:
+    """For a `Check`: the matrix named `output` must give features of the text model's width."""
+    keys, model = projector.metadata, text.metadata
+    if output not in projector.tensors:
+        raise keys.tensor_error(output, "is missing")
+    width, wanted = projector.tensors[output].shape[0], model.size(f"{model.architecture}.embedding_length")
+    if width != wanted:
+        raise keys.error(
+            f"this projector is for another model: it gives a width of {width}, and {model.path.name} has {wanted}"
+        )
+
+
+def _open(source: Source, text: ModelFile, check: Check) -> GGUFFile:
+    check(file := open_gguf(source, disable_mmap=text.options.disable_mmap))
+    if other := next((name for name in file.tensors if not is_vision(name)), None):
+        raise file.metadata.tensor_error(other, "has no place in a projector")
+    return file
+
+
+def _find(text: ModelFile, check: Check, where: str) -> GGUFFile | str:
+    source = text.source
     candidates, reasons, fault = source.projectors(), [], None
     for index, (name, own, fetch) in enumerate(candidates):
         if fetch is None or (fault and not own):
             break
         fetched = None
         try:
-            file = open_projector(fetched := fetch(), text, disable_mmap=disable_mmap)
+            file = _open(fetched := fetch(), text, check)
         except (GGUFError, OSError) as error:
             absent = isinstance(error, FileNotFoundError | IsADirectoryError) and not isinstance(error, ConnectionError)
             if isinstance(error, OSError) and not absent and (own or fetched is None):
                 raise
             reasons.append(f" Passed over {name} ({error})")
-            if own and isinstance(error, GGUFError) and not isinstance(error, _OtherArchitecture):
+            if own and isinstance(error, GGUFError) and not isinstance(error, OtherArchitecture):
                 fault = fault or error
             continue
         if fault or (not own and any(model_name(other.name) != model_name(name) for other in candidates[index:])):
@@ -67,6 +81,6 @@ def _find(source: Source, text: GGUFFile, disable_mmap: bool) -> GGUFFile | str:
         raise GGUFError(f"{fault} {_WITHOUT}")
     return (
         f"{source.path} is the text half of a two-file model, and images need its projector: the *mmproj*.gguf "
-        f"file. Put that beside it, or name it with projector= or --projector. The 11B Instruct's is on the Hub, "
-        f"as {_PUBLISHED}.{''.join(reasons[:3])}"
+        f"file. Put that beside it, or name it with projector= or --projector. {where}".rstrip()
+        + "".join(reasons[:3])
     )

@@ -1,14 +1,12 @@
 """The GGUF file that `save_pretrained` writes: a model's keys, and its tensors in the canonical form.
 
-Its architecture has a name of our own, since a program that took its gates for Ollama's would answer wrongly.
+Its architecture has a name of our own, since a program that took its tensors for a converter's would answer wrongly.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.sources.names import SAVED
 from mllama_gguf.loaders.tensors import StoredTensor
@@ -20,13 +18,11 @@ VERSION_KEY, _ARCHITECTURE_KEY = "mllama-gguf.format_version", "mllama-gguf.arch
 ENCODER_KEY = "mllama-gguf.encoder"  # True if the output matrix was left out.
 
 
-def unwrapped(file: GGUFFile) -> GGUFFile:
-    """A saved file, under the architecture of the model in it."""
-    keys = file.metadata
+def model_keys(keys: Metadata) -> Metadata:
+    """A saved file's keys, under the architecture of the model in it."""
     if (version := keys.get(VERSION_KEY, int)) != FORMAT_VERSION:
         raise keys.error(f"it was saved in format {version}, and this release reads {FORMAT_VERSION}. Upgrade it")
-    architecture = {"general.architecture": keys.get(_ARCHITECTURE_KEY, str)}
-    return replace(file, metadata=Metadata(keys.path, keys.values | architecture))
+    return Metadata(keys.path, keys.values | {"general.architecture": keys.get(_ARCHITECTURE_KEY, str)})
 
 
 def write(folder: Path, keys: Mapping[str, Any], tensors: Mapping[str, StoredTensor], shard_bytes: int) -> list[Path]:

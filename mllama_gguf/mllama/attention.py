@@ -11,6 +11,8 @@ from mllama_gguf.quant.layers import Kernels
 
 
 class Attention(nn.Module):
+    """Like a packed layer, it has the fastest kernel for its device. It has no weights."""
+
     kernels: Kernels = "torch"
     native = False  # Whether the CPU kernels may be used.
     causal = False  # Whether, given lengths, each token of a prefill sees the keys up to its own, and not all.
@@ -55,18 +57,41 @@ class Attention(nn.Module):
         return self.native and takes(*kv) and kv.keys.dtype == kv.values.dtype
 
 
+def attend_to_tiles(
+    attend: nn.Module,
+    q: Tensor,
+    kv: KeyValues,
+    tile_bias: Tensor,
+    padding_bias: Tensor,
+    tile_tokens: int,
+    max_tiles: int,
+) -> Tensor:
+    """`[N, T, P, H * E]`, for the queries `[N, T, P, H, E]` of some tiles and the keys and values of all."""
+    if gpu.is_gpu(q.device):
+        biases = grouped_biases(tile_bias, padding_bias, q, tile_tokens)
+        keys, values = kv.map(lambda x: x.flatten(1, 2))
+        out = _attend_without_mask(q.flatten(1, 2), keys, values, *biases, max_tiles + 1)
+        return out.reshape(*q.shape[:3], -1)
+    # Each tile is a batch entry that queries the keys of its whole image, so a bias needs no query axis.
+    kv = kv.map(lambda x: x.flatten(1, 2).unsqueeze(1).expand(-1, q.shape[1], -1, -1, -1).flatten(0, 1).transpose(1, 2))
+    rows = q.flatten(0, 1)
+    tiles = attend(rows[:, :tile_tokens], kv, bias=tile_bias)
+    padding = attend(rows[:, tile_tokens:], kv, bias=padding_bias)
+    return torch.cat([tiles, padding], dim=1).unflatten(0, q.shape[:2])
+
+
 def grouped_biases(tile_bias: Tensor, padding_bias: Tensor, x: Tensor, tile_tokens: int) -> tuple[Tensor, Tensor]:
     """For a vision layer's `x` `[N, T, P, D]`: the biases `[N, T + 1, M]`, and which of them each query adds, `[M]`.
 
     Each tile's tokens have a bias of their own, and the padding of all tiles shares one more.
     """
-    images, tiles, tokens, _ = x.shape
+    images, tiles, tokens = x.shape[:3]
     bias = torch.cat([tile_bias.unflatten(0, (images, tiles)), padding_bias.unflatten(0, (images, tiles))[:, :1]], 1)
     is_padding = torch.arange(tokens, device=x.device) >= tile_tokens
     return bias, torch.arange(tiles, device=x.device)[:, None].where(~is_padding, tiles).flatten()
 
 
-def attend_without_mask(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, group_of: Tensor, most_groups: int) -> Tensor:
+def _attend_without_mask(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, group_of: Tensor, most_groups: int) -> Tensor:
     """Attention of `[N, M, H, E]` each with `grouped_biases`, in the form that a GPU's flash kernel takes.
 
     That kernel takes no bias, so it goes in a few more features: a key's hold its biases, and a query's pick one. They

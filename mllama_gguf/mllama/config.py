@@ -6,9 +6,8 @@ from typing import Self
 
 import torch
 
+from mllama_gguf.loaders.decoder import MAX_LAYERS, DecoderSizes, linear_rope_factor
 from mllama_gguf.mllama.checkpoint import Checkpoint
-
-MAX_LAYERS = 256  # The 90B has 100.
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,8 @@ class TextConfig:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         keys, tensors, prefix = checkpoint.metadata, checkpoint.tensors, checkpoint.architecture
-        if keys.get(f"{prefix}.expert_count", int, 0):
-            raise keys.error("this is a mixture of experts, which is not supported")
-        width, heads = keys.size(f"{prefix}.embedding_length"), keys.size(f"{prefix}.attention.head_count")
-        kv_heads = keys.size(f"{prefix}.attention.head_count_kv", heads)
-        head_size = keys.size(f"{prefix}.attention.key_length", 1 if width % heads else width // heads, limit=4096)
-        if head_size % 2 or heads % kv_heads:
-            raise keys.error(f"{heads} heads and {kv_heads} key heads do not fit a width of {width}")
-
-        layers, cross_layers = keys.size(f"{prefix}.block_count", limit=MAX_LAYERS), []
+        sizes, cross_layers = DecoderSizes.read(keys), []
+        layers = sizes.layers
         if prefix == "mllama":
             cross_layers = sorted(set(keys.get_list("mllama.attention.cross_attention_layers", int)))
             if not 0 < len(cross_layers) < layers or cross_layers[0] < 0 or cross_layers[-1] >= layers:
@@ -61,15 +53,10 @@ class TextConfig:
         return cls(
             vocab_size=vocab_size,
             embedding_rows=rows,
-            width=width,
-            ffn_width=keys.size(f"{prefix}.feed_forward_length"),
-            layers=layers,
+            **sizes._asdict(),
             cross_layers=cross_layers,
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
             norm_eps=keys.positive(f"{prefix}.attention.layer_norm_rms_epsilon", 1e-5),
-            rope_frequencies=_rope_frequencies(checkpoint, head_size),
+            rope_frequencies=_rope_frequencies(checkpoint, sizes.head_size),
             tied_output=prefix == "llama" and "output.weight" not in tensors,
         )
 
@@ -80,13 +67,7 @@ def _rope_frequencies(checkpoint: Checkpoint, head_size: int) -> list[float]:
         raise keys.error(f"{rope}.dimension_count is {turned}, but a head has {head_size} dimensions")
     base = keys.positive(f"{rope}.freq_base", 500000.0 if checkpoint.architecture == "mllama" else 10000.0)
     frequencies = 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-
-    scaling = keys.get(f"{rope}.scaling.type", str, "linear")
-    if scaling == "linear":
-        older = keys.get(f"{rope}.scale_linear", float, 1.0)
-        frequencies /= keys.get(f"{rope}.scaling.factor", float, older) or 1  # 0 means none.
-    elif scaling != "none":
-        raise keys.error(f"rope scaling of type {scaling!r:.80} is not supported")
+    frequencies /= linear_rope_factor(keys)
     if divisors := checkpoint.tensors.get("rope_freqs.weight"):  # The only record of Llama 3's scaling.
         if divisors.shape != frequencies.shape:
             raise keys.error(f"rope_freqs.weight has the shape {divisors.shape}, expected ({head_size // 2},)")

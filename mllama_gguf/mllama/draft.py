@@ -11,7 +11,7 @@ from mllama_gguf.engine.request import Draft
 from mllama_gguf.errors import InputError
 from mllama_gguf.loaders import FileOptions, SourceLike
 from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
-from mllama_gguf.mllama.model import MllamaModel, fill, fitting_model
+from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model
 from mllama_gguf.packing.options import LoadOptions
 
 DraftSource = SourceLike | Literal[False] | None  # Or "lookup".
@@ -31,8 +31,8 @@ def load_draft(draft: DraftSource, target: Checkpoint, options: LoadOptions) -> 
     hub = replace(options.files.hub, revision=None)
     checkpoint = load_checkpoint(draft, FileOptions(False, disable_mmap=options.files.disable_mmap, hub=hub))
     _check_vocabulary(checkpoint, target)
-    model = fitting_model(MllamaModel, checkpoint)
-    return replace(options, placement=None).place(fill(model, checkpoint, options.kernels))
+    model = fill_model(checked_model(MllamaModel, checkpoint), checkpoint, options)
+    return model.place(replace(options, placement=None))
 
 
 def _check_vocabulary(draft: Checkpoint, target: Checkpoint) -> None:

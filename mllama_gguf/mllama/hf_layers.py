@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mllama_gguf.loaders.projector import is_vision
+from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.mllama.layout import CROSS_ROWS, VISION_ROWS
 from mllama_gguf.mllama.names import file_name, hf_name
 from mllama_gguf.mllama.network import Mllama

@@ -1,7 +1,9 @@
 """What code written for transformers, and peft and `Trainer` themselves, call on a model beside `forward`."""
 
+import weakref
 from collections.abc import Mapping
 from functools import cached_property, partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -9,17 +11,53 @@ import torch
 from diffusers import ModelMixin
 from torch import Tensor, nn
 
-from mllama_gguf.mllama import peft_names
-from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.engine.engine import Engine
+from mllama_gguf.internals import network_of
+from mllama_gguf.loaders import Metadata
+from mllama_gguf.mllama import generation, peft_names
+from mllama_gguf.mllama.config import TextConfig, VisionConfig
+from mllama_gguf.mllama.engine_model import EngineModel
 from mllama_gguf.mllama.training import recompute
 from mllama_gguf.packing.offload import device_of
+from mllama_gguf.packing.save import origin_of
+from mllama_gguf.processing.tokenizer import Tokenizer
 
-nn.modules.module.register_module_module_registration_hook(peft_names.on_child_module)
+
+class _WeakEngine:
+    """A model must not keep its caches alive, and a copy of it has none."""
+
+    def __init__(self, engine: Engine | None = None) -> None:
+        self.get = weakref.ref(engine) if engine else lambda: None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
 
-class HfModel(Mllama, ModelMixin):
+class HfModel(EngineModel, ModelMixin):
     _supports_gradient_checkpointing = True
     disable_gradient_checkpointing: Any  # diffusers has no annotations.
+
+    def __init__(self, text: TextConfig, vision: VisionConfig | None) -> None:
+        super().__init__(text, vision)
+        self._engine, self._peft_hook = _WeakEngine(), peft_names.shared_hook()
+
+    def share_engine(self, engine: Engine) -> None:
+        """Let `generate` run on an engine that has this model, unless it runs on another."""
+        if self._shared_engine() is None:
+            self._engine = _WeakEngine(engine)
+
+    def _shared_engine(self) -> Engine | None:
+        engine = self._engine.get()
+        return engine if engine and network_of(engine.model) is self else None
+
+    def _tokenizer(self) -> Tokenizer:
+        return engine.tokenizer if (engine := self._shared_engine()) else self._own_tokenizer
+
+    @cached_property
+    def _own_tokenizer(self) -> Tokenizer:
+        if (origin := origin_of(self)) is None:
+            raise ValueError("Only a model that was loaded from a GGUF file has the vocabulary to generate with.")
+        return Tokenizer(Metadata(Path("The model's file"), dict(origin.keys)))
 
     @property
     def device(self) -> torch.device:
@@ -43,11 +81,9 @@ class HfModel(Mllama, ModelMixin):
                 `return_dict_in_generate`, `output_scores`, `output_logits`; and `generation_config`.
                 Any other is refused by name.
         """
-        from mllama_gguf.mllama import generation  # It is a client of the engine, which imports this class.
-
         try:
             ids = keywords.pop("input_ids", None) if inputs is None else inputs
-            return generation.generate(self, ids, streamer, keywords)
+            return generation.generate(self, self._shared_engine(), self._tokenizer(), ids, streamer, keywords)
         finally:
             if streamer is not None:
                 streamer.end()
@@ -55,9 +91,7 @@ class HfModel(Mllama, ModelMixin):
     @cached_property
     def generation_config(self) -> SimpleNamespace:
         """The defaults of `generate`, which may be changed or replaced."""
-        from mllama_gguf.mllama import generation
-
-        return generation.default_config(self)
+        return generation.default_config(self._tokenizer())
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> NoReturn:
         """peft looks for this method on a `CAUSAL_LM`."""

@@ -16,6 +16,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.errors import warn_once
+from mllama_gguf.loaders.decoder import interleaved
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.tensors import StoredTensor
 
@@ -51,15 +52,6 @@ OUR_KEYS = {
 # "plain" or "interleaved", for the q and k projections. Only an adapter needs to know.
 CROSS_ROWS, VISION_ROWS = "mllama-gguf.cross_rows", "mllama-gguf.vision_rows"
 _ORDERS = {"plain": False, "interleaved": True}
-
-
-def interleaved(rows: Tensor, head_size: int) -> Tensor:
-    """Within each head, row 2i becomes transformers' row i, and row 2i + 1 its row i + head_size / 2."""
-    return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-
-
-def deinterleaved(rows: Tensor, head_size: int) -> Tensor:
-    return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 @dataclass(frozen=True)

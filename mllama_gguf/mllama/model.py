@@ -2,8 +2,9 @@
 
 import inspect
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, replace
-from pathlib import Path
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -11,21 +12,27 @@ from diffusers import ConfigMixin
 from diffusers.configuration_utils import register_to_config
 from torch import nn
 
+from mllama_gguf.engine.engine import MAX_LENGTH
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.internals import parse_to
-from mllama_gguf.loaders import FileOptions, SourceLike, in_repository
-from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
+from mllama_gguf.loaders import SourceLike, StoredTensor, in_repository
+from mllama_gguf.mllama import planner
+from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint, read_checkpoint
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
 from mllama_gguf.mllama.hf_model import HfModel
+from mllama_gguf.mllama.names import file_name
+from mllama_gguf.mllama.vision import VisionLayer
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.packing.save import Origin, SaveOptions, origin_of, save, set_origin
-from mllama_gguf.packing.state_dict import assign_weights, misfits
-from mllama_gguf.quant.layers import Kernels
+from mllama_gguf.packing.state_dict import fill, key_errors
+
+_ROPE = "rope_freqs.weight"  # It is part of the configuration, and no weight.
 
 
 class MllamaModel(HfModel, ConfigMixin):
     """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
 
+    __module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
     _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
     is_spread_by_default = False  # Whether it has a device map that nobody asked for.
     # diffusers has no annotations.
@@ -43,7 +50,7 @@ class MllamaModel(HfModel, ConfigMixin):
         """Load a GGUF file, with the pipeline's keywords but for `max_length`, `max_tiles` and `draft`."""
         chosen = LoadOptions.parse(**options)
         checkpoint = load_checkpoint(source, chosen.files)
-        return chosen.place(fill(fitting_model(cls, checkpoint), checkpoint, chosen.kernels))
+        return fill_model(checked_model(cls, checkpoint), checkpoint, chosen).place(chosen)
 
     @classmethod
     def from_pretrained(
@@ -59,7 +66,11 @@ class MllamaModel(HfModel, ConfigMixin):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
-        save(self, origin_of(self), save_directory, SaveOptions.parse(options), check=check_saved)
+        save_model(self, origin_of(self), save_directory, SaveOptions.parse(options))
+
+    def place(self, options: LoadOptions, max_length: int = MAX_LENGTH, *, spread: bool = False) -> Self:
+        """From the CPU to its dtype and devices, with room for `max_length` tokens in its cache. It is not public."""
+        return options.place(self.to(options.dtype), self.partition(options.dtype, max_length), spread=spread)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """A dtype changes the compute type, and never the packed bytes."""
@@ -86,31 +97,44 @@ def empty_model(kind: type[Model], checkpoint: Checkpoint) -> Model:
         return kind(asdict(text), vision and asdict(vision))
 
 
-def fitting_model(kind: type[Model], checkpoint: Checkpoint) -> Model:
+def tensor_errors(model: MllamaModel, checkpoint: Checkpoint) -> Iterator[GGUFError]:
+    return (checkpoint.tensor_error(*each) for each in key_errors(model, _weights(model, checkpoint), file_name))
+
+
+def checked_model(kind: type[Model], checkpoint: Checkpoint) -> Model:
     """An empty model, or an error if the checkpoint's tensors do not fit it."""
     model = empty_model(kind, checkpoint)
-    if error := next(misfits(model, checkpoint), None):
+    if error := next(tensor_errors(model, checkpoint), None):
         raise error
     return model
 
 
-def fill(model: Model, checkpoint: Checkpoint, kernels: Kernels) -> Model:
-    """Give an empty model its weights, on the CPU."""
-    assign_weights(model, checkpoint, kernels)
+def fill_model(model: Model, checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    """Give an empty model its weights, on the CPU and in float32."""
+    fill(model, _weights(model, checkpoint), options.kernels, rename=file_name)
+    planner.allow(model, options.kernels, with_int8=options.vision_precision == "auto")
     if model.v is not None and not model.v.empty_tiles_are_alike():
         warn_once(f"{checkpoint.metadata.path} embeds each empty tile differently, so small images are slower.")
         model.v.config = replace(model.v.config, alike_empty_tiles=False)
         model.register_to_config(vision=asdict(model.v.config))
-    set_origin(model, Origin.read(checkpoint))
-    return model.eval()
+    set_origin(model, _origin(checkpoint))
+    return model
 
 
-def check_saved(path: Path, *, encoder: bool = False) -> None:
-    """What is saved must load."""
-    try:
-        # Not mapped: an error would keep the map, and Windows could not delete the file.
-        fitting_model(MllamaModel, load_checkpoint(path, FileOptions(disable_mmap=True), encoder=encoder))
-    except GGUFError as error:
-        raise ValueError(
-            f"Cannot save a model whose layers were changed, as by an adapter: {str(error).partition(': ')[2]}"
-        ) from None
+def _weights(model: MllamaModel, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """With a gate of 1 wherever a vision layer has none in the file."""
+    one = StoredTensor.computed(lambda: torch.ones(1, dtype=torch.float32), (1,))
+    ungated = [path for path, layer in model.named_modules() if isinstance(layer, VisionLayer) and not layer.gated]
+    gates = {f"{path}.{gate}": one for path in ungated for gate in ("attn_gate", "ffn_gate")}
+    return {name: tensor for name, tensor in checkpoint.tensors.items() if name != _ROPE} | gates
+
+
+def _origin(checkpoint: Checkpoint) -> Origin:
+    keys = checkpoint.layout.row_keys() if checkpoint.architecture == "mllama" else {}
+    if checkpoint.vision:
+        keys |= checkpoint.vision.metadata.starting_with("mllama.vision.")
+    constants = {_ROPE: checkpoint.tensors[_ROPE].floats().tolist()} if _ROPE in checkpoint.tensors else {}
+    return replace(Origin.read(checkpoint.metadata).with_keys(keys), constants=constants)
+
+
+save_model = partial(save, rename=file_name, check=lambda file: checked_model(MllamaModel, read_checkpoint(file)))

@@ -2,6 +2,8 @@
 
 import re
 
+from mllama_gguf.loaders.adapter import TensorName
+
 # transformers has moved the decoder and the head among these wrappers, and peft adds its own.
 _WRAPPERS = re.compile(r"^(?:base_model\.|model\.|language_model\.)+")
 
@@ -60,6 +62,13 @@ def gguf_name(name: str) -> str | None:
 def hf_name(name: str) -> str:
     """Without the wrappers."""
     return _translated(name, _TO_HF) or name
+
+
+def adapter_tensor(name: str) -> TensorName | None:
+    """From transformers' name, or from ours."""
+    if found := gguf_name(name):
+        return TensorName(found, in_file_order=False)
+    return None if hf_name(ours := file_name(name)) == ours else TensorName(ours, in_file_order=True)
 
 
 def _translated(name: str, table: dict[str, str]) -> str | None:

@@ -1,11 +1,13 @@
 """Lets peft take transformers' layer names for our model, in a `LoraConfig` and in an adapter's weights.
 
 peft matches a configuration against the modules' paths, and asks the model nothing. But its tuner first takes the model
-as a child, which torch announces. So only the tuners of our model are changed, and none of peft's classes.
+as a child, which torch announces to a hook. That hook exists only while one of our models does, and changes only that
+model's tuners, and none of peft's classes.
 """
 
 import copy
 import re
+import weakref
 from functools import partial
 from typing import Any
 
@@ -14,23 +16,35 @@ from torch import Tensor, nn
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import network_of
 from mllama_gguf.loaders.adapter import PLAIN_STARTS
+from mllama_gguf.loaders.decoder import interleaved
 from mllama_gguf.mllama.hf_layers import hf_paths, interleaved_head
-from mllama_gguf.mllama.layout import interleaved
 from mllama_gguf.mllama.names import file_name, gguf_name
 from mllama_gguf.mllama.network import Mllama
-from mllama_gguf.packing.save import origin_of
-from mllama_gguf.quant import QuantEmbedding, QuantLinear
+from mllama_gguf.packing.lora import is_packed, loaded_scales
+from mllama_gguf.packing.save import file_keys
 
 _NOT_ALL_LINEAR = "output", "v.patch_embd"  # peft leaves out the head, and transformers' patch embedding is a Conv2d.
 
 
-def loaded_scales(model: nn.Module) -> dict[str, float]:
-    """Of the adapters that the pipeline has made active."""
-    return vars(model).get("_adapter_scales", {})
+class _Hook:
+    """It is registered with torch while this object lives. Each model holds it, and so does a model's copy."""
+
+    def __init__(self) -> None:
+        weakref.finalize(self, nn.modules.module.register_module_module_registration_hook(_on_child_module).remove)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared_hook, ()
 
 
-def on_child_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """For torch's `register_module_module_registration_hook`."""
+_LIVE = weakref.WeakSet[_Hook]()
+
+
+def shared_hook() -> _Hook:
+    _LIVE.add(hook := next(iter(_LIVE), None) or _Hook())
+    return hook
+
+
+def _on_child_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "model" and hasattr(type(parent), "inject_adapter") and isinstance(network_of(child), Mllama):
         vars(parent)["inject_adapter"] = partial(_inject_adapter, parent)
         vars(parent).update(
@@ -58,7 +72,7 @@ def _check_trainable(config: Any, model: Mllama) -> None:
     """peft would fail on the packed bytes, or for a name that it does not find, train nothing."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
-    packed = [path.removesuffix(".base_layer") for path, each in model.named_modules() if _is_packed(each)]
+    packed = [path.removesuffix(".base_layer") for path, each in model.named_modules() if is_packed(each)]
     for name in config.modules_to_save or ():
         found = [path for path, _ in model.named_modules() if f".{path}".endswith(f".{name}")]
         if not found or set(found) & set(packed):
@@ -74,12 +88,8 @@ def _check_trainable(config: Any, model: Mllama) -> None:
             raise ValueError(f"{name}={getattr(config, name)!r:.40} needs dense weights, and these are packed.")
 
 
-def _is_packed(layer: object) -> bool:
-    return isinstance(layer, QuantLinear | QuantEmbedding)
-
-
 def _merge(tuner: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    if any(_is_packed(getattr(layer, "base_layer", None)) for layer in tuner.modules()):
+    if any(is_packed(getattr(layer, "base_layer", None)) for layer in tuner.modules()):
         raise ValueError(
             f"{method}() cannot add an adapter to packed weights. Save it with pipe.save_lora_weights(FOLDER), and "
             "merge it with `mllama-gguf convert MODEL.gguf OUT.gguf --lora FOLDER`."
@@ -143,7 +153,7 @@ def _take_hf_names(model: Mllama, state: dict[str, Tensor], prefix: str, *_: obj
             state[f"{prefix}{module}.lora_{_with_adapter_name(part, model)}"] = state.pop(key)
         elif is_lora and (name := gguf_name(f"{module}.weight")) in paths:
             tensor = state.pop(key)
-            size = interleaved_head(name, model, origin.keys if (origin := origin_of(model)) else {})
+            size = interleaved_head(name, model, file_keys(model))
             tensor = tensor.flatten(1) if tensor.ndim > 2 else tensor
             is_rows = size and not part.startswith("A.")
             state[f"{prefix}{paths[name]}.lora_{_with_adapter_name(part, model)}"] = (

@@ -6,17 +6,15 @@ import torch
 from diffusers import DiffusionPipeline
 
 from mllama_gguf.engine.engine import Engine
-from mllama_gguf.engine.request import Draft
-from mllama_gguf.internals import execution_device, network_of, parse_to
+from mllama_gguf.internals import network_of, parse_to
 from mllama_gguf.mllama.model import MllamaModel
-from mllama_gguf.packing.offload import drop_hook_remains
+from mllama_gguf.packing.offload import drop_hook_remains, execution_device
 from mllama_gguf.packing.options import LoadOptions
 
 
 class MovablePipeline(DiffusionPipeline):
     hf_device_map: dict[str, Any] | None
     _engine: Engine
-    _draft: Draft = None  # Not a component, since it is a way to run the model, like the device, and is not saved.
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As in diffusers. The packed bytes never change, and the cache is not left behind on the old device.
@@ -29,7 +27,7 @@ class MovablePipeline(DiffusionPipeline):
                 return self
             if self._is_spread_by_default():
                 device, dtype, _ = parse_to(*args, **{k: v for k, v in kwargs.items() if k in ("device", "dtype")})
-                main = execution_device(self)
+                main = execution_device(self.model)
                 if device is None or (device.type == main.type and device.index in (None, main.index)):
                     self._spread_anew(dtype or self.dtype)
                     return self
@@ -37,8 +35,8 @@ class MovablePipeline(DiffusionPipeline):
             super().to(*args, **kwargs)
             if (self.device, self.dtype) != before:
                 self._engine.invalidate()
-                if isinstance(self._draft, MllamaModel):
-                    self._draft.to(self.device, self.dtype)
+                if isinstance(self._engine.draft, MllamaModel):
+                    self._engine.draft.to(self.device, self.dtype)
         return self
 
     def _is_spread_by_default(self) -> bool:
@@ -47,11 +45,10 @@ class MovablePipeline(DiffusionPipeline):
     def _spread_anew(self, dtype: torch.dtype) -> None:
         if dtype != self.dtype:
             self.reset_device_map()
-            if isinstance(self._draft, MllamaModel):
-                self._draft.to(dtype)
-            LoadOptions.parse(dtype=dtype, kernels="torch").place(
-                network_of(self.model), self.config.max_length, spread=True
-            )
+            if isinstance(self._engine.draft, MllamaModel):
+                self._engine.draft.to(dtype)
+            options = LoadOptions.parse(dtype=dtype, kernels="torch")
+            network_of(self.model).place(options, self.config.max_length, spread=True)
             self.hf_device_map = getattr(self.model, "hf_device_map", None)
 
     def _drop_default_map(self) -> None:

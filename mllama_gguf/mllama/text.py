@@ -1,6 +1,7 @@
 """The decoder's two kinds of layer."""
 
 import functools
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,9 @@ from torch import Tensor, nn
 from mllama_gguf.engine.batch import KeyValues, is_mask
 from mllama_gguf.internals import is_fake
 from mllama_gguf.mllama.attention import Attention
-from mllama_gguf.mllama.backends.int8 import ImageModule
 from mllama_gguf.mllama.config import TextConfig
 from mllama_gguf.mllama.float16 import normed, projected
-from mllama_gguf.mllama.regions import region
+from mllama_gguf.mllama.planner import image_linear, region
 
 
 def rotations(positions: Tensor, config: TextConfig) -> Tensor:
@@ -42,6 +42,8 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 class DecoderLayer(nn.Module):
     """What both kinds have: a norm before attention, and a feed-forward network after it."""
+
+    is_cross: ClassVar[bool] = False
 
     def __init__(self, config: TextConfig) -> None:
         super().__init__()
@@ -105,7 +107,10 @@ class SelfAttentionLayer(DecoderLayer):
         return x + self.feed_forward(x)
 
 
-class CrossAttentionLayer(DecoderLayer, ImageModule):
+class CrossAttentionLayer(DecoderLayer):
+    is_cross = True
+    allows_int8 = False  # For the planner, on an image's keys and values.
+
     def __init__(self, config: TextConfig) -> None:
         super().__init__(config)
         self.cross_attn_q_proj = nn.Linear(config.width, config.heads * config.head_size, bias=False)
@@ -120,8 +125,8 @@ class CrossAttentionLayer(DecoderLayer, ImageModule):
     @region
     def cross_attention_kv(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """This layer's keys and values for the image features `[B, M, D]`."""
-        keys = self.cross_attn_k_norm(self.split_heads(self.multiply(self.cross_attn_k_proj, features)))
-        values = self.split_heads(self.multiply(self.cross_attn_v_proj, features))
+        keys = self.cross_attn_k_norm(self.split_heads(image_linear(self, self.cross_attn_k_proj, features)))
+        values = self.split_heads(image_linear(self, self.cross_attn_v_proj, features))
         return keys.transpose(1, 2).contiguous(), values.transpose(1, 2).contiguous()
 
     def forward(self, x: Tensor, images: KeyValues, visible: Tensor, slots: Tensor | None = None) -> Tensor:

@@ -1,7 +1,6 @@
 """The vision tower: tiles of pixels to features."""
 
 import math
-from collections.abc import Generator, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +8,10 @@ from torch import Tensor, nn
 
 from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import KeyValues
-from mllama_gguf.internals import is_compiled
-from mllama_gguf.mllama.attention import Attention, attend_without_mask, grouped_biases
-from mllama_gguf.mllama.backends.int8 import ImageModule, vision_layer
+from mllama_gguf.mllama.attention import Attention, attend_to_tiles
 from mllama_gguf.mllama.config import VisionConfig
-from mllama_gguf.mllama.regions import region
+from mllama_gguf.mllama.planner import or_int8, region
 from mllama_gguf.mllama.training import Checkpointing
-from mllama_gguf.packing.hooks import is_plain
-from mllama_gguf.quant import gpu
 
 
 class PositionEmbedding(nn.Module):
@@ -54,7 +49,9 @@ class TileEmbedding(nn.Module):
         return True
 
 
-class VisionLayer(ImageModule):
+class VisionLayer(nn.Module):
+    allows_int8 = False  # For the planner.
+
     def __init__(self, config: VisionConfig, *, gated: bool) -> None:
         super().__init__()
         self.heads, self.tile_tokens, self.gated = config.heads, config.tile_tokens, gated
@@ -77,44 +74,20 @@ class VisionLayer(ImageModule):
         return self.all_tiles(x, tile_bias, padding_bias)
 
     @region
+    @or_int8
     def all_tiles(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
-        if self.can_round(x, *self.children()):
-            return vision_layer(self, x, tile_bias, padding_bias)
         h = self.attn_norm(x)
         return self.update(x, h, KeyValues(self.attn_k(h), self.attn_v(h)), tile_bias, padding_bias)
 
-    def by_tiles(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Generator[int, None, Tensor]:
-        """`forward` for one image, with a pause after each tile, since a layer of floats takes seconds on a CPU."""
-        h, tiles = self.attn_norm(x), []
-        kv = KeyValues(self.attn_k(h), self.attn_v(h))
-        yield 0
-        for own in (slice(tile, tile + 1) for tile in range(x.shape[1])):
-            tiles.append(self.update(x[:, own], h[:, own], kv, tile_bias[own], padding_bias[own]))
-            yield 1
-        return torch.cat(tiles, dim=1)
-
     def update(self, x: Tensor, h: Tensor, kv: KeyValues, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         """Some tiles of `x`, with their normed values `h`, attend to the `kv` of all, and pass the feed-forward."""
-        x = torch.addcmul(x, self.attn_gate, self.mix(h, kv, tile_bias, padding_bias))
+        q, kv = self.split_heads(self.attn_q(h)), kv.map(self.split_heads)
+        attended = attend_to_tiles(self.attend, q, kv, tile_bias, padding_bias, self.tile_tokens, self.max_tiles)
+        x = torch.addcmul(x, self.attn_gate, self.attn_output(attended))
         return torch.addcmul(x, self.ffn_gate, self.ffn_down(F.gelu(self.ffn_up(self.ffn_norm(x)))))
 
-    def mix(self, x: Tensor, kv: KeyValues, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
-        if gpu.is_gpu(x.device):
-            q, k, v = (y.flatten(1, 2).unflatten(-1, (self.heads, -1)) for y in (self.attn_q(x), *kv))
-            biases = grouped_biases(tile_bias, padding_bias, x, self.tile_tokens)
-            return self.attn_output(attend_without_mask(q, k, v, *biases, self.max_tiles + 1).reshape(x.shape))
-
-        # Each tile is a batch entry that queries the keys of its whole image, so a bias needs no query axis.
-        def for_each_tile(y: Tensor) -> Tensor:
-            return split_heads(y.flatten(1, 2).unsqueeze(1).expand(-1, x.shape[1], -1, -1)).transpose(1, 2)
-
-        def split_heads(y: Tensor) -> Tensor:
-            return y.flatten(0, 1).unflatten(-1, (self.heads, -1))
-
-        q, kv = split_heads(self.attn_q(x)), kv.map(for_each_tile)
-        tiles = self.attend(q[:, : self.tile_tokens], kv, bias=tile_bias)
-        padding = self.attend(q[:, self.tile_tokens :], kv, bias=padding_bias)
-        return self.attn_output(torch.cat([tiles, padding], dim=1).view(x.shape))
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1))
 
 
 def attention_biases(x: Tensor, real_tiles: Tensor, config: VisionConfig) -> tuple[Tensor, Tensor]:
@@ -136,7 +109,7 @@ def attention_biases(x: Tensor, real_tiles: Tensor, config: VisionConfig) -> tup
     return tile_bias.flatten(0, 1), only_real[:, None].repeat(1, tiles, 1).flatten(0, 1)
 
 
-class VisionTower(ImageModule, Checkpointing):
+class VisionTower(Checkpointing):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.config = config
@@ -154,49 +127,44 @@ class VisionTower(ImageModule, Checkpointing):
     def forward(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> Tensor:
         """Features `[N, T, P, D * (1 + taps)]` of `pixels` `[N, T, 3, size, size]`.
 
-        `aspect_ids` is `[N]` and `real_tiles` bool `[N, T]`. If T is under the most tiles that the model takes,
+        `aspect_ids` is `[N]` and `real_tiles` `[N, T]`. If T is under the most tiles that the model takes,
         the last tile of every image must be empty.
         """
-        return list(self.parts(pixels, aspect_ids, real_tiles, by_tiles=False))[-1]  # type: ignore[return-value]
-
-    def parts(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor, by_tiles: bool) -> Iterator[int | Tensor]:
-        """Pauses to yield how many tiles have passed a layer since the last pause. Last, it yields the features."""
-        config, tiles = self.config, pixels.shape[1]
-        if not config.alike_empty_tiles:
-            pixels = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, config.max_tiles - tiles))
-            real_tiles = F.pad(real_tiles, (0, config.max_tiles - tiles))
-
-        x = self.embed(pixels, aspect_ids)
-        x = F.pad(x, (0, 0, 0, -config.tile_tokens % 8))  # Real tokens attend to this padding too.
-        biases = [mark_dynamic(bias, 0, 1) for bias in attention_biases(x, real_tiles, config)]
-
-        taps = []
-        for index, layer in enumerate([*self.blk, *self.global_blk]):
-            if index in config.taps:
+        (x, biases), taps = self.embed(pixels, aspect_ids, real_tiles), []
+        for index, layer in enumerate(self.blk):
+            if index in self.config.taps:
                 taps.append(x)
-            if index == config.layers:
-                x = self.post_tile_position_embd(self.post_ln(x), aspect_ids)
-            can_pause = by_tiles and is_plain(layer, VisionLayer) and not is_compiled(layer)
-            if can_pause and not layer.can_round(x, *layer.children()):
-                x = yield from layer.by_tiles(x, *biases)
-            else:
-                x = self.checkpointed(layer, mark_dynamic(x, 1), *biases)
-                yield x.shape[1]
+            x = self.checkpointed(layer, mark_dynamic(x, 1), *biases)
+        x = self.post_tile_position_embd(self.post_ln(x), aspect_ids)
+        for layer in self.global_blk:
+            x = self.checkpointed(layer, mark_dynamic(x, 1), *biases)
+        return self.join(x, taps, pixels.shape[1])
 
-        # The final features, then the taps interleaved channel by channel. Filling them in place saves a copy.
-        features = x.new_empty(x.shape[0], tiles, config.tile_tokens, config.width * (1 + len(taps)))
-        features[..., : config.width] = x[:, :tiles, : config.tile_tokens]
-        for index, tap in enumerate(taps):
-            features[..., config.width + index :: len(taps)] = tap[:, :tiles, : config.tile_tokens]
-        yield features
+    def embed(self, pixels: Tensor, aspect_ids: Tensor, real_tiles: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The first layer's input, and every layer's `attention_biases`."""
+        config, size = self.config, self.config.patch_size
+        # A place without an image counts as one real tile, so that its attention has keys. No text attends to it.
+        real_tiles = real_tiles.bool() | (torch.arange(pixels.shape[1], device=pixels.device) == 0)
+        if not config.alike_empty_tiles:
+            real_tiles = F.pad(real_tiles, (0, config.max_tiles - pixels.shape[1]))
+            pixels = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, config.max_tiles - pixels.shape[1]))
 
-    def embed(self, pixels: Tensor, aspect_ids: Tensor) -> Tensor:
-        size = self.config.patch_size
         patches = pixels.to(self.class_embd.dtype).unflatten(-1, (-1, size)).unflatten(-3, (-1, size))
         patches = patches.permute(0, 1, 3, 5, 2, 4, 6).flatten(4).flatten(2, 3)
         x = self.pre_tile_position_embd(self.patch_embd(patches), aspect_ids)
         x = torch.cat([self.class_embd.expand(*x.shape[:2], 1, -1), x], dim=2)
-        return self.pre_ln(self.tile_position_embd(self.position_embd(x), aspect_ids))
+        x = self.pre_ln(self.tile_position_embd(self.position_embd(x), aspect_ids))
+        x = F.pad(x, (0, 0, 0, -config.tile_tokens % 8))  # Real tokens attend to this padding too.
+        return x, [mark_dynamic(bias, 0, 1) for bias in attention_biases(x, real_tiles, config)]
+
+    def join(self, x: Tensor, taps: list[Tensor], tiles: int) -> Tensor:
+        """The last layer's output, then the taps interleaved channel by channel. Filling them in place saves a copy."""
+        tokens, width = self.config.tile_tokens, self.config.width
+        features = x.new_empty(x.shape[0], tiles, tokens, width * (1 + len(taps)))
+        features[..., :width] = x[:, :tiles, :tokens]
+        for index, tap in enumerate(taps):
+            features[..., width + index :: len(taps)] = tap[:, :tiles, :tokens]
+        return features
 
     def empty_tiles_are_alike(self) -> bool:
         """True of Meta's checkpoints, whose empty tiles have no embedding. A fine-tune may have changed that."""

@@ -1,7 +1,8 @@
 """Spreads a model over devices, for `device_map`."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,15 +12,43 @@ from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import get_max_memory
 from torch import nn
 
+from mllama_gguf.errors import warn_once
 from mllama_gguf.packing.devices import check_device, usable_gpus
-from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, reserve_for
+from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, WORKING_BYTES, free_bytes
 from mllama_gguf.packing.offload import drop_hook_remains
 
 Place = str | int  # A CUDA GPU's number, "cpu", "disk", or the name of another device.
 
 STRATEGIES = ("auto", "balanced", "sequential")
-TOWER = ("mm", "v")  # The parts that run once for each image.
 _HOST = ("cpu", "disk")
+
+
+@dataclass(frozen=True)
+class Partition:
+    """How a decoder may be spread over devices, and the room that it needs beside its weights."""
+
+    parts: Sequence[
+        str
+    ]  # Paths of modules that are never split, in the order that they get a place. Some may be absent.
+    tower: Sequence[str]  # Those of them that run once for each image, and not for each token.
+    token_bytes: int  # Of one token in the KV cache.
+    image_bytes: int  # Of the largest image in its cache.
+    dtype: torch.dtype
+    max_length: int
+
+    def reserve(self, tokens: int) -> int:
+        """The bytes for so many `tokens`, one image, and the work of a step."""
+        caches = min(tokens, self.max_length) * self.token_bytes + self.image_bytes
+        return caches + WORKING_BYTES * self.dtype.itemsize // 2
+
+    def sizes(self, model: nn.Module) -> dict[str, int]:
+        """The bytes of each part that the model has. A tied weight counts once."""
+        modules, seen, sizes = dict(model.named_modules()), set[nn.Parameter](), {}
+        for name in filter(modules.__contains__, self.parts):
+            own = set(modules[name].parameters()) - seen
+            sizes[name] = sum(parameter.nbytes for parameter in own)
+            seen |= own
+        return sizes
 
 
 @dataclass(frozen=True)
@@ -59,34 +88,66 @@ class Placement:
         place = next((place for place in places if place not in _HOST), "cpu")
         return torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
 
-    def plan(self, model: Any, dtype: torch.dtype, max_length: int) -> dict[str, Place]:
-        """A place for each part. No part is split, since each adds up tensors from several of its modules."""
-        parts = _parts(model)
-        if isinstance(self.wanted, str):
-            evenly = self.wanted != "sequential"
-            if not self.measured:
-                return _fill(parts, self.budgets, evenly=evenly)
-            free = _free_memory()  # Again, since a draft model may have been loaded meanwhile.
-            roomy, tight = (
-                _fill(parts, {at: size - reserve for at, size in free.items()}, evenly=evenly)
-                for tokens in (MOST_RESERVED_TOKENS, LEAST_RESERVED_TOKENS)
-                for reserve in [reserve_for(model, dtype, min(tokens, max_length))]
-            )
-            # The cache's room gives way to the decoder, but not to the tower.
-            fits = set(offloaded_parts(roomy)) <= set(TOWER)
-            return roomy if fits else tight | {part: roomy[part] for part in TOWER if part in parts}
-        if stray := [name for name in self.wanted if name not in ("", "blk", "v", "mm", "output", *parts)]:
-            raise ValueError(
-                f"device_map names {stray[0]!r}. It can place '' (the rest), 'blk', and: {_listing(parts)}."
-            )
-        plan = {}
-        for part in parts:
-            if (name := next((n for n in (part, part.partition(".")[0], "") if n in self.wanted), None)) is None:
-                raise ValueError(f"device_map gives no device to {part!r}. The key '' stands for all that are left.")
-            plan[part] = self.wanted[name]
-        if model.text_config.tied_output and plan.get("output", plan["token_embd"]) != plan["token_embd"]:
-            raise ValueError("token_embd and output share one matrix, so device_map must keep them together.")
-        return plan
+    def plan(self, model: nn.Module, partition: Partition) -> dict[str, Place]:
+        """A place for each part."""
+        sizes = partition.sizes(model)
+        if not isinstance(self.wanted, str):
+            return _as_named(model, list(sizes), partition, self.wanted)
+        evenly = self.wanted != "sequential"
+        if not self.measured:
+            return _fill(sizes, self.budgets, evenly=evenly)
+        free = _free_memory()  # Again, since a draft model may have been loaded meanwhile.
+        roomy, tight = (
+            _fill(sizes, {at: size - partition.reserve(tokens) for at, size in free.items()}, evenly=evenly)
+            for tokens in (MOST_RESERVED_TOKENS, LEAST_RESERVED_TOKENS)
+        )
+        # The cache's room gives way to the decoder, but not to the tower.
+        fits = set(offloaded_parts(roomy)) <= set(partition.tower)
+        return roomy if fits else tight | {part: roomy[part] for part in partition.tower if part in sizes}
+
+
+def plan_if_too_large(model: nn.Module, partition: Partition, device: torch.device) -> dict[str, Place] | None:
+    """For a model that does not fit the default GPU, the plan of `device_map="auto"`, with a warning."""
+    sizes, free = partition.sizes(model), free_bytes(device)
+    weights, reserve = sum(sizes.values()), partition.reserve(MOST_RESERVED_TOKENS)
+    if weights + reserve <= free:
+        return None
+    plan = Placement.of_free_memory("auto").plan(model, partition)
+    away = offloaded_parts(plan)
+    message = (
+        f"{device} has {free / 1e9:.1f} GB free, too little for {weights / 1e9:.1f} GB of weights and "
+        f"{reserve / 1e9:.1f} GB to run them, so mllama_gguf places them as device_map='auto' does."
+    )
+    if copied := sum(sizes[part] for part in away if part not in partition.tower):
+        message += f" It copies {copied / 1e9:.1f} GB to the GPU for every token, which is slow."
+        message += " A smaller quantization may avoid that."
+    elif away:
+        message += " The vision tower is copied to the GPU for each image, and the decoder stays there."
+    if len({plan[part] for part in plan if part not in away}) == 1:
+        left = free - weights + sum(sizes[part] for part in away) - partition.reserve(0)
+        if (room := left // partition.token_bytes) < min(partition.max_length, MOST_RESERVED_TOKENS):
+            message += f" That leaves room for about {room:,} tokens. For more, offload more with max_memory."
+    warn_once(message)
+    return plan
+
+
+def _as_named(
+    model: nn.Module, parts: list[str], partition: Partition, wanted: Mapping[str, Place]
+) -> dict[str, Place]:
+    """The caller's own map, in which a list of layers stands for each of them, and "" for all that are left."""
+    lists = dict.fromkeys(part.rpartition(".")[0] for part in parts if "." in part)
+    if stray := [name for name in wanted if name not in ("", *lists, *partition.parts)]:
+        listing = ", ".join(dict.fromkeys(re.sub(r"\d+$", "N", part) for part in (*lists, *parts)))
+        raise ValueError(f"device_map names {stray[0]!r}. It can place '' (the rest), and: {listing}.")
+    plan, owners = dict[str, Place](), dict[nn.Parameter, str]()
+    for part in parts:
+        if (name := next((each for each in (part, part.rpartition(".")[0], "") if each in wanted), None)) is None:
+            raise ValueError(f"device_map gives no device to {part!r}. The key '' stands for all that are left.")
+        plan[part] = wanted[name]
+        for weight in model.get_submodule(part).parameters():
+            if plan[owner := owners.setdefault(weight, part)] != plan[part]:
+                raise ValueError(f"{owner} and {part} share one matrix, so device_map must keep them together.")
+    return plan
 
 
 def dispatch(model: nn.Module, plan: dict[str, Place]) -> None:
@@ -137,17 +198,6 @@ def _place(device: Any) -> Place:
     return (device.index or 0) if device.type == "cuda" else "cpu" if device.type == "cpu" else str(device)
 
 
-def _parts(model: Any) -> dict[str, int]:
-    """The bytes of each, with those that every token reads first. The vision tower runs once for each image."""
-    names = ["token_embd", "output", "output_norm", *(f"blk.{index}" for index in range(len(model.blk))), "mm", "v"]
-    modules, seen, parts = dict(model.named_modules()), set[nn.Parameter](), {}
-    for name in filter(modules.__contains__, names):
-        own = set(modules[name].parameters()) - seen
-        parts[name] = sum(parameter.nbytes for parameter in own)
-        seen |= own
-    return parts
-
-
 def _fill(parts: dict[str, int], budgets: Mapping[Place, int], *, evenly: bool) -> dict[str, Place]:
     """accelerate's own would go in the order of the modules, and keep the whole tower's size free on the first GPU."""
     room = dict(budgets)
@@ -163,7 +213,3 @@ def _fill(parts: dict[str, int], budgets: Mapping[Place, int], *, evenly: bool) 
         if places:
             room[places[0]] -= size
     return plan
-
-
-def _listing(parts: dict[str, int]) -> str:
-    return ", ".join(dict.fromkeys("blk.N" if part.startswith("blk.") else part for part in parts))

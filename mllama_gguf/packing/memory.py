@@ -1,7 +1,7 @@
 """What a GPU must have free beside the weights, and advice when memory runs out."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -19,14 +19,6 @@ LEAST_RESERVED_TOKENS = 2048  # Where more would push layers of the decoder off 
 def free_bytes(device: torch.device) -> int:
     """Of a CUDA GPU, with what torch's allocator holds and does not use."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def reserve_for(model: Any, dtype: torch.dtype, tokens: int) -> int:
-    """The bytes for so many `tokens` in the KV cache, one image of the largest size, and the work of a step."""
-    text, tower = model.text_config, getattr(model, "v", None)
-    image_tokens = tower.config.max_tiles * tower.config.tile_tokens if tower else 0
-    caches = tokens * text.token_bytes(dtype) + image_tokens * text.image_token_bytes(dtype)
-    return caches + WORKING_BYTES * dtype.itemsize // 2
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,10 +1,14 @@
 """The hooks that accelerate and diffusers put on a model's layers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
+from accelerate.hooks import CpuOffload
 from torch import nn
 
 from mllama_gguf.internals import accelerate_hook, group_offload_hook, is_compiled
-from mllama_gguf.packing.hooks import in_group
 
 
 def device_of(layer: nn.Module, default: torch.device) -> torch.device:
@@ -15,11 +19,24 @@ def device_of(layer: nn.Module, default: torch.device) -> torch.device:
     return default if device is None else torch.device(device)
 
 
-def drop_cpu_index(model: nn.Module) -> None:
-    """diffusers offloads to "cpu:0" when given the CPU. A move there is a copy, which loses the cache's writes."""
-    for hook in map(accelerate_hook, model.modules()):
+def execution_device(model: Any) -> torch.device:
+    """Where the model takes its inputs, wherever its weights wait."""
+    hooks = list(map(accelerate_hook, model.modules())) if accelerate_hook(model) else []
+    for hook in hooks:
+        # diffusers offloads to "cpu:0" when given the CPU. A move there is a copy, which loses the cache's writes.
         if getattr(hook, "execution_device", None) == torch.device("cpu:0"):
             hook.execution_device = torch.device("cpu")
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    found = next((each for each in devices if each is not None), None)
+    device = model.device if found is None else torch.device(found)
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+def offload_when_idle(model: nn.Module) -> None:
+    """Under `enable_model_cpu_offload`, move it off its device. diffusers' own way moves the whole pipeline."""
+    if isinstance(hook := accelerate_hook(model), CpuOffload):
+        hook.init_hook(model)
+        torch.cuda.empty_cache()
 
 
 def drop_hook_remains(model: nn.Module) -> None:
@@ -27,6 +44,24 @@ def drop_hook_remains(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
             del module.forward
+
+
+def in_group(layer: nn.Module) -> bool:
+    return group_offload_hook(layer) is not None
+
+
+@contextmanager
+def visiting(layer: nn.Module) -> Iterator[None]:
+    """Stands in for a call of the layer, in a pass that skips it or uses only its parts.
+
+    Group offloading fetches a group's weights when its first layer is called, and drops them after its last.
+    """
+    hook = group_offload_hook(layer)
+    if hook is not None:
+        hook.pre_forward(layer)
+    yield
+    if hook is not None:
+        hook.post_forward(layer, None)
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -1,28 +1,47 @@
-"""The keywords of `from_single_file`."""
+"""The keywords that every loader takes, and the placing of a filled model by them."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import torch
 from torch import nn
 
 from mllama_gguf.loaders import FileOptions
-from mllama_gguf.mllama.backends.int8 import VisionPrecision, allow_low_precision, check_vision_precision
-from mllama_gguf.packing import spreading
-from mllama_gguf.packing.device_map import STRATEGIES, Place, Placement, dispatch
+from mllama_gguf.packing.device_map import STRATEGIES, Partition, Place, Placement, dispatch, plan_if_too_large
 from mllama_gguf.packing.devices import check_device, default_device, fastest_dtype, named_device
 from mllama_gguf.packing.memory import SPREAD, with_advice
 from mllama_gguf.quant.layers import Kernels, check_kernels, warn_of_slow_layers
 
 Model = TypeVar("Model", bound=nn.Module)
+VisionPrecision = Literal["auto", "full"]
 
-MAX_LENGTH = 8192  # The default.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # What diffusers passes for its own way of reading weights.
 _WITHOUT_EFFECT = "low_cpu_mem_usage", "use_safetensors", "use_flashpack", "offload_state_dict"
+
+
+def check_vision_precision(precision: object) -> None:
+    if precision not in get_args(VisionPrecision):
+        raise ValueError(f"vision_precision must be 'auto' or 'full', got {precision!r}.")
+
+
+def refuse_options(options: Mapping[str, Any], kind: str, *, takes_projector: bool = False) -> None:
+    """For a model that has one layout, no int8 tower and no `Partition`. `kind` names it in the error."""
+    unused = {"layout": None, "vision_precision": "auto"} | ({} if takes_projector else {"projector": False})
+    for name, harmless in unused.items():
+        if options.get(name) not in (None, harmless):
+            raise ValueError(f"{name}= does not apply to a {kind}. Leave it out.")
+    wanted = options.get("device_map")
+    places = wanted if isinstance(wanted, Mapping) else {"": wanted}
+    spreads = list(places) != [""] or places[""] in (*STRATEGIES, "disk")
+    if spreads or options.get("max_memory") is not None:
+        raise ValueError(
+            f"{'device_map' if spreads else 'max_memory'}= cannot spread a {kind} over devices. "
+            "Name one device, or load it with device='cpu' and offload it."
+        )
 
 
 def component_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,22 +94,21 @@ class LoadOptions:
             raise ValueError(f"dtype must be one of {_DTYPES}, got {dtype!r}.")
         return cls(device, dtype, kernels, vision_precision, files, placement, is_default)
 
-    def place(self, model: Model, max_length: int = MAX_LENGTH, *, spread: bool = False) -> Model:
-        """Give a model on the CPU its precision and its devices, with room for `max_length` tokens in its cache.
+    def place(self, model: Model, partition: Partition | None = None, *, spread: bool = False) -> Model:
+        """Move a filled model from the CPU to its device, or with a `partition`, to those of the device map.
 
-        With `spread`, a model that is too large for the default GPU is placed as by `device_map="auto"`.
+        With `spread`, one that is too large for the default GPU is placed as by `device_map="auto"`.
         """
         if self.kernels == "auto":
             warn_of_slow_layers(model, self.device)
-            if self.vision_precision == "auto":
-                allow_low_precision(model)
-        model.to(self.dtype)
-        if spread and self.is_default_device and self.device.type == "cuda":
-            plan = spreading.plan_if_too_large(model, self.device, self.dtype, max_length)
-        else:
-            plan = self.placement.plan(model, self.dtype, max_length) if self.placement else None
+        plan, remedy = None, f"{SPREAD}." if partition else "load it with device='cpu' and offload it."
+        if partition and self.placement:
+            plan = self.placement.plan(model, partition)
+        elif partition and spread and self.is_default_device and self.device.type == "cuda":
+            plan = plan_if_too_large(model, partition, self.device)
+            vars(model)["is_spread_by_default"] = plan is not None
         advice = f"The weights do not fit on {self.device}. Use a smaller quantization, or "
-        advice += "lower max_memory (--max-memory)." if plan else f"{SPREAD}."
+        advice += "lower max_memory (--max-memory)." if plan else remedy
         move = partial(dispatch, model, plan) if plan else partial(model.to, self.device)
         with_advice(move, advice, free=partial(model.to_empty, device="meta"))
         return model

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,33 +12,28 @@ import torch
 from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
-from mllama_gguf.loaders import StoredTensor, atomic, saved
+from mllama_gguf.errors import GGUFError
+from mllama_gguf.loaders import FileOptions, Metadata, ModelFile, StoredTensor, atomic, open_model, saved
 from mllama_gguf.loaders.sources.names import SAVED, is_saved_file
-from mllama_gguf.mllama.checkpoint import Checkpoint
-from mllama_gguf.packing.state_dict import stored_tensors
+from mllama_gguf.packing.offload import has_weights_away
+from mllama_gguf.packing.state_dict import Rename, stored_tensors
 from mllama_gguf.paths import naming, typed_path
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a checkpoint says of a model, apart from the weights."""
+    """What a file says of a model that its state dict does not, and that a save must say again."""
 
     keys: Mapping[str, Any]
-    rope_divisors: list[float] | None
+    constants: Mapping[str, list[float]] = field(default_factory=dict)  # Vectors that are no weights.
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> Self:
+    def read(cls, keys: Metadata) -> Self:
         wanted = "general.architecture", "general.name", "general.license", "general.file_type", "tokenizer."
-        keys = checkpoint.metadata.starting_with(*wanted, f"{checkpoint.architecture}.")
-        if checkpoint.architecture == "mllama":
-            keys |= checkpoint.layout.row_keys()
-        if checkpoint.vision:
-            keys |= checkpoint.vision.metadata.starting_with("mllama.vision.")
-        divisors = checkpoint.tensors.get("rope_freqs.weight")
-        return cls(keys, divisors.floats().tolist() if divisors else None)
+        return cls(keys.starting_with(*wanted, f"{keys.architecture}."))
 
-    def with_keys(self, keys: Mapping[str, Any], *, replacing: str) -> Self:
-        """`keys` in place of all that start with `replacing`."""
+    def with_keys(self, keys: Mapping[str, Any], *, replacing: str | tuple[str, ...] = ()) -> Self:
+        """With `keys`, which take the place of all that start with `replacing`."""
         kept = {key: value for key, value in self.keys.items() if not key.startswith(replacing)}
         return replace(self, keys=kept | dict(keys))
 
@@ -45,6 +41,10 @@ class Origin:
 def origin_of(model: nn.Module) -> Origin | None:
     """None for a model that was not loaded from a file."""
     return vars(model).get("_origin")
+
+
+def file_keys(model: nn.Module) -> Mapping[str, Any]:
+    return origin.keys if (origin := origin_of(model)) else {}
 
 
 def set_origin(model: nn.Module, origin: Origin | None) -> None:
@@ -89,31 +89,27 @@ def save(
     directory: str | os.PathLike[str],
     options: SaveOptions,
     *,
+    check: Callable[[ModelFile], object],
+    rename: Rename = str,
     subfolder: str = "",
     texts: Mapping[str, str] | None = None,
-    check: Callable[[Path], object],
 ) -> None:
-    """Write the weights under `subfolder`, and `texts` by their names. Nothing is kept if `check` raises."""
+    """Write the state dict as one GGUF file under `subfolder`, and `texts` by their names.
+
+    What is saved must load: nothing is kept if `check` raises `GGUFError` for the written file.
+    """
     if origin is None:
         raise ValueError("Only a model that was loaded from a GGUF file can be saved.")
-    save_tensors(stored_tensors(model), origin, directory, options, subfolder=subfolder, texts=texts, check=check)
-
-
-def save_tensors(
-    tensors: dict[str, StoredTensor],
-    origin: Origin,
-    directory: str | os.PathLike[str],
-    options: SaveOptions,
-    *,
-    subfolder: str = "",
-    texts: Mapping[str, str] | None = None,
-    check: Callable[[Path], object],
-) -> None:
-    if divisors := origin.rope_divisors:
-        values = torch.tensor(divisors, dtype=torch.float32, device="cpu")
-        tensors["rope_freqs.weight"] = StoredTensor.computed(lambda: values, (len(divisors),))
+    if has_weights_away(model):
+        raise ValueError("Cannot save a model whose weights are offloaded. Load it with device='cpu', and save that.")
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        raise ValueError("Cannot save a model that has an adapter. Unload it first, and save the adapter by itself.")
     if not options.is_main_process:
         return
+    tensors = stored_tensors(model, rename)
+    for name, values in origin.constants.items():
+        vector = partial(torch.tensor, values, dtype=torch.float32, device="cpu")
+        tensors[name] = StoredTensor.computed(vector, (len(values),))
 
     root = typed_path(directory)
     if root.exists() and not root.is_dir():
@@ -121,7 +117,7 @@ def save_tensors(
     atomic.sweep(root)
     with atomic.staging(root) as stage, naming(root):
         shards = saved.write(stage, origin.keys, tensors, options.shard_bytes)
-        check(shards[0])
+        _check_saved(shards[0], check)
         moves = {shard: root / subfolder / shard.name for shard in shards}
         (root / subfolder).mkdir(exist_ok=True)
         saved_files = (path for path in (root / subfolder).iterdir() if is_saved_file(path.name))
@@ -135,6 +131,14 @@ def save_tensors(
         atomic.replace_together(moves, obsolete)
     if options.push_to_hub:
         _push(root, [path.relative_to(root).as_posix() for path in written], subfolder, options)
+
+
+def _check_saved(path: Path, check: Callable[[ModelFile], object]) -> None:
+    try:
+        # Not mapped: an error would keep the map, and Windows could not delete the file.
+        check(open_model(path, FileOptions(disable_mmap=True)))
+    except GGUFError as error:
+        raise ValueError(f"Cannot save a model whose layers were changed: {str(error).partition(': ')[2]}") from None
 
 
 def _push(root: Path, names: list[str], subfolder: str, options: SaveOptions) -> None:

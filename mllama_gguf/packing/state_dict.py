@@ -1,93 +1,125 @@
-"""Gives a model built on the meta device the tensors of a checkpoint, and takes them back."""
+"""Gives a model that was built on the meta device a file's tensors, and takes them back.
 
-from collections.abc import Callable, Iterator
+`rename` maps each name in the model's state dict to the name of its tensor in the file.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
 import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
-from mllama_gguf.errors import GGUFError
+from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import StoredTensor
-from mllama_gguf.mllama.attention import Attention
-from mllama_gguf.mllama.checkpoint import Checkpoint
-from mllama_gguf.mllama.names import file_name
-from mllama_gguf.mllama.vision import VisionLayer
-from mllama_gguf.packing.offload import has_weights_away
 from mllama_gguf.quant.formats import row_length
-from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels, use_native
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels
+
+Rename = Callable[[str], str]
+MakeLinear = Callable[[Tensor, GGMLQuantizationType, Tensor | None, Kernels, torch.dtype], nn.Module]
+
+_LARGE = 1 << 28  # Bytes of expanded matrices that are worth a warning.
 
 
-def _tensors_for(model: nn.Module, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name != "rope_freqs.weight"}
-    one = StoredTensor.computed(lambda: torch.ones(1, dtype=torch.float32), (1,))
-    for path, module in model.named_modules():
-        if isinstance(module, VisionLayer) and not module.gated:
-            tensors |= {f"{path}.{gate}": one for gate in ("attn_gate", "ffn_gate")}
-    return tensors
+def state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that a file must hold. A tied parameter is listed once, under its first name."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, name)
+    return {name: tensor for tensor, name in names.items()}
 
 
-def misfits(model: nn.Module, checkpoint: Checkpoint) -> Iterator[GGUFError]:
-    """An error for each tensor that is missing, surplus or of the wrong shape."""
-    tensors = _tensors_for(model, checkpoint)
-    shapes = {file_name(name): tuple(parameter.shape) for name, parameter in model.named_parameters()}
+def key_errors(
+    model: nn.Module, tensors: Mapping[str, StoredTensor], rename: Rename = str
+) -> Iterator[tuple[str, str]]:
+    """The name and the fault of each tensor that is missing, unexpected or of another shape. No weight is read."""
+    shapes = {rename(name): tuple(tensor.shape) for name, tensor in state_dict(model).items()}
     for name, shape in shapes.items():
         if name not in tensors:
-            yield checkpoint.tensor_error(name, "is missing")
-        elif tensors[name].shape != shape:
-            yield checkpoint.tensor_error(name, f"has the shape {tensors[name].shape}, but the keys imply {shape}")
+            yield name, "is missing"
+        elif _squeezed(tensors[name].shape) != _squeezed(shape):  # Converters drop and add sizes of 1.
+            yield name, f"has the shape {tensors[name].shape}, but the configuration implies {shape}"
     for name in sorted(tensors.keys() - shapes.keys()):
-        yield checkpoint.tensor_error(name, "has no place in the model")
+        yield name, "has no place in the model"
 
 
-def stored_tensors(model: nn.Module) -> dict[str, StoredTensor]:
-    """The way back from `assign_weights`. Each tensor is brought to the CPU only when it is read."""
-    if has_weights_away(model):
-        raise ValueError("Cannot save a model whose weights are offloaded. Load it with device='cpu', and save that.")
-    return described_tensors(model)
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
-def described_tensors(model: nn.Module, named: Callable[[str], str] = file_name) -> dict[str, StoredTensor]:
-    """The types and shapes hold for offloaded weights too, though those cannot be read."""
-    tensors = {}
-    for name, parameter in model.named_parameters():
-        tensors[named(name)] = _stored(parameter.detach(), model.get_submodule(name.rpartition(".")[0]))
-    return tensors
+def quant_linear(
+    packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
+) -> QuantLinear:
+    use_kernels(layer := QuantLinear(packed, qtype, bias, "torch"), kernels)
+    return layer
+
+
+def fill(
+    model: nn.Module,
+    tensors: Mapping[str, StoredTensor],
+    kernels: Kernels,
+    *,
+    rename: Rename = str,
+    dtype_of: Callable[[str], torch.dtype] = lambda _: torch.float32,
+    is_dense: Callable[[str], bool] = lambda _: False,
+    make_linear: MakeLinear = quant_linear,
+) -> None:
+    """Give an empty model its `tensors`, which have no `key_errors`. They are frozen, and tied ones stay tied.
+
+    Each `nn.Linear` and `nn.Embedding` becomes a packed layer on the file's map, unless it is stored in F32, is of a
+    subclass, or `is_dense(path)`. Everything else is expanded to `dtype_of(name)`.
+    """
+    stored = {
+        empty: replace(tensors[rename(name)], shape=tuple(empty.shape)) for name, empty in state_dict(model).items()
+    }
+    loaded: dict[Tensor, Tensor] = {}
+    expanded = 0
+
+    def floats(name: str, empty: Tensor) -> Tensor:
+        if empty not in loaded:
+            values = stored[empty].floats().to(dtype_of(name) if empty.is_floating_point() else empty.dtype)
+            loaded[empty] = nn.Parameter(values, requires_grad=False) if isinstance(empty, nn.Parameter) else values
+        return loaded[empty]
+
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+        own = {name: empty for name, empty in own.items() if empty in stored}
+        if type(module) in (nn.Linear, nn.Embedding) and "weight" in own and not is_dense(path):
+            weight, dtype = stored[own["weight"]], dtype_of(f"{path}.weight")
+            if not weight.has_whole_rows:
+                expanded += math.prod(weight.shape) * dtype.itemsize
+            elif weight.qtype != GGMLQuantizationType.F32:
+                packed = loaded[own["weight"]].data if own["weight"] in loaded else weight.packed()
+                if isinstance(module, nn.Linear):
+                    bias = floats(f"{path}.bias", own["bias"]) if "bias" in own else None
+                    layer = make_linear(packed, weight.qtype, bias, kernels, dtype)
+                else:
+                    layer = QuantEmbedding(packed, weight.qtype).to(dtype)
+                    layer.kernels = kernels
+                layer.weight = loaded.setdefault(own["weight"], layer.get_parameter("weight"))
+                model.set_submodule(path, layer)
+                continue
+        for name, empty in own.items():
+            setattr(module, name, floats(f"{path}.{name}".lstrip("."), empty))
+    if expanded > _LARGE:
+        warn_once(f"The file's blocks cross the rows of some matrices, which are expanded to {expanded / 1e9:.1f} GB.")
+    model.eval()
+
+
+def stored_tensors(model: nn.Module, rename: Rename = str) -> dict[str, StoredTensor]:
+    """The way back from `fill`. Each tensor is brought to the CPU only when it is read.
+
+    The types and shapes hold for offloaded weights too, though those cannot be read.
+    """
+    return {
+        rename(name): _stored(tensor.detach(), model.get_submodule(name.rpartition(".")[0]))
+        for name, tensor in state_dict(model).items()
+    }
 
 
 def _stored(tensor: Tensor, owner: nn.Module) -> StoredTensor:
     if isinstance(owner, QuantLinear | QuantEmbedding) and tensor.dtype == torch.uint8:
         return StoredTensor(lambda: tensor.cpu().flatten(), owner.qtype, (len(tensor), row_length(tensor, owner.qtype)))
-    return StoredTensor.computed(lambda: tensor.to("cpu", torch.float32), tuple(tensor.shape))
-
-
-def assign_weights(model: nn.Module, checkpoint: Checkpoint, kernels: Kernels) -> None:
-    """Matrices stay as the file has them, on its map. Vectors become float32. Tied weights stay one parameter."""
-    tensors = _tensors_for(model, checkpoint)
-    # A tied parameter is listed once, under its first name.
-    stored = {parameter: tensors[file_name(name)] for name, parameter in model.named_parameters()}
-    loaded: dict[nn.Parameter, nn.Parameter] = {}
-
-    def load(parameter: nn.Parameter, *, packed: bool = False) -> nn.Parameter:
-        if parameter not in loaded:
-            tensor = stored[parameter]
-            loaded[parameter] = nn.Parameter(tensor.packed() if packed else tensor.floats(), requires_grad=False)
-        return loaded[parameter]
-
-    for path, module in list(model.named_modules()):
-        own = dict(module.named_parameters(recurse=False))
-        if isinstance(module, nn.Linear | nn.Embedding) and stored[own["weight"]].qtype != GGMLQuantizationType.F32:
-            weight, qtype = load(own["weight"], packed=True), stored[own["weight"]].qtype
-            layer: nn.Module
-            if isinstance(module, nn.Embedding):
-                layer = QuantEmbedding(weight, qtype)
-                layer.kernels = kernels
-            else:
-                layer = QuantLinear(weight, qtype, load(own["bias"]) if "bias" in own else None, "torch")
-                use_kernels(layer, kernels)
-            layer.weight = weight
-            model.set_submodule(path, layer)
-        elif isinstance(module, Attention):
-            module.kernels, module.native = kernels, use_native(kernels)
-        else:
-            for name, parameter in own.items():
-                setattr(module, name, load(parameter))
+    return StoredTensor.computed(partial(tensor.to, "cpu", torch.float32), tuple(tensor.shape) or (1,))

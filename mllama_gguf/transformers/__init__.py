@@ -1,10 +1,9 @@
-"""Packed text encoders for diffusion pipelines. Nothing else in the package needs transformers."""
+"""transformers' models from GGUF files. Nothing else in the package needs transformers."""
 
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from mllama_gguf.loaders import SourceLike, in_repository
-from mllama_gguf.mllama.checkpoint import load_checkpoint
-from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.loaders import SourceLike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -21,21 +20,8 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
         GGUFError: The file is damaged, has another architecture, or has tensors that do not fit its keys.
         ValueError: A keyword does not apply to the file's architecture.
     """
-    chosen = LoadOptions.parse(**options)
-    try:
-        from mllama_gguf.diffusion.packed import check_options
-        from mllama_gguf.transformers.encoder import filled, fitting_encoder
-        from mllama_gguf.transformers.encoders import encoder_class
-        from mllama_gguf.transformers.llama_encoder import LlamaTextEncoder, encoder_from
-        from mllama_gguf.transformers.tokenizer import make_tokenizer
-    except ImportError as error:
-        raise ImportError("load_text_encoder needs transformers: pip install 'mllama-gguf[diffusion]'") from error
-    checkpoint = load_checkpoint(in_repository(source, None, None), chosen.files, encoder=True)
-    # Every check comes before the weights are read.
-    if checkpoint.architecture == "llama":
-        tokenizer = make_tokenizer(checkpoint.metadata)
-        return encoder_from(LlamaTextEncoder, checkpoint, chosen), tokenizer
-    check_options(options, f"{checkpoint.architecture!r} text encoder")
-    model, tensors = fitting_encoder(encoder_class(checkpoint), checkpoint)
-    tokenizer = make_tokenizer(checkpoint.metadata, is_umt5=model.config.model_type == "umt5")
-    return filled(model, tensors, chosen), tokenizer
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("load_text_encoder needs transformers: pip install 'mllama-gguf[diffusion]'")
+    from mllama_gguf.transformers.encoders import load  # `from mllama_gguf import *` works without transformers.
+
+    return load(source, options)

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from mllama_gguf.mllama.checkpoint import Checkpoint
-from mllama_gguf.transformers.names import block_count
+from mllama_gguf.loaders import ModelFile
+from mllama_gguf.loaders.decoder import DecoderSizes, block_count, linear_rope_factor
 
 
-def t5(checkpoint: Checkpoint) -> dict[str, Any]:
-    keys, prefix = checkpoint.metadata, checkpoint.architecture
+def t5(file: ModelFile) -> dict[str, Any]:
+    keys, prefix = file.metadata, file.metadata.architecture
     return {
         "d_model": keys.size(f"{prefix}.embedding_length"),
         "d_ff": keys.size(f"{prefix}.feed_forward_length"),
         "d_kv": keys.size(f"{prefix}.attention.key_length", limit=4096),
-        "num_layers": block_count(checkpoint),
+        "num_layers": block_count(keys),
         "num_heads": keys.size(f"{prefix}.attention.head_count"),
         "relative_attention_num_buckets": keys.size(f"{prefix}.attention.relative_buckets_count"),
         "layer_norm_epsilon": keys.positive(f"{prefix}.attention.layer_norm_rms_epsilon", 1e-6),
@@ -20,38 +20,38 @@ def t5(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def qwen3(checkpoint: Checkpoint) -> dict[str, Any]:
-    return _decoder(checkpoint) | {"rope_parameters": _rope(checkpoint, 1e6)}
+def qwen3(file: ModelFile) -> dict[str, Any]:
+    return _decoder(file) | {"rope_parameters": _rope(file, 1e6)}
 
 
-def qwen2_vl(checkpoint: Checkpoint) -> dict[str, Any]:
-    keys, sizes = checkpoint.metadata, _decoder(checkpoint)
+def qwen2_vl(file: ModelFile) -> dict[str, Any]:
+    keys, sizes = file.metadata, _decoder(file)
     head_size = sizes.pop("head_dim")
     if head_size * sizes["num_attention_heads"] != sizes["hidden_size"]:
         raise keys.error(f"heads of {head_size} dimensions do not fill a width of {sizes['hidden_size']}")
     sections = keys.get_list("qwen2vl.rope.dimension_sections", int)[:3]  # Time, height and width.
     if 2 * sum(sections) != head_size or min(sections) < 0:
         raise keys.error(f"the rope sections {sections} do not fit heads of {head_size} dimensions")
-    text = sizes | {"rope_parameters": _rope(checkpoint, 1e6) | {"mrope_section": sections}}
+    text = sizes | {"rope_parameters": _rope(file, 1e6) | {"mrope_section": sections}}
     return {"text_config": text, "vision_config": {"depth": 0}}
 
 
-def gemma2(checkpoint: Checkpoint) -> dict[str, Any]:
-    return _gemma(checkpoint, period=2, blocks_of_27b=46, window=4096) | {
-        "rope_parameters": _rope(checkpoint, 1e4),
-        "attn_logit_softcapping": checkpoint.metadata.positive("gemma2.attn_logit_softcapping", 50.0),
+def gemma2(file: ModelFile) -> dict[str, Any]:
+    return _gemma(file, period=2, blocks_of_27b=46, window=4096) | {
+        "rope_parameters": _rope(file, 1e4),
+        "attn_logit_softcapping": file.metadata.positive("gemma2.attn_logit_softcapping", 50.0),
     }
 
 
-def gemma3(checkpoint: Checkpoint) -> dict[str, Any]:
-    local = {"rope_type": "default", "rope_theta": checkpoint.metadata.positive("gemma3.rope.freq_base_swa", 1e4)}
-    rope = {"full_attention": _rope(checkpoint, 1e6), "sliding_attention": local}
-    return _gemma(checkpoint, period=6, blocks_of_27b=62, window=None) | {"rope_parameters": rope}
+def gemma3(file: ModelFile) -> dict[str, Any]:
+    local = {"rope_type": "default", "rope_theta": file.metadata.positive("gemma3.rope.freq_base_swa", 1e4)}
+    rope = {"full_attention": _rope(file, 1e6), "sliding_attention": local}
+    return _gemma(file, period=6, blocks_of_27b=62, window=None) | {"rope_parameters": rope}
 
 
-def _gemma(checkpoint: Checkpoint, *, period: int, blocks_of_27b: int, window: int | None) -> dict[str, Any]:
+def _gemma(file: ModelFile, *, period: int, blocks_of_27b: int, window: int | None) -> dict[str, Any]:
     """The last block of each `period` attends to everything, and the others to a window."""
-    keys, attention, sizes = checkpoint.metadata, f"{checkpoint.architecture}.attention", _decoder(checkpoint)
+    keys, attention, sizes = file.metadata, f"{file.metadata.architecture}.attention", _decoder(file)
     blocks, width, heads = sizes["num_hidden_layers"], sizes["hidden_size"], sizes["num_attention_heads"]
     if width % heads:
         raise keys.error(f"{heads} heads do not fit a width of {width}")
@@ -73,19 +73,15 @@ def _gemma(checkpoint: Checkpoint, *, period: int, blocks_of_27b: int, window: i
     }
 
 
-def _decoder(checkpoint: Checkpoint) -> dict[str, Any]:
-    keys, prefix = checkpoint.metadata, checkpoint.architecture
-    width, heads = keys.size(f"{prefix}.embedding_length"), keys.size(f"{prefix}.attention.head_count")
-    kv_heads = keys.size(f"{prefix}.attention.head_count_kv", heads)
-    head_size = keys.size(f"{prefix}.attention.key_length", 1 if width % heads else width // heads, limit=4096)
-    if head_size % 2 or heads % kv_heads:
-        raise keys.error(f"{heads} heads and {kv_heads} key heads do not fit a width of {width}")
+def _decoder(file: ModelFile) -> dict[str, Any]:
+    keys, prefix = file.metadata, file.metadata.architecture
+    width, ffn_width, layers, heads, kv_heads, head_size = DecoderSizes.read(keys)
     if not keys.get(f"{prefix}.attention.causal", bool, True):
         raise keys.error("its attention is not causal, which is not supported for this architecture")
     return {
         "hidden_size": width,
-        "intermediate_size": keys.size(f"{prefix}.feed_forward_length"),
-        "num_hidden_layers": block_count(checkpoint),
+        "intermediate_size": ffn_width,
+        "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": head_size,
@@ -97,11 +93,8 @@ def _decoder(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _rope(checkpoint: Checkpoint, base: float) -> dict[str, Any]:
-    keys, rope = checkpoint.metadata, f"{checkpoint.architecture}.rope"
+def _rope(file: ModelFile, base: float) -> dict[str, Any]:
+    keys, rope = file.metadata, f"{file.metadata.architecture}.rope"
     plain = {"rope_type": "default", "rope_theta": keys.positive(f"{rope}.freq_base", base)}
-    if (scaling := keys.get(f"{rope}.scaling.type", str, "linear")) not in ("linear", "none"):
-        raise keys.error(f"rope scaling of type {scaling!r:.80} is not supported")
-    if scaling == "none" or keys.get(f"{rope}.scaling.factor", float, 1.0) in (0, 1):  # 0 means none.
-        return plain
-    return plain | {"rope_type": "linear", "factor": keys.positive(f"{rope}.scaling.factor")}
+    factor = linear_rope_factor(keys)
+    return plain if factor == 1 else plain | {"rope_type": "linear", "factor": factor}

@@ -2,20 +2,49 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import torch
 from transformers import PreTrainedModel
 
-from mllama_gguf.diffusion import packed
 from mllama_gguf.errors import GGUFError
-from mllama_gguf.loaders import FileOptions, SourceLike, StoredTensor, in_repository, saved
-from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
-from mllama_gguf.packing.options import LoadOptions, component_options
+from mllama_gguf.loaders import (
+    FileOptions,
+    Metadata,
+    ModelFile,
+    SourceLike,
+    StoredTensor,
+    in_repository,
+    one_snapshot,
+    open_model,
+    saved,
+)
+from mllama_gguf.packing.options import LoadOptions, component_options, refuse_options
+from mllama_gguf.packing.save import Origin, SaveOptions, origin_of, save, set_origin
+from mllama_gguf.packing.state_dict import fill, key_errors
 from mllama_gguf.transformers.names import VERSION, VERSION_KEY, Names, is_saved
+
+ARCHITECTURES = "llama", "t5encoder", "t5", "qwen3", "qwen2vl", "gemma2", "gemma3", "mistral3"
+
+
+@one_snapshot()
+def open_encoder(source: SourceLike, subfolder: str | None, options: FileOptions) -> ModelFile:
+    file = open_model(in_repository(source, None, subfolder), options)
+    keys = file.metadata
+    if keys.architecture not in ARCHITECTURES:
+        wanted = " or ".join(map(repr, ARCHITECTURES))
+        raise keys.error(f"the architecture is {keys.architecture!r:.80}, and a text encoder needs {wanted}")
+    if keys.architecture != "mistral3":
+        return file
+    # llama.cpp now writes Mistral Small 3 as `mistral3`, and used to write the same tensors as `llama`.
+    if keys.get("mistral3.attention.temperature_scale", float, 0.0):
+        raise keys.error("its attention is scaled by position, as in Ministral 3, which is not supported")
+    values = {re.sub(r"^mistral3\.", "llama.", key): value for key, value in keys.values.items()}
+    return replace(file, metadata=Metadata(keys.path, values | {"general.architecture": "llama"}))
 
 
 class PackedEncoder(PreTrainedModel):
@@ -23,10 +52,14 @@ class PackedEncoder(PreTrainedModel):
 
     file_architectures: ClassVar[tuple[str, ...]]
     names: ClassVar[Names]
-    file_keys: dict[str, Any]  # Those that `save_pretrained` writes.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("mllama_gguf."):
+            cls.__module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
 
     @classmethod
-    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
+    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
         """The model that the keys describe. It is called on the meta device."""
         raise NotImplementedError
 
@@ -46,15 +79,15 @@ class PackedEncoder(PreTrainedModel):
         cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
     ) -> Self:
         """Load what `save_pretrained` wrote."""
-        packed.check_options(options := component_options(options), cls.__name__)
+        refuse_options(options := component_options(options), cls.__name__)
         chosen = LoadOptions.parse(**options)
-        source = in_repository(pretrained_model_name_or_path, None, subfolder)
-        return filled(*fitting_encoder(cls, load_checkpoint(source, chosen.files, encoder=True)), chosen)
+        file = open_encoder(pretrained_model_name_or_path, subfolder, chosen.files)
+        return filled(*checked_encoder(cls, file), chosen)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:  # type: ignore[override]
         """Write the weights, still packed."""
-        keys = self.file_keys | {saved.ENCODER_KEY: True, VERSION_KEY: VERSION}
-        packed.save(self, keys, save_directory, options, partial(_check_saved, type(self)))
+        origin = origin_of(self)
+        save(self, origin, save_directory, SaveOptions.parse(options), check=partial(checked_encoder, type(self)))
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("A text encoder gives only hidden states. It has no output matrix to generate with.")
@@ -63,28 +96,27 @@ class PackedEncoder(PreTrainedModel):
 Encoder = TypeVar("Encoder", bound=PackedEncoder)
 
 
-def fitting_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> tuple[Encoder, dict[str, StoredTensor]]:
+def checked_encoder(kind: type[Encoder], file: ModelFile) -> tuple[Encoder, dict[str, StoredTensor]]:
     """An empty model and the tensors for it, or an error if they do not fit. No weight is read."""
-    keys, architecture = checkpoint.metadata, checkpoint.architecture
+    keys, architecture = file.metadata, file.metadata.architecture
     if architecture not in kind.file_architectures:
         raise keys.error(f"this is not a {kind.__name__}. Load it with load_text_encoder")
-    tensors = kind.names.renamed(checkpoint)
+    tensors = kind.names.renamed(file)
 
     def error(name: str, cause: str) -> GGUFError:
-        return checkpoint.tensor_error(kind.names.stored_name(checkpoint, name), cause)
+        return keys.tensor_error(kind.names.stored_name(file, name), cause)
 
     if (embedding := f"{kind.names.outer['token_embd']}.weight") not in tensors:
         raise error(embedding, "is missing")
     if (rows := tensors[embedding].shape[0]) < len(keys.get_list("tokenizer.ggml.tokens", str, [])):
         raise error(embedding, f"has {rows} rows, too few for the vocabulary")
     with torch.device("meta"):
-        model = kind.empty(checkpoint, rows)
-    if misfit := next(packed.misfits(model, tensors), None):
-        raise error(*misfit)
+        model = kind.empty(file, rows)
+    if fault := next(key_errors(model, tensors), None):
+        raise error(*fault)
 
-    wanted = "general.architecture", "general.name", "general.license", "general.file_type", "tokenizer."
-    model.file_keys = keys.starting_with(*wanted, f"{architecture}.")
-    if not is_saved(checkpoint):
+    set_origin(model, Origin.read(keys).with_keys({saved.ENCODER_KEY: True, VERSION_KEY: VERSION}))
+    if not is_saved(file):
         tensors = {name: model.converted(name, tensor) for name, tensor in tensors.items()}
     return model, tensors
 
@@ -92,13 +124,18 @@ def fitting_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> tuple[Encode
 def filled(model: Encoder, tensors: Mapping[str, StoredTensor], options: LoadOptions) -> Encoder:
     """Give an empty model its weights and its device. Casting it whole would round the rope frequencies."""
     dtype_of = partial(model.dtype_of, dtype=options.dtype)
-    packed.fill(model, tensors, options.kernels, dtype_of, lambda path: path.endswith("relative_attention_bias"))
+    fill(
+        model,
+        tensors,
+        options.kernels,
+        dtype_of=dtype_of,
+        is_dense=lambda path: path.endswith("relative_attention_bias"),
+    )
     with torch.device("cpu"):
         model.finish()
     model.config.dtype = options.dtype
     _install_output_hooks(model)
-    packed.move(model, options)
-    return model.eval()
+    return options.place(model).eval()
 
 
 def _install_output_hooks(model: PreTrainedModel) -> None:
@@ -107,12 +144,3 @@ def _install_output_hooks(model: PreTrainedModel) -> None:
         from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
         maybe_install_capturing_hooks(model)
-
-
-def _check_saved(kind: type[PackedEncoder], path: Path) -> None:
-    """What is saved must load."""
-    try:
-        # Not mapped: an error would keep the map, and Windows could not delete the file.
-        fitting_encoder(kind, load_checkpoint(path, FileOptions(disable_mmap=True), encoder=True))
-    except GGUFError as error:
-        raise ValueError(f"Cannot save an encoder whose layers were changed: {str(error).partition(': ')[2]}") from None

@@ -1,9 +1,6 @@
-"""transformers' text models, as they are with packed weights and no output matrix.
+"""transformers' text models, as they are with packed weights and no output matrix."""
 
-diffusers records this module's path in the `model_index.json` of a pipeline that it saves, and looks here for the
-base class. So the path, the encoders' names and the import of `PreTrainedModel` are kept for good.
-"""
-
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -13,7 +10,6 @@ from transformers import (
     Gemma2Model,
     Gemma3TextConfig,
     Gemma3TextModel,
-    PreTrainedModel,  # noqa: F401
     Qwen2_5_VLConfig,
     Qwen2_5_VLForConditionalGeneration,
     Qwen3Config,
@@ -25,11 +21,13 @@ from transformers import (
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from mllama_gguf.loaders import StoredTensor
-from mllama_gguf.mllama.checkpoint import Checkpoint
+from mllama_gguf.loaders import ModelFile, SourceLike, StoredTensor
 from mllama_gguf.mllama.float16 import widened
+from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.transformers import configs, names
-from mllama_gguf.transformers.encoder import PackedEncoder
+from mllama_gguf.transformers.encoder import PackedEncoder, checked_encoder, filled, open_encoder
+from mllama_gguf.transformers.llama_encoder import LlamaTextEncoder, encoder_from
+from mllama_gguf.transformers.tokenizer import make_tokenizer
 
 
 class T5FeedForward(nn.Module):
@@ -63,16 +61,16 @@ class T5TextEncoder(_T5, T5EncoderModel):
     """T5 1.1 and Flan-T5, for Flux, Chroma, SD3 and HiDream."""
 
     @classmethod
-    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
-        return cls(T5Config(vocab_size=vocab_size, **configs.t5(checkpoint)))
+    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
+        return cls(T5Config(vocab_size=vocab_size, **configs.t5(file)))
 
 
 class UMT5TextEncoder(_T5, UMT5EncoderModel):
     """For Wan."""
 
     @classmethod
-    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
-        return cls(UMT5Config(vocab_size=vocab_size, **configs.t5(checkpoint)))
+    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
+        return cls(UMT5Config(vocab_size=vocab_size, **configs.t5(file)))
 
 
 class Qwen3TextEncoder(PackedEncoder, Qwen3ForCausalLM):
@@ -81,8 +79,8 @@ class Qwen3TextEncoder(PackedEncoder, Qwen3ForCausalLM):
     file_architectures, names = ("qwen3",), names.QWEN3
 
     @classmethod
-    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
-        model = cls(Qwen3Config(vocab_size=vocab_size, **configs.qwen3(checkpoint)))
+    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
+        model = cls(Qwen3Config(vocab_size=vocab_size, **configs.qwen3(file)))
         del model.lm_head
         return model
 
@@ -99,8 +97,8 @@ class Qwen2VLTextEncoder(PackedEncoder, Qwen2_5_VLForConditionalGeneration):
     file_architectures, names = ("qwen2vl",), names.QWEN2_VL
 
     @classmethod
-    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
-        settings = configs.qwen2_vl(checkpoint)
+    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
+        settings = configs.qwen2_vl(file)
         settings["text_config"]["vocab_size"] = vocab_size
         model = cls(Qwen2_5_VLConfig(**settings))
         del model.lm_head, model.model.visual
@@ -140,8 +138,8 @@ class Gemma2TextEncoder(_Gemma, Gemma2Model):
     file_architectures = ("gemma2",)
 
     @classmethod
-    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
-        return cls(Gemma2Config(vocab_size=vocab_size, **configs.gemma2(checkpoint))).with_plain_embedding()
+    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
+        return cls(Gemma2Config(vocab_size=vocab_size, **configs.gemma2(file))).with_plain_embedding()
 
 
 class Gemma3TextEncoder(_Gemma, Gemma3TextModel):
@@ -150,8 +148,8 @@ class Gemma3TextEncoder(_Gemma, Gemma3TextModel):
     file_architectures = ("gemma3",)
 
     @classmethod
-    def empty(cls, checkpoint: Checkpoint, vocab_size: int) -> Self:
-        return cls(Gemma3TextConfig(vocab_size=vocab_size, **configs.gemma3(checkpoint))).with_plain_embedding()
+    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
+        return cls(Gemma3TextConfig(vocab_size=vocab_size, **configs.gemma3(file))).with_plain_embedding()
 
 
 def _scaled(embedding: Any, ids: object, rows: Tensor) -> Tensor:
@@ -163,10 +161,23 @@ def _make_rope(model: Any) -> None:
     model.rotary_emb = type(model.rotary_emb)(model.config)
 
 
-def encoder_class(checkpoint: Checkpoint) -> type[PackedEncoder]:
-    if checkpoint.architecture in _T5.file_architectures:
+def encoder_class(file: ModelFile) -> type[PackedEncoder]:
+    if file.metadata.architecture in _T5.file_architectures:
         # The two share an architecture's name. UMT5 has a position bias in every block, and T5 only in the first.
-        biases = sum("relative_attention_bias" in name for name in names.T5.renamed(checkpoint))
+        biases = sum("relative_attention_bias" in name for name in names.T5.renamed(file))
         return UMT5TextEncoder if biases > 1 else T5TextEncoder
     kinds = Qwen3TextEncoder, Qwen2VLTextEncoder, Gemma2TextEncoder, Gemma3TextEncoder
-    return next(kind for kind in kinds if checkpoint.architecture in kind.file_architectures)
+    return next(kind for kind in kinds if file.metadata.architecture in kind.file_architectures)
+
+
+def load(source: SourceLike, options: Mapping[str, Any]) -> tuple[Any, Any]:
+    """`load_text_encoder`. Every check comes before the weights are read."""
+    chosen = LoadOptions.parse(**options)
+    file = open_encoder(source, None, chosen.files)
+    if file.metadata.architecture == "llama":
+        tokenizer = make_tokenizer(file.metadata)
+        return encoder_from(LlamaTextEncoder, file, chosen), tokenizer
+    refuse_options(options, f"{file.metadata.architecture!r} text encoder")
+    model, tensors = checked_encoder(encoder_class(file), file)
+    tokenizer = make_tokenizer(file.metadata, is_umt5=model.config.model_type == "umt5")
+    return filled(model, tensors, chosen), tokenizer

@@ -1,11 +1,6 @@
-"""Our decoder's layers, behind the interface of transformers' Llama.
-
-diffusers records this module's path in the `model_index.json` of a pipeline that it saves, and looks here for the
-base class. So the path, `LlamaTextEncoder` and the import of `PreTrainedModel` are kept for good.
-"""
+"""Our decoder's layers, behind the interface of transformers' Llama."""
 
 import os
-from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
@@ -14,13 +9,14 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from mllama_gguf.dynamo import room_for_variants
-from mllama_gguf.loaders import SourceLike, in_repository, saved
-from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
+from mllama_gguf.loaders import ModelFile, SourceLike, saved
+from mllama_gguf.mllama.checkpoint import read_checkpoint
 from mllama_gguf.mllama.float16 import normed, widened
-from mllama_gguf.mllama.model import MllamaModel, check_saved, fill, fitting_model
+from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model, save_model
 from mllama_gguf.mllama.text import rotations
 from mllama_gguf.packing.options import LoadOptions, component_options
-from mllama_gguf.packing.save import SaveOptions, origin_of, save, set_origin
+from mllama_gguf.packing.save import SaveOptions, origin_of, set_origin
+from mllama_gguf.transformers.encoder import open_encoder
 
 
 class LlamaTextEncoder(LlamaForCausalLM):
@@ -29,6 +25,7 @@ class LlamaTextEncoder(LlamaForCausalLM):
     It takes only its name from its base class, which diffusers checks for.
     """
 
+    __module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
     _tied_weights_keys = None  # type: ignore[assignment]
     _no_split_modules = ["SelfAttentionLayer"]  # noqa: RUF012
 
@@ -55,15 +52,13 @@ class LlamaTextEncoder(LlamaForCausalLM):
     ) -> Self:
         """Load what `save_pretrained` wrote."""
         chosen = LoadOptions.parse(**component_options(options))
-        source = in_repository(pretrained_model_name_or_path, None, subfolder)
-        return encoder_from(cls, load_checkpoint(source, chosen.files, encoder=True), chosen)
+        return encoder_from(cls, open_encoder(pretrained_model_name_or_path, subfolder, chosen.files), chosen)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:  # type: ignore[override]
         """Write the weights, still packed."""
         origin = origin_of(self)
-        origin = origin and origin.with_keys({saved.ENCODER_KEY: True}, replacing=saved.ENCODER_KEY)
-        check = partial(check_saved, encoder=True)
-        save(self, origin, save_directory, SaveOptions.parse(options), check=check)
+        origin = origin and origin.with_keys({saved.ENCODER_KEY: True})
+        save_model(self, origin, save_directory, SaveOptions.parse(options))
 
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.token_embd
@@ -107,9 +102,10 @@ class LlamaTextEncoder(LlamaForCausalLM):
 Encoder = TypeVar("Encoder", bound=LlamaTextEncoder)
 
 
-def encoder_from(kind: type[Encoder], checkpoint: Checkpoint, options: LoadOptions) -> Encoder:
-    if checkpoint.architecture != "llama":
-        raise checkpoint.metadata.error(f"this is not a {kind.__name__}. Load it with load_text_encoder")
-    model = fitting_model(MllamaModel, checkpoint)
+def encoder_from(kind: type[Encoder], file: ModelFile, options: LoadOptions) -> Encoder:
+    if file.metadata.architecture != "llama":
+        raise file.metadata.error(f"this is not a {kind.__name__}. Load it with load_text_encoder")
+    model = checked_model(MllamaModel, checkpoint := read_checkpoint(file))
     del model.output  # Before it is read or moved.
-    return options.place(kind(fill(model, checkpoint, options.kernels)), max_length=0)  # It has no cache.
+    encoder = kind(fill_model(model, checkpoint, options))
+    return options.place(encoder.to(options.dtype), model.partition(options.dtype, max_length=0))  # It has no cache.

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mllama_gguf.loaders import StoredTensor
-from mllama_gguf.mllama.checkpoint import Checkpoint
-from mllama_gguf.mllama.config import MAX_LAYERS
+from mllama_gguf.loaders import ModelFile, StoredTensor
+from mllama_gguf.loaders.decoder import block_count
 
 # Only a saved encoder has this key. Its tensors have transformers' names and values.
 VERSION_KEY, VERSION = "mllama-gguf.encoder_version", 1
@@ -20,35 +19,31 @@ class Names:
     blocks: tuple[str, str]
     inner: Mapping[str, str]
 
-    def table(self, checkpoint: Checkpoint) -> dict[str, str]:
+    def table(self, file: ModelFile) -> dict[str, str]:
         """For every tensor that a model of this depth could have."""
         modules, (stored, own) = dict(self.outer), self.blocks
-        for index in range(block_count(checkpoint)):
+        for index in range(block_count(file.metadata)):
             modules |= {f"{stored}.{index}.{old}": f"{own}.{index}.{new}" for old, new in self.inner.items()}
         return {f"{old}.{kind}": f"{new}.{kind}" for old, new in modules.items() for kind in ("weight", "bias")}
 
-    def renamed(self, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    def renamed(self, file: ModelFile) -> dict[str, StoredTensor]:
         """The encoder's tensors under the model's names."""
-        if is_saved(checkpoint):
-            return dict(checkpoint.tensors)
-        table = self.table(checkpoint)
-        wanted = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(_UNUSED)}
+        if is_saved(file):
+            return dict(file.tensors)
+        table = self.table(file)
+        wanted = {name: tensor for name, tensor in file.tensors.items() if not name.startswith(_UNUSED)}
         if foreign := sorted(wanted.keys() - table.keys()):
-            raise checkpoint.tensor_error(foreign[0], "has no place in the model")
+            raise file.metadata.tensor_error(foreign[0], "has no place in the model")
         return {table[name]: tensor for name, tensor in wanted.items()}
 
-    def stored_name(self, checkpoint: Checkpoint, name: str) -> str:
-        if is_saved(checkpoint):
+    def stored_name(self, file: ModelFile, name: str) -> str:
+        if is_saved(file):
             return name
-        return next(old for old, new in self.table(checkpoint).items() if new == name)
+        return next(old for old, new in self.table(file).items() if new == name)
 
 
-def block_count(checkpoint: Checkpoint) -> int:
-    return checkpoint.metadata.size(f"{checkpoint.architecture}.block_count", limit=MAX_LAYERS)
-
-
-def is_saved(checkpoint: Checkpoint) -> bool:
-    keys = checkpoint.metadata
+def is_saved(file: ModelFile) -> bool:
+    keys = file.metadata
     if (version := keys.get(VERSION_KEY, int, VERSION)) != VERSION:
         raise keys.error(f"this encoder was saved in format {version}, and this release reads {VERSION}. Upgrade it")
     return VERSION_KEY in keys.values

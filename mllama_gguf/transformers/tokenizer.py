@@ -1,7 +1,4 @@
-"""A file's vocabulary as one of transformers' tokenizers.
-
-A saved pipeline records this module's path for `TekkenTokenizer`, and diffusers looks here for its base class.
-"""
+"""A file's vocabulary as one of transformers' tokenizers."""
 
 from typing import Any
 
@@ -17,6 +14,7 @@ from mllama_gguf.transformers import pieces
 class TekkenTokenizer(PreTrainedTokenizerFast):
     """Plain text is read as for any `llama` file, and a conversation as by Mistral's own tokenizer."""
 
+    __module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
     chat_padding_side = "left"
     pad_token: Any
 

@@ -16,8 +16,8 @@ from gguf import GGMLQuantizationType as Q
 from mllama_gguf import GGUFError, load_transformer, make_compilable
 from mllama_gguf.diffusion.families import recognize
 from mllama_gguf.diffusion.key_converters import tensors_of
-from mllama_gguf.diffusion.loader import fitting_model, open_file
-from mllama_gguf.loaders import FileOptions, StoredTensor
+from mllama_gguf.diffusion.loader import checked_model
+from mllama_gguf.loaders import FileOptions, StoredTensor, open_model
 from mllama_gguf.quant import QuantLinear
 from support import diffusion, relative_error, tiny
 from support.blocks import random_matrix
@@ -55,9 +55,9 @@ def test_a_published_size_needs_no_config(published, tmp_path, monkeypatch):
     state, original = want.state_dict(), FAMILIES[name].original
     for index, named in enumerate([state, original(dict(state))] if original else [state]):
         path = write_hollow(tmp_path / f"{index}.gguf", {key: tuple(each.shape) for key, each in named.items()})
-        file = open_file(path, FileOptions())
+        file = open_model(path, FileOptions())
         with torch.device("meta"):
-            model, _ = fitting_model(file, None)
+            model, _ = checked_model(file, None)
         got, wanted = ({k: v for k, v in plain(each.config).items() if k[0] != "_"} for each in (model, want))
         wanted["out_channels"] = wanted.get("out_channels") or got.get("out_channels")  # None is as many as go in.
         assert (type(model).__name__, {"out_channels": None} | got) == (name, wanted)
@@ -74,11 +74,11 @@ def test_what_shapes_cannot_settle_is_asked_for(original, tmp_path):
             key: tuple(each.shape)
             for key, each in getattr(diffusers, name)(**config | {"num_layers": 1}).state_dict().items()
         }
-    file = open_file(write_hollow(tmp_path / "qwen.gguf", shapes), FileOptions())
+    file = open_model(write_hollow(tmp_path / "qwen.gguf", shapes), FileOptions())
     with pytest.warns(UserWarning, match="Edit-2511 has the same shapes"):
         assert "zero_cond_t" not in recognize(file.metadata, tensors_of(file))
-    marked = open_file(write_hollow(tmp_path / "edit.gguf", shapes | {"__index_timestep_zero__": (0,)}), FileOptions())
-    assert fitting_model(marked, None)[0].config.zero_cond_t
+    marked = open_model(write_hollow(tmp_path / "edit.gguf", shapes | {"__index_timestep_zero__": (0,)}), FileOptions())
+    assert checked_model(marked, None)[0].config.zero_cond_t
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -126,7 +126,7 @@ def test_a_packed_flux_saves_loads_and_takes_a_lora(flux_folder, tmp_path):
     assert relative_error(latents(pipe), plain) < 1e-4
 
     pipe.save_pretrained(tmp_path / "saved")
-    assert pipe.config.transformer == ("mllama_gguf.diffusion.models", FLUX)  # Kept for good.
+    assert pipe.config.transformer == ("mllama_gguf", FLUX)  # Kept for good.
     again = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved")
     assert again.transformer.transformer_blocks[0].attn.to_q.weight.dtype == torch.uint8
     make_compilable(again.transformer, "torch")
@@ -157,7 +157,7 @@ def test_diffusers_saves_and_loads_a_pipeline_with_our_encoder(folder, tmp_path)
     pipe = diffusers.HiDreamImagePipeline.from_pretrained(folder, text_encoder_4=encoder, tokenizer_4=tokenizer)
     pipe.save_pretrained(tmp_path)
     assert pipe.config.text_encoder_4 == (
-        "mllama_gguf.transformers.llama_encoder",
+        "mllama_gguf",
         "LlamaTextEncoder",
     )  # Kept for good.
     again = diffusers.HiDreamImagePipeline.from_pretrained(tmp_path, device_map="cpu")

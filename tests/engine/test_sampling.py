@@ -4,8 +4,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mllama_gguf.engine.logits import candidates, penalized
 from mllama_gguf.engine.params import SamplingParams
-from mllama_gguf.engine.sampling import candidates, draw, penalized, sample
+from mllama_gguf.engine.sampling import draw, sample
 from support.engine import request
 
 

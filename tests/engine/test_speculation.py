@@ -96,7 +96,7 @@ def test_a_draft_model_that_agrees_saves_most_passes(load, small, temperature):
 
 def test_a_draft_model_catches_up_on_a_long_prompt_and_keeps_it(load, small):
     pipe, prompt, reads = load(draft=small), "".join(random.Random(0).choices("abcdefgh", k=600)), []
-    pipe._draft.register_forward_pre_hook(
+    pipe._engine.draft.register_forward_pre_hook(
         lambda _, __, given: reads.append(given["batch"].ids.numel()), with_kwargs=True
     )
     assert pipe(prompt, temperature=0, **ENDLESS).stats.accepted_tokens > 20
@@ -346,7 +346,7 @@ def test_where_it_is_not_exact_it_is_off_unless_asked_for_and_then_says_so_once(
 def test_a_draft_with_another_vocabulary_is_refused_before_any_weight_is_read(load, tmp_path, monkeypatch):
     llama.make(other := tmp_path / "other.gguf")
     swapped = text_only_draft(tmp_path / "swapped.gguf", lambda tokens: [*tokens[:64], "b", "a", *tokens[66:]])
-    monkeypatch.setattr("mllama_gguf.mllama.model.assign_weights", None)
+    monkeypatch.setattr("mllama_gguf.mllama.model.fill", None)
     with pytest.raises(GGUFError, match=r"other.gguf: this draft has another vocabulary than .*tiny-f16.gguf"):
         load(draft=other)
     with pytest.raises(GGUFError, match="token 64 is 'b' here, and 'a' there"):

@@ -15,15 +15,15 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import make_compilable
 from mllama_gguf.dynamo import mark_dynamic
-from mllama_gguf.engine import gpu_sampling
+from mllama_gguf.engine import sampling
 from mllama_gguf.engine.graphs import DecodeGraphs
 from mllama_gguf.engine.image_cache import CachedImage
 from mllama_gguf.engine.inputs import Row
 from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.engine.runner import ModelRunner
-from mllama_gguf.engine.sampling import processed
+from mllama_gguf.engine.sampling import scores_of
 from mllama_gguf.engine.scheduler import Chunk
-from mllama_gguf.mllama.regions import REUSES_REGIONS
+from mllama_gguf.mllama.backends.regions import REUSES_REGIONS
 from mllama_gguf.quant import QuantLinear
 from mllama_gguf.quant.gpu import operators, support, trial  # noqa: F401 (The trial would import it.)
 from support import diffusion, noise_for, tiny
@@ -75,7 +75,7 @@ def assert_all_on_the_device(graph):
 
 
 def test_the_whole_model(load, dynamo, monkeypatch):
-    monkeypatch.setattr(gpu_sampling, "uniform", lambda count, _: mock.Mock(tolist=lambda: [0.5]))  # It is the host's.
+    monkeypatch.setattr(sampling, "uniform", lambda count, _: mock.Mock(tolist=lambda: [0.5]))  # It is the host's.
     pipe, graphs = load(tiny.Q4_K_M, dtype=torch.bfloat16), []
     shaping = [
         {"min_p": 0.05, "repetition_penalty": 1.1},
@@ -101,7 +101,7 @@ def test_the_whole_model(load, dynamo, monkeypatch):
                 text.take(slots)
                 each.slots += slots
                 each.answer.add(7)
-            assert gpu_sampling.draw(processed(logits[0][0], each)[None], [(each.params, None)]).device == DEVICE
+            assert sampling.draw_batch(scores_of(logits[0][:1], each), [(each.params, None)]).device == DEVICE
         for rows in 2, 7, 20:
             runner.run([Row([7], [each.length - 2], each.slots, each)] * rows, text, images)
 

@@ -16,7 +16,7 @@ from mllama_gguf.apps.cli import main
 from mllama_gguf.apps.cli.arguments import make_parser
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.internals import is_compiled
-from mllama_gguf.packing.device_map import _fill, _parts
+from mllama_gguf.packing.device_map import _fill
 from mllama_gguf.packing.offload import device_of
 from mllama_gguf.packing.options import LoadOptions
 from support import llama, logits_of_each_step, noise_for, relative_error, tiny
@@ -185,7 +185,11 @@ def test_a_tied_matrix_and_the_text_encoder(tmp_path):
 
 def on_two_devices(pipe, *parts):
     """The meta device stands for a second GPU."""
-    dispatch_model(pipe.model, dict.fromkeys(_parts(pipe.model), "cpu") | dict.fromkeys(parts, "meta"), "cpu")
+    dispatch_model(
+        pipe.model,
+        dict.fromkeys(pipe.model.partition(torch.float32, 1).sizes(pipe.model), "cpu") | dict.fromkeys(parts, "meta"),
+        "cpu",
+    )
 
 
 def test_a_tower_on_another_gpu_is_indexed_there(pipe):
@@ -199,7 +203,7 @@ def test_a_tower_on_another_gpu_is_indexed_there(pipe):
     given = pipe.processor(text="<|image|>", images=noise_for(1, 1))
     with OneDevice():
         images = [given[name] for name in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")]
-        *_, (kv, *_) = pipe.model.encode_images(*images, torch.arange(3), in_parts=False)
+        kv, *_ = pipe.model.image_kv(pipe.model.image_features(*images, torch.arange(3))[0])
     assert (kv.keys.is_meta, kv.keys.shape[2]) == (True, 3)
 
 

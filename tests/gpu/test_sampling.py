@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mllama_gguf.engine import gpu_sampling
+from mllama_gguf.engine import sampling
 from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.sampling import sample
 from mllama_gguf.errors import InputError
@@ -38,8 +38,8 @@ def test_the_distribution_equals_transformers(temperature, top_p, top_k, min_p):
     ]
     want = transformers.LogitsProcessorList(chain)(None, logits[None].clone())[0].softmax(-1)
     settings = [(SamplingParams(1, temperature, top_p, top_k, min_p), None)] * count
-    with mock.patch.object(gpu_sampling, "uniform", return_value=torch.linspace(0, 1 - 2**-24, count)):
-        shares = gpu_sampling.draw(logits.to(DEVICE).expand(count, -1), settings).bincount(minlength=60).cpu() / count
+    with mock.patch.object(sampling, "uniform", return_value=torch.linspace(0, 1 - 2**-24, count)):
+        shares = sampling.draw_batch(logits.to(DEVICE).expand(count, -1), settings).bincount(minlength=60).cpu() / count
     torch.testing.assert_close(shares, want, rtol=0, atol=1.5 / count)
     assert not shares[want == 0].any()
 
@@ -48,14 +48,14 @@ def test_the_distribution_equals_transformers(temperature, top_p, top_k, min_p):
 def test_the_limits(temperature, top_p, token):
     logits = torch.tensor([[1.0, 30.0, 30.0, -torch.inf]] * 2, device=DEVICE)
     settings = [(SamplingParams(1, temperature, top_p), None), (SamplingParams(1, 1), None)]
-    assert gpu_sampling.draw(logits, settings)[0] == token
+    assert sampling.draw_batch(logits, settings)[0] == token
 
 
 def test_a_seeded_row_draws_the_same_in_any_batch():
     logits, params = torch.randn(20, 300, device=DEVICE), [SamplingParams(1, row % 3, 0.95) for row in range(20)]
     generators = [[torch.Generator(DEVICE if row % 2 else "cpu").manual_seed(row) for row in range(20)] for _ in "ab"]
-    together = gpu_sampling.draw(logits, list(zip(params, generators[0], strict=True)))
-    alone = [gpu_sampling.draw(row[None], [own]) for row, *own in zip(logits, params, generators[1], strict=True)]
+    together = sampling.draw_batch(logits, list(zip(params, generators[0], strict=True)))
+    alone = [sampling.draw_batch(row[None], [own]) for row, *own in zip(logits, params, generators[1], strict=True)]
     assert together.tolist() == torch.cat(alone).tolist() != logits.argmax(-1).tolist()
 
 
@@ -78,7 +78,7 @@ def test_a_mixed_batch_waits_once(load_for_gpu):
                 waits.append(args[0].numel())
             return function(*args, **kwargs or {})
 
-    with mock.patch.object(gpu_sampling, "uniform", return_value=mock.Mock(tolist=lambda: [0.5])), Waits():
+    with mock.patch.object(sampling, "uniform", return_value=mock.Mock(tolist=lambda: [0.5])), Waits():
         biased, greedy, guided, *errors, unsampled = sample(logits, [*requests, None])
     assert len(waits) == 1
     assert (biased.token, greedy.token, unsampled) == (5, 200, None)

@@ -12,6 +12,7 @@ import torch
 from mllama_gguf.mllama.backends import cpu
 from mllama_gguf.quant import decoder
 from support import logits_of_each_step, noise_for, relative_error, tiny
+from support.plans import steps_of
 
 REQUESTS = [("Hello", None), (["Hi", "A longer prompt", "What is this?"], [None, None, noise_for(1, 2)])]
 
@@ -45,7 +46,7 @@ def test_equals_the_modules(each_build, load, file, limit, request_):
     assert own.call_count >= 4
     assert cross.called == bool(request_[1])
     with (
-        mock.patch.object(cpu, "_are_native", return_value=False),
+        mock.patch.object(cpu, "takes", return_value=False),
         pytest.warns(UserWarning, match="module by module"),
     ):
         assert relative_error(got, logits_of_each_step(load(file), *request_)) < limit
@@ -99,7 +100,7 @@ def test_each_norm_has_its_own_epsilon(load):
     got = logits_of_each_step(pipe, "Hello", None)
     pipe.reset()
     with (
-        mock.patch.object(cpu, "_are_native", return_value=False),
+        mock.patch.object(cpu, "takes", return_value=False),
         pytest.warns(UserWarning, match="module by module"),
     ):
         assert relative_error(got, logits_of_each_step(pipe, "Hello", None)) < 1e-5
@@ -145,9 +146,9 @@ def test_an_untouched_model_does_not_warn(load, kernels):
 
 
 def test_an_input_that_needs_a_gradient_goes_through_the_modules(load):
-    layers, x = list(load().model.blk[:1]), torch.zeros(1, 1, 256)
-    assert cpu.grouped(layers, x) == [layers]
-    assert cpu.grouped(layers, x.requires_grad_()) == layers
+    model, x = load().model, torch.zeros(1, 1, 256)
+    assert {backend for backend, _ in steps_of(model, x)} == {"cpu"}
+    assert steps_of(model, x.requires_grad_()) == [("modules", [index]) for index in range(len(model.blk))]
 
 
 def test_opcheck(real_calls):

@@ -15,10 +15,9 @@ import make_full_size
 from mllama_gguf.engine.budgets import Budgets
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
+from mllama_gguf.mllama.engine_model import EngineModel
 from mllama_gguf.mllama.names import file_name
-from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.packing import device_map
-from mllama_gguf.packing.memory import reserve_for
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.quant import library
 from support import logits, tiny
@@ -74,7 +73,7 @@ def test_a_mac_defaults_to_its_cpu(machine, told, options):
 
 def test_without_a_gpu_nothing_is_offloaded_however_little_memory_is_free(machine, load, monkeypatch):
     machine("mps", system="darwin")
-    monkeypatch.setattr("mllama_gguf.packing.device_map.reserve_for", lambda *_: 10**12)
+    monkeypatch.setattr("mllama_gguf.packing.device_map.Partition.reserve", lambda *_: 10**12)
     assert load(device=None, device_map="auto").hf_device_map == {"": "cpu"}
 
 
@@ -115,7 +114,7 @@ def full_size(tmp_path_factory):
     entries = [*make_full_size.text_tensors(size), *make_full_size.vision_tensors(size.width)]
     types = {name: qtype for name, _, qtype in entries}
     with torch.device("meta"):
-        model = Mllama(text, vision)
+        model = EngineModel(text, vision)
         for name, module in model.named_modules():
             if (qtype := types.get(file_name(f"{name}.weight"))) not in (None, gguf.GGMLQuantizationType.F32):
                 shape = gguf.quant_shape_to_byte_shape(module.weight.shape, qtype)
@@ -131,7 +130,8 @@ def placed(full_size, machine, monkeypatch):
         machine("cuda", [(8, 6)], memory=int(free * 1e9))
         monkeypatch.setattr("mllama_gguf.packing.options.with_advice", lambda move, *_, **__: moves.append(move))
         moves = []
-        LoadOptions.parse(kernels="torch", **options).place(full_size, max_length, spread=True)
+        chosen = LoadOptions.parse(kernels="torch", **options)
+        chosen.place(full_size.to(chosen.dtype), full_size.partition(chosen.dtype, max_length), spread=True)
         return device_map.offloaded_parts(moves[0].args[1]) if moves[0].func is device_map.dispatch else None
 
     return place
@@ -158,7 +158,7 @@ def test_the_caches_room_gives_way_before_the_decoder_does(placed, told):
 
 @pytest.mark.parametrize("tokens", [3000, 8192])
 def test_the_engines_budgets_fit_what_was_left(full_size, machine, tokens):
-    machine("cuda", [(8, 6)], memory=reserve_for(full_size, torch.bfloat16, tokens))
+    machine("cuda", [(8, 6)], memory=full_size.partition(torch.bfloat16, 8192).reserve(tokens))
     with mock.patch.object(torch.cuda, "is_available"):
         budgets = Budgets.of(full_size, torch.bfloat16, torch.device("cuda"), 8192)
     assert (budgets.text, budgets.images) == (Budget(tokens, tokens, 2048), Budget(6404, 6404))

@@ -58,14 +58,15 @@ def lora_scale(args: argparse.Namespace) -> float:
     """The adapter is checked too, before a model is fetched."""
     from mllama_gguf.loaders import HubOptions
     from mllama_gguf.loaders.gguf_adapter import read_adapter
-    from mllama_gguf.mllama import lora
+    from mllama_gguf.mllama.names import adapter_tensor
+    from mllama_gguf.packing import lora
 
     if args.lora is None and args.lora_scale is not None:
         raise ValueError("--lora-scale needs --lora.")
     lora.check_scale(scale := 1.0 if args.lora_scale is None else args.lora_scale)
     if args.lora is not None:
         lora.import_peft()
-        read_adapter(args.lora, HubOptions())
+        read_adapter(args.lora, adapter_tensor, HubOptions())
     return scale
 
 

@@ -14,7 +14,7 @@ from gguf import LlamaFileType
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.mllama.config import TextConfig
 from mllama_gguf.packing.save import origin_of
-from mllama_gguf.packing.state_dict import described_tensors
+from mllama_gguf.packing.state_dict import stored_tensors
 
 _USUAL_NAME = "llama3.2-vision"  # Apps look for it and its tags in the list before they ask anything.
 _SIZES = {(40, 4096): "11b", (100, 8192): "90b"}  # By the decoder's layers and width.
@@ -48,7 +48,7 @@ class Card:
     @classmethod
     def of(cls, client: Client, source: str, served_names: Sequence[str] = ()) -> Self:
         model, types = client.network, Counter[str]()
-        for tensor in described_tensors(model).values():
+        for tensor in stored_tensors(model).values():
             types[tensor.qtype.name] += math.prod(tensor.shape)
         origin = origin_of(model)
         assert origin is not None

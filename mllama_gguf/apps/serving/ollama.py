@@ -16,8 +16,8 @@ from mllama_gguf.apps.serving.dispatch import Dispatcher, Piece, joined
 from mllama_gguf.apps.serving.failures import Failure
 from mllama_gguf.apps.serving.ollama_fields import AnswerBody, Chat, Generate, Pull
 from mllama_gguf.engine import request as engine
+from mllama_gguf.engine.client import result_of
 from mllama_gguf.engine.params import SamplingParams
-from mllama_gguf.mllama.client import result_of
 from mllama_gguf.processing.tokenizer import END_OF_TURN
 from mllama_gguf.processing.tools import ToolCall
 

@@ -12,10 +12,11 @@ import torch
 
 from mllama_gguf.apps.serving.failures import Failure, PromptTooLong, log
 from mllama_gguf.apps.serving.images import Access
+from mllama_gguf.engine.client import MAX_BATCH
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.sampling import seeded
 from mllama_gguf.errors import LimitError
-from mllama_gguf.mllama.client import MAX_BATCH, Client, pop_tools
+from mllama_gguf.mllama.client import Client, pop_tools
 from mllama_gguf.processing.messages import Message, in_call_order
 from mllama_gguf.processing.prompt import Prompt, TiledImage, image_spans
 from mllama_gguf.processing.tools import Tools

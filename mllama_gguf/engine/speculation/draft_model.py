@@ -3,22 +3,20 @@
 import math
 import time
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from mllama_gguf.engine import gpu_sampling
 from mllama_gguf.engine.inputs import Row
 from mllama_gguf.engine.kv_cache import Key, KVCache
+from mllama_gguf.engine.logits import processed
 from mllama_gguf.engine.pool import Budget, KVPool
 from mllama_gguf.engine.request import Request, Target
-from mllama_gguf.engine.runner import ModelRunner, upload
-from mllama_gguf.engine.sampling import biased, candidates, penalized, race
+from mllama_gguf.engine.runner import ModelRunner
+from mllama_gguf.engine.sampling import foresee
 from mllama_gguf.engine.speculation.estimates import Guess, Timing
 from mllama_gguf.errors import warn_once
-from mllama_gguf.mllama.network import Mllama
-from mllama_gguf.quant import gpu
 
 _CHUNK = 256  # The most tokens that it catches up on in one step, which other requests and Ctrl-C wait for.
 _DECODED = 8  # Up to so many go as decode rows, and more as a prefill.
@@ -35,10 +33,10 @@ class _Context:
 class DraftModel:
     """It has a KV cache of its own, which is a prefix cache too."""
 
-    def __init__(self, model: Mllama, target: Target) -> None:
+    def __init__(self, model: torch.nn.Module, target: Target) -> None:
         self._runner = ModelRunner(model.to(target.device), target.device)
         self._budget = Budget(target.max_length, target.max_length)
-        self.vocabulary = model.text_config.vocab_size
+        self.vocabulary = self._runner.network.vocab_size
         self.step_seconds = Timing()
         self._start_afresh()
 
@@ -47,7 +45,7 @@ class DraftModel:
         start = time.perf_counter()
         try:
             logits, count = self._catch_up(request, draft)
-        except BaseException:  # Ctrl-C may have left its books half written.
+        except BaseException:  # Ctrl-C may have left its records half written.
             self._start_afresh()
             raise
         guess = None if logits is None else _chosen(logits, request, draft, ruled_out)
@@ -100,29 +98,15 @@ class DraftModel:
 
 def _chosen(logits: Tensor, request: Request, draft: Sequence[int], ruled_out: Tensor | None) -> Guess | None:
     """Sample as the request will, from a copy of its random numbers, so that the two models tend to agree."""
-    params = request.params
     if not logits.max().isfinite():
         warn_once("The draft model's logits are not finite, so it drafts nothing. Its weights may be damaged.")
         return None
-    logits = biased(penalized(logits, params, request.prompt.ids, [*request.answer.tokens, *draft]), params)
-    if ruled_out is not None:
-        logits = logits.masked_fill(upload(ruled_out, logits.device), -torch.inf)
-
-    generator = request.generator or (torch.default_generator if logits.is_cpu else None)
-    if params.temperature and gpu.is_gpu(logits.device):
-        copy = (generator or torch.default_generator).clone_state()
-        for _ in draft:
-            gpu_sampling.uniform(1, copy)
-        best = gpu_sampling.draw(logits[None], [(params, copy)])[0]
-        share = logits.softmax(0)[best]
-    elif params.temperature and generator:
-        weights, tokens = candidates(logits, params)
-        copy = generator.clone_state()
-        scores = [race(weights, copy) for _ in range(len(draft) + 1)][-1]  # The earlier draws are the draft's.
-        share, best = (scores / scores.sum()).max(0)
-        best = tokens[best]
-    else:
-        share, best = logits.softmax(0).max(0)
+    params, history = (
+        replace(request.params, logits_processor=()),
+        (request.prompt.ids, [*request.answer.tokens, *draft]),
+    )
+    scores = processed(logits[None], params, [history], ruled_out=ruled_out)[0]
+    best, share = foresee(scores, params, request.generator, len(draft))
     if math.isnan(confidence := float(share)):  # Every token is ruled out.
         return None
     level = min(int(confidence * _CONFIDENCES), _CONFIDENCES - 1)

@@ -25,7 +25,7 @@ class Speculator:
         self._asked_for = target.draft is not None
         self._enabled = target.draft is not False and (self._asked_for or target.device.type == "cpu")
         model = DraftModel(target.draft, target) if isinstance(target.draft, torch.nn.Module) else None
-        self._planner = Planner(model, runner.network.text_config.vocab_size)
+        self._planner = Planner(model, runner.network.vocab_size)
         self.lookahead = Lookahead(kv_cache.pool)
 
     def ready(self, chunks: list[Chunk]) -> list[Chunk]:
@@ -59,5 +59,5 @@ class Speculator:
 
 
 def _may_drift_apart(chunks: list[Chunk]) -> bool:
-    """Whether some of these answers may get ahead of the others. A stream's reader would see that too."""
+    """Speculation is off for a batch whose rows share a generator or a logits processor, or that has a stream."""
     return len(chunks) == 1 or not any(each.request.call.in_lockstep or each.request.call.is_stream for each in chunks)

@@ -15,7 +15,7 @@ from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import FileOptions, SourceLike, atomic, one_snapshot
 from mllama_gguf.loaders.adapter import Adapter, Update
 from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
-from mllama_gguf.loaders.projector import is_vision
+from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.writer import write_gguf
 from mllama_gguf.mllama.convert import mixes
@@ -30,7 +30,9 @@ from mllama_gguf.mllama.convert.plan import (
 from mllama_gguf.mllama.convert.tensors import encoded
 from mllama_gguf.mllama.convert.vocabulary import chat_template
 from mllama_gguf.mllama.hf_layers import order_varies
-from mllama_gguf.mllama.lora import check_scale, fitted
+from mllama_gguf.mllama.lora import fitted
+from mllama_gguf.mllama.names import adapter_tensor
+from mllama_gguf.packing.lora import check_scale
 from mllama_gguf.paths import naming, typed_path
 from mllama_gguf.quant.quantizing import FLOATS, WRITABLE
 
@@ -73,7 +75,7 @@ def convert_checkpoint(
 
     atomic.sweep(path.parent)
     with atomic.staging(path.parent) as stage:
-        adapter = None if lora is None else read_adapter(lora, replace(files.hub, revision=None))
+        adapter = None if lora is None else read_adapter(lora, adapter_tensor, replace(files.hub, revision=None))
         if not isinstance(found := find(source, files, with_adapter=lora is not None), Folder):
             plan = from_gguf(found, files)
         elif mix is None:

@@ -11,6 +11,7 @@ from gguf import GGML_QUANT_SIZES
 
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.loaders import FileOptions, Metadata, SourceLike, StoredTensor, adapter, in_repository
+from mllama_gguf.loaders.decoder import interleaved
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.safetensors import open_tensors, shard_names
 from mllama_gguf.loaders.sources import open_folder
@@ -19,8 +20,8 @@ from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
 from mllama_gguf.mllama.convert.config import Config, check_preprocessor
 from mllama_gguf.mllama.convert.vocabulary import vocabulary_keys
 from mllama_gguf.mllama.hf_layers import interleaved_head
-from mllama_gguf.mllama.layout import CROSS_ROWS, OUR_KEYS, VISION_ROWS, converted_layout, interleaved, is_cross_gate
-from mllama_gguf.mllama.model import MllamaModel, fitting_model
+from mllama_gguf.mllama.layout import CROSS_ROWS, OUR_KEYS, VISION_ROWS, converted_layout, is_cross_gate
+from mllama_gguf.mllama.model import MllamaModel, checked_model
 from mllama_gguf.mllama.names import gguf_name, hf_name
 from mllama_gguf.mllama.processor import MllamaProcessor
 from mllama_gguf.paths import typed_path
@@ -96,7 +97,7 @@ def _before_tanh(gate: torch.Tensor) -> torch.Tensor:
 
 class _HfCheckpoint(Checkpoint):
     def tensor_error(self, name: str, cause: str) -> GGUFError:
-        return self.metadata.error(f"the tensor {hf_name(name)} {cause}")
+        return self.metadata.tensor_error(hf_name(name), cause)
 
 
 def from_folder(folder: Folder) -> ConversionPlan:
@@ -149,6 +150,6 @@ def with_rows_ordered(name: str, tensor: StoredTensor, model: MllamaModel, keys:
 
 def _checked(checkpoint: Checkpoint) -> MllamaModel:
     """What is written must load."""
-    model = fitting_model(MllamaModel, checkpoint)
+    model = checked_model(MllamaModel, checkpoint)
     MllamaProcessor(checkpoint)
     return model

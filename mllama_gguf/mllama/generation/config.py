@@ -1,20 +1,14 @@
 """The keywords of `generate`, checked."""
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
+from mllama_gguf.engine.client import MAX_BATCH
 from mllama_gguf.engine.params import SamplingParams, check_count
 from mllama_gguf.errors import InputError
-from mllama_gguf.loaders import Metadata
-from mllama_gguf.mllama.client import MAX_BATCH
-from mllama_gguf.mllama.network import Mllama
-from mllama_gguf.packing.save import origin_of
-from mllama_gguf.pipeline import client_of, pipeline_of
 from mllama_gguf.processing.tokenizer import Tokenizer
 
 # They change no token: the engine has its own cache, and the others are for beams or describe a configuration.
@@ -40,22 +34,10 @@ _ADVICE = {
 }
 # None turns each off.
 _FILTERS = {"temperature": 1.0, "top_p": 1.0, "top_k": None, "min_p": 0.0, "repetition_penalty": 1.0}
-_TOKENIZERS = weakref.WeakKeyDictionary[Mllama, Tokenizer]()  # Of models that have no pipeline.
 
 
-def tokenizer_of(model: Mllama) -> Tokenizer:
-    if pipe := pipeline_of(model):
-        return client_of(pipe).prompter.tokenizer
-    if model not in _TOKENIZERS:
-        if (origin := origin_of(model)) is None:
-            raise ValueError("Only a model that was loaded from a GGUF file has the vocabulary to generate with.")
-        _TOKENIZERS[model] = Tokenizer(Metadata(Path("The model's file"), dict(origin.keys)))
-    return _TOKENIZERS[model]
-
-
-def default_config(model: Mllama) -> SimpleNamespace:
+def default_config(tokenizer: Tokenizer) -> SimpleNamespace:
     """Meta's `generation_config.json`, with transformers' own `top_k`."""
-    tokenizer = tokenizer_of(model)
     ids = {"bos_token_id": tokenizer.bos_id, "pad_token_id": tokenizer.pad_id}
     sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 50}
     return SimpleNamespace(**sampling, **ids, eos_token_id=sorted(tokenizer.stop_ids), max_new_tokens=None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,14 +10,15 @@ from diffusers.utils import BaseOutput
 from torch import Tensor
 
 from mllama_gguf.engine.answer import Answer
+from mllama_gguf.engine.client import EngineClient
+from mllama_gguf.engine.engine import MAX_LENGTH, Engine
+from mllama_gguf.engine.logits import candidates, processed
 from mllama_gguf.engine.request import Call, Request, TokenEvent
-from mllama_gguf.engine.sampling import candidates, penalized, with_processors
 from mllama_gguf.errors import InputError, warn_once
 from mllama_gguf.internals import forward_hook_tables
-from mllama_gguf.mllama.generation.config import GenerateOptions, tokenizer_of
+from mllama_gguf.mllama.generation.config import GenerateOptions
 from mllama_gguf.mllama.generation.prompts import INPUTS, check_ids, prompts_of
-from mllama_gguf.packing.options import MAX_LENGTH
-from mllama_gguf.pipeline import MllamaPipeline, client_of, pipeline_of
+from mllama_gguf.processing.tokenizer import Tokenizer
 
 
 @dataclass
@@ -28,9 +29,11 @@ class GenerateOutput(BaseOutput):
 
 
 @torch.no_grad()
-def generate(model: Any, ids: Any, streamer: Any, keywords: dict[str, Any]) -> Tensor | GenerateOutput:
+def generate(
+    model: Any, engine: Engine | None, tokenizer: Tokenizer, ids: Any, streamer: Any, keywords: dict[str, Any]
+) -> Tensor | GenerateOutput:
+    """Without an `engine` the model gets one for this call, and so keeps no cache."""
     check_ids(ids, model)
-    tokenizer = tokenizer_of(model)
     inputs = {name: keywords.pop(name, None) for name in INPUTS}
     options = GenerateOptions.parse(model.generation_config, keywords, ids.shape)
     if inputs["attention_mask"] is None and options.pad_token_id not in options.eos_token_id:
@@ -38,10 +41,8 @@ def generate(model: Any, ids: Any, streamer: Any, keywords: dict[str, Any]) -> T
     _refuse_mixed_adapters(model)
     prompts, params = prompts_of(model, tokenizer.image_id, ids, **inputs), options.params
 
-    # A model without a pipeline gets one for this call, and so keeps no cache.
-    pipe = pipeline_of(model) or MllamaPipeline(model, None, max(MAX_LENGTH, ids.shape[1] + params.max_new_tokens))  # type: ignore[arg-type]
-    client, requests = client_of(pipe), []
-    call = Call(client.target, caller_samples=True)
+    engine = engine or Engine(model, tokenizer, max(MAX_LENGTH, ids.shape[1] + params.max_new_tokens))
+    client, call, requests = EngineClient(engine, {}), Call(caller_samples=True), []
     for prompt in prompts:
         for _ in range(options.num_return_sequences):
             answer = Answer(
@@ -106,13 +107,12 @@ def _stacked(requests: Sequence[Request]) -> Tensor:
 
 
 def _scores(logits: Tensor, sequences: Tensor, requests: Sequence[Request], options: GenerateOptions) -> Tensor:
-    params, rows = options.params, zip(logits, requests, strict=True)
-    scores = torch.stack([penalized(row, params, each.prompt.ids, each.answer.tokens) for row, each in rows])
+    params = options.params
     if max(len(request.answer.tokens) for request in requests) < options.min_new_tokens:
-        scores[:, [token for token in options.eos_token_id if 0 <= token < scores.shape[1]]] = -torch.inf
-    scores = with_processors(params.logits_processor, sequences, scores)
+        params = replace(params, logit_bias={token: -torch.inf for token in options.eos_token_id if token >= 0})
+    scores = processed(logits, params, [(each.prompt.ids, each.answer.tokens) for each in requests], sequences)
     if params.temperature == 0:
-        return scores
+        return scores.clone() if scores is logits else scores
     kept = torch.ones_like(scores, dtype=torch.bool)
     if params.top_k or params.top_p < 1 or params.min_p:
         for own, (weights, tokens) in zip(kept, (candidates(row, params) for row in scores), strict=True):

@@ -1,41 +1,34 @@
-"""Writes a model's LoRA as a PEFT adapter for transformers' model."""
+"""Writes a model's LoRA as a PEFT adapter, under whatever names another model has for its layers."""
 
 import os
 import statistics
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from safetensors.torch import save
-from torch import Tensor
+from torch import nn
 
 from mllama_gguf.loaders import atomic
 from mllama_gguf.loaders.adapter import CONFIG, WEIGHTS, Update
-from mllama_gguf.mllama import lora
-from mllama_gguf.mllama.hf_layers import hf_paths, interleaved_head
-from mllama_gguf.mllama.layout import deinterleaved
-from mllama_gguf.mllama.model import MllamaModel
-from mllama_gguf.mllama.names import file_name
+from mllama_gguf.packing import lora
 from mllama_gguf.packing.offload import has_weights_away
-from mllama_gguf.packing.save import origin_of
 from mllama_gguf.paths import naming, typed_path
 
 _USE_PEFT = "Only plain LoRA is written under transformers' names. peft's own save_pretrained writes it under ours."
 
 
-def save_adapter(model: MllamaModel, directory: str | os.PathLike[str], adapter_name: str | None) -> None:
-    """One adapter, or for None the sum of those that are active."""
-    updates = _updates(model, adapter_name)
-    import peft
-
-    keys = origin.keys if (origin := origin_of(model)) else {}
-    tensors, ranks, alphas = dict[str, Tensor](), dict[str, int](), dict[str, float]()
-    for path, update in updates.items():
-        theirs = hf_paths(model, path)[0]
-        tensors |= {f"base_model.model.{theirs}.{part}": each for part, each in _matrices(model, path, update, keys)}
-        ranks[theirs], alphas[theirs] = len(update.down), round(update.scaling * len(update.down), 9)
+def write_adapter(directory: str | os.PathLike[str], updates: Mapping[str, Update], embeddings: Container[str]) -> None:
+    """`updates` go by their layers' paths. Those in `embeddings` are written as peft's for a table."""
+    tensors: dict[str, torch.Tensor] = {}
+    for path, (up, down, _) in updates.items():
+        of_table = {"lora_embedding_A": up.T, "lora_embedding_B": down.T} if path in embeddings else None
+        parts = of_table or {"lora_A.weight": down, "lora_B.weight": up}
+        tensors |= {f"base_model.model.{path}.{part}": each.contiguous() for part, each in parts.items()}
+    ranks = {path: len(update.down) for path, update in updates.items()}
+    alphas = {path: round(update.scaling * ranks[path], 9) for path, update in updates.items()}
     rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
-    config = peft.LoraConfig(
+    config = lora.import_peft().LoraConfig(
         task_type="CAUSAL_LM",
         target_modules=list(ranks),
         r=rank,
@@ -50,15 +43,13 @@ def save_adapter(model: MllamaModel, directory: str | os.PathLike[str], adapter_
         raise NotADirectoryError(f"save_lora_weights writes a folder, and {root} is a file.")
     atomic.sweep(root)
     with atomic.staging(root) as stage, naming(root):
-        (stage / WEIGHTS).write_bytes(
-            save({name: each.contiguous() for name, each in tensors.items()}, {"format": "pt"})
-        )
+        (stage / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
         config.save_pretrained(str(stage))
         atomic.replace_together({stage / name: root / name for name in (WEIGHTS, CONFIG)}, [])
 
 
-def _updates(model: MllamaModel, adapter_name: str | None) -> dict[str, Update]:
-    """By each layer's path, at the scales in force. Several adapters lie side by side in one of a higher rank."""
+def updates_of(model: nn.Module, adapter_name: str | None) -> dict[str, Update]:
+    """By each layer's path, at the scales in force. For None, the active adapters side by side in a higher rank."""
     if adapter_name is not None:
         lora.check_name(model, adapter_name)
     if not (names := list(lora.active(model)) if adapter_name is None else [adapter_name]):
@@ -93,15 +84,3 @@ def _update(layer: Any, name: str) -> Update:
         pair = layer.lora_embedding_A[name].T, layer.lora_embedding_B[name].T
     up, down = (each.detach().to("cpu", torch.float32) for each in pair)
     return Update(up, down, float(layer.scaling[name]))
-
-
-def _matrices(model: MllamaModel, path: str, update: Update, keys: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
-    up, down, _ = update
-    if path == "token_embd" or path.endswith(".table"):
-        return [("lora_embedding_A", up.T), ("lora_embedding_B", down.T)]
-    if path == "v.patch_embd":  # A convolution there.
-        size = model.tower.config.patch_size
-        up, down = up[..., None, None], down.unflatten(1, (3, size, size))
-    elif size := interleaved_head(file_name(f"{path}.weight"), model, keys):
-        up = deinterleaved(up, size)
-    return [("lora_A.weight", down), ("lora_B.weight", up)]
