@@ -62,6 +62,7 @@ gpu-wheels: | $(BIN)/pip
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32
 

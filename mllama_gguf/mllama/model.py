@@ -70,7 +70,8 @@ class MllamaModel(HfModel, ConfigMixin):
 
     def place(self, options: LoadOptions, max_length: int = MAX_LENGTH, *, spread: bool = False) -> Self:
         """From the CPU to its dtype and devices, with room for `max_length` tokens in its cache. It is not public."""
-        return options.place(self.to(options.dtype), self.partition(options.dtype, max_length), spread=spread)
+        self.to(options.dtype)
+        return options.place(self, self.partition(options.dtype, max_length), spread=spread)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """A dtype changes the compute type, and never the packed bytes."""

@@ -221,7 +221,7 @@ def _is_as_loaded(
 
 def _is_ours(module: nn.Module) -> bool:
     """Plain, and of no one else's class."""
-    return type(module).__module__.startswith("mllama_gguf.") and is_plain(module, type(module))
+    return type(module).__module__.startswith("mllama_gguf.mllama.") and is_plain(module, type(module))
 
 
 def _needs_gradients(parts: Iterable[nn.Module], inputs: Sequence[Tensor] = ()) -> bool:

@@ -102,8 +102,11 @@ def save(
         raise ValueError("Only a model that was loaded from a GGUF file can be saved.")
     if has_weights_away(model):
         raise ValueError("Cannot save a model whose weights are offloaded. Load it with device='cpu', and save that.")
-    if any(hasattr(module, "base_layer") for module in model.modules()):
-        raise ValueError("Cannot save a model that has an adapter. Unload it first, and save the adapter by itself.")
+    if adapted := next((path for path, module in model.named_modules() if hasattr(module, "base_layer")), None):
+        raise ValueError(
+            f"Cannot save a model that has an adapter, by which layers were changed, such as {adapted}. "
+            "Unload it first, and save the adapter by itself."
+        )
     if not options.is_main_process:
         return
     tensors = stored_tensors(model, rename)

@@ -110,7 +110,7 @@ def test_the_time_left_counts_down(load, precision):
         request.call.on_progress = seen.append
         client.complete([request])
     vision, text = pipe.model.v.config, pipe.model.text_config
-    per_layer, projector = (1, 0) if pipe.model.v.low_precision else (1 + 3, 2)  # Floats go by tiles.
+    per_layer, projector = (1, 0) if pipe.model.allows_int8 else (1 + 3, 2)  # Floats go by tiles.
     parts = (vision.layers + vision.global_layers) * per_layer + projector + 1 + len(text.cross_layers)
     assert [each.stage for each in seen] == ["encoding an image"] * parts + ["prefill"] * 5
     assert seen[0].seconds_left is None

@@ -43,10 +43,10 @@ def test_a_graph_outlasts_steps_arrivals_and_departures(pipe, load_for_gpu):
     wanted = [solo(pipe, *ask, **options) for ask, options in asks]
     pipe, layouts, rows, real = load_for_gpu(), [], [], Mllama.decoder
 
-    def decoder(model, batch):
+    def decoder(model, batch, *rest):
         if batch.ids.shape[1] == 1:
             layouts.append([(each.shape, each.data_ptr()) for each in tree_leaves(batch) if each is not None])
-        return real(model, batch)
+        return real(model, batch, *rest)
 
     def run(runner, given, *pools):
         rows.append(len(given))

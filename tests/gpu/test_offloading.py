@@ -69,7 +69,7 @@ def test_model_offload_gives_the_device_back_after_each_answer(load, check, monk
     assert list(map(str, moves)) == ["cpu"]
 
     pipe("What is this?", noise_for(1, 1), max_new_tokens=1)
-    with mock.patch.object(MllamaModel, "encode_images", side_effect=AssertionError("The image was encoded again.")):
+    with mock.patch.object(MllamaModel, "encode_image", side_effect=AssertionError("The image was encoded again.")):
         pipe("And its colour?", noise_for(1, 1), max_new_tokens=1)
 
 

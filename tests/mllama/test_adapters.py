@@ -6,9 +6,10 @@ import peft
 import pytest
 import torch
 
-from mllama_gguf.mllama.backends import cpu
+from mllama_gguf.mllama import planner
 from mllama_gguf.quant import decoder
 from support import adapters, llama, logits_of_each_step, noise_for, relative_error, threads, tiny
+from support.plans import steps_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*module by module", "ignore:Already found a `peft_config`")
 
@@ -28,7 +29,7 @@ def adapt(pipe, name="a", **settings):
 
 def by_modules(pipe, *request):
     pipe.reset()
-    with mock.patch.object(cpu, "grouped", lambda layers, _: layers):
+    with mock.patch.object(planner, "_fuses_on_cpu", return_value=False):
         return logits_of_each_step(pipe, *request)
 
 
@@ -110,11 +111,12 @@ def test_whatever_else_peft_does_goes_through_the_modules(load, settings, change
 def test_a_gradient_takes_its_layer_and_all_later_ones_through_the_modules(load):
     pipe, x = load(), torch.zeros(1, 1, 64)
     adapt(pipe, target_modules=r"blk\.2\.ffn_up")[0].lora_B.requires_grad_()
-    layers = list(pipe.model.blk)
     with torch.no_grad():
-        assert all(isinstance(part, list) for part in cpu.grouped(layers, x))
+        assert {backend for backend, _ in steps_of(pipe.model, x)} == {"cpu"}
     with pytest.warns(UserWarning, match="module by module"):
-        assert cpu.grouped(layers, x) == [layers[:1], layers[1:2], *layers[2:]]
+        assert steps_of(pipe.model, x) == [
+            ("cpu" if index < 2 else "modules", [index]) for index in range(len(pipe.model.blk))
+        ]
 
 
 def test_it_traces_whole_and_follows_a_new_scale(load, dynamo, graphs):
