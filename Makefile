@@ -57,7 +57,8 @@ gpu-wheels: | $(BIN)/pip
 		--platform manylinux_2_31_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 		llguidance
 	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest build/gpu-wheels --python-version 3.11 --platform any \
-		charset-normalizer diffusers gguf importlib-metadata requests "setuptools>=77,<82" urllib3 zipp
+		charset-normalizer diffusers filelock gguf h11 httpcore httpx importlib-metadata requests "setuptools>=77,<82" \
+		urllib3 zipp
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Runs that are interrupted, killed or forked."""
 
+import errno
 import itertools
 import os
 import subprocess
@@ -83,12 +84,20 @@ def test_a_later_run_removes_what_a_dead_one_left_and_no_more(load, tmp_path, jo
             run()
         assert next(tmp_path.glob(".writing-*/model")).read_text() == "Half"
         other.kill()
-    (tmp_path / ".writing-k3_x9qzt" / "samples").mkdir(parents=True)  # The first release's.
     run()
     assert not list(tmp_path.glob(".*"))
     (tmp_path / ".writing-projects" / "novel").mkdir(parents=True)
     atomic.sweep(tmp_path)
     assert (tmp_path / ".writing-projects" / "novel").exists()
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(atomic, "lock_descriptor", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks available")))
+    with atomic.replacing(tmp_path / "notes") as file:
+        atomic.sweep(tmp_path)
+        file.write(b"Whole")
+    assert files(tmp_path) == {tmp_path / "notes": b"Whole"}
+    assert not list(tmp_path.glob(".*"))
 
 
 FORKING = """

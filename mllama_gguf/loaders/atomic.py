@@ -1,26 +1,23 @@
-"""Where files are written before they get their names, and how they get them."""
+"""Atomic writes: files are written in a hidden folder, and renamed into place once they are whole."""
 
 import contextlib
 import os
-import re
 import secrets
 import shutil
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from filelock import lock_descriptor
+
 from mllama_gguf.errors import warn_once
-from mllama_gguf.locking import try_lock
 from mllama_gguf.paths import naming, real_path
 
 _STAGE, _LOCK, _SET_ASIDE = ".writing-", ".lock", ".replaced-"
-_LOCK_NAME = re.compile(r"\.writing-[0-9a-f]{8}\.lock")
-# The first release took no lock. Its folders are told from a person's by what it writes into them first.
-_OLD_DRAFT, _OLD_STAGE = re.compile(r"\.writing-[0-9a-f]{16}"), re.compile(r"\.writing-[a-z0-9_]{8}")
-_OLD_CONTENT = re.compile(r"model|diffusion_pytorch_model.*\.gguf|samples")
 _PAUSES = 0.01, 0.05, 0.2, 0.75  # Seconds.
 
 
@@ -46,47 +43,49 @@ def _claimed(folder: Path) -> Iterator[Path]:
     """A new name, beside a locked file that keeps `sweep` away while this process lives."""
     while True:
         stage = folder / f"{_STAGE}{secrets.token_hex(4)}"
-        lock = stage.with_name(stage.name + _LOCK)
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # Without a lock file, as on a disk that has no locks, nothing is swept.
+                if not stack.enter_context(_locked(stage.with_name(stage.name + _LOCK))):  # A sweep came first.
+                    continue
+            stack.callback(shutil.rmtree, stage, ignore_errors=True)
+            yield stage
+            return
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    """Whether this process got the lock, which the system frees if it dies. The holder removes the file.
+
+    filelock's `FileLock` leaves its file behind in some releases.
+    """
+    held = True
+    with path.open("ab") as file:
         try:
-            with lock.open("xb") as file:
-                # A file system without locks refuses the sweep's too.
-                with contextlib.suppress(OSError):
-                    if not (try_lock(file) and lock.exists()):  # A sweep came first.
-                        continue
-                try:
-                    yield stage
-                finally:
-                    shutil.rmtree(stage, ignore_errors=True)
-                return
+            yield (held := lock_descriptor(file.fileno(), blocking=False) and path.exists())
         finally:
-            with contextlib.suppress(OSError):
-                lock.unlink()
+            if sys.platform == "win32":  # It deletes no open file, which also protects another process's lock.
+                file.close()
+            if held or file.closed:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+
+def lock_beside(path: Path) -> contextlib.AbstractContextManager[bool]:
+    """A lock that stands for `path`, on a hidden file that `sweep` removes after a kill."""
+    return _locked(path.with_name(f"{_STAGE}{zlib.crc32(os.fsencode(path.name.lower())):08x}{_LOCK}"))
 
 
 def sweep(folder: Path) -> None:
     """Remove what killed runs were writing there."""
     with contextlib.suppress(OSError):
-        for path in [each for each in folder.iterdir() if each.name.startswith(_STAGE)]:
-            with contextlib.suppress(OSError):
-                _remove_if_dead(path)
-
-
-def _remove_if_dead(path: Path) -> None:
-    if _LOCK_NAME.fullmatch(path.name):
-        with path.open("r+b") as file:
-            if not try_lock(file):
-                return
-            with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(path.with_suffix(""))
-            if sys.platform == "win32":  # It deletes no open file.
-                file.close()
-            path.unlink()
-    elif _OLD_DRAFT.fullmatch(path.name):
-        path.unlink()
-    elif _OLD_STAGE.fullmatch(path.name) and not path.with_name(path.name + _LOCK).exists():
-        names = [each.name for each in path.iterdir()]
-        if not names or any(map(_OLD_CONTENT.fullmatch, names)):
-            shutil.rmtree(path)
+        for lock in list(folder.glob(_STAGE + "[0-9a-f]" * 8 + _LOCK)):
+            with contextlib.suppress(OSError), lock.open("r+b") as file:
+                if lock_descriptor(file.fileno(), blocking=False):
+                    with contextlib.suppress(FileNotFoundError):
+                        shutil.rmtree(lock.with_suffix(""))
+                    if sys.platform == "win32":
+                        file.close()
+                    lock.unlink()
 
 
 @contextlib.contextmanager
@@ -122,9 +121,9 @@ def replace(source: Path, target: Path) -> None:
         source.replace(target)
     except PermissionError:
         # Windows lets a mapped file be renamed, but not replaced.
-        old = _set_aside(target) if target.is_file() else None
+        old = _retried(partial(target.rename, _aside(target))) if target.is_file() else None
         try:
-            _patiently(lambda: source.replace(target))
+            _retried(lambda: source.replace(target))
         except BaseException:
             if old:
                 old.replace(target)
@@ -145,9 +144,9 @@ def replace_together(moves: Mapping[Path, Path], obsolete: Sequence[Path]) -> No
     old = {path: _aside(path) for path in [*reversed(list(moves.values())), *obsolete] if os.path.lexists(path)}
     try:
         for path, aside in old.items():
-            _patiently(partial(path.replace, aside))
+            _retried(partial(path.replace, aside))
         for source, target in moves.items():
-            _patiently(partial(source.replace, target))
+            _retried(partial(source.replace, target))
     except BaseException:
         for source, target in reversed(list(moves.items())):
             if not source.exists():
@@ -164,10 +163,6 @@ def _aside(path: Path) -> Path:
     return path.with_name(f"{_SET_ASIDE}{secrets.token_hex(8)}-{path.name:.100}")
 
 
-def _set_aside(path: Path) -> Path:
-    return _patiently(partial(path.rename, _aside(path)))
-
-
 def _delete_set_aside(folder: Path) -> None:
     for path in folder.glob(_SET_ASIDE + "[0-9a-f]" * 16 + "-*"):
         try:
@@ -178,7 +173,7 @@ def _delete_set_aside(folder: Path) -> None:
             warn_once(f"Windows keeps the replaced file {path} while it is in use. Delete it afterwards.")
 
 
-def _patiently(rename: Callable[[], Path]) -> Path:
+def _retried(rename: Callable[[], Path]) -> Path:
     """Virus scanners and the search indexer hold a file open for a moment after it is written."""
     for pause in _PAUSES:
         with contextlib.suppress(PermissionError):

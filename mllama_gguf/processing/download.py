@@ -1,76 +1,67 @@
 """Fetches an image's bytes from a URL, within limits of size and time."""
 
-import io
-import string
+import ssl
 import time
-import urllib.request
 from collections.abc import Callable
-from http.client import HTTPException, HTTPResponse
+from contextlib import closing
 from typing import Any
-from urllib.parse import quote
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
 
 from mllama_gguf.errors import LimitError
 
 SILENCE_SECONDS = 30
+MAX_REDIRECTS = 10
 
-
-class _Watched(io.RawIOBase):
-    def __init__(self, raw: io.RawIOBase, watch: Callable[[int], None]) -> None:
-        self._raw, self._watch = raw, watch
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int | None:
-        self._watch((count := self._raw.readinto(buffer)) or 0)
-        return count
-
-    def close(self) -> None:
-        self._raw.close()
-        super().close()
-
-
-def _opener(watch: Callable[[int], None]) -> urllib.request.OpenerDirector:
-    """It calls `watch` with the size of each packet, of headers and redirects too. A timeout bounds only one read."""
-
-    class Response(HTTPResponse):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
-            self.fp = io.BufferedReader(_Watched(self.fp.detach(), watch))
-
-    class Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
-        def do_open(self, http_class: Any, *args: Any, **kwargs: Any) -> HTTPResponse:
-            watched: Any = type("Connection", (http_class,), {"response_class": Response})
-            return super().do_open(watched, *args, **kwargs)
-
-    class NoFtp(urllib.request.FTPHandler):
-        def ftp_open(self, req: urllib.request.Request) -> Any:
-            raise OSError("it leads to an FTP address")
-
-    return urllib.request.build_opener(Handler, NoFtp)
+_HEADERS = {"User-Agent": "mllama-gguf", "Accept-Encoding": "identity"}
+# A huge port overflows, and a SOCKS proxy needs a package.
+_FAILURES = OSError, ValueError, OverflowError, ImportError, httpx.HTTPError, httpx.InvalidURL
 
 
 def download(url: str, max_bytes: int, seconds: float, check: Callable[[], None]) -> bytes:
-    """`check` is called as the bytes come, and may raise to end it."""
+    """`check` is called as the bytes come, and may raise to end the download."""
     deadline, received = time.monotonic() + seconds, 0
     too_large = LimitError(f"{url:.200} is larger than the limit of {max_bytes >> 20} MiB.")
 
-    def watch(count: int) -> None:
+    def watch(packet: bytes) -> bytes:
         nonlocal received
         check()
-        if (received := received + count) > max_bytes + (1 << 20):  # With room for the headers.
+        if (received := received + len(packet)) > max_bytes + (1 << 20):  # With room for the headers.
             raise too_large
         if time.monotonic() > deadline:
             raise TimeoutError(f"it takes longer than the limit of {seconds:g} s")
+        return packet
+
+    def trace(event: str, info: dict[str, Any]) -> None:
+        """httpx's timeout bounds only one read, and it returns nothing while headers trickle in."""
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            read = (stream := info["return_value"]).read
+            stream.read = lambda *args, **kwargs: watch(read(*args, **kwargs))
 
     try:
-        # Spaces and accents are escaped as a browser would, and what is escaped already stays so.
-        request = urllib.request.Request(quote(url, safe=string.punctuation), headers={"User-Agent": "mllama-gguf"})
-        with _opener(watch).open(request, timeout=min(SILENCE_SECONDS, seconds)) as response:
-            if (response.length or 0) > max_bytes or len(data := response.read()) > max_bytes:
-                raise too_large
+        extensions = {"trace": trace, "timeout": httpx.Timeout(min(SILENCE_SECONDS, seconds)).as_dict()}
+        request = httpx.Request("GET", url, headers=_HEADERS, extensions=extensions)
+        for _ in range(MAX_REDIRECTS + 1):  # httpx's own loop would decompress each redirect's body, without a limit.
+            with _client(request.url) as client, closing(client.send(request, stream=True)) as response:
+                if response.next_request:
+                    request = response.next_request
+                    continue
+                if not response.is_success:
+                    raise OSError(f"HTTP Error {response.status_code}: {response.reason_phrase}")
+                announced = int(response.headers.get("Content-Length", 0))
+                if announced > max_bytes or len(data := b"".join(response.iter_raw())) > max_bytes:
+                    raise too_large
+                return data
+        raise OSError(f"it redirects more than {MAX_REDIRECTS} times")
     except LimitError:
         raise
-    except (OSError, HTTPException, ValueError) as error:
+    except _FAILURES as error:
         raise OSError(f"Cannot download {url:.200}: {error}") from error
-    return data
+
+
+def _client(url: httpx.URL) -> httpx.Client:
+    """With the system's certificates and proxies. httpx's defaults fail wherever `all_proxy` names a SOCKS proxy."""
+    proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
+    proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+    return httpx.Client(proxy=proxy or None, verify=ssl.create_default_context(), trust_env=False)

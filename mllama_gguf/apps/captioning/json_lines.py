@@ -6,21 +6,23 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import lock_descriptor
 
 from mllama_gguf.apps.captioning.images import Found
 from mllama_gguf.apps.captioning.ledger import Ledger
 from mllama_gguf.apps.captioning.outcome import Outcome
 from mllama_gguf.errors import warn_once
-from mllama_gguf.loaders.atomic import replacing, sweep
-from mllama_gguf.locking import try_lock
+from mllama_gguf.loaders.atomic import lock_beside, replacing, sweep
 from mllama_gguf.paths import naming, real_path
 from mllama_gguf.processing.pages import page_name, split_page
 
 LINES_VERSION, PAGE_VERSION = 1, 2  # A page's line has its `page`, which a reader of the first version would overlook.
 
+_WINDOWS = sys.platform == "win32"
 _LINE_START = b'{"file_name": '
 
 
@@ -46,20 +48,22 @@ class JsonLines:
             self._index()
 
     def _open(self) -> None:
-        self._file, self._places = self._path.open("a+b", buffering=0), {}
-        try:
-            if not try_lock(self._file):
+        with ExitStack() as stack:
+            self._file, self._places = stack.enter_context(self._path.open("a+b", buffering=0)), {}
+            if _WINDOWS:  # There, a lock on the file itself would keep everyone from reading it.
+                locked = stack.enter_context(lock_beside(self._path))
+            else:
+                locked = lock_descriptor(self._file.fileno(), blocking=False)
+            if not locked:
                 raise OSError(f"Another run is writing {self._path}.")
             self._index()
-        except BaseException:
-            self._file.close()
-            raise
+            self._opened = stack.pop_all()
         self._seen = _version(os.fstat(self._file.fileno()))
 
     def _catch_up(self) -> None:
         """Someone may save the file from an editor during a run, in place or as a new file."""
         if not self._path.exists() or _version(self._path.stat()) != self._seen:
-            self._file.close()
+            self._opened.close()
             self._open()
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
@@ -177,7 +181,7 @@ class JsonLines:
         is_untidy = bool(self._replaced or self._moves())
         if is_untidy or self._made:
             self._catch_up()
-        with self._file:
+        with self._opened:
             if is_untidy:
                 with replacing(self._path) as file:
                     file.writelines(self._tidied())
@@ -187,13 +191,13 @@ class JsonLines:
                 self._path.unlink()
 
     def _let_go(self) -> None:
-        """Windows replaces or deletes no open file. That also protects a run that takes the lock in between."""
-        if sys.platform == "win32":
+        """Windows replaces or deletes no open file."""
+        if _WINDOWS:
             self._file.close()
 
 
 def _key(name: str) -> str:
-    """A first page has its file's name, under which the first release captioned it."""
+    """A first page has its file's name, which is all that a line of version 1 records."""
     file, page = split_page(name)
     return file if page == 1 else name
 

@@ -1,22 +1,24 @@
 """The bodies of Ollama's requests."""
 
+import codecs
 import functools
 import itertools
-import json
 import math
 import re
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field
 
 from mllama_gguf.apps.serving.failures import Failure, log
-from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Factor, Fields, List, Logprobs, Sampling
+from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Factor, Fields, List, Logprobs, Sampling, check_items
 from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource, Preparer
 from mllama_gguf.processing.tokenizer import IMAGE
 
 _RAW_IMAGE = re.compile(rf"\[img-(\d+)\](?:{re.escape(IMAGE)})?")
-_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+# The escape of half a surrogate pair. The group holds what only looks like one: a whole pair, or a backslash's escape.
+_SURROGATE = re.compile(rb"\\(?:(\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|u[dD][89a-fA-F][0-9a-fA-F]{2})")
+_CHUNK_BYTES = 1 << 20
 _WHOLE_NUMBERS = "top_k", "seed", "num_predict", "repeat_last_n"
 _DROPPED_SAMPLERS = {"mirostat": (0,), "tfs_z": (0, 1), "typical_p": (0, 1)}  # With the values that ask nothing.
 
@@ -30,17 +32,11 @@ class GoFields(Fields):
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
-        try:
-            return super().parse(body)
-        except ValidationError as error:
-            if not re.search("hex escape|unicode code point", error.errors(include_input=False)[0]["msg"]):
-                raise
-        # Python's parser takes half a surrogate pair, but may hold the body at four bytes a character.
-        try:
-            text = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
-        except (ValueError, RecursionError) as error:
-            raise Failure(400, f"The body is not valid JSON: {error}.") from None
-        return cls.model_validate_json(_HALF_A_PAIR.sub("\ufffd", text))
+        check_items(body)
+        if not body.isascii():  # In chunks, since a whole string may take four bytes a character.
+            chunks = (body[start : start + _CHUNK_BYTES] for start in range(0, len(body), _CHUNK_BYTES))
+            body = b"".join(map(str.encode, codecs.iterdecode(chunks, "utf-8", "replace")))
+        return cls.model_validate_json(_SURROGATE.sub(lambda match: match[0] if match[1] else rb"\ufffd", body))
 
 
 @functools.cache

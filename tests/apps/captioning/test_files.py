@@ -134,10 +134,13 @@ def test_a_file_that_is_not_ours_or_is_in_use_is_left_alone(caption, tmp_path):
     held.close()
 
 
-def test_a_killed_run_frees_its_lock_and_others_can_read_meanwhile(caption, tmp_path):
+@pytest.mark.parametrize("as_on_windows", sorted({WINDOWS, True}))
+def test_a_killed_run_frees_its_lock_and_others_can_read_meanwhile(caption, tmp_path, monkeypatch, as_on_windows):
+    monkeypatch.setattr("mllama_gguf.apps.captioning.json_lines._WINDOWS", as_on_windows)
     (path := tmp_path / "busy.jsonl").write_text('{"file_name": "a.png", "text": "Mine"}\n')
     program = (
-        "import pathlib, sys; from mllama_gguf.apps.captioning import JsonLines\n"
+        "import pathlib, sys; from mllama_gguf.apps.captioning import JsonLines, json_lines\n"
+        f"json_lines._WINDOWS = {as_on_windows}\n"
         "held = JsonLines(pathlib.Path(sys.argv[1])); print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", program, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
@@ -146,6 +149,8 @@ def test_a_killed_run_frees_its_lock_and_others_can_read_meanwhile(caption, tmp_
         assert len(lines(path)) == 1
         run.kill()
     assert "2 captioned, 1 had a caption" in caption("--jsonl", path)
+    assert "3 captioned" in caption("--jsonl", path, "--overwrite")
+    assert not list(tmp_path.glob(".*.lock"))
 
 
 def test_variables_are_filled_once(folder):

@@ -10,7 +10,7 @@ import ollama
 import pytest
 
 from mllama_gguf.apps.serving.failures import log
-from mllama_gguf.apps.serving.ollama_fields import _note_dropped
+from mllama_gguf.apps.serving.ollama_fields import Generate, _note_dropped
 from support import llama, noise_for
 from support.scenes import QUESTION, scene
 
@@ -162,6 +162,21 @@ def test_names_in_any_case(knowing):
         knowing.http.post("/api/chat", json=asked | {"Messages": messages}).json()["message"]["content"]
         == "A red circle."
     )
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (rb"\ud83d\ude00 \uD83D\uDE00", "😀 😀"),
+        (rb"\ud83d\ud83d\ude00\ude00", "\ufffd😀\ufffd"),
+        (rb"\\ud83d \\\ud83d", "\\ud83d \\\ufffd"),
+        (b"\xf0\x9f \xff", "\ufffd \ufffd"),
+        ("€".encode() * (1 << 19), "€" * (1 << 19)),
+    ],
+    ids=["pairs", "halves", "backslashes", "not UTF-8", "long"],
+)
+def test_only_what_is_not_unicode_is_replaced(written, read):
+    assert Generate.parse(bytearray(b'{"prompt": "%s"}' % written)).prompt == read
 
 
 def test_what_ollama_lets_pass(babbling):
