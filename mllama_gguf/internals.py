@@ -1,4 +1,4 @@
-"""Every private name of torch, diffusers, accelerate and peft that the package uses.
+"""Every private name of torch, diffusers, accelerate, peft and Pillow that the package uses.
 
 A new release of one of them may move any of these, so each has a test. Nothing heavy is imported until it is needed.
 """
@@ -6,11 +6,14 @@ A new release of one of them may move any of these, so each has a test. Nothing 
 import ctypes
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
@@ -237,3 +240,55 @@ def adapter_names(layer: Any) -> list[str]:
 def is_lora_linear(layer: nn.Module) -> bool:
     """Whether it is peft's LoRA over a linear layer, and no subclass of that."""
     return type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
+
+
+# torch's attention kernels. The public way to choose one, `sdpa_kernel`, sets flags for every thread.
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """All are `[B, H, S, E]`. If `causal`, the queries are those of the last keys."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=causal)[0]
+
+
+def efficient_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """The same as `flash_attention`, on the memory-efficient kernel."""
+    out = torch.ops.aten._efficient_attention_forward(
+        *(each.transpose(1, 2) for each in (q, k, v)),
+        **dict.fromkeys(["bias", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"]),
+        dropout_p=0.0,
+        custom_mask_type=2 if causal else 0,  # 2 is `CausalVariant.LOWER_RIGHT`, whose module imports dynamo.
+    )
+    return out[0].transpose(1, 2)
+
+
+# Pillow
+
+_PILLOWS_CHECK = Image._decompression_bomb_check
+_size_check = ContextVar[Callable[[tuple[int, int]], None] | None]("size_check", default=None)
+_size_check_lock, _size_check_users = threading.Lock(), 0
+
+
+def _check_size(size: tuple[int, int], **options: Any) -> None:
+    if check := _size_check.get():
+        check(size)
+    else:
+        _PILLOWS_CHECK(size, **options)
+
+
+@contextmanager
+def pillow_size_check(check: Callable[[tuple[int, int]], None]) -> Iterator[None]:
+    """In this thread alone, Pillow calls `check` in place of its own check against `MAX_IMAGE_PIXELS`."""
+    global _size_check_users
+    token = _size_check.set(check)
+    with _size_check_lock:
+        _size_check_users += 1
+        if Image._decompression_bomb_check is _PILLOWS_CHECK:  # A check that the program put there stays.
+            Image._decompression_bomb_check = _check_size  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        _size_check.reset(token)
+        with _size_check_lock:
+            _size_check_users -= 1
+            if not _size_check_users and Image._decompression_bomb_check is _check_size:
+                Image._decompression_bomb_check = _PILLOWS_CHECK

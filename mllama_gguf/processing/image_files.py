@@ -3,26 +3,21 @@
 import importlib
 import io
 import re
-import threading
-import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, BinaryIO
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from mllama_gguf.errors import InputError, LimitError, warn_once
+from mllama_gguf.internals import pillow_size_check
 from mllama_gguf.processing.pages import page_index, tiff_frames
 from mllama_gguf.processing.upright import spans
 
 MAX_PIXELS = 1 << 28  # 268 million. Phones take up to 200 million.
 MAX_SIDE = 1 << 20  # Each row and column has a cost of its own.
-# Of the files that are taken for images or documents by their names.
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic", ".heif", ".jxl"}
-    | {".pdf"}
-)
 
 _PILLOWS_DEFAULT = (1 << 30) // 12
 _JPEGS = "JPEG", "MPO"
@@ -86,7 +81,8 @@ def identify(file: BinaryIO, name: str) -> ImageFile.ImageFile:
 def decode(file: BinaryIO, name: str, page: int | None = None) -> Image.Image:
     """The image as stored, the first frame of an animation, or a page of a TIFF."""
     image = identify(file, name)
-    with reading(name), _PILLOWS_LIMIT.raised(name):  # Some formats check the size again as they load.
+    # Some formats check the size again as they load.
+    with reading(name), pillow_size_check(partial(_check_file_size, name)):
         frames = tiff_frames(image, file, name) if image.format == "TIFF" else [0]
         frame = frames[page_index(name, page, len(frames))]
         if image.format == "PNG":
@@ -109,7 +105,7 @@ def decode(file: BinaryIO, name: str, page: int | None = None) -> Image.Image:
 def _open(file: BinaryIO, name: str) -> ImageFile.ImageFile:
     Image.init()
     file.seek(0)
-    with _PILLOWS_LIMIT.raised(name):
+    with pillow_size_check(partial(_check_file_size, name)):
         # Pillow reads EPS by running Ghostscript on the file.
         image = Image.open(file, formats=[kind for kind in Image.ID if kind != "EPS"])
     check_size(image.size, name)
@@ -189,36 +185,12 @@ def _mend_png(image: ImageFile.ImageFile) -> None:
             image.info["transparency"] = clear * 255 // top
 
 
-class _PillowsLimit:
-    """Pillow's own limit is a global, and too low for a phone's largest photos. One that was set on purpose stays."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def raised(self, name: str) -> Iterator[None]:
-        """The first thread to come raises it, and the last to leave lowers it, so none waits for another's image."""
-        with self._lock:
-            if not self._users:
-                self._undo.enter_context(
-                    warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning)
-                )
-                if Image.MAX_IMAGE_PIXELS == _PILLOWS_DEFAULT:
-                    self._undo.callback(setattr, Image, "MAX_IMAGE_PIXELS", _PILLOWS_DEFAULT)
-                    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-            self._users += 1
-        try:
-            yield
-        except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-            raise LimitError(f"{name} has too many pixels, and the limit is {Image.MAX_IMAGE_PIXELS:,}.") from error
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
-
-
-_PILLOWS_LIMIT = _PillowsLimit()
+def _check_file_size(name: str, size: tuple[int, int]) -> None:
+    """In place of Pillow's check, whose default is too low for a phone's largest photos. A limit that was set holds."""
+    limit = Image.MAX_IMAGE_PIXELS
+    limit = MAX_PIXELS if limit is None or limit == _PILLOWS_DEFAULT else min(limit, MAX_PIXELS)
+    if size[0] * size[1] > limit:
+        raise LimitError(f"{name} has too many pixels, and the limit is {limit:,}.")
 
 
 def _load_plugin(start: bytes, name: str) -> None:

@@ -1,11 +1,15 @@
 """The kernels of a fused layer, against torch in float64, on sizes that no tile divides."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
 from gguf import GGMLQuantizationType as Q
+from torch.nn.attention import bias
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from mllama_gguf.quant.gpu import trial
+from mllama_gguf.quant.gpu import prefill, trial
 from support import relative_error
 from support.blocks import random_matrix
 
@@ -134,6 +138,48 @@ def test_prefill_attention(device, queries, causal):
     seen = (pool[:, :, slots].double() for pool in (keys, values))
     want = F.scaled_dot_product_attention(q.double().transpose(1, 2), *seen, mask, enable_gqa=True).transpose(1, 2)
     assert_near(ops.prefill_attention(*on(device, q, keys, values, slots[None]), causal), want, torch.float32)
+
+
+class Watching(TorchDispatchMode):
+    """Records each attention kernel's call, and the attention flags that another thread sees meanwhile."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.flags = [], set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        with ThreadPoolExecutor(1) as other:
+            self.flags.add(other.submit(attention_flags).result())
+        if "attention" in str(function):
+            self.calls.append((function, [(a.shape, a.stride()) if torch.is_tensor(a) else a for a in args]))
+        return function(*args, **kwargs or {})
+
+
+def attention_flags():
+    names = "flash", "mem_efficient", "math", "cudnn"
+    return tuple(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in names)
+
+
+def test_prefill_attention_changes_no_flag_for_other_threads(device):
+    before, (q, k, v) = attention_flags(), torch.randn(3, 2, 3, 5, 16, device=device)
+    with Watching() as watching:
+        prefill._attention(q, k, v, True)
+    assert watching.flags == {before}
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+def test_prefill_attention_calls_a_kernel_as_torchs_own_causal_mask_does(monkeypatch, kernel):
+    for module in torch.backends.cuda, bias:
+        monkeypatch.setattr(module, "can_use_flash_attention", lambda _: kernel == "flash")
+        monkeypatch.setattr(module, "can_use_efficient_attention", lambda _: True)
+    q, mask = torch.empty(2, 3, 5, 16, device="meta"), bias.causal_lower_right(5, 13)
+    k = torch.empty(2, 1, 13, 16, device="meta").expand(-1, 3, -1, -1)
+    with Watching() as torchs:
+        F.scaled_dot_product_attention(q, k, k, mask)
+    with Watching() as ours:
+        assert prefill._attention(q, k, k, True).shape == q.shape
+    assert ours.calls == torchs.calls
+    assert kernel in str(ours.calls[0][0])
 
 
 def test_bad_arguments_never_reach_a_kernel(device):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.bias import CausalBias
 
 from mllama_gguf import load_text_encoder
 from mllama_gguf.dynamo import without_cuda_graphs
@@ -69,11 +68,11 @@ def test_no_answer_changes_and_no_attention_has_a_mask_but_a_plain_decodes(exact
     def attention(q, k, v, mask=None, **options):
         assert q.shape[-1] == k.shape[-1] == v.shape[-1] and q.shape[-1] % 8 == 0
         assert q.shape[:2] == k.shape[:2] and q.stride(3) == k.stride(3) == v.stride(3) == 1
-        if type(mask) is torch.Tensor:
+        if mask is not None and mask.ndim == 4:
             masks.add(mask.shape[2])
-        elif "scale" not in options:  # The tower has few lengths.
-            assert not torch.backends.cuda.cudnn_sdp_enabled()
-        return real(q, k, v, mask._materialize(q.device) if isinstance(mask, CausalBias) else mask, **options)
+        elif "scale" not in options:  # The tower has few lengths. On a GPU a prefill names its kernel, to avoid cuDNN.
+            assert not q.is_cuda
+        return real(q, k, v, mask, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
     for request, want in zip(REQUESTS, exact, strict=True):

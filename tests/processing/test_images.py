@@ -6,7 +6,9 @@ import re
 import struct
 import sys
 import threading
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -160,6 +162,36 @@ def test_a_200_megapixel_photo_is_within_the_limit():
     data = encoded(Image.new("1", (16320, 12240)), "TIFF", compression="packbits")
     assert image_files.decode(io.BytesIO(data), "photo").size == (16320, 12240)
     assert before == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_other_threads_keep_pillows_own_limit_meanwhile(kind):
+    def state():
+        with pytest.raises(Image.DecompressionBombError):
+            Image.open(io.BytesIO(png(16320, 12240, 1, 0)))
+        return Image.MAX_IMAGE_PIXELS, tuple(warnings.filters)
+
+    class Watched(io.BytesIO):
+        def read(self, *size):
+            seen.add(other.submit(state).result())
+            return super().read(*size)
+
+    before, check, seen = state(), Image._decompression_bomb_check, set()
+    with ThreadPoolExecutor(1) as other:
+        assert np.array_equal(image_files.decode(Watched(encoded(Image.fromarray(PIXELS), kind)), "photo"), PIXELS)
+    assert seen == {before} == {state()}
+    assert Image._decompression_bomb_check is check
+
+
+@pytest.mark.filterwarnings("error")
+def test_our_limit_outlasts_another_threads_image():
+    class Interrupted(io.BytesIO):
+        def read(self, *size):
+            other.submit(open_image, png(1, 1, 8, 0, b"\0")).result()
+            return super().read(*size)
+
+    with ThreadPoolExecutor(1) as other:
+        assert image_files.identify(Interrupted(png(16320, 12240, 1, 0)), "photo").size == (16320, 12240)
 
 
 def test_past_the_limit_of_pixels(monkeypatch):

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from mllama_gguf.apps.captioning.outcome import cause
 from mllama_gguf.processing import pages
-from mllama_gguf.processing.image_files import SUFFIXES, identify, reading
+from mllama_gguf.processing.image_files import identify, reading
+from mllama_gguf.processing.suffixes import SUFFIXES
 
 # People expect these to be captioned too, and are told that they are not.
 UNREAD_SUFFIXES = frozenset(
@@ -29,7 +30,7 @@ class Found(NamedTuple):
 def caption_stems(name: str) -> list[str]:
     """What the name of its caption's file may begin with. The last is the one that a new file gets.
 
-    The first release captioned a TIFF's first page alone, as if it were all of the file.
+    A TIFF's first page may have its caption under the name of the whole file.
     """
     file, page = pages.split_page(name)
     if page is None:

@@ -17,8 +17,8 @@ from mllama_gguf.apps.captioning.outcome import Outcome, cause
 from mllama_gguf.apps.captioning.report import check_report, write_report
 from mllama_gguf.apps.captioning.text_files import TextFiles
 from mllama_gguf.errors import InputError, warn_once
-from mllama_gguf.processing.image_files import SUFFIXES
 from mllama_gguf.processing.pages import PDF_EXTRA, page_name, split_page
+from mllama_gguf.processing.suffixes import SUFFIXES
 from mllama_gguf.terminal import printable
 
 Output = TextFiles | JsonLines  # What is there is the only record of progress, so a run resumes however the last ended.

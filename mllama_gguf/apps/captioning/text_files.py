@@ -8,7 +8,7 @@ from mllama_gguf.apps.captioning.images import Found, caption_stems
 from mllama_gguf.apps.captioning.ledger import Ledger
 from mllama_gguf.apps.captioning.outcome import Outcome
 from mllama_gguf.loaders.atomic import replacing, sweep
-from mllama_gguf.processing.image_files import SUFFIXES
+from mllama_gguf.processing.suffixes import SUFFIXES
 
 _MOST_SHOWN = 1 << 16  # Bytes of a caption file that someone else wrote.
 

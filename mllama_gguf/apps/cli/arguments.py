@@ -11,6 +11,7 @@ from mllama_gguf._version import VERSION
 from mllama_gguf.apps.cli import commands
 from mllama_gguf.apps.cli.caption import caption, check_caption
 from mllama_gguf.paths import typed_path
+from mllama_gguf.processing.suffixes import SUFFIXES
 
 _KERNELS = "auto", "torch"
 _PRECISIONS = "auto", "full"
@@ -105,8 +106,6 @@ def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, 
 def _is_an_image(text: str) -> bool:
     if not os.path.isfile(path := typed_path(text.partition("#page=")[0])):  # noqa: PTH113 (pathlib raises for a long name.)
         return False
-    from mllama_gguf.processing.image_files import SUFFIXES
-
     return path.suffix.lower() in SUFFIXES
 
 

@@ -11,6 +11,7 @@ from mllama_gguf.apps.cli.messages import running_the_model
 from mllama_gguf.apps.cli.options import LOADING, existing_folder, loading, lora_scale, sampling, writing_files
 from mllama_gguf.apps.cli.streams import show
 from mllama_gguf.paths import real_path, typed_path
+from mllama_gguf.processing.suffixes import SUFFIXES
 
 if TYPE_CHECKING:
     from mllama_gguf.apps.captioning import JsonLines, Task, TextFiles
@@ -45,7 +46,6 @@ def check_caption(args: argparse.Namespace) -> None:
 
 def caption(args: argparse.Namespace) -> int:
     from mllama_gguf.apps.captioning import Captioner, Run, cluster
-    from mllama_gguf.processing.image_files import SUFFIXES
 
     folder, only = _place(args.folder)
     if only and Path(only).suffix.lower() not in SUFFIXES:

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mllama_gguf.paths import typed_path
-from mllama_gguf.processing.image_files import SUFFIXES
 from mllama_gguf.processing.pages import split_page
+from mllama_gguf.processing.suffixes import SUFFIXES
 
 _WINDOWS = sys.platform == "win32"
 _LONGEST_PATH = 1024
