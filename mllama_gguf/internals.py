@@ -283,7 +283,7 @@ def pillow_size_check(check: Callable[[tuple[int, int]], None]) -> Iterator[None
     with _size_check_lock:
         _size_check_users += 1
         if Image._decompression_bomb_check is _PILLOWS_CHECK:  # A check that the program put there stays.
-            Image._decompression_bomb_check = _check_size  # type: ignore[assignment]
+            Image._decompression_bomb_check = _check_size
     try:
         yield
     finally:

@@ -19,7 +19,7 @@ from mllama_gguf import MllamaPipeline, convert_checkpoint
 from mllama_gguf.apps.captioning.images import find
 from mllama_gguf.apps.cli import main
 from mllama_gguf.apps.cli.chat import split_source
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.images import Access
 from mllama_gguf.apps.serving.sockets import MAX_WINDOWS_CONNECTIONS, listen
 from mllama_gguf.loaders import atomic
@@ -166,7 +166,7 @@ def test_caption_skips_what_is_hidden_and_mends_a_quoted_folder(tmp_path):
 
 
 def test_the_server_never_looks_at_another_machine(tmp_path):
-    with mock.patch.object(Path, "resolve") as resolve, pytest.raises(Failure, match="not a file in a folder"):
+    with mock.patch.object(Path, "resolve") as resolve, pytest.raises(APIError, match="not a file in a folder"):
         Access(folders=[tmp_path]).open("file:////localhost/share/a.png", lambda: None)
     resolve.assert_not_called()
 

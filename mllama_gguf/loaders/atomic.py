@@ -43,25 +43,24 @@ def _claimed(folder: Path) -> Iterator[Path]:
     """A new name, beside a locked file that keeps `sweep` away while this process lives."""
     while True:
         stage = folder / f"{_STAGE}{secrets.token_hex(4)}"
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # Without a lock file, as on a disk that has no locks, nothing is swept.
-                if not stack.enter_context(_locked(stage.with_name(stage.name + _LOCK))):  # A sweep came first.
-                    continue
-            stack.callback(shutil.rmtree, stage, ignore_errors=True)
-            yield stage
-            return
+        with _locked(stage.with_name(stage.name + _LOCK)) as held:
+            if held:  # Otherwise a sweep came first.
+                try:
+                    yield stage
+                finally:
+                    shutil.rmtree(stage, ignore_errors=True)
+                return
 
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[bool]:
-    """Whether this process got the lock, which the system frees if it dies. The holder removes the file.
-
-    filelock's `FileLock` leaves its file behind in some releases.
-    """
+    """Whether this process got the lock, which the system frees if it dies. The holder removes the file."""
     held = True
     with path.open("ab") as file:
         try:
-            yield (held := lock_descriptor(file.fileno(), blocking=False) and path.exists())
+            with contextlib.suppress(OSError):  # A file system without locks refuses the sweep's too.
+                held = lock_descriptor(file.fileno(), blocking=False) and path.exists()
+            yield held
         finally:
             if sys.platform == "win32":  # It deletes no open file, which also protects another process's lock.
                 file.close()
@@ -114,12 +113,11 @@ def check_room(folder: Path, size: int) -> None:
 
 def replace(source: Path, target: Path) -> None:
     """Give `source` the name of `target`. A model that maps the old file keeps it whole."""
-    if sys.platform != "win32":
-        source.replace(target)
-        return
     try:
         source.replace(target)
     except PermissionError:
+        if sys.platform != "win32":
+            raise
         # Windows lets a mapped file be renamed, but not replaced.
         old = _retried(partial(target.rename, _aside(target))) if target.is_file() else None
         try:

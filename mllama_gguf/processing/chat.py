@@ -1,4 +1,4 @@
-"""Turns of a conversation to token ids. What people wrote is only ever text."""
+"""Encodes a conversation as token ids. Text that spells a special token stays text."""
 
 import itertools
 import re
@@ -34,12 +34,13 @@ def encode_chat(
     `add_generation_prompt` there is no answer, and the ids end with the last turn.
     """
     check_variables(variables)
-    opening = add_generation_prompt and not continuing
+    generation_prompt = add_generation_prompt and not continuing
     if continuing and (turns[-1].role != "assistant" or turns[-1].parts[-1:] in ([], [None])):
         raise InputError("continue_final_message needs a last message that is the assistant's and ends with text.")
     if tools or any(turn.calls for turn in turns):
         if re.search(r"\btools\b" if tools else "tool_calls", template):
-            if ids := _Rendering(turns, tokenizer, template, variables or {}, continuing, opening, tools).if_whole():
+            renderer = _Renderer(turns, tokenizer, template, variables or {}, continuing, generation_prompt, tools)
+            if ids := renderer.ids_if_complete():
                 return ids
             warn_once(f"{tokenizer.path}: the chat template cannot render some tools or calls, which go in as text.")
         turns = _with_tools_as_text(turns, tools, tokenizer)
@@ -48,21 +49,21 @@ def encode_chat(
             raise InputError(f"{tokenizer.path} has no chat template. Give the whole prompt, with raw=True or --raw.")
         if variables:
             warn_once(f"{tokenizer.path} has no chat template, so chat_template_kwargs have no effect.")
-        return _encode_built_in(turns, tokenizer, continuing, opening)
+        return _encode_built_in(turns, tokenizer, continuing, generation_prompt)
 
-    rendering = _Rendering(turns, tokenizer, template, variables or {}, continuing, opening)
+    renderer = _Renderer(turns, tokenizer, template, variables or {}, continuing, generation_prompt)
     try:
-        listed, left_out = rendering.best_form()
-        ids = rendering.ids(listed)
+        listed, left_out = renderer.content_format()
+        ids = renderer.ids(listed)
     except sandbox.Refusal as refusal:
         # Meta's first template refuses a system message with an image, though the model takes one.
         if _METAS_REFUSAL in str(refusal):
-            return _encode_built_in(turns, tokenizer, continuing, opening)
+            return _encode_built_in(turns, tokenizer, continuing, generation_prompt)
         raise
     placed, images = sum(token == tokenizer.image_id for token in ids), sum(turn.parts.count(None) for turn in turns)
     if images and not placed:
         warn_once("The file's chat template places no image. Using Llama 3's format instead.")
-        return _encode_built_in(turns, tokenizer, continuing, opening)
+        return _encode_built_in(turns, tokenizer, continuing, generation_prompt)
     if placed != images:
         raise InputError(f"{tokenizer.path}: the chat template places {placed} images, and there are {images}.")
 
@@ -96,7 +97,7 @@ def _with_tools_as_text(turns: list[Turn], tools: Tools | None, tokenizer: Token
     return [Turn("system", [description, *own]), *turns]
 
 
-def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer, continuing: bool, opening: bool) -> list[int]:
+def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer, continuing: bool, generation_prompt: bool) -> list[int]:
     def header(role: str) -> list[int]:
         return tokenizer.encode_raw(f"{START_HEADER}{role}{END_HEADER}\n\n")
 
@@ -106,10 +107,10 @@ def _encode_built_in(turns: list[Turn], tokenizer: Tokenizer, continuing: bool, 
         for part in turn.parts:
             ids += [tokenizer.special[IMAGE]] if part is None else tokenizer.encode(part)
         ids.append(tokenizer.special[END_OF_TURN])
-    return ids[:-1] if continuing else ids + header("assistant") * opening
+    return ids[:-1] if continuing else ids + header("assistant") * generation_prompt
 
 
-class _Rendering:
+class _Renderer:
     """While the template runs, each character that could open a special token is swapped for an unused one."""
 
     def __init__(
@@ -119,19 +120,20 @@ class _Rendering:
         template: str,
         variables: Mapping[str, Any],
         continuing: bool,
-        opening: bool,
+        generation_prompt: bool,
         tools: Tools | None = None,
     ) -> None:
-        self._tokenizer, self._template, self._continuing, self._opening = tokenizer, template, continuing, opening
+        self._tokenizer, self._template = tokenizer, template
+        self._continuing, self._generation_prompt = continuing, generation_prompt
         try:
             calls = [[{"type": "function", "function": dict(call)} for call in turn.calls] for turn in turns]
             values = [variables, tools and tools.listed, calls]
             used = set(template).union(*(part for turn in turns for part in turn.parts if part), *_strings(values))
             unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
             openers = {token[0] for token in tokenizer.special}
-            self._mark, *stand_ins = itertools.islice(unused, len(openers) + 1)
-            self._hide = dict(zip(map(ord, openers), stand_ins, strict=True))
-            self._variables, self._tools, self._calls = self._hidden(values)
+            self._mark, *placeholders = itertools.islice(unused, len(openers) + 1)
+            self._escapes = dict(zip(map(ord, openers), placeholders, strict=True))
+            self._variables, self._tools, self._calls = self._escaped(values)
         except RecursionError:
             raise InputError("chat_template_kwargs or the tools are nested too deeply.") from None
         except ValueError:
@@ -147,22 +149,22 @@ class _Rendering:
             return tag in self._tags and (own or tag not in self._tokenizer.special)
 
         pieces = enumerate(_TAG.split(text))
-        return "".join(piece if index % 2 and stays(piece) else piece.translate(self._hide) for index, piece in pieces)
+        return "".join(piece if index % 2 and stays(piece) else self._escaped(piece) for index, piece in pieces)
 
-    def if_whole(self) -> list[int] | None:
-        """The ids, unless the template fails, or leaves out an image or any text but that beside a call."""
+    def ids_if_complete(self) -> list[int] | None:
+        """None if the template fails, or leaves out an image or the text of a turn that has no tool calls."""
         try:
-            listed, left_out = self.best_form()
+            listed, left_out = self.content_format()
             ids = self.ids(listed)
         except InputError as error:
-            if isinstance(error.__cause__, sandbox.Overrun):
+            if isinstance(error.__cause__, sandbox.BudgetExceeded):
                 raise
             return None
         placed = sum(token == self._tokenizer.image_id for token in ids)
         has_images = placed == sum(turn.parts.count(None) for turn in self._turns)
         return ids if has_images and all(self._calls[index] for index in left_out) else None
 
-    def best_form(self) -> tuple[Container[str], set[int]]:
+    def content_format(self) -> tuple[Container[str], set[int]]:
         """The roles whose content goes in as lists, and the turns whose text the template leaves out even so.
 
         It looks for a mark after each text, which itself might be trimmed, escaped, or a word of the template's own.
@@ -182,7 +184,7 @@ class _Rendering:
             try:
                 shown = set(self._render(marked, listed).split(self._mark))
             except InputError as error:
-                if isinstance(error.__cause__, sandbox.Overrun) or _METAS_REFUSAL in str(error):
+                if isinstance(error.__cause__, sandbox.BudgetExceeded) or _METAS_REFUSAL in str(error):
                     raise
                 errors.append(error)
                 continue
@@ -194,14 +196,14 @@ class _Rendering:
         return min(forms, key=lambda form: len(form[1]))
 
     def ids(self, listed: Container[str]) -> list[int]:
-        text = self._open_ended(listed) if self._continuing else self._render(self._turns, listed)
+        text = self._continued_text(listed) if self._continuing else self._render(self._turns, listed)
         read = sandbox.compiled(self._template).variables
         if not self._variables.keys() <= read:
             others = ", ".join(sorted(read - _OUR_VARIABLES)) or "none"
             warn_once(f"Some chat_template_kwargs have no effect. The template's own variables are: {others:.500}.")
-        return self._tokenizer.encode_raw(text, restore={ord(new): chr(old) for old, new in self._hide.items()})
+        return self._tokenizer.encode_raw(text, restore={ord(new): chr(old) for old, new in self._escapes.items()})
 
-    def _open_ended(self, listed: Container[str]) -> str:
+    def _continued_text(self, listed: Container[str]) -> str:
         """The text up to the end of the last message's. As in transformers, a template that trims it still does."""
         *earlier, (role, parts, _) = self._turns
         marked = Turn(role, [*parts[:-1], f"{parts[-1]}{self._mark} "])
@@ -210,12 +212,12 @@ class _Rendering:
             raise InputError(f"{self._tokenizer.path}: the chat template leaves out the message to be continued.")
         return text if after.startswith(" ") else text.rstrip()
 
-    def _hidden(self, value: Any) -> Any:
+    def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
-            return value.translate(self._hide)
+            return value.translate(self._escapes)
         if isinstance(value, Mapping):
-            return {self._hidden(key): self._hidden(each) for key, each in value.items()}
-        return list(map(self._hidden, value)) if isinstance(value, list | tuple | set) else value
+            return {self._escaped(key): self._escaped(each) for key, each in value.items()}
+        return list(map(self._escaped, value)) if isinstance(value, list | tuple | set) else value
 
     def _render(self, turns: list[Turn], listed: Container[str]) -> str:
         tokenizer = self._tokenizer
@@ -236,7 +238,7 @@ class _Rendering:
                 {"role": role(turn), "content": content(turn)} | ({"tool_calls": calls} if calls else {})
                 for turn, calls in zip(turns, self._calls, strict=True)
             ],
-            "add_generation_prompt": self._opening,
+            "add_generation_prompt": self._generation_prompt,
             "bos_token": spelling(tokenizer.bos_id),
             "eos_token": spelling(tokenizer.end_of_turn_id),
             "tools": self._tools,

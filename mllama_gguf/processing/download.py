@@ -19,6 +19,10 @@ _HEADERS = {"User-Agent": "mllama-gguf", "Accept-Encoding": "identity"}
 _FAILURES = OSError, ValueError, OverflowError, ImportError, httpx.HTTPError, httpx.InvalidURL
 
 
+def is_url(source: str) -> bool:
+    return source[:8].lower().startswith(("http://", "https://"))
+
+
 def download(url: str, max_bytes: int, seconds: float, check: Callable[[], None]) -> bytes:
     """`check` is called as the bytes come, and may raise to end the download."""
     deadline, received = time.monotonic() + seconds, 0
@@ -62,6 +66,8 @@ def download(url: str, max_bytes: int, seconds: float, check: Callable[[], None]
 
 def _client(url: httpx.URL) -> httpx.Client:
     """With the system's certificates and proxies. httpx's defaults fail wherever `all_proxy` names a SOCKS proxy."""
+    if not url.host:
+        raise OSError("it leads to no host")
     proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
     proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
     return httpx.Client(proxy=proxy or None, verify=ssl.create_default_context(), trust_env=False)

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from mllama_gguf.errors import InputError, LimitError, warn_once
 from mllama_gguf.internals import pillow_size_check
 from mllama_gguf.processing.pages import page_index, tiff_frames
-from mllama_gguf.processing.upright import spans
+from mllama_gguf.processing.upright import strip_bounds
 
 MAX_PIXELS = 1 << 28  # 268 million. Phones take up to 200 million.
 MAX_SIDE = 1 << 20  # Each row and column has a cost of its own.
@@ -22,7 +22,7 @@ MAX_SIDE = 1 << 20  # Each row and column has a cost of its own.
 _PILLOWS_DEFAULT = (1 << 30) // 12
 _JPEGS = "JPEG", "MPO"
 _END_OF_JPEG = b"\xff\xd9"
-_MOST_STRETCHED = 1 << 25  # Pixels. A fax has up to 16 million.
+_MAX_STRETCHED_PIXELS = 1 << 25  # A fax has up to 16 million.
 
 # A file's first bytes, its format, and the package and module that teach it to Pillow.
 _PLUGINS = (
@@ -86,7 +86,7 @@ def decode(file: BinaryIO, name: str, page: int | None = None) -> Image.Image:
         frames = tiff_frames(image, file, name) if image.format == "TIFF" else [0]
         frame = frames[page_index(name, page, len(frames))]
         if image.format == "PNG":
-            _mend_png(image)
+            _fix_png(image)
         elif image.format == "TIFF":
             return _tiff_page(file, name, frame)
         try:
@@ -125,7 +125,7 @@ def _tiff_page(file: BinaryIO, name: str, frame: int) -> Image.Image:
         across, down = map(float, dpi)
         if 1.05 < max(across / down, down / across) < 5:
             size = round(image.width * max(down / across, 1)), round(image.height * max(across / down, 1))
-            if size[0] * size[1] <= _MOST_STRETCHED:
+            if size[0] * size[1] <= _MAX_STRETCHED_PIXELS:
                 return image.resize(size, Image.Resampling.NEAREST)
     return image
 
@@ -135,11 +135,14 @@ def _truncated(name: str) -> InputError:
 
 
 def _ended_jpeg(data: bytes, name: str) -> Image.Image:
-    """Decodes data that has no end marker. If no pixel is missing, none depends on the bytes that are put after."""
+    """Decodes data that has no end marker. If no pixel is missing, none depends on the bytes that are put after.
+
+    One decode cannot tell, since Pillow drops libjpeg's warning that the data ended early.
+    """
     checksums = set()
     for filler in b"\x00", b"\xaa":
         image = _open(io.BytesIO(data + filler * 64 + _END_OF_JPEG), name)
-        strips = (image.crop((0, top, image.width, bottom)) for top, bottom in spans(image.size))
+        strips = (image.crop((0, top, image.width, bottom)) for top, bottom in strip_bounds(image.size))
         checksums.add(tuple(zlib.crc32(strip.tobytes()) for strip in strips))
     if len(checksums) > 1:
         raise _truncated(name)
@@ -151,7 +154,7 @@ def _unpadded(data: bytes) -> bytes:
 
 
 def _ends_grey(image: Image.Image) -> bool:
-    """As libjpeg leaves what it has no data for."""
+    """libjpeg fills the blocks that it has no data for with grey."""
     return set(image.crop((image.width - 1, image.height - 1, *image.size)).tobytes()) <= {127, 128}
 
 
@@ -174,7 +177,7 @@ def _unended_jpeg(file: BinaryIO, name: str) -> Image.Image:
     return image
 
 
-def _mend_png(image: ImageFile.ImageFile) -> None:
+def _fix_png(image: ImageFile.ImageFile) -> None:
     if image.info.get("default_image"):  # An animation's stand-in, for viewers that cannot animate.
         image.seek(1)
     elif "transparency" in image.info:  # Pillow scales the pixels to 8 bits, but not the colour that is clear.

@@ -13,7 +13,7 @@ from PIL import Image
 
 from mllama_gguf.errors import InputError
 from mllama_gguf.paths import typed_path
-from mllama_gguf.processing.download import download
+from mllama_gguf.processing.download import download, is_url
 from mllama_gguf.processing.image_files import check_size, decode, reading
 from mllama_gguf.processing.pages import is_pdf, pdf_page, split_page
 from mllama_gguf.processing.upright import UprightImage
@@ -37,12 +37,12 @@ def open_upright(image: ImageLike, canvases: Sequence[tuple[int, int]] = _CANVAS
 
     A page of a PDF is drawn as large as any of the `canvases`, each a width and a height, can hold it.
     """
-    stored, name = _stored(image, canvases)
+    stored, name = _read(image, canvases)
     with reading(name):
         yield UprightImage(stored)
 
 
-def _stored(image: ImageLike, canvases: Sequence[tuple[int, int]]) -> tuple[Image.Image, str]:
+def _read(image: ImageLike, canvases: Sequence[tuple[int, int]]) -> tuple[Image.Image, str]:
     if isinstance(image, np.ndarray | torch.Tensor):
         return _from_array(image), "The image array"
     if isinstance(image, Image.Image):
@@ -53,7 +53,7 @@ def _stored(image: ImageLike, canvases: Sequence[tuple[int, int]]) -> tuple[Imag
         image, page = named if (named := split_page(os.fspath(image)))[1] is not None else (image, None)
     if isinstance(image, bytes | bytearray | memoryview):
         data, name = image, "The image data"
-    elif isinstance(image, str) and image.lower().startswith(("http://", "https://")):
+    elif isinstance(image, str) and is_url(image):
         data, name = download(image, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS, lambda: None), image
     elif isinstance(image, str) and image.startswith("data:") and ";base64," in image:
         data, name = base64.b64decode(image.partition(",")[2]), "The data URL"

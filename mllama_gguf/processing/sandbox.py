@@ -23,7 +23,7 @@ MAX_TEMPLATE_LENGTH = 1 << 18  # Llama 3.2's has 5,000 characters.
 # Both grow with the input, since templates copy it, and Meta's loops over its characters.
 MAX_STEPS, STEPS_PER_CHARACTER = 300_000, 16
 MAX_SIZE, SIZE_PER_CHARACTER = 1 << 20, 8
-MAX_SECONDS = 10  # Of the processor's time, since one step may be a filter over a long range.
+MAX_SECONDS = 10  # CPU time is limited too, since one step may be a filter over a long range.
 
 _CHARACTERS_PER_STEP, _ITEM_SIZE = 256, 32
 _MAX_BITS = 1 << 12  # Of a product or a power.
@@ -42,7 +42,7 @@ class Refusal(InputError):
     """The template called `raise_exception`."""
 
 
-class Overrun(Exception):
+class BudgetExceeded(Exception):
     """The template is past a limit."""
 
 
@@ -54,13 +54,13 @@ class _Budget:
     def spend(self, size: int) -> None:
         """For one step, which builds a value of `size`."""
         if size > self._max_size:
-            raise Overrun(f"it writes more than the limit of {self._max_size:,} characters")
+            raise BudgetExceeded(f"it writes more than the limit of {self._max_size:,} characters")
         self._steps += 1 + size // _CHARACTERS_PER_STEP
         if self._steps > self._max_steps:
-            raise Overrun(f"it takes more than the limit of {self._max_steps:,} steps")
+            raise BudgetExceeded(f"it takes more than the limit of {self._max_steps:,} steps")
         self._calls += 1
         if self._calls % 16 == 0 and time.thread_time() > self._deadline:
-            raise Overrun(f"it takes more than the limit of {MAX_SECONDS} s")
+            raise BudgetExceeded(f"it takes more than the limit of {MAX_SECONDS} s")
 
     def size(self, value: object) -> int:
         return _size(value, self._max_size)
@@ -132,7 +132,7 @@ def _check_call(name: str, subject: object, arguments: Iterable[object]) -> None
         sizes = (abs(each) if isinstance(each, int) else _size(each, _MAX_GROWTH) for each in arguments)
         growth = max(sizes, default=0) * (_size(subject, _MAX_GROWTH) if name in _REPEATING else _CHARACTERS_PER_STEP)
     if growth >= _MAX_GROWTH:
-        raise Overrun(f"its {name} would write more than the limit of {MAX_SIZE:,} characters")
+        raise BudgetExceeded(f"its {name} would write more than the limit of {MAX_SIZE:,} characters")
 
 
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -173,7 +173,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         elif isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_BITS:
-                raise Overrun(f"it works out a number of more than {_MAX_BITS:,} bits")
+                raise BudgetExceeded(f"it works out a number of more than {_MAX_BITS:,} bits")
         elif isinstance(left, int) or isinstance(right, int):
             count, repeated = (left, right) if isinstance(left, int) else (right, left)
             budget.spend(max(count, 0) * budget.size(repeated))
@@ -194,7 +194,7 @@ def _to_json(
 class Template:
     def __init__(self, source: str) -> None:
         if len(source) > MAX_TEMPLATE_LENGTH:
-            raise Overrun(f"it is longer than the limit of {MAX_TEMPLATE_LENGTH:,} characters")
+            raise BudgetExceeded(f"it is longer than the limit of {MAX_TEMPLATE_LENGTH:,} characters")
         sandbox = _Sandbox()
         # transformers' `generation` block only marks the answers for training.
         tree = sandbox.parse(re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", source))

@@ -15,7 +15,7 @@ STRIP_PIXELS = 1 << 22
 
 _T = Image.Transpose
 # By EXIF orientation: what sets an image upright, and whether its top is then the stored image's far end.
-_TURNS: dict[Any, tuple[Image.Transpose | None, bool]] = {
+_ORIENTATIONS: dict[Any, tuple[Image.Transpose | None, bool]] = {
     2: (_T.FLIP_LEFT_RIGHT, False),
     3: (_T.ROTATE_180, True),
     4: (_T.FLIP_TOP_BOTTOM, True),
@@ -26,7 +26,7 @@ _TURNS: dict[Any, tuple[Image.Transpose | None, bool]] = {
 }
 
 
-def spans(size: tuple[int, int]) -> Iterator[tuple[int, int]]:
+def strip_bounds(size: tuple[int, int]) -> Iterator[tuple[int, int]]:
     """The top and bottom of each strip of an image."""
     step = max(STRIP_PIXELS // size[0], 1)
     return ((top, min(top + step, size[1])) for top in range(0, size[1], step))
@@ -39,7 +39,7 @@ class UprightImage:
         """`check` is called before each strip, and may raise to end the work."""
         stored.load()  # A TIFF turns itself as it loads, and drops its tag.
         self._stored, self._check = stored, check
-        self._turn, self._reversed = _TURNS.get(orientation := _orientation(stored), (None, False))
+        self._transpose, self._reversed = _ORIENTATIONS.get(orientation := _orientation(stored), (None, False))
         self._sideways = orientation in (5, 6, 7, 8)
         self.size = (stored.height, stored.width) if self._sideways else stored.size
 
@@ -52,7 +52,7 @@ class UprightImage:
         if width * height <= 4 * STRIP_PIXELS:
             return self.whole().resize(size, resample)
         narrow = Image.new("RGB", (size[0], height))
-        for top, bottom in spans(self.size):
+        for top, bottom in strip_bounds(self.size):
             narrow.paste(self._converted(self._strip(top, bottom)).resize((size[0], bottom - top), resample), (0, top))
         return narrow.resize(size, resample)
 
@@ -64,12 +64,12 @@ class UprightImage:
         return self._stored.crop((start, 0, stop, width) if self._sideways else (0, start, width, stop))
 
     def _converted(self, image: Image.Image) -> Image.Image:
-        if self._turn is not None:
-            image = image.transpose(self._turn)
+        if self._transpose is not None:
+            image = image.transpose(self._transpose)
         if image.mode == "F" or image.mode.startswith("I"):
             image = _deep_grey(image, self._white)
-        elif image.mode == "CMYK" and self._inks:
-            image = self._inks.apply(image)
+        elif image.mode == "CMYK" and self._cmyk_transform:
+            image = self._cmyk_transform.apply(image)
         elif image.mode == "La":
             image = image.convert("LA")
         if image.has_transparency_data:
@@ -78,14 +78,14 @@ class UprightImage:
 
     @cached_property
     def _white(self) -> float:
-        """For grey of more than 8 bits. Floats do not say where white is."""
-        peak = max(float(_finite(self._strip(*span)).max()) for span in spans(self.size))
+        """The value of white in grey of more than 8 bits. For floats it is guessed from the peak."""
+        peak = max(float(_finite(self._strip(*span)).max()) for span in strip_bounds(self.size))
         if self._stored.mode == "F" and peak < 4096:
             return 1 if peak < 16 else 255  # Highlights go past white.
         return max(peak, 65535)
 
     @cached_property
-    def _inks(self) -> ImageCms.ImageCmsTransform | None:
+    def _cmyk_transform(self) -> ImageCms.ImageCmsTransform | None:
         """Without its profile, an image made for print comes out garish."""
         if not (profile := self._stored.info.get("icc_profile")):
             return None

@@ -70,9 +70,9 @@ class AppendedFiles(TextFiles):
         self._additions(path.parent)[path.name] = text
         return True
 
-    def clash(self, image: Found) -> str | None:
+    def conflict(self, image: Found) -> str | None:
         try:
-            if (why := super().clash(image)) or self.has(image.name):
+            if (why := super().conflict(image)) or self.has(image.name):
                 return why
             self._writable_content(image.name)
         except (OSError, InputError) as error:

@@ -44,7 +44,7 @@ class Task:
     prefix: str
     one_line: bool
     suffix: str = ""
-    beginning: str = ""  # Of each answer, which the model goes on from.
+    beginning: str = ""  # The start of each answer, which the model continues.
     banned: Sequence[str] = ()
     lora: str | None = None
     lora_scale: float = 1.0

@@ -17,9 +17,9 @@ from mllama_gguf.apps.captioning.captioner import Captioner, Task
 from mllama_gguf.apps.captioning.outcome import Outcome
 from mllama_gguf.errors import warn_once
 
-TRIES = 4  # For a batch whose workers die. Ray itself would try for ever.
+MAX_ATTEMPTS = 4  # For a batch whose workers die. Ray itself would try for ever.
 
-_ROUND = 256  # Batches for each worker in one dataset. Ray keeps a record of every block until its dataset ends.
+_BATCHES_PER_DATASET = 256  # For each worker. Ray keeps a record of every block until its dataset ends.
 
 
 def check_address(address: str) -> None:
@@ -37,7 +37,7 @@ def check_address(address: str) -> None:
         raise OSError(f"No Ray cluster answers at {address}: {error.strerror or error}.") from None
 
 
-class _Tally:
+class _AttemptCounter:
     """An actor that counts how often each unfinished batch was begun."""
 
     def __init__(self) -> None:
@@ -52,8 +52,8 @@ class _Tally:
 
 
 class _Worker:
-    def __init__(self, task: Task, tally: Any) -> None:
-        self._task, self._tally = task, tally
+    def __init__(self, task: Task, attempts: Any) -> None:
+        self._task, self._attempts = task, attempts
         self._captioner: Captioner | None = None
 
     def __call__(self, block: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
@@ -71,12 +71,12 @@ class _Worker:
 
         if not self._task.folder.is_dir():
             raise FileNotFoundError(f"it has no folder {self._task.folder}. Every machine needs that path.")
-        if ray.get(self._tally.begin.remote(row)) > TRIES:
-            error = f"{TRIES} workers died on its batch. If they lack memory, lower --batch-size or --workers."
+        if ray.get(self._attempts.begin.remote(row)) > MAX_ATTEMPTS:
+            error = f"{MAX_ATTEMPTS} workers died on its batch. If they lack memory, lower --batch-size or --workers."
             return [Outcome(name, error=error) for name in json.loads(row)]
         self._captioner = self._captioner or Captioner(self._task)
         (outcomes,) = self._captioner.caption([json.loads(row)])
-        self._tally.end.remote(row)
+        self._attempts.end.remote(row)
         return outcomes
 
 
@@ -98,12 +98,12 @@ def caption_on_cluster(
         ray.data.DataContext.get_current().enable_progress_bars = False
         count, share = plan([node["Resources"] for node in ray.nodes() if node["Alive"]], workers)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # It must outlive any worker's machine.
-        tally = ray.remote(num_cpus=0, label_selector=here)(_Tally).remote()
-        while rows := list(map(json.dumps, itertools.islice(batches, _ROUND * count))):
+        attempts = ray.remote(num_cpus=0, label_selector=here)(_AttemptCounter).remote()
+        while rows := list(map(json.dumps, itertools.islice(batches, _BATCHES_PER_DATASET * count))):
             dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
                 _Worker,
                 batch_size=None,
-                fn_constructor_args=[task, tally],
+                fn_constructor_args=[task, attempts],
                 compute=ray.data.ActorPoolStrategy(size=min(count, len(rows)), max_tasks_in_flight_per_actor=1),
                 **share,
             )

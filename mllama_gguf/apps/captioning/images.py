@@ -23,7 +23,7 @@ UNREAD_SUFFIXES = frozenset(
 
 class Found(NamedTuple):
     name: str  # From the top folder, with forward slashes. A page's is as in scan.pdf#page=2.
-    namesakes: list[str]  # The others in its directory whose caption's file could have the same name.
+    same_stem: list[str]  # The others in its directory whose caption's file could have the same name.
     error: str | None = None  # Then it is a directory that cannot be listed, or a document that cannot be opened.
 
 
@@ -81,7 +81,7 @@ def _entries(folder: Path, place: PurePosixPath, names: list[str]) -> Iterator[F
             sharing[stem].append(name)
     for entry in entries:
         others = (other for stem in caption_stems(entry.name) for other in sharing[stem] if other != entry.name)
-        yield entry._replace(namesakes=list(dict.fromkeys(others)))
+        yield entry._replace(same_stem=list(dict.fromkeys(others)))
 
 
 def _pages(path: Path, name: str) -> list[str]:

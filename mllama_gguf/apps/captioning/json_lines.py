@@ -37,14 +37,14 @@ class JsonLines:
         self._path, self._dry = (path := real_path(path)), dry
         if path.exists() and not path.is_file():
             raise OSError(f"{path} is not a regular file, which resuming needs.")
-        self._made, self._replaced = not path.exists(), set[str]()
+        self._created, self._replaced = not path.exists(), set[str]()
         self._ledger = Ledger(path.with_name(f".{path.name}.images"), images or path.parent, path)
         self._places: dict[str, tuple[int, int]] = {}  # By `_key`: the offset and length of each one's last line.
         if not dry:
             path.parent.mkdir(parents=True, exist_ok=True)
             sweep(path.parent)
             self._open()
-        elif not self._made:
+        elif not self._created:
             self._index()
 
     def _open(self) -> None:
@@ -58,11 +58,11 @@ class JsonLines:
                 raise OSError(f"Another run is writing {self._path}.")
             self._index()
             self._opened = stack.pop_all()
-        self._seen = _version(os.fstat(self._file.fileno()))
+        self._seen = _stamp(os.fstat(self._file.fileno()))
 
-    def _catch_up(self) -> None:
+    def _reopen_if_edited(self) -> None:
         """Someone may save the file from an editor during a run, in place or as a new file."""
-        if not self._path.exists() or _version(self._path.stat()) != self._seen:
+        if not self._path.exists() or _stamp(self._path.stat()) != self._seen:
             self._opened.close()
             self._open()
 
@@ -94,7 +94,7 @@ class JsonLines:
             self._append(b"\n")
 
     def _set_aside(self, number: int, offset: int, line: bytes) -> None:
-        """A kill leaves such a line, but so may a person."""
+        """Move a partial line to another file. A kill leaves such a line, but a person may have typed it."""
         with naming(aside := self._path.with_name(f"{self._path.name}.cut-off")), aside.open("ab") as file:
             file.write(line + b"\n")
             file.flush()
@@ -103,7 +103,7 @@ class JsonLines:
         warn_once(f"Line {number} of {self._path} was cut short, and has been moved to {aside}.")
 
     def _append(self, data: bytes) -> int:
-        """All of it or none. Returns its offset."""
+        """Write all of the data or none, and return its offset."""
         offset = self._file.seek(0, os.SEEK_END)
         try:
             with naming(self._path):
@@ -114,11 +114,11 @@ class JsonLines:
             with suppress(OSError):
                 self._file.truncate(offset)
             raise
-        self._seen = _version(os.fstat(self._file.fileno()))
+        self._seen = _stamp(os.fstat(self._file.fileno()))
         return offset
 
-    def clash(self, image: Found) -> str | None:
-        if self.has(image.name) and (why := self._ledger.clash(_key(image.name), image.name)):
+    def conflict(self, image: Found) -> str | None:
+        if self.has(image.name) and (why := self._ledger.conflict(_key(image.name), image.name)):
             return f"{why} Name another file."
         return None
 
@@ -129,7 +129,7 @@ class JsonLines:
         return self._path.name
 
     def write(self, outcome: Outcome) -> bool:
-        self._catch_up()
+        self._reopen_if_edited()
         key, (file, page) = _key(outcome.name), split_page(outcome.name)
         record: dict[str, Any] = {"file_name": file} | ({} if page is None else {"page": page})
         if replaces := self.has(outcome.name):
@@ -150,11 +150,11 @@ class JsonLines:
         return json.loads(self._file.read(length))
 
     def read(self, name: str) -> str:
-        self._catch_up()
+        self._reopen_if_edited()
         return str(self._record(name)["text"]) if self.has(name) else ""
 
     def _moves(self) -> dict[int, tuple[int, int]]:
-        """By a line's offset, the place of the page that belongs there. A document keeps the places that it has."""
+        """For a line's offset, the place of the page that belongs there. Pages move only within their document."""
         documents = defaultdict[str, list[tuple[int, tuple[int, int]]]](list)
         for key, place in self._places.items():
             if (named := split_page(key))[1] is not None:
@@ -166,7 +166,7 @@ class JsonLines:
             moves |= {slot[0]: place for slot, place in zip(sorted(wanted), wanted, strict=True) if slot != place}
         return moves
 
-    def _tidied(self) -> Iterator[bytes]:
+    def _compacted(self) -> Iterator[bytes]:
         moves = self._moves()
         for offset, line in self._lines():
             if offset in moves:
@@ -178,19 +178,19 @@ class JsonLines:
     def close(self) -> None:
         if self._dry or self._file.closed:  # An edit may have left a line that is not a caption.
             return
-        is_untidy = bool(self._replaced or self._moves())
-        if is_untidy or self._made:
-            self._catch_up()
+        needs_compacting = bool(self._replaced or self._moves())
+        if needs_compacting or self._created:
+            self._reopen_if_edited()
         with self._opened:
-            if is_untidy:
+            if needs_compacting:
                 with replacing(self._path) as file:
-                    file.writelines(self._tidied())
-                    self._let_go()
-            elif self._made and not self._file.seek(0, os.SEEK_END):
-                self._let_go()
+                    file.writelines(self._compacted())
+                    self._close_on_windows()
+            elif self._created and not self._file.seek(0, os.SEEK_END):
+                self._close_on_windows()
                 self._path.unlink()
 
-    def _let_go(self) -> None:
+    def _close_on_windows(self) -> None:
         """Windows replaces or deletes no open file."""
         if _WINDOWS:
             self._file.close()
@@ -212,7 +212,7 @@ def _key_of(record: Any) -> str | None:
     return None
 
 
-def _version(status: os.stat_result) -> tuple[int, int, int]:
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 

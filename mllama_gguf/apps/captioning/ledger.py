@@ -37,7 +37,7 @@ class Ledger:
                         case {"version": 1, "caption": str(caption)} as entry:
                             self._entries[caption] = _Entry(*(str(entry.get(name)) for name in _Entry._fields))
 
-    def clash(self, caption: str, image: str) -> str | None:
+    def conflict(self, caption: str, image: str) -> str | None:
         """Why an existing caption is not this image's. A folder that was moved or copied still has its captions."""
         if (entry := self._entries.get(caption)) is None:
             if not self._captions.is_relative_to(self._images):

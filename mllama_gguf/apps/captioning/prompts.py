@@ -23,7 +23,7 @@ PRESETS = {
 MAX_TAGS_BYTES = 1 << 16
 
 _VARIABLES = "name", "filename", "folder", "tags"
-_PLACE = re.compile(r"\{(\w+)\}")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Template:
     tags_extension: str = ".txt"
 
     def __post_init__(self) -> None:
-        if unknown := [name for name in _PLACE.findall(self.text) if name not in _VARIABLES]:
+        if unknown := [name for name in _PLACEHOLDER.findall(self.text) if name not in _VARIABLES]:
             known = ", ".join(f"{{{name}}}" for name in _VARIABLES)
             warn_once(f"The prompt's {{{unknown[0]}}} stays as it is. The variables are {known}.")
 
@@ -44,7 +44,7 @@ class Template:
         """In one pass, so that braces in a name or a tag are only text."""
         tags = self._tags(image.with_suffix(self.tags_extension)) if self.reads_tags else ""
         values = dict(zip(_VARIABLES, (image.stem, image.name, image.parent.name, tags), strict=True))
-        text = _PLACE.sub(lambda place: values.get(place[1], place[0]), self.text)
+        text = _PLACEHOLDER.sub(lambda place: values.get(place[1], place[0]), self.text)
         return text.encode(errors="replace").decode()  # A file's name need not be Unicode.
 
     def _tags(self, path: Path) -> str:

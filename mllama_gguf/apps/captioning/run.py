@@ -1,4 +1,4 @@
-"""One pass over a folder: which images want a caption, and what became of each."""
+"""One pass over a folder: which images need a caption, and what became of each."""
 
 import errno
 import itertools
@@ -21,11 +21,11 @@ from mllama_gguf.processing.pages import PDF_EXTRA, page_name, split_page
 from mllama_gguf.processing.suffixes import SUFFIXES
 from mllama_gguf.terminal import printable
 
-Output = TextFiles | JsonLines  # What is there is the only record of progress, so a run resumes however the last ended.
+Output = TextFiles | JsonLines  # It is the only record of progress, so a run can resume after any kind of stop.
 Work = Callable[[Iterator[Sequence[str]]], Generator[list[Outcome], None, None]]  # Captions batches of names.
 
-_ONE_FILES_ERRORS = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
-_ONE_FOLDERS_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS
+_PER_FILE_ERRORS = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
+_PER_FOLDER_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS
 _UNREAD_SHOWN, _CUT_OFF_SHOWN = 5, 100  # Names in the summary.
 
 
@@ -41,12 +41,12 @@ class Run:
         self._unread: list[str] = []
         self._written = self._empty = 0
         self._counts, last_pages = Counter[str](), dict[str, int]()
-        for name, state in self._survey(self._unread.append):
+        for name, state in self._scan(self._unread.append):
             self._counts[state] += 1
             file, page = split_page(name)
             if overwrite and is_document(file) and (page or state != "failed"):
                 last_pages[file] = page or 1
-        self._warn_of_surplus(last_pages)
+        self._warn_of_stale_pages(last_pages)
         if not self._counts:
             raise FileNotFoundError(
                 f"{folder} holds no image: no name ends in {', '.join(sorted(SUFFIXES))}.{self._left_out()}"
@@ -54,21 +54,21 @@ class Run:
         if report is not None:
             check_report(report, self._counts.total())
 
-    def _survey(self, unread: Callable[[str], object] = lambda _: None) -> Iterator[tuple[str, str]]:
+    def _scan(self, unread: Callable[[str], object] = lambda _: None) -> Iterator[tuple[str, str]]:
         for image in find(self._folder, self._only, unread):
-            if error := image.error or self._output.clash(image):
+            if error := image.error or self._output.conflict(image):
                 self._fail(Outcome(image.name, error=error))
                 yield image.name, "failed"
             else:
                 yield image.name, "kept" if not self._overwrite and self._output.has(image.name) else "wanted"
 
-    def _warn_of_surplus(self, last_pages: dict[str, int]) -> None:
+    def _warn_of_stale_pages(self, last_pages: dict[str, int]) -> None:
         """A document may have got shorter since it was captioned."""
-        surplus: list[str] = []
+        stale: list[str] = []
         for file, last in last_pages.items():
-            surplus += itertools.takewhile(self._output.has, map(partial(page_name, file), itertools.count(last + 1)))
-        if surplus:
-            names = _listed([f"{name} in {self._output.place(name)}" for name in surplus], _CUT_OFF_SHOWN)
+            stale += itertools.takewhile(self._output.has, map(partial(page_name, file), itertools.count(last + 1)))
+        if stale:
+            names = _listed([f"{name} in {self._output.place(name)}" for name in stale], _CUT_OFF_SHOWN)
             warn_once(f"These pages are gone, and their captions stay until you delete them: {names}.")
 
     def _fail(self, outcome: Outcome) -> None:
@@ -79,7 +79,7 @@ class Run:
     def caption(self, work: Work, batch_size: int) -> None:
         if not self._counts["wanted"]:
             return
-        names = (name for name, state in self._survey() if state == "wanted")
+        names = (name for name, state in self._scan() if state == "wanted")
         batches = iter(lambda: list(itertools.islice(names, batch_size)), [])
         with (
             closing(work(batches)) as done,
@@ -87,22 +87,19 @@ class Run:
         ):
             for outcomes in done:
                 for outcome in outcomes:
-                    self._keep(outcome)
+                    self._record(outcome)
                 bar.update(len(outcomes))
 
-    def _keep(self, outcome: Outcome) -> None:
+    def _record(self, outcome: Outcome) -> None:
         if outcome.error is not None:
             self._fail(outcome)
             return
         try:
             if not self._output.write(outcome):
                 return
-        except InputError as error:
-            self._fail(Outcome(outcome.name, error=str(error)))
-            return
-        except OSError as error:
-            passing = _ONE_FILES_ERRORS + _ONE_FOLDERS_ERRORS * isinstance(self._output, TextFiles)
-            if error.errno not in passing:
+        except (InputError, OSError) as error:
+            skippable = _PER_FILE_ERRORS + _PER_FOLDER_ERRORS * isinstance(self._output, TextFiles)
+            if isinstance(error, OSError) and error.errno not in skippable:
                 raise  # A full disk would fail the rest too, each after the model's work.
             self._fail(Outcome(outcome.name, error=cause(error, self._folder / outcome.name)))
             return
@@ -128,7 +125,7 @@ class Run:
 
     def plan(self) -> Iterator[str]:
         """What `caption` would do, in lines."""
-        for name, state in self._survey():
+        for name, state in self._scan():
             if state == "wanted":
                 again = " again" * self._output.has(name)
                 yield printable(f"Would caption {name}{again}, into {self._output.place(name)}")

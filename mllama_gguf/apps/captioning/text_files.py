@@ -19,7 +19,7 @@ def check_writable(folder: Path) -> None:
         raise OSError(f"Cannot write under {nearest}. Name another place with --out, --jsonl or --report.")
 
 
-class _Appeared(Exception):
+class _CreatedMeanwhile(Exception):
     """The caption's file was made during this run."""
 
 
@@ -48,12 +48,12 @@ class TextFiles:
     def _path(self, image: str) -> Path:
         return self._folder / self.place(image)
 
-    def clash(self, image: Found) -> str | None:
+    def conflict(self, image: Found) -> str | None:
         path, exists = self._path(image.name), self.exists(image.name)
-        if image.namesakes:
-            others = " and ".join(Path(name).name for name in image.namesakes)
+        if image.same_stem:
+            others = " and ".join(Path(name).name for name in image.same_stem)
             return f"It would share {path.name} with {others}. Rename one, or use --jsonl."
-        if exists and self._ledger and (why := self._ledger.clash(self.place(image.name), image.name)):
+        if exists and self._ledger and (why := self._ledger.conflict(self.place(image.name), image.name)):
             return f"{why} Name another folder with --out."
         if (self._overwrite or not exists) and os.path.isdir(path.parent) and not os.access(path.parent, os.W_OK):  # noqa: PTH112
             return f"Its caption cannot be written: {path.parent} is read-only."
@@ -75,13 +75,13 @@ class TextFiles:
             with replacing(path) as file:
                 file.write(outcome.text.encode(errors="replace") + b"\n")
                 if not self._overwrite and self.has(outcome.name):
-                    raise _Appeared
+                    raise _CreatedMeanwhile
                 if self._ledger:
                     self._ledger.add(self.place(outcome.name), outcome.name)
-        except _Appeared:
+        except _CreatedMeanwhile:
             if path.name not in (each.name for each in path.parent.iterdir()):  # A.jpg's, where case is ignored.
                 raise FileExistsError(errno.EEXIST, "It is another image's caption too", str(path)) from None
-            if why := self.clash(Found(outcome.name, [])):
+            if why := self.conflict(Found(outcome.name, [])):
                 raise FileExistsError(errno.EEXIST, why.rstrip("."), str(path)) from None
             return False
         return True

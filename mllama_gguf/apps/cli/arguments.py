@@ -104,9 +104,8 @@ def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, 
 
 
 def _is_an_image(text: str) -> bool:
-    if not os.path.isfile(path := typed_path(text.partition("#page=")[0])):  # noqa: PTH113 (pathlib raises for a long name.)
-        return False
-    return path.suffix.lower() in SUFFIXES
+    path = typed_path(text.partition("#page=")[0])
+    return path.suffix.lower() in SUFFIXES and os.path.isfile(path)  # noqa: PTH113 (pathlib raises for a long name.)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -128,9 +128,8 @@ def serve(args: argparse.Namespace) -> None:
             warn_once(f"Anyone who can reach {host} can use this server. Set --api-key.")
         with single_threaded():
             client = client_of(load(args, compiled=args.compile))
-        client.params(
-            given_flags(args, "logit_bias")
-        )  # A token that the model lacks fails here, and not in every request.
+        # A token that the model lacks fails here, and not in every request.
+        client.params(given_flags(args, "logit_bias"))
         dispatcher = Dispatcher(Preparer(client, args.max_images, access, defaults), args.parallel)
         card = Card.of(client, args.source, args.served_name)
         app = make_app(dispatcher, card, api_key=key, origins=args.allow_origin, max_queue=args.max_queue)

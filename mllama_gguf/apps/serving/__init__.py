@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 from mllama_gguf.apps.serving import ollama, openai
 from mllama_gguf.apps.serving.card import Card
 from mllama_gguf.apps.serving.dispatch import Dispatcher, single_threaded
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.gate import Gate, origin_pattern
 from mllama_gguf.apps.serving.images import Access
 from mllama_gguf.apps.serving.requests import Preparer
@@ -45,7 +45,7 @@ def make_app(
     @app.post("/api/embed")
     @app.post("/api/embeddings")
     async def embeddings() -> Response:
-        raise Failure(400, "This model has no embeddings: it only generates text. Serve an embedding model for those.")
+        raise APIError(400, "This model has no embeddings: it only generates text. Serve an embedding model for those.")
 
     @app.api_route("/", methods=["GET", "HEAD"])
     async def greeting() -> Response:
@@ -53,12 +53,12 @@ def make_app(
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        failure = Failure(error.status_code, f"This server has no {request.method} {request.url.path:.200}.")
+        failure = APIError(error.status_code, f"This server has no {request.method} {request.url.path:.200}.")
         return failure.response(request.url.path)
 
     @app.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:
-        raise error  # To the gate, in place of Starlette's own page.
+        raise error  # The gate answers it, in place of Starlette's error page.
 
     pattern = origin_pattern(origins)
     gate = Gate(app, api_key, pattern, max_queue)

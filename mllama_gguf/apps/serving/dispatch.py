@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from PIL import Image
 
-from mllama_gguf.apps.serving.failures import STOPPING, Failure
-from mllama_gguf.apps.serving.images import Encoded, is_url
+from mllama_gguf.apps.serving.failures import STOPPING, APIError
+from mllama_gguf.apps.serving.images import EncodedImage
 from mllama_gguf.apps.serving.logprobs import logprob_entries
 from mllama_gguf.apps.serving.requests import ChatRequest, Preparer
 from mllama_gguf.engine.request import Request, TokenEvent
+from mllama_gguf.processing.download import is_url
 from mllama_gguf.processing.prompt import Content, TiledImage
 
 T = TypeVar("T")
@@ -40,23 +41,15 @@ def single_threaded() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-class _Left(BaseException):
+class _Disconnected(BaseException):
     """The client has gone. Like a cancellation, this passes through code that turns errors into messages."""
 
 
-def _checker(left: threading.Event) -> Callable[[], None]:
-    def check() -> None:
-        if left.is_set():
-            raise _Left
-
-    return check
-
-
-class _Lane:
+class _WorkerPool:
     """Threads whose queue is the event loop's, so that work that is cancelled while it waits is freed at once."""
 
     def __init__(self, threads: int) -> None:
-        self._free, self._pool = asyncio.Semaphore(threads), ThreadPoolExecutor(threads)
+        self._free, self._executor = asyncio.Semaphore(threads), ThreadPoolExecutor(threads)
         self._running: set[Future[Any]] = set()
 
     @property
@@ -64,7 +57,7 @@ class _Lane:
         return any(not each.done() for each in self._running)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        self._running.add(submitted := self._pool.submit(work))
+        self._running.add(submitted := self._executor.submit(work))
         return submitted
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -105,25 +98,25 @@ class Dispatcher:
         """`parallel` is the most requests that run together."""
         self.preparer, self._engine = preparer, preparer.client.engine
         self._engine.max_running = parallel
-        # Each kind of work has its own lane, so that text never waits behind images, nor small ones behind large.
-        self._lanes = [_Lane(1) for _ in range(6)] + [_Lane(_DOWNLOADERS)]
-        self._bodies, self._text, self._headers, self._small, self._large, self._model, self._downloads = self._lanes
-        self._downloaded = asyncio.Semaphore(_DOWNLOADERS)  # Held until the bytes are let go.
+        # Each kind of work has its own pool, so that text never waits for images, nor small images for large ones.
+        self._pools = [_WorkerPool(1) for _ in range(6)] + [_WorkerPool(_DOWNLOADERS)]
+        self._bodies, self._text, self._headers, self._small, self._large, self._model, self._downloads = self._pools
+        self._downloaded = asyncio.Semaphore(_DOWNLOADERS)  # Held until the downloaded bytes are freed.
         # malloc keeps Pillow's usual blocks of 16 MiB once they are freed.
         Image.core.set_block_size(1 << 26)  # type: ignore[attr-defined]
         self._last: Content = []
-        self._answering: set[asyncio.Future[None]] = set()
+        self._in_flight: set[asyncio.Future[None]] = set()
 
     @property
     def working(self) -> bool:
-        return any(lane.working for lane in self._lanes)
+        return any(pool.working for pool in self._pools)
 
     @property
     def generating(self) -> bool:
         return self._model.working
 
     def prepare_model(self, work: Callable[[], None]) -> None:
-        """Before the server runs, do `work` on the model's thread, which alone may have a pool of OpenMP's."""
+        """Before the server runs, do `work` on the model's thread, the only one that may use OpenMP."""
         submitted = self._model.submit(work)
         while wait([submitted], timeout=0.1).not_done:  # On Windows, Ctrl-C cannot end a wait without a limit.
             pass
@@ -131,7 +124,7 @@ class Dispatcher:
 
     def stop(self) -> None:
         """Fail the requests that are running or waiting, while their clients can still be told."""
-        for running in self._answering:
+        for running in self._in_flight:
             running.cancel()
 
     async def parse(self, read: Callable[[bytearray], T], body: bytearray) -> T:
@@ -145,22 +138,26 @@ class Dispatcher:
 
         return work() if len(body) < _SMALL_BODY else await self._bodies.run(work)
 
-    async def prepare(self, chat: ChatRequest, left: threading.Event) -> list[Request]:
-        """Bad input fails here, without waiting for the model. Once `left` is set, all work on it stops."""
+    async def prepare(self, chat: ChatRequest, disconnected: threading.Event) -> list[Request]:
+        """Bad input fails here, without waiting for the model. Once `disconnected` is set, all work on it stops."""
         requests, kept = await self._text.run(partial(self.preparer.requests, chat))
-        start, check, sources = time.perf_counter(), _checker(left), [each.source for each in kept]
+        start, sources = time.perf_counter(), [each.source for each in kept]
 
-        def opening(source: str) -> Callable[[], Encoded]:
+        def check() -> None:
+            if disconnected.is_set():
+                raise _Disconnected
+
+        def opening(source: str) -> Callable[[], EncodedImage]:
             return partial(self.preparer.access.open, source, check)
 
-        async def tiled(image: Encoded) -> TiledImage:
-            lane = self._large if image.pixels > _LARGE_PIXELS else self._small
-            return await lane.run(partial(image.tiled, self.preparer.client.prompter, check))
+        async def tiled(image: EncodedImage) -> TiledImage:
+            pool = self._large if image.pixels > _LARGE_PIXELS else self._small
+            return await pool.run(partial(image.tiled, self.preparer.client.prompter, check))
 
         # Every header is checked before any pixel is decoded.
-        at_hand = [None if is_url(source) else await self._headers.run(opening(source)) for source in sources]
+        local = [None if is_url(source) else await self._headers.run(opening(source)) for source in sources]
         images = []
-        for source, image in zip(sources, at_hand, strict=True):
+        for source, image in zip(sources, local, strict=True):
             if image:
                 images.append(await tiled(image))
                 continue
@@ -168,7 +165,7 @@ class Dispatcher:
                 images.append(await tiled(await self._downloads.run(opening(source))))
         for request in requests:
             request.prompt = replace(request.prompt, images=images)
-        requests[0].call.aborted = left
+        requests[0].call.aborted = disconnected
         requests[0].call.first_token_seconds += time.perf_counter() - start
         return requests
 
@@ -185,14 +182,14 @@ class Dispatcher:
 
         requests[0].call.on_event = lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
         for request in requests:
-            self._limit_reuse(request)
+            self._limit_prefix_reuse(request)
         self._engine.add(requests)
-        # One thread runs all steps, for each request in its turn, and they serve every request.
+        # One thread runs the engine until this call is done. Its steps advance the other calls' requests too.
         driving = asyncio.ensure_future(self._model.run(drive))
         driving.add_done_callback(wake_unless_answered)
-        self._answering.add(driving)
+        self._in_flight.add(driving)
         try:
-            logprobs: dict[Request, list[dict[str, Any]]] = {request: [] for request in requests}  # Of the unfinished.
+            logprobs: dict[Request, list[dict[str, Any]]] = {request: [] for request in requests}  # Until each ends.
             while event := await events.get():
                 if event.error:
                     raise event.error
@@ -204,15 +201,15 @@ class Dispatcher:
                 if not logprobs:
                     return
             if driving.cancelled():
-                raise Failure(503, STOPPING)
+                raise APIError(503, STOPPING)
             await driving
         finally:
             self._engine.abort(requests)
-            self._answering.discard(driving)
+            self._in_flight.discard(driving)
             driving.cancel()
 
-    def _limit_reuse(self, request: Request) -> None:
-        """One at a time, each answer is exactly its solo answer on any kernels, but for a conversation's next turn."""
+    def _limit_prefix_reuse(self, request: Request) -> None:
+        """With `--parallel 1`, only a conversation's next turn uses the prefix cache, so other answers are exact."""
         if self._engine.max_running == 1:
             last, self._last = self._last, request.content
             request.reuses_prefix = 0 < len(last) < len(self._last) and self._last[: len(last)] == last

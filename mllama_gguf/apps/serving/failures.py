@@ -23,7 +23,7 @@ class PromptTooLong(LimitError):
     """Clients know this one by its code."""
 
 
-class Failure(Exception):
+class APIError(Exception):
     """`param` and `code` are for OpenAI's protocol."""
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
@@ -31,12 +31,12 @@ class Failure(Exception):
         self.status, self.message, self.param, self.code = status, message, param, code or _CODES.get(status)
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception) -> "APIError":
         match error:
-            case Failure():
+            case APIError():
                 return error
             case pydantic.ValidationError():
-                return cls._of_validation(error)
+                return cls._from_validation(error)
             case PromptTooLong():
                 return cls(413, str(error), param="messages", code="context_length_exceeded")
             case LimitError():
@@ -50,7 +50,7 @@ class Failure(Exception):
         return cls(500, "The server failed. Its log has the cause.")
 
     @classmethod
-    def _of_validation(cls, error: pydantic.ValidationError) -> Self:
+    def _from_validation(cls, error: pydantic.ValidationError) -> Self:
         # A field of several types fails once for each, and the one that got furthest is the one that was meant.
         fault = max(
             error.errors(include_url=False, include_input=False),

@@ -1,4 +1,4 @@
-"""What the two protocols' bodies share: each field is honoured, harmless or refused."""
+"""What the two protocols' bodies share: each field is honoured, ignored, or refused as unsupported."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from mllama_gguf.apps.serving.failures import Failure, log
+from mllama_gguf.apps.serving.failures import APIError, log
 from mllama_gguf.engine.params import MAX_TOP_LOGPROBS
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
@@ -34,9 +34,9 @@ def check_items(body: bytes | bytearray) -> None:
     """Before it is parsed, since an item of two bytes takes a hundred in memory."""
     if body.count(b"\\") > MAX_ESCAPES:
         message = f"The body's text has more than the limit of {MAX_ESCAPES:,} escapes."
-        raise Failure(413, message, code="context_length_exceeded")
+        raise APIError(413, message, code="context_length_exceeded")
     if (marks := sum(map(body.count, b",[{"))) > MAX_ITEMS and (marks > MAX_ESCAPES or _has_too_many_items(body)):
-        raise Failure(400, f"The body has more than the limit of {MAX_ITEMS:,} items. An image goes in as base64.")
+        raise APIError(400, f"The body has more than the limit of {MAX_ITEMS:,} items. An image goes in as base64.")
 
 
 def _has_too_many_items(body: bytes | bytearray) -> bool:
@@ -46,29 +46,29 @@ def _has_too_many_items(body: bytes | bytearray) -> bool:
 
 
 class Fields(BaseModel):
-    """Those that a subclass declares are honoured. A null is the same as no field."""
+    """The fields that a subclass declares are honoured. A null is the same as no field."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    harmless: ClassVar[frozenset[str]] = frozenset()
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # With the values, besides empty ones, that ask nothing.
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # Each name's default values, which are accepted.
 
     @model_validator(mode="before")
     @classmethod
-    def _sort_out(cls, given: Any) -> Any:
+    def _check_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         given = cls.normalized(given)
         idle = cls.without_effect(given)
         given = {name: value for name, value in given.items() if value is not None and name not in idle}
         for name, value in given.items():
-            if name in cls.refused and value not in (*_EMPTY, *cls.refused[name]):
+            if name in cls.unsupported and value not in (*_EMPTY, *cls.unsupported[name]):
                 message = (
                     f"{name} = {reprlib.repr(value):.80} is not supported, and ignoring it would change the answer."
                 )
-                raise Failure(400, message, param=name, code="unsupported_parameter")
-        if unknown := given.keys() - cls.model_fields.keys() - cls.harmless - cls.refused.keys():
-            _note_unknown(f"{', '.join(sorted(unknown))!r:.200}")
+                raise APIError(400, message, param=name, code="unsupported_parameter")
+        if unknown := given.keys() - cls.model_fields.keys() - cls.ignored - cls.unsupported.keys():
+            _log_unknown(f"{', '.join(sorted(unknown))!r:.200}")
         return given
 
     @classmethod
@@ -89,7 +89,7 @@ class Fields(BaseModel):
 
 
 @functools.lru_cache(maxsize=256)
-def _note_unknown(names: str) -> None:
+def _log_unknown(names: str) -> None:
     log.warning("A client sent fields that its protocol lacks, and they are ignored: %s.", names)
 
 
@@ -113,7 +113,7 @@ class Sampling(Fields):
     frequency_penalty: Penalty | None = None
 
     def keywords(self) -> dict[str, Any]:
-        """Those of the pipeline's that the client gave, and `seed`."""
+        """The pipeline's keywords that the client gave, and `seed`."""
         stops = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         names = {"temperature", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty"}
         given = self.model_dump(include=names) | {"stop": stops or None}

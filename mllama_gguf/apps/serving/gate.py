@@ -1,4 +1,4 @@
-"""Decides which requests get in, and ends each one when its client leaves."""
+"""Middleware that checks origins, keys and limits, and cancels a request when its client disconnects."""
 
 import asyncio
 import re
@@ -12,12 +12,12 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mllama_gguf.apps.serving.failures import STOPPING, Failure, log
+from mllama_gguf.apps.serving.failures import STOPPING, APIError, log
 
 MAX_BODY_BYTES = 128 << 20
 MAX_HELD_BYTES = 1 << 30  # Of all bodies together.
 BODY_SECONDS = 120
-SEND_SECONDS = 60  # For which a client may leave its reply unread.
+SEND_SECONDS = 60  # How long a client may leave its reply unread.
 
 _OPEN_PATHS = "/", "/health"
 _QUEUED_PATHS = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/api/chat", "/api/generate"
@@ -30,7 +30,7 @@ def origin_pattern(origins: Sequence[str]) -> str:
 
 
 class Gate:
-    """Handlers find `body` in the request's state, and `left`, an event that is set once nobody awaits the answer."""
+    """The request's state gets `body`, and an event, `disconnected`, that is set once nobody awaits the answer."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, origins: str, max_queue: int) -> None:
         self._app, self._key, self._origins, self._max_queue = app, api_key, origins, max_queue
@@ -39,47 +39,47 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, start, status = scope["path"], time.perf_counter(), None
 
-        async def noting(message: Message) -> None:
+        async def send_and_record(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
             self._check(path, Headers(scope=scope))
-            await self._admit(Request(scope, receive), noting)
+            await self._admit(Request(scope, receive), send_and_record)
         except ClientDisconnect:
             status = "left"
         except (Exception, asyncio.CancelledError) as error:
-            failure = Failure.of(error) if isinstance(error, Exception) else Failure(503, STOPPING)
+            failure = APIError.of(error) if isinstance(error, Exception) else APIError(503, STOPPING)
             traceback.clear_frames(error.__traceback__)  # They hold the whole request, in a cycle.
             if status is None:
-                await failure.response(path)(scope, receive, noting)
+                await failure.response(path)(scope, receive, send_and_record)
         if path not in _OPEN_PATHS:
             log.info("%s %.200r %s in %.2f s", scope["method"], path, status, time.perf_counter() - start)
 
     def _check(self, path: str, headers: Headers) -> None:
         # Any page can make a browser post here, even if it cannot read the reply.
         if "origin" in headers and not re.fullmatch(self._origins, headers["origin"]):
-            raise Failure(403, f"Pages of {headers['origin']:.200} may not call this server. See --allow-origin.")
+            raise APIError(403, f"Pages of {headers['origin']:.200} may not call this server. See --allow-origin.")
         if self._key is not None and path not in _OPEN_PATHS:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(
                 key.strip().encode("latin-1"), self._key.encode()
             ):
-                raise Failure(401, "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.")
+                raise APIError(401, "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.")
         _check_size(int(headers.get("content-length", 0)))
         if path in _QUEUED_PATHS and self.requests >= self._max_queue:
-            raise Failure(429, f"The queue is full, with {self.requests} requests. Try again later.")
+            raise APIError(429, f"The queue is full, with {self.requests} requests. Try again later.")
 
     async def _admit(self, request: Request, send: Send) -> None:
-        left, queued = threading.Event(), request.scope["path"] in _QUEUED_PATHS
-        request.state.body, request.state.left, request.state.held = bytearray(), left, 0
+        disconnected, queued = threading.Event(), request.scope["path"] in _QUEUED_PATHS
+        request.state.body, request.state.disconnected, request.state.held = bytearray(), disconnected, 0
         self.requests += queued
         try:
             await self._read(request)
             await self._run(request, send)
         finally:
-            left.set()
+            disconnected.set()
             self.requests -= queued
             self._held -= request.state.held
             del request.state.body  # A traceback may keep the request until the next collection.
@@ -90,12 +90,12 @@ class Gate:
                 async for chunk in request.stream():
                     _check_size(request.state.held + len(chunk))
                     if self._held + len(chunk) > MAX_HELD_BYTES:
-                        raise Failure(429, f"The queue is full, with {MAX_HELD_BYTES >> 20} MiB. Try again later.")
+                        raise APIError(429, f"The queue is full, with {MAX_HELD_BYTES >> 20} MiB. Try again later.")
                     request.state.body += chunk
                     request.state.held += len(chunk)
                     self._held += len(chunk)
         except TimeoutError:
-            raise Failure(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
+            raise APIError(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
 
     async def _run(self, request: Request, send: Send) -> None:
         """After the body, the only message to receive is that the client has left or the reply is complete."""
@@ -124,4 +124,4 @@ class Gate:
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise Failure(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
+        raise APIError(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")

@@ -9,11 +9,11 @@ from typing import BinaryIO
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.errors import LimitError
 from mllama_gguf.mllama.prompter import Prompter
 from mllama_gguf.mllama.tiling import tile_image
-from mllama_gguf.processing.download import download
+from mllama_gguf.processing.download import download, is_url
 from mllama_gguf.processing.image_files import decode, identify, reading
 from mllama_gguf.processing.images import MAX_DOWNLOAD_BYTES
 from mllama_gguf.processing.prompt import TiledImage
@@ -29,7 +29,7 @@ MAX_PIXELS = dict.fromkeys(["WEBP", "AVIF", "JPEG2000", "JXL"], 1 << 26) | {
 _URL_SAFE = str.maketrans("-_", "+/", "\r\n \t")
 
 
-class Encoded:
+class EncodedImage:
     """An image whose header has been read and checked, and whose pixels have not."""
 
     def __init__(self, source: bytes | Path, name: str) -> None:
@@ -45,7 +45,7 @@ class Encoded:
         try:
             return io.BytesIO(self._source) if isinstance(self._source, bytes) else self._source.open("rb")
         except OSError as error:
-            raise Failure(400, f"{error!s:.400}") from None
+            raise APIError(400, f"{error!s:.400}") from None
 
     def tiled(self, prompter: Prompter, check: Callable[[], None]) -> TiledImage:
         """`check` is called now and then, and may raise to end the work."""
@@ -56,10 +56,6 @@ class Encoded:
             return tile_image(UprightImage(stored, check), config, prompter.max_tiles)
 
 
-def is_url(source: str) -> bool:
-    return source[:8].lower().startswith(("http://", "https://"))
-
-
 @dataclass(frozen=True)
 class Access:
     """What the server may open for a client."""
@@ -67,26 +63,26 @@ class Access:
     urls: bool = False
     folders: Sequence[Path] = ()  # Resolved.
 
-    def open(self, source: str, check: Callable[[], None]) -> Encoded:
+    def open(self, source: str, check: Callable[[], None]) -> EncodedImage:
         """`source` is base64, or a data, http(s) or file URL."""
         scheme = source[:5].lower()
         if is_url(source):
-            return Encoded(self._downloaded(source, check), f"{source:.200}")
+            return EncodedImage(self._downloaded(source, check), f"{source:.200}")
         if scheme == "file:":
-            return Encoded(path := self._allowed(source), str(path))
-        return Encoded(_from_base64(source.partition(",")[2] if scheme == "data:" else source), "The image data")
+            return EncodedImage(path := self._allowed(source), str(path))
+        return EncodedImage(_from_base64(source.partition(",")[2] if scheme == "data:" else source), "The image data")
 
     def _downloaded(self, url: str, check: Callable[[], None]) -> bytes:
         if not self.urls:
-            raise Failure(400, "This server fetches no URL without --allow-urls. Send the image in base64.")
+            raise APIError(400, "This server fetches no URL without --allow-urls. Send the image in base64.")
         try:
             return download(url, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS, check)
         except OSError as error:
-            raise Failure(400, f"{error!s:.400}") from None
+            raise APIError(400, f"{error!s:.400}") from None
 
     def _allowed(self, url: str) -> Path:
         if not self.folders:
-            raise Failure(400, "This server reads no file without --allow-files. Send the image in base64.")
+            raise APIError(400, "This server reads no file without --allow-files. Send the image in base64.")
         try:
             named = Path(url2pathname(urlsplit(url[:65536]).path))
             # Merely resolving a path on another machine makes Windows log in to it.
@@ -95,7 +91,7 @@ class Access:
                 return path
         except (OSError, RuntimeError, ValueError):  # Such as a name too long, a loop of links, or a null.
             pass
-        raise Failure(400, f"{url:.200} is not a file in a folder that this server may read.")
+        raise APIError(400, f"{url:.200} is not a file in a folder that this server may read.")
 
 
 def _from_base64(text: str) -> bytes:
@@ -104,4 +100,4 @@ def _from_base64(text: str) -> bytes:
         text = text.translate(_URL_SAFE) if text.isascii() else "?"
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except ValueError:
-        raise Failure(400, "An image must be in base64 or a data URL, and this one is not.") from None
+        raise APIError(400, "An image must be in base64 or a data URL, and this one is not.") from None

@@ -4,7 +4,7 @@ from typing import Any
 
 from mllama_gguf.engine.request import TokenEvent
 
-_LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
 def logprob_entries(event: TokenEvent) -> list[dict[str, Any]]:
@@ -15,7 +15,7 @@ def logprob_entries(event: TokenEvent) -> list[dict[str, Any]]:
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
         data = answer.tokenizer.spelling(token)
-        return {"token": data.decode(errors="replace"), "logprob": max(logprob, _LEAST), "bytes": list(data)}
+        return {"token": data.decode(errors="replace"), "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(data)}
 
     top = [entry(*each) for each in event.logprobs.top]
     return [entry(event.logprobs.id, event.logprobs.logprob) | {"top_logprobs": top}]

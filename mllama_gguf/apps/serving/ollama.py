@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from mllama_gguf.apps.serving.card import Card
 from mllama_gguf.apps.serving.dispatch import Dispatcher, Piece, joined
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.ollama_fields import AnswerBody, Chat, Generate, Pull
 from mllama_gguf.engine import request as engine
 from mllama_gguf.engine.client import result_of
@@ -25,7 +25,7 @@ VERSION = "0.20.7"  # The release of Ollama whose protocol this is. Apps choose 
 _LINES = "application/x-ndjson"
 _NOTHING = Piece("", [])
 _NEVER = "2262-01-01T00:00:00Z"
-_Holding = Callable[[str, Sequence[ToolCall]], dict[str, Any]]  # The fields of a reply that hold its text and calls.
+_ReplyFields = Callable[[str, Sequence[ToolCall]], dict[str, Any]]  # Puts text and calls in a route's own fields.
 
 
 def _time(seconds: float) -> str:
@@ -56,7 +56,7 @@ def _details(card: Card) -> dict[str, Any]:
     }
 
 
-def _ending(prepared: engine.Request, start: int) -> dict[str, Any]:
+def _final_fields(prepared: engine.Request, start: int) -> dict[str, Any]:
     """Durations are in nanoseconds. Apps divide by them, so none is 0."""
     result = result_of([prepared])
     stats = result.stats
@@ -121,24 +121,24 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
     async def generate(request: Request) -> Response:
         return await answer(request, Generate, lambda text, _: {"response": text})
 
-    async def answer(request: Request, kind: type[AnswerBody], holding: _Holding) -> Response:
+    async def answer(request: Request, kind: type[AnswerBody], reply_fields: _ReplyFields) -> Response:
         start, body = time.perf_counter_ns(), await dispatcher.parse(kind.parse, request.state.body)
         name = body.model or card.names[0]
 
         def reply(piece: Piece, *, done: bool) -> dict[str, Any]:
             logprobs = {"logprobs": piece.logprobs} if piece.logprobs else {}
-            held = holding(piece.text, prepared.answer.tool_calls if piece.is_last else ())
+            held = reply_fields(piece.text, prepared.answer.tool_calls if piece.is_last else ())
             return {"model": name, "created_at": _time(time.time()), **held, "done": done} | logprobs
 
         if (chat := body.chat_request(dispatcher.preparer)) is None:
             unloads = re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive))
             return JSONResponse(reply(_NOTHING, done=True) | {"done_reason": "unload" if unloads else "load"})
-        (prepared,) = await dispatcher.prepare(chat, request.state.left)
+        (prepared,) = await dispatcher.prepare(chat, request.state.disconnected)
         pieces = dispatcher.pieces([prepared])
 
         def last(piece: Piece) -> dict[str, Any]:
             context = {"context": _context(prepared)} if kind is Generate and not chat.raw else {}
-            return reply(piece, done=True) | _ending(prepared, start) | context
+            return reply(piece, done=True) | _final_fields(prepared, start) | context
 
         async def lines() -> AsyncIterator[str]:
             try:
@@ -147,7 +147,7 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
                         yield _line(reply(piece, done=False))
                 yield _line(last(_NOTHING))
             except Exception as error:
-                yield _line(Failure.of(error).body(request.url.path))
+                yield _line(APIError.of(error).body(request.url.path))
 
         if body.stream:
             return StreamingResponse(lines(), media_type=_LINES)

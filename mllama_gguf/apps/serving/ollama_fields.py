@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from mllama_gguf.apps.serving.failures import Failure, log
+from mllama_gguf.apps.serving.failures import APIError, log
 from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Factor, Fields, List, Logprobs, Sampling, check_items
 from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource, Preparer
 from mllama_gguf.processing.tokenizer import IMAGE
@@ -20,7 +20,7 @@ _RAW_IMAGE = re.compile(rf"\[img-(\d+)\](?:{re.escape(IMAGE)})?")
 _SURROGATE = re.compile(rb"\\(?:(\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|u[dD][89a-fA-F][0-9a-fA-F]{2})")
 _CHUNK_BYTES = 1 << 20
 _WHOLE_NUMBERS = "top_k", "seed", "num_predict", "repeat_last_n"
-_DROPPED_SAMPLERS = {"mirostat": (0,), "tfs_z": (0, 1), "typical_p": (0, 1)}  # With the values that ask nothing.
+_DROPPED_SAMPLERS = {"mirostat": (0,), "tfs_z": (0, 1), "typical_p": (0, 1)}  # With the values that turn each off.
 
 
 class GoFields(Fields):
@@ -34,13 +34,13 @@ class GoFields(Fields):
     def parse(cls, body: bytes | bytearray) -> Self:
         check_items(body)
         if not body.isascii():  # In chunks, since a whole string may take four bytes a character.
-            chunks = (body[start : start + _CHUNK_BYTES] for start in range(0, len(body), _CHUNK_BYTES))
+            chunks = (bytes(body[start : start + _CHUNK_BYTES]) for start in range(0, len(body), _CHUNK_BYTES))
             body = b"".join(map(str.encode, codecs.iterdecode(chunks, "utf-8", "replace")))
         return cls.model_validate_json(_SURROGATE.sub(lambda match: match[0] if match[1] else rb"\ufffd", body))
 
 
 @functools.cache
-def _note_dropped(name: str) -> None:
+def _log_dropped(name: str) -> None:
     log.warning("A client set %s, which is ignored, as it is by Ollama.", name)
 
 
@@ -49,7 +49,7 @@ class Options(GoFields, Sampling):
     repeat_penalty: Factor | Literal[0] | None = None  # Clients in Go write 0 for a value that is not set.
     repeat_last_n: int = 64
 
-    harmless = frozenset(
+    ignored = frozenset(
         {"num_ctx", "num_batch", "num_gpu", "num_thread", "num_keep", "num_gqa", "main_gpu", "draft_num_predict"}
         | {"numa", "low_vram", "f16_kv", "logits_all", "vocab_only", "embedding_only", "use_mmap", "use_mlock"}
         | {"mirostat_eta", "mirostat_tau", "penalize_newline"}
@@ -60,7 +60,7 @@ class Options(GoFields, Sampling):
         given = super().normalized(given)
         for name, idle in _DROPPED_SAMPLERS.items():
             if given.pop(name, None) not in (None, *idle):
-                _note_dropped(name)
+                _log_dropped(name)
         for name in "top_p", "min_p":
             if isinstance(value := given.get(name), int | float):
                 given[name] = min(max(value, 0), 1)
@@ -79,8 +79,8 @@ class AnswerBody(GoFields, Logprobs):
     truncate: bool = True
     tools: List[dict[str, Any]] = Field(default_factory=list)
 
-    harmless = frozenset({"shift", "runner"})  # An answer that would need the first ends.
-    refused: ClassVar = {
+    ignored = frozenset({"shift", "runner"})  # The context is never shifted: an answer that fills it ends.
+    unsupported: ClassVar = {
         **dict.fromkeys(["suffix", "template"], ()),
         **dict.fromkeys(["think", "_debug_render_only"], (0,)),
     }
@@ -115,10 +115,10 @@ class Message(GoFields):
     tool_calls: List[dict[str, Any]] = Field(default_factory=list)
     tool_call_id: Any = None
 
-    harmless = frozenset({"thinking", "tool_name"})
+    ignored = frozenset({"thinking", "tool_name"})
 
     def chat_message(self) -> ChatMessage:
-        return ChatMessage(self.role, _placed(self.images, self.content), self.tool_calls, self.tool_call_id)
+        return ChatMessage(self.role, _with_images(self.images, self.content), self.tool_calls, self.tool_call_id)
 
 
 class Chat(AnswerBody):
@@ -135,7 +135,7 @@ class Chat(AnswerBody):
         return self._chat_request(preparer, messages)
 
 
-def _placed(images: list[str], text: str) -> list[str | ImageSource]:
+def _with_images(images: list[str], text: str) -> list[str | ImageSource]:
     """Each image takes the place of the next [img], and those that find none go first."""
     first, *pieces = text.split("[img]", len(images))
     parts: list[str | ImageSource] = [*map(ImageSource, images[len(pieces) :]), first]
@@ -168,23 +168,23 @@ class Generate(AnswerBody):
     context: List[int] = Field(default_factory=list)
     raw: bool = False
 
-    refused: ClassVar = {**AnswerBody.refused, "tools": ()}
+    unsupported: ClassVar = {**AnswerBody.unsupported, "tools": ()}
 
     def chat_request(self, preparer: Preparer) -> ChatRequest | None:
         if not (self.prompt or self.images):
             return None
         if not self.raw:
             messages = [ChatMessage("system", [self.system])] * bool(self.system) + [
-                ChatMessage("user", _placed(self.images, self.prompt))
+                ChatMessage("user", _with_images(self.images, self.prompt))
             ]
             return self._chat_request(preparer, messages, earlier=self.context)
         if self.system or self.context:
-            raise Failure(400, "A raw prompt takes no system message or context.")
+            raise APIError(400, "A raw prompt takes no system message or context.")
         preparer.check_length(len(self.prompt))
         images = list(map(ImageSource, self.images))
         prompt, marks = _RAW_IMAGE.sub(IMAGE, self.prompt), _RAW_IMAGE.findall(self.prompt)
         if marks != list(map(str, range(len(marks)))) or prompt.count(IMAGE) != len(images):
-            raise Failure(
+            raise APIError(
                 400, "A raw prompt must place each of its images, in their order: [img-0], [img-1] and so on."
             )
         return self._chat_request(preparer, [ChatMessage("user", images)], raw=[prompt])
@@ -193,4 +193,4 @@ class Generate(AnswerBody):
 class Pull(GoFields):
     stream: bool = True
 
-    harmless = frozenset({"model", "name", "insecure", "username", "password"})
+    ignored = frozenset({"model", "name", "insecure", "username", "password"})

@@ -1,4 +1,4 @@
-"""From what a client asks, in neither protocol's terms, to requests for the engine."""
+"""Turns what a client asks, in either protocol, into requests for the engine."""
 
 import bisect
 import itertools
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mllama_gguf.apps.serving.failures import Failure, PromptTooLong, log
+from mllama_gguf.apps.serving.failures import APIError, PromptTooLong, log
 from mllama_gguf.apps.serving.images import Access
 from mllama_gguf.engine.client import MAX_BATCH
 from mllama_gguf.engine.request import Request
@@ -22,7 +22,7 @@ from mllama_gguf.processing.prompt import Prompt, TiledImage, image_spans
 from mllama_gguf.processing.tools import Tools
 
 _LONGEST_TOKEN = 128  # Characters, in Llama 3's vocabulary.
-_STAND_IN = TiledImage(torch.empty(0, device="cpu"), 0)
+_PLACEHOLDER = TiledImage(torch.empty(0, device="cpu"), 0)
 
 
 class ImageSource(NamedTuple):
@@ -67,7 +67,7 @@ class Preparer:
         return self.defaults.get(name, self.client.defaults.get(name, otherwise))
 
     def requests(self, chat: ChatRequest) -> tuple[list[Request], list[ImageSource]]:
-        """The requests have stand-ins for the images, so that what is wrong with the text is found first."""
+        """The requests have placeholders for the images, so that what is wrong with the text is found first."""
         start = time.perf_counter()
         # In both protocols an answer may fill the context.
         keywords = {**self.defaults, "max_new_tokens": self.default("max_new_tokens", self.client.max_length)}
@@ -77,7 +77,7 @@ class Preparer:
         order = in_call_order([message.for_pipeline() for message in chat.messages])
         chat = replace(chat, messages=[chat.messages[index] for index in order])
         if (count := chat.answers * max(len(chat.raw), 1)) > MAX_BATCH:
-            raise Failure(400, f"The request asks for {count} answers, and the limit is {MAX_BATCH}.", param="n")
+            raise APIError(400, f"The request asks for {count} answers, and the limit is {MAX_BATCH}.", param="n")
         try:
             prompts = self._prompts(chat, tools)
         except LimitError:
@@ -137,12 +137,12 @@ class Preparer:
         """Raises `LimitError` for what is too long, or has too many images."""
         if (count := len(chat.images)) > self.max_images:
             raise LimitError(f"The request has {count} images, and the limit is {self.max_images}.")
-        images: list[Any] = [_STAND_IN] * count
+        images: list[Any] = [_PLACEHOLDER] * count
         if chat.raw:
-            return [self._fitting(self._raw(each, images)) for each in chat.raw]
-        return [self._fitting(self._templated(chat, images, tools))]
+            return [self._within_length(self._raw(each, images)) for each in chat.raw]
+        return [self._within_length(self._templated(chat, images, tools))]
 
-    def _fitting(self, prompt: Prompt) -> Prompt:
+    def _within_length(self, prompt: Prompt) -> Prompt:
         if len(prompt.ids) >= self.client.max_length:
             raise self._too_long(f"{len(prompt.ids)} tokens")
         return prompt
@@ -173,7 +173,7 @@ class Preparer:
     def _check_tokens(self, tokens: Sequence[int], name: str) -> None:
         count = len(self.client.prompter.tokenizer.tokens)
         if not all(0 <= token < count for token in tokens):
-            raise Failure(400, f"{name} has a token outside the vocabulary of {count}.", param=name)
+            raise APIError(400, f"{name} has a token outside the vocabulary of {count}.", param=name)
 
     def _too_long(self, length: str) -> PromptTooLong:
         message = f"The prompt has {length}, and the limit with its answer is {self.client.max_length}."

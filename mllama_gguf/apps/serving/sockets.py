@@ -8,7 +8,7 @@ MAX_WINDOWS_CONNECTIONS = 500  # Python's select() fails there past 512 sockets.
 
 
 class _LimitedListener(socket.socket):
-    """Closes at once a connection that is one too many."""
+    """Closes a new connection at once if the limit is reached."""
 
     def __init__(self, listener: socket.socket) -> None:
         super().__init__(fileno=listener.detach())

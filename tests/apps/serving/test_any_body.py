@@ -69,7 +69,7 @@ def messages(content, **optional):
 
 
 def fields_of(model, **usual):
-    return dict.fromkeys([*model.model_fields, *model.refused], NUMBERS | st.booleans() | TEXTS) | usual
+    return dict.fromkeys([*model.model_fields, *model.unsupported], NUMBERS | st.booleans() | TEXTS) | usual
 
 
 NAMES = mostly(st.sampled_from("fg"))

@@ -130,7 +130,7 @@ def test_a_client_that_never_reads_loses_its_place(start, monkeypatch):
         assert server.http.post("/api/generate", json=HI).json()["done"]
 
 
-@pytest.mark.parametrize("where", ["processing.prompter.image_spans", "engine.worker.sample"])
+@pytest.mark.parametrize("where", ["mllama.prompter.image_spans", "engine.worker.sample"])
 def test_our_own_bug_is_a_500_with_its_traceback(knowing, where):
     with mock.patch(f"mllama_gguf.{where}", side_effect=ValueError("Ours")), mock.patch.object(log, "error") as error:
         reply = knowing.http.post("/api/generate", json=HI)

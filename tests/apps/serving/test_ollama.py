@@ -10,7 +10,7 @@ import ollama
 import pytest
 
 from mllama_gguf.apps.serving.failures import log
-from mllama_gguf.apps.serving.ollama_fields import Generate, _note_dropped
+from mllama_gguf.apps.serving.ollama_fields import Generate, _log_dropped
 from support import llama, noise_for
 from support.scenes import QUESTION, scene
 
@@ -193,7 +193,7 @@ def test_what_ollama_lets_pass(babbling):
 
     assert sampled(top_p=7, min_p=-1) == sampled(top_p=1) != sampled(top_p=-1) == sampled(temperature=0)
     assert sampled(top_k=2.9, seed=3.5, num_predict=12.5) == sampled(top_k=2) != sampled(top_k=40)
-    _note_dropped.cache_clear()
+    _log_dropped.cache_clear()
     with mock.patch.object(log, "warning") as warning:
         for _ in range(2):
             assert sampled(mirostat=2, tfs_z=0.5, typical_p=0.7) == sampled()

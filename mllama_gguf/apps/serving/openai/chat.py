@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 
 from mllama_gguf.apps.serving.card import Card
 from mllama_gguf.apps.serving.dispatch import Dispatcher, Piece, joined
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Fields, List, Logprobs
 from mllama_gguf.apps.serving.openai.common import Body, Choices, Conversation, Refusal, arguments_of, new_id
 from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource
@@ -37,8 +37,8 @@ class Message(Fields):
     tool_call_id: Any = None
     prefix: bool = False  # How Mistral's and DeepSeek's clients ask for a last message to be continued.
 
-    harmless = frozenset({"name", "annotations", "parsed", "reasoning", "reasoning_content"})
-    refused: ClassVar = dict.fromkeys(["function_call", "audio", "images"], ())
+    ignored = frozenset({"name", "annotations", "parsed", "reasoning", "reasoning_content"})
+    unsupported: ClassVar = dict.fromkeys(["function_call", "audio", "images"], ())
 
     def chat_message(self) -> ChatMessage:
         content = self.content or self.refusal
@@ -56,17 +56,17 @@ class ChatCompletion(Conversation, Choices, Logprobs):
     messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
 
-    harmless = Body.harmless | {"add_generation_prompt"}  # vLLM's clients send it with `continue_final_message`.
-    refused: ClassVar = {**Body.refused, "echo": (0,)}
+    ignored = Body.ignored | {"add_generation_prompt"}  # vLLM's clients send it with `continue_final_message`.
+    unsupported: ClassVar = {**Body.unsupported, "echo": (0,)}
 
     def chat_request(self, max_length: int) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
-            raise Failure(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+            raise APIError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         limit = self.max_completion_tokens or (max_length if self.max_tokens == -1 else self.max_tokens)
         return ChatRequest(
             [message.chat_message() for message in self.messages],
             self.keywords(
-                max_new_tokens=limit, json_schema=self.response_format.wanted(), logprobs=self.alternatives()
+                max_new_tokens=limit, json_schema=self.response_format.wanted_schema(), logprobs=self.alternatives()
             ),
             continuing=self.continue_final_message or self.messages[-1].prefix,
             answers=self.n,
@@ -75,7 +75,7 @@ class ChatCompletion(Conversation, Choices, Logprobs):
 
 async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Response:
     body = await dispatcher.parse(ChatCompletion.parse, request.state.body)
-    prepared = await dispatcher.prepare(body.chat_request(card.max_length), request.state.left)
+    prepared = await dispatcher.prepare(body.chat_request(card.max_length), request.state.disconnected)
     pieces = dispatcher.pieces(prepared)
 
     def choice(row: int, logprobs: object = None, *, ends: bool = False, **content: object) -> dict[str, Any]:
@@ -84,7 +84,7 @@ async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Respon
         reason = None if not ends else "tool_calls" if own.tool_calls else own.finish_reason
         return {"index": row, **content, "logprobs": entries, "finish_reason": reason}
 
-    def said(piece: Piece) -> dict[str, Any]:
+    def fields(piece: Piece) -> dict[str, Any]:
         if not (piece.is_last and (calls := body.calls(prepared[piece.row]))):
             return {"content": piece.text}
         listed = [
@@ -102,7 +102,7 @@ async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Respon
         for row in range(body.n):
             yield choice(row, delta={"role": "assistant", "content": ""})
         async for piece in pieces:
-            if any((delta := said(piece)).values()) or piece.logprobs:
+            if any((delta := fields(piece)).values()) or piece.logprobs:
                 yield choice(piece.row, piece.logprobs, delta=delta)
             if piece.is_last:
                 yield choice(piece.row, ends=True, delta={})
@@ -110,7 +110,7 @@ async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Respon
     if body.stream:
         return body.streamed(body.head(card, "chatcmpl-", "chat.completion.chunk"), deltas(), prepared)
     choices = [
-        choice(whole.row, whole.logprobs, ends=True, message={"role": "assistant", **said(whole), "refusal": None})
+        choice(whole.row, whole.logprobs, ends=True, message={"role": "assistant", **fields(whole), "refusal": None})
         for whole in await joined(pieces)
     ]
     head = body.head(card, "chatcmpl-", "chat.completion")

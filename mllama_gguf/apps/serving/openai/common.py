@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from starlette.responses import StreamingResponse
 
 from mllama_gguf.apps.serving.card import Card
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.fields import Factor, List, Penalty, Sampling
 from mllama_gguf.engine.request import Request
 from mllama_gguf.processing.tools import ToolCall
@@ -33,10 +33,10 @@ class ResponseFormat(BaseModel):
     # Where the Responses API has it, and llama.cpp's clients put it.
     inline: dict[str, Any] | None = Field(default=None, alias="schema")
 
-    def wanted(self) -> Mapping[str, Any] | None:
+    def wanted_schema(self) -> Mapping[str, Any] | None:
         schema = self.json_schema.body if self.json_schema else self.inline
         if self.type == "json_schema" and schema is None and not self.json_schema:
-            raise Failure(400, "response_format lacks its json_schema.", param="response_format.json_schema")
+            raise APIError(400, "response_format lacks its json_schema.", param="response_format.json_schema")
         return None if self.type == "text" else {"type": "object"} if schema is None else schema
 
 
@@ -47,11 +47,11 @@ class Body(Sampling):
     repeat_penalty: Factor | None = None  # llama.cpp's name for it.
     logit_bias: dict[int, Penalty] = Field(default_factory=dict, fail_fast=True)
 
-    harmless = frozenset(
+    ignored = frozenset(
         {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "keep_alive", "num_ctx", "num_gpu"}
     )
-    refused: ClassVar = {
+    unsupported: ClassVar = {
         **dict.fromkeys(["functions", "audio", "moderation", "web_search_options"], ()),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
@@ -75,7 +75,7 @@ class Conversation(Body):
     tools: List[dict[str, Any]] = Field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None  # As in vLLM, as is the next.
+    chat_template_kwargs: dict[str, Any] | None = None  # This field and the next are vLLM's.
     continue_final_message: bool = False
 
     @classmethod
@@ -127,7 +127,7 @@ class Choices(Body):
                 async for choice in choices:
                     yield event(head | {"choices": [choice]} | counts)
             except Exception as error:
-                yield event(Failure.of(error).body("/v1/"))
+                yield event(APIError.of(error).body("/v1/"))
                 return
             if counts:
                 yield event(head | {"choices": [], "usage": self.usage(requests)})

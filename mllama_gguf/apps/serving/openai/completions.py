@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from mllama_gguf.apps.serving.card import Card
 from mllama_gguf.apps.serving.dispatch import Dispatcher, Piece, joined
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.fields import List
 from mllama_gguf.apps.serving.openai.common import Body, Choices
 from mllama_gguf.apps.serving.requests import ChatRequest, Preparer
@@ -24,7 +24,7 @@ class Completion(Choices):
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
 
-    refused: ClassVar = {**Body.refused, "suffix": (), "tools": ()}
+    unsupported: ClassVar = {**Body.unsupported, "suffix": (), "tools": ()}
 
     @property
     def prompts(self) -> Sequence[Any]:
@@ -34,13 +34,13 @@ class Completion(Choices):
     def chat_request(self, preparer: Preparer) -> ChatRequest:
         if self.echo and self.logprobs is not None:
             message = "echo with logprobs is not supported: only an answer's tokens have log probabilities."
-            raise Failure(400, message, param="echo", code="unsupported_parameter")
+            raise APIError(400, message, param="echo", code="unsupported_parameter")
         if [] in self.prompts:
-            raise Failure(400, "A prompt has no tokens.", param="prompt")
+            raise APIError(400, "A prompt has no tokens.", param="prompt")
         limit = self.max_tokens or preparer.defaults.get("max_new_tokens", _MAX_TOKENS)
         keywords = self.keywords(
             max_new_tokens=preparer.client.max_length if limit == -1 else limit,
-            json_schema=self.response_format.wanted(),
+            json_schema=self.response_format.wanted_schema(),
             logprobs=self.logprobs,
         )
         return ChatRequest([], keywords, raw=self.prompts, answers=self.n)
@@ -48,7 +48,7 @@ class Completion(Choices):
 
 async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Response:
     body = await dispatcher.parse(Completion.parse, request.state.body)
-    prepared = await dispatcher.prepare(body.chat_request(dispatcher.preparer), request.state.left)
+    prepared = await dispatcher.prepare(body.chat_request(dispatcher.preparer), request.state.disconnected)
     pieces, offsets = dispatcher.pieces(prepared), dict[int, int]()  # Where each row's next token is in its text.
 
     def prompt_text(row: int) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Fields, List
 from mllama_gguf.apps.serving.openai.common import Body, Conversation, Refusal, ResponseFormat
 from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource
@@ -59,12 +59,12 @@ Item = Annotated[Message | Call | CallOutput | Reasoning, Field(discriminator="t
 class TextOptions(Fields):
     format: ResponseFormat = ResponseFormat(type="text")
 
-    refused: ClassVar = {"verbosity": ("medium",)}
+    unsupported: ClassVar = {"verbosity": ("medium",)}
 
 
 class ReasoningOptions(Fields):
-    harmless = frozenset({"summary", "generate_summary"})
-    refused: ClassVar = {"effort": ("none",)}
+    ignored = frozenset({"summary", "generate_summary"})
+    unsupported: ClassVar = {"effort": ("none",)}
 
 
 class ResponseBody(Conversation):
@@ -77,8 +77,8 @@ class ResponseBody(Conversation):
     include: List[str] = Field(default_factory=list)
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
-    harmless = Body.harmless | {"stream_options", "max_tool_calls", *_STORED}  # The second is for built-in tools.
-    refused: ClassVar = {**Body.refused, "context_management": (), "n": (1,)}
+    ignored = Body.ignored | {"stream_options", "max_tool_calls", *_STORED}  # The second is for built-in tools.
+    unsupported: ClassVar = {**Body.unsupported, "context_management": (), "n": (1,)}
 
     @classmethod
     def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -86,14 +86,14 @@ class ResponseBody(Conversation):
             message = (
                 f"{name} is not supported, since this server stores nothing. Send the whole conversation as input."
             )
-            raise Failure(400, message, param=name, code="unsupported_parameter")
+            raise APIError(400, message, param=name, code="unsupported_parameter")
         return given
 
     def chat_request(self) -> ChatRequest:
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         keywords = self.keywords(
             max_new_tokens=self.max_output_tokens,
-            json_schema=self.text.format.wanted(),
+            json_schema=self.text.format.wanted_schema(),
             logprobs=self.top_logprobs if wants_logprobs else None,
         )
         continuing, truncate = self.continue_final_message, self.truncation == "auto"

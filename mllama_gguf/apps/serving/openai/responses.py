@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from mllama_gguf.apps.serving.card import Card
 from mllama_gguf.apps.serving.dispatch import Dispatcher, Piece, joined
-from mllama_gguf.apps.serving.failures import Failure
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.openai.common import arguments_of, event, event_stream, new_id
 from mllama_gguf.apps.serving.openai.response_fields import ResponseBody
 from mllama_gguf.engine import request as engine
@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Response:
     body = await dispatcher.parse(ResponseBody.parse, request.state.body)
-    (prepared,) = await dispatcher.prepare(body.chat_request(), request.state.left)
+    (prepared,) = await dispatcher.prepare(body.chat_request(), request.state.disconnected)
     reply, pieces = _Reply(body, prepared, card), dispatcher.pieces([prepared])
     if not body.stream:
         return JSONResponse(reply.finished(*await joined(pieces)))
@@ -88,7 +88,7 @@ class _Reply:
                 if piece.text or piece.logprobs:
                     yield "response.output_text.delta", place | {"delta": piece.text, "logprobs": piece.logprobs}
         except Exception as error:
-            failed = {"status": "failed", "error": {"code": "server_error", "message": Failure.of(error).message}}
+            failed = {"status": "failed", "error": {"code": "server_error", "message": APIError.of(error).message}}
             yield "response.failed", {"response": self._started | failed}
             return
         whole = Piece(self._request.answer.text, [entry for piece in seen for entry in piece.logprobs])
