@@ -133,7 +133,7 @@ RUNNABLE = [] if library.why_unavailable() else library.runnable()
 IN_DRIVERS = [*(f"sanitized {name}" for name in RUNNABLE), "emulated neon"]
 IN_WHEELS = ["aarch64-wheel neon", "aarch64-wheel portable"]
 IN_WHEELS += [f"x86-wheel {name}" for name in RUNNABLE if platform.machine() == "x86_64"]
-ON_LINUX = [*IN_DRIVERS, *(pytest.param(name, marks=pytest.mark.slow) for name in IN_WHEELS)]
+ON_LINUX = [pytest.param(name, marks=pytest.mark.slow) for name in (*IN_DRIVERS, *IN_WHEELS)]
 
 
 @pytest.fixture(scope="session", params=RUNNABLE + ON_LINUX * (sys.platform == "linux"))

@@ -13,6 +13,8 @@ import fine_tune
 from mllama_gguf.apps.cli import main
 from support.scenes import QUESTION, scene
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 IMAGE, ANSWER = str(EXAMPLES / "red-circle.png"), "I see a red circle."
 

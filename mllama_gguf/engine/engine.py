@@ -1,5 +1,6 @@
 """Runs every request of one model, a step at a time."""
 
+import functools
 import os
 import weakref
 from collections import deque
@@ -28,8 +29,6 @@ _ADVICE = (
 )
 _CHANGED = "The model's weights, adapters, dtype or device changed during this answer, so it cannot go on. Ask again."
 
-_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-
 
 class Engine:
     """It has no thread of its own. A caller that waits for tokens runs the steps, each of which serves all callers.
@@ -49,7 +48,7 @@ class Engine:
         self._requests: list[Request] = []  # Those that have been taken in, in their order.
         self._ceiling = MAX_RUNNING  # Halved by running out of memory, and raised by one as each request ends.
         self._stepping = self._resetting = False
-        _ENGINES.add(self)
+        _restarted_after_fork().add(self)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
         """A copy has no caches and no requests."""
@@ -202,10 +201,9 @@ class Engine:
             request.slots, request.images = [], {}
 
 
-def _after_fork() -> None:
-    for engine in _ENGINES:
-        engine.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+@functools.cache
+def _restarted_after_fork() -> "weakref.WeakSet[Engine]":
+    engines = weakref.WeakSet[Engine]()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: list(map(Engine.after_fork, engines)))
+    return engines

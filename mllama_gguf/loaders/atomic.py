@@ -39,6 +39,16 @@ def staging(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
+def saving_into(folder: Path) -> Iterator[Path]:
+    """`staging` for a save, after what killed runs left there is removed."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"Saving writes a folder, and {folder} is a file.")
+    sweep(folder)
+    with staging(folder) as stage, naming(folder):
+        yield stage
+
+
+@contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[Path]:
     """A new name, beside a locked file that keeps `sweep` away while this process lives."""
     while True:

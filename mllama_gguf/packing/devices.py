@@ -11,15 +11,11 @@ from mllama_gguf.errors import warn_once
 _OTHER_TORCH = "uninstall torch, and install a CUDA build for it as pytorch.org/get-started describes"
 
 
-class UnknownDeviceError(ValueError, RuntimeError):
-    """torch's own error for it is a `RuntimeError`, which programs may catch."""
-
-
 def named_device(name: str | int | torch.device) -> torch.device:
     try:
         return torch.device(name)
     except RuntimeError:
-        raise UnknownDeviceError(
+        raise ValueError(
             f"device must be one of this machine's, such as 'cpu', 'cuda' or 'cuda:1', got {name!r:.80}. "
             "To spread a model over several, pass device_map='auto' (--device-map auto)."
         ) from None

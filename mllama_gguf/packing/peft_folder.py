@@ -13,7 +13,7 @@ from mllama_gguf.loaders import atomic
 from mllama_gguf.loaders.adapter import CONFIG, WEIGHTS, Update
 from mllama_gguf.packing import lora
 from mllama_gguf.packing.offload import has_weights_away
-from mllama_gguf.paths import naming, typed_path
+from mllama_gguf.paths import typed_path
 
 _USE_PEFT = "Only plain LoRA is written under transformers' names. peft's own save_pretrained writes it under ours."
 
@@ -38,11 +38,7 @@ def write_adapter(directory: str | os.PathLike[str], updates: Mapping[str, Updat
         inference_mode=True,
     )
 
-    root = typed_path(directory)
-    if root.exists() and not root.is_dir():
-        raise NotADirectoryError(f"save_lora_weights writes a folder, and {root} is a file.")
-    atomic.sweep(root)
-    with atomic.staging(root) as stage, naming(root):
+    with atomic.saving_into(root := typed_path(directory)) as stage:
         (stage / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
         config.save_pretrained(str(stage))
         atomic.replace_together({stage / name: root / name for name in (WEIGHTS, CONFIG)}, [])

@@ -17,7 +17,7 @@ from mllama_gguf.loaders import FileOptions, Metadata, ModelFile, StoredTensor, 
 from mllama_gguf.loaders.sources.names import SAVED, is_saved_file
 from mllama_gguf.packing.offload import has_weights_away
 from mllama_gguf.packing.state_dict import Rename, stored_tensors
-from mllama_gguf.paths import naming, typed_path
+from mllama_gguf.paths import typed_path
 
 
 @dataclass(frozen=True)
@@ -114,11 +114,7 @@ def save(
         vector = partial(torch.tensor, values, dtype=torch.float32, device="cpu")
         tensors[name] = StoredTensor.computed(vector, (len(values),))
 
-    root = typed_path(directory)
-    if root.exists() and not root.is_dir():
-        raise NotADirectoryError(f"save_pretrained writes a folder, and {root} is a file.")
-    atomic.sweep(root)
-    with atomic.staging(root) as stage, naming(root):
+    with atomic.saving_into(root := typed_path(directory)) as stage:
         shards = saved.write(stage, origin.keys, tensors, options.shard_bytes)
         _check_saved(shards[0], check)
         moves = {shard: root / subfolder / shard.name for shard in shards}

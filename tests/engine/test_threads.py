@@ -1,6 +1,7 @@
 """Several callers of one pipeline, and changes to its model between their steps."""
 
 import gc
+import itertools
 import threading
 import time
 import weakref
@@ -10,7 +11,10 @@ import pytest
 import torch
 
 from mllama_gguf import MllamaPipeline
+from mllama_gguf.engine.client import EngineClient
+from mllama_gguf.engine.engine import Engine
 from mllama_gguf.engine.pool import Budget
+from mllama_gguf.pipeline import client_of
 from support import adapters, noise_for, work_of
 from support.engine import budgets
 
@@ -146,3 +150,26 @@ def test_a_stream_goes_on_after_a_fork(pipe):
     first = next(stream)
     pipe._engine.after_fork()
     assert first + "".join(stream) == want
+
+
+@pytest.mark.parametrize("part", ["output_norm", "v.post_ln"])
+def test_a_change_during_a_call_ends_it_only_if_decoding_reads_that_part(pipe, part):
+    def change(input_ids, scores):
+        if next(steps) == 2:
+            pipe.model.get_submodule(part).weight.neg_()
+        return scores
+
+    want, steps = pipe("What?", IMAGE, **LETTERS).texts, itertools.count()
+    if part == "output_norm":
+        with pytest.raises(RuntimeError, match="changed during this answer"):
+            pipe("What?", IMAGE, logits_processor=[change], **LETTERS)
+    else:
+        assert pipe("What?", IMAGE, logits_processor=[change], **LETTERS).texts == want
+    assert pipe("What?", IMAGE, **LETTERS).stats.cached_tokens == 0
+
+
+def test_an_engine_needs_only_a_model_and_a_tokenizer(pipe):
+    prompter = client_of(pipe).prompter
+    client = EngineClient(Engine(pipe.model, prompter.tokenizer), {})
+    requests = client.requests([prompter.from_raw("<|image|>What?", [IMAGE])], LETTERS)
+    assert client.complete(requests).texts == pipe("<|image|>What?", IMAGE, raw=True, **LETTERS).texts

@@ -31,7 +31,8 @@ LATER = [
 @pytest.mark.parametrize(
     ("kernels", "backend", "limit"),
     [
-        ("auto", "inductor", 2e-2),
+        ("auto", "eager", 2e-2),
+        pytest.param("auto", "inductor", 2e-2, marks=pytest.mark.slow),
         pytest.param("torch", "eager", 2e-5, marks=pytest.mark.slow),
         pytest.param("torch", "inductor", 2e-5, marks=pytest.mark.slow),
     ],

@@ -6,9 +6,9 @@ from mllama_gguf.engine.batch import ForwardBatch, KeyValues, KVView
 from mllama_gguf.mllama import planner
 
 
-def steps_of(model, x):
+def steps_of(model, x, *, with_images=True):
     """Each step's back end, and the indices of its layers."""
     ids, kv, layers = torch.zeros(1, 1).long(), KeyValues(x, x), list(model.blk)
     view = KVView([kv] * len(layers), torch.ones(1, 1, 1).bool())
-    steps, _ = planner.plan(model, ForwardBatch(ids, ids, view, view, None), x)
+    steps, _ = planner.plan(model, ForwardBatch(ids, ids, view, view if with_images else None, None), x)
     return [(step.run.func.__module__.rpartition(".")[2], list(map(layers.index, step.layers))) for step in steps]
