@@ -1,127 +1,82 @@
-"""Time this version beside the first release, on one file: text, batches, images and memory.
+"""Time `mllama-gguf generate` on a question about an image, in this tree and in a previous release.
 
-    python benchmarks/against_release.py 11b.gguf --baseline PYTHON [--avx2]
+    python benchmarks/against_release.py 11b.gguf photograph.jpg --release FOLDER_OR_PYTHON [--flags=--no-draft]
 
-The two take turns, and a ratio is the median of the rounds' ratios. It exits with 1 if a target is missed.
+The release is a checkout with its kernels built, or the interpreter of an environment that has it. Every run is a new
+process, and uses only the command line. After one run each that is not counted, the two take turns, and a speed is the
+median of the rounds' ratios. The answers must be the same, and this tree must print no warning.
 """
 
-import argparse
-import inspect
-import statistics
-import sys
-import time
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+import re
+import shlex
+from functools import partial
+from pathlib import Path
 
-from mllama_gguf import MllamaPipeline
-from mllama_gguf.apps.bench import NEW_TOKENS, SHORT_PROMPT, Bench, peak_memory, setting
-from mllama_gguf.quant import library
-from sides import start, work
+from harness import ROOT, Python, Rows, alternate, at_least, equal, evict_pages, log, main, run
 
-BATCHES = {2: 1.75, 4: 3, 8: 4}
-ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-IMAGE = "image" if "image" in inspect.signature(Bench.run).parameters else "picture"  # The second is the release's.
-
-_held = {}
+TARGET = 0.97
+FIGURES = re.compile(r"(\d+) new; first token in ([\d.]+) s, ([\d.]+) tokens/s")
+NOTICES = re.compile(r"The answer was cut off|drafted tokens were accepted")
 
 
-def load(model: str, avx2: bool) -> dict:
-    if avx2:
-        library.INSTRUCTION_SETS = "avx2", "portable"
-    _held["bench"] = bench = Bench(MllamaPipeline.from_single_file(model, device="cpu"))
-    bench.read_file()
-    bench.run(4, 2)
-    return setting(bench.pipe)
+def generate(python: Python, arguments: list[object]) -> dict:
+    done = run(*python.command, "-m", "mllama_gguf", "generate", *arguments, env=python.environment, poll=0.5)
+    if not (figures := FIGURES.search(done.stderr)):
+        raise SystemExit(f"generate printed no figures:\n{done.stderr}")
+    if int(figures[1]) < 2:
+        raise SystemExit("An answer of one token has no rate of decoding. Ask another question, or for more tokens.")
+    return {
+        "first token": float(figures[2]),
+        "decoding": float(figures[3]),
+        "process": done.seconds,
+        "memory": done.peak.resident / 1e9,
+        "tokens": int(figures[1]),
+        "answer": done.stdout,
+        "warnings": [line for line in done.stderr.splitlines() if not (FIGURES.search(line) or NOTICES.search(line))],
+    }
 
 
-def rested() -> Bench:
-    time.sleep(0.1)  # The other side's threads spin for a while.
-    return _held["bench"]
+def against_release(
+    model: Path,
+    image: Path,
+    *,
+    release: Path,
+    question: str = "What is in this image?",
+    max_new_tokens: int = 64,
+    flags: str = "",
+    rounds: int = 6,
+) -> Rows:
+    pythons = {"This tree": Python.at(ROOT), "The release": Python.at(release)}
+    for name, (command, environment) in pythons.items():
+        folder = run(*command, "-c", "import mllama_gguf; print(*mllama_gguf.__path__)", env=environment).stdout
+        yield {"Side": name, "Package": folder.strip()}
 
+    arguments = [model, question, "--image", image, "--temperature", 0, "--max-new-tokens", max_new_tokens]
+    sides = {name: partial(generate, python, arguments + shlex.split(flags)) for name, python in pythons.items()}
+    evict_pages(model)  # A map gets huge pages only for what it reads from the disk itself.
+    alternate(sides, 1)
+    ours, theirs = alternate(sides, rounds).values()
 
-def decode(rows: int) -> float:
-    return rested().decode(rows).tokens_per_second
+    for label, name, higher_is_better, target in (
+        ("First token, s", "first token", False, TARGET),
+        ("Decoding, tokens/s", "decoding", True, TARGET),
+        ("The whole process, s", "process", False, TARGET),
+        ("Peak memory, GB", "memory", False, None),
+    ):
+        now, before = ours.field(name), theirs.field(name)
+        gain = now / before if higher_is_better else before / now
+        yield {"": label, "This tree": now, "The release": before, "Gain": at_least(gain, target)}
 
-
-def prefill() -> float:
-    return rested().prefill()
-
-
-def first_token(tiles: int) -> float:
-    _held[IMAGE] = getattr(rested(), IMAGE)(tiles)
-    return rested().run(SHORT_PROMPT, 1, **{IMAGE: _held[IMAGE]}).seconds_to_first_token
-
-
-def after_image() -> tuple[float, float]:
-    """Tokens a second about the latest image, and the rate at which that reads weights."""
-    stats = rested().run(SHORT_PROMPT, NEW_TOKENS, **{IMAGE: _held[IMAGE]})
-    return stats.tokens_per_second, stats.bytes_per_second
-
-
-def text_read_rate() -> float:
-    return rested().decode().bytes_per_second
-
-
-def memory() -> int:
-    return peak_memory()
-
-
-def measure(ours: Callable, theirs: Callable, args: argparse.Namespace) -> dict[tuple, list[tuple[float, float]]]:
-    """For each row of the table, with its target: our figure and the one that it is compared with, in each round."""
-    rows = defaultdict(list)
-
-    def record(label: str, target: float | None, *pair: float) -> None:
-        rows[label, target].append(pair)
-        print(label, *(f"{figure:.3g}" for figure in pair), file=sys.stderr)
-
-    def in_turn(number: int, *call: object) -> list[float]:
-        order = -1 if number % 2 else 1
-        return [side(*call) for side in (ours, theirs)[::order]][::order]
-
-    for number in range(args.decode_rounds):
-        record("Decode, text, tokens/s", 1, *in_turn(number, decode, 1))
-    for _ in range(args.rounds):
-        record("Prefill, 256 tokens, tokens/s", 1.2, ours(prefill), theirs(prefill))
-        for count, target in BATCHES.items():
-            record(f"Decode, batch of {count}, against our one row", target, ours(decode, count), ours(decode, 1))
-    for tiles, target in {1: None if args.avx2 else 2, 4: 1.4 if args.avx2 else 2.2}.items():
-        for number in range(args.image_rounds):
-            record(f"First token, {tiles}-tile image, s", target, *in_turn(number + tiles, first_token, tiles))
-        for _ in range(args.rounds * bool(args.image_rounds)):
-            (before, _), (now, read_rate) = theirs(after_image), ours(after_image)
-            record(f"Decode after it, {tiles}-tile, tokens/s", None, now, before)
-            rates = read_rate / 1e9, ours(text_read_rate) / 1e9
-            record(f"Weights read after it, {tiles}-tile, against our text, GB/s", 1, *rates)
-    record("Peak memory, GB", 1, ours(memory) / 1e9, theirs(memory) / 1e9)
-    return rows
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("--baseline", required=True, help="the interpreter of an environment with the first release")
-    parser.add_argument("--avx2", action="store_true", help="keep both sides, and torch, from using AVX-512")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--decode-rounds", type=int, default=20, help="of text, which the host's noise moves most")
-    parser.add_argument("--image-rounds", type=int, default=1)
-    args = parser.parse_args()
-    with ExitStack() as stack:
-        sides = [start(python, stack, **ONLY_AVX2 if args.avx2 else {}) for python in (sys.executable, args.baseline)]
-        for side in sides:
-            print(side(load, args.model, args.avx2))
-        rows = measure(*sides, args)
-
-    print("| | Now | Against | Gain | Range | Target |\n|---|---|---|---|---|---|")
-    missed = False
-    for (label, target), pairs in rows.items():
-        gains = [(now / other) ** (-1 if label.endswith((", s", ", GB")) else 1) for now, other in pairs]
-        gain, (now, other) = statistics.median(gains), map(statistics.median, zip(*pairs, strict=True))
-        spread = f"{min(gains):.2f} to {max(gains):.2f}"
-        print(f"| {label} | {now:.3g} | {other:.3g} | {gain:.2f} | {spread} | {target or ''} |")
-        missed |= gain < (target or 0)
-    return int(missed)
+    answers = {*ours.field("answer"), *theirs.field("answer")}
+    warnings = {line for lines in ours.field("warnings") for line in lines}
+    for text in [*answers, *warnings]:
+        log(repr(text))
+    yield {
+        "New tokens": ours.field("tokens"),
+        "Distinct answers": equal(len(answers), 1),
+        "This tree's warnings": equal(len(warnings), 0),
+    }
 
 
 if __name__ == "__main__":
-    raise SystemExit(work() if sys.argv[1:] == ["--work"] else main())
+    raise SystemExit(main(against_release))

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from make_full_size import TILES_BY_ASPECT_ID, vocabulary
-from mllama_gguf.processing.pre_tokenizers import LLAMA_3, pre_tokenizer
 
 SHARD_BYTES = 2 << 30
+LLAMA_3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 TEXT_11B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -47,7 +50,8 @@ def _write(folder: Path, model: torch.nn.Module, config: dict[str, Any], special
     ordinary, merges, _ = vocabulary()
     ids, pairs = {token: index for index, token in enumerate(ordinary)}, [tuple(merge.split()) for merge in merges]
     tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=True))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer(LLAMA_3), decoders.ByteLevel()
+    steps = pre_tokenizers.Split(Regex(LLAMA_3_WORDS), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*steps]), decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
     tokenizer.save(str(folder / "tokenizer.json"))
 

@@ -1,44 +1,40 @@
-"""The time, memory and size of an export: two prompts, one with a one-tile image. Then its check.
+"""The time, memory and size of an export for two prompts, one with a one-tile image, and of its check.
 
-python benchmarks/exporting.py 11b.gguf --target aoti --kernels auto
+    python benchmarks/exporting.py 11b.gguf [--target aoti] [--kernels torch]
 
-With `--kernels torch`, it then generates in a process that cannot import the package, which prints its rate.
+With `--kernels torch` it then generates in a process that cannot import the package. What each step prints, which has
+the check's errors and that process's rate, goes to stderr.
 """
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
 
-from watching import watch
+from harness import ROOT, Rows, log, main, run
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
-IMAGE = EXAMPLES / "red-circle.png"
+EXAMPLES = ROOT / "examples"
 WITHOUT_US = "import runpy, sys; sys.modules['mllama_gguf'] = None; del sys.argv[0]; runpy.run_path(sys.argv[0])"
 PROMPTS = "What is in this image?", "Name three rivers, and say which of them is the longest."
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source")
-    parser.add_argument("--target", default="pt2")
-    parser.add_argument("--kernels", default="auto")
-    parser.add_argument("--steps", default="4", help="to verify")
-    args = parser.parse_args()
+def exporting(source: str, *, target: str = "pt2", kernels: str = "auto", checked_tokens: int = 4) -> Rows:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "mllama_gguf", "export", args.source, folder]
-        command += "--prompt", *PROMPTS, "--image", str(IMAGE)
-        usage = watch([*command, "--target", args.target, "--kernels", args.kernels])
-        print(f"Export: {usage.seconds:.0f} s, {usage.private / 1e9:.1f} GB beside the mapped file", flush=True)
+        export = ["-m", "mllama_gguf", "export", source, folder, "--prompt", *PROMPTS]
+        export += "--image", EXAMPLES / "red-circle.png"
+        steps = {
+            "Export": [*export, "--target", target, "--kernels", kernels],
+            "Check": [*export, "--verify-only", "--max-new-tokens", checked_tokens],
+        }
+        if kernels == "torch" and target != "iree":
+            steps["With torch alone"] = ["-c", WITHOUT_US, EXAMPLES / "run_export.py", folder]
+        for name, arguments in steps.items():
+            done = run(sys.executable, *arguments, poll=0.05)
+            log(done.stdout + done.stderr)
+            yield {"Step": name, "Seconds": done.seconds, "Private GB": done.peak.private / 1e9}
         for path in sorted(Path(folder).iterdir()):
             size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-            print(f"{size / 1e6:10.1f} MB  {path.name}", flush=True)
-        usage = watch([*command, "--verify-only", "--max-new-tokens", args.steps])
-        print(f"Check: {usage.seconds:.0f} s, {usage.private / 1e9:.1f} GB beside the mapped files", flush=True)
-        if args.kernels == "torch" and args.target != "iree":
-            usage = watch([sys.executable, "-c", WITHOUT_US, str(EXAMPLES / "run_export.py"), folder])
-            print(f"With torch alone: {usage.seconds:.0f} s, {usage.private / 1e9:.1f} GB beside the mapped files")
+            yield {"File": path.name, "MB": size / 1e6}
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main(exporting))

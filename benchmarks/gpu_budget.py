@@ -7,18 +7,14 @@ not run. The matmuls are compiled for each target, at the 11B's shapes and with 
 and the worst is shown. These are counts and not times: where there is a GPU, `on_gpu.py` overrules them.
 """
 
-import argparse
 import itertools
 import math
 import multiprocessing
-import statistics
 import tempfile
-import timeit
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from unittest import mock
 
 import torch
@@ -28,7 +24,9 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
+import harness
 import make_full_size
+from harness import Check, Rows, at_least, at_most, log, repeat, seconds
 from machine_code import Launch, MachineCode, held_launches
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.engine import gpu_sampling, graphs, runner, worker
@@ -49,11 +47,15 @@ class Count(NamedTuple):
     name: str
     value: float
     budget: float | None = None
-    at_least: bool = False
+    is_minimum: bool = False
+
+    @property
+    def check(self) -> Check:
+        return (at_least if self.is_minimum else at_most)(self.value, self.budget)
 
     @property
     def misses(self) -> bool:
-        return self.budget is not None and (self.value < self.budget if self.at_least else self.value > self.budget)
+        return not self.check.met
 
 
 class Operators(TorchDispatchMode):
@@ -119,11 +121,11 @@ def step_counts(file: Path) -> Iterator[Count]:
         yield Count("Kernel launches in the graph", len(launches) + len(others), 330)
         yield Count("Thread blocks that read 6,404 image keys", min(_blocks_reading_images(launches)), 128, True)
 
-        seconds = statistics.median(timeit.repeat(lambda: gpu_sampling.uniform(1, generator).tolist(), number=1))
-        yield Count("Host time for seeded noise, ms", 1e3 * seconds, 0.1)
+        draws = repeat("noise", lambda: seconds(lambda: gpu_sampling.uniform(1, generator).tolist()), 5)
+        yield Count("Host time for seeded noise, ms", 1e3 * float(draws), 0.1)
         with mock.patch.object(worker, "sample", lambda *_: [Sample(0, None)]):
-            seconds = statistics.median(timeit.repeat(client.engine.step, repeat=50, number=1))
-        yield Count("Host time between steps, ms", 1e3 * seconds)
+            steps = repeat("step", lambda: seconds(client.engine.step), 50)
+        yield Count("Host time between steps, ms", 1e3 * float(steps))
 
 
 def _blocks_reading_images(launches: list[Launch]) -> Iterator[int]:
@@ -203,11 +205,10 @@ def target_counts(matmuls: list[Matmul]) -> Iterator[Count]:
     yield Count("Narrowest load in the loop, bits", min(each.load_bits for each in matmuls), 128, True)
 
 
-def all_counts(targets: list[int], types: list[str], verbose: bool) -> Iterator[dict[str, list[Count]]]:
+def all_counts(targets: Sequence[int], types: Sequence[str], verbose: bool) -> Iterator[dict[str, list[Count]]]:
     """Tables, each of columns by their headings."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        with redirect_stdout(None):
-            make_full_size.write(file := Path(folder, "11b.gguf"), make_full_size.SIZES["11b"], hollow=True)
+        make_full_size.write(file := Path(folder, "11b.gguf"), make_full_size.SIZES["11b"], hollow=True)
         yield {"Any GPU": list(step_counts(file))}
 
     jobs = list(itertools.product(targets, types, (1, 8)))
@@ -218,30 +219,24 @@ def all_counts(targets: list[int], types: list[str], verbose: bool) -> Iterator[
         for (target, *_), counts in tqdm(done, "Compiling", len(jobs), leave=False, disable=verbose or None):
             matmuls[target] += counts
             for each in counts if verbose else ():
-                print(f"sm_{target}", each._replace(instructions=round(each.instructions, 2)), flush=True)
+                log({"target": target, **each._asdict()})
     yield {f"sm_{target}": list(target_counts(own)) for target, own in matmuls.items()}
 
 
-def show(table: dict[str, list[Count]]) -> int:
-    """Returns the number of misses."""
-    print(f"\n{'':44}{'Budget':>8}", *(f"{heading:>9}" for heading in table))
-    for row in zip(*table.values(), strict=True):
-        budget = "" if row[0].budget is None else f"{'>= ' * row[0].at_least}{row[0].budget:g}"
-        cells = (f"{round(count.value, 3 if count.value < 1 else 2):9g}" for count in row)
-        print(f"{row[0].name:44}{budget:>8}", *cells, *["MISS"] * any(count.misses for count in row), flush=True)
-    return sum(count.misses for column in table.values() for count in column)
+def gpu_budget(
+    *,
+    targets: Sequence[int] = (80, 89, 90),
+    types: Sequence[Literal[*INSTRUCTIONS]] = tuple(INSTRUCTIONS),
+    verbose: bool = False,
+) -> Rows:
+    yield {"torch": torch.__version__, "Triton": triton.__version__}
+    for table in all_counts(targets, types, verbose):
+        for counts in zip(*table.values(), strict=True):
+            yield {"": counts[0].name} | {heading: count.check for heading, count in zip(table, counts, strict=True)}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--targets", type=int, nargs="+", default=[80, 89, 90], metavar="SM")
-    parser.add_argument("--types", nargs="+", choices=INSTRUCTIONS, default=list(INSTRUCTIONS))
-    parser.add_argument("--verbose", action="store_true", help="list every compiled matmul")
-    args = parser.parse_args()
-    print(f"torch {torch.__version__}, Triton {triton.__version__}")
-    misses = sum(map(show, all_counts(args.targets, args.types, args.verbose)))
-    print(f"\nCounts that miss their budget: {misses}." if misses else "\nEvery count is within its budget.")
-    return int(bool(misses))
+    return harness.main(gpu_budget)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
-"""One stage of `on_gpu.py`. It prints a line of JSON whenever it has a new figure.
+"""One stage of `on_gpu.py`. It sends each figure as soon as it has it.
 
 python benchmarks/gpu_stages.py STAGE SOURCE DEVICE
 """
 
-import json
 import os
-import statistics
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,32 +12,29 @@ import pytest
 import torch
 from torch import nn
 
+from harness import ROOT, Samples, Stopwatch, emit, repeat
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.apps.bench import SHORT_PROMPT, Bench, setting
 from mllama_gguf.quant import QuantLinear, dequantize
 
-TESTS = Path(__file__).resolve().parents[1] / "tests" / "gpu"
+TESTS = ROOT / "tests" / "gpu"
 
 
-def emit(figures: dict) -> None:
-    print(f"\n{json.dumps(figures)}", flush=True)
-
-
-def wait_for(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+def stopwatch(device: torch.device) -> Stopwatch:
+    return Stopwatch(lambda: device.type == "cuda" and torch.cuda.synchronize(device))
 
 
 def copy_rate(device: torch.device) -> dict:
     """A copy reads and writes each byte, and both count."""
     source = torch.ones(1 << (29 if device.type == "cuda" else 24), dtype=torch.uint8, device=device)
-    target, seconds = source.clone(), []
-    for _ in range(20):
-        start = wait_for(device)
+    target = source.clone()
+
+    def copy() -> float:
+        watch = stopwatch(device)
         target.copy_(source)
-        seconds.append(wait_for(device) - start)
-    return {"bytes_per_second": 2 * source.nbytes / statistics.median(seconds)}
+        return watch.elapsed()
+
+    return {"bytes_per_second": 2 * source.nbytes / float(repeat("copy", copy, 20))}
 
 
 def make_dense(model: nn.Module) -> None:
@@ -54,18 +48,18 @@ def make_dense(model: nn.Module) -> None:
 
 def generate(stage: str, model: str | Path, device: torch.device) -> Iterator[dict]:
     """Medians over fresh four-tile images and prompts of new lengths, after two rounds that compile and record."""
-    start = time.perf_counter()
+    watch = stopwatch(device)
     pipe = MllamaPipeline.from_single_file(model, device=device, kernels="torch" if stage == "plain" else "auto")
     if "dense" in stage:
         make_dense(pipe.model.to(torch.bfloat16))
-    yield {"load_seconds": wait_for(device) - start, **setting(pipe)}
+    yield {"load_seconds": watch.lap(), **setting(pipe)}
 
-    bench, start, rounds = Bench(pipe), time.perf_counter(), []
+    bench, rounds = Bench(pipe), Samples()
     if "compiled" in stage:
         pipe.compile()
     for _ in range(2):
         bench.run(SHORT_PROMPT, 4, image=bench.image(4))
-        yield {"warm_up_seconds": time.perf_counter() - start}
+        yield {"warm_up_seconds": watch.elapsed()}
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
@@ -74,7 +68,7 @@ def generate(stage: str, model: str | Path, device: torch.device) -> Iterator[di
         names = "tokens_per_second", "bytes_per_second", "seconds_to_first_token"
         yield {
             "rounds": len(rounds),
-            **{name: statistics.median(stats[name] for stats in rounds) for name in names},
+            **{name: float(rounds.field(name)) for name in names},
             "peak_bytes": torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
         }
 

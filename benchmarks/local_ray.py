@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from harness import kill
+
 # A driver needs these too.
 SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray swaps 127.0.0.1 for the machine's own address.
@@ -43,6 +45,4 @@ def local_ray(cores: int) -> Iterator[tuple[str, psutil.Process]]:
                         raise OSError(f"Ray did not start: {''.join(said)}")
                 yield f"127.0.0.1:{port}", head
             finally:
-                for process in [*head.children(recursive=True), head]:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.kill()
+                kill(head)

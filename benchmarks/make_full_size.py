@@ -3,22 +3,21 @@
     python benchmarks/make_full_size.py OUT.gguf [--size 11b|90b] [--hollow]
 
 It measures speed and memory. Its answers are noise, and its vocabulary has the real size but made-up words.
+--hollow leaves the matrices as holes of zeros, which take no disk.
 """
 
-import argparse
-import io
 import itertools
-import math
 import string
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFWriter, TokenType, quant_shape_to_byte_shape
+from gguf import GGMLQuantizationType, TokenType
 from tokenizers.pre_tokenizers import ByteLevel
 
-from random_weights import random_packed
+from harness import Rows, main
+from random_weights import Entry, random_tensor, write_gguf
 
 F32, F16, Q4_K, Q6_K = (GGMLQuantizationType[name] for name in ("F32", "F16", "Q4_K", "Q6_K"))
 KV, VOCABULARY = 1024, 128256
@@ -34,8 +33,6 @@ SPECIAL = {
     128009: "<|eot_id|>",
     128256: "<|image|>",
 }
-
-Entry = tuple[str, tuple[int, ...], GGMLQuantizationType]
 
 
 class Size(NamedTuple):
@@ -107,17 +104,6 @@ def vision_tensors(width: int) -> Iterator[Entry]:
             yield f"{layer}.ffn_gate", (1,), F32
 
 
-def tensor_data(rng: np.random.Generator, name: str, shape: tuple[int, ...], qtype: GGMLQuantizationType) -> np.ndarray:
-    if len(shape) == 1:
-        centre = 1 if name.endswith(".weight") else 0.5 if name.endswith("gate") else 0
-        return rng.normal(centre, 0.02, shape).astype(np.float32)
-    data = random_packed(rng, shape[0], math.prod(shape[1:]), qtype)
-    if "tile_position" in name:  # As in Meta's checkpoints, empty tiles have no embedding.
-        for row, tiles in zip(data.reshape(9, 4, -1), TILES_BY_ASPECT_ID, strict=True):
-            row[tiles:] = 0
-    return data
-
-
 def vocabulary() -> tuple[list[str], list[str], list[str]]:
     """The ordinary tokens, their merges, and the special tokens that follow them."""
     spellings = itertools.chain.from_iterable(
@@ -129,22 +115,24 @@ def vocabulary() -> tuple[list[str], list[str], list[str]]:
     return [*sorted(ByteLevel.alphabet()), *words], merges, special
 
 
-def add_vocabulary(writer: GGUFWriter) -> None:
+def tokenizer_keys() -> dict[str, Any]:
     ordinary, merges, special = vocabulary()
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("llama-bpe")
-    writer.add_token_list(ordinary + special)
-    writer.add_token_types([TokenType.NORMAL] * 128000 + [TokenType.CONTROL] * len(special))
-    writer.add_token_scores([float(index) for index in range(VOCABULARY + 1)])
-    writer.add_token_merges(merges)
-    writer.add_bos_token_id(128000)
-    writer.add_eos_token_id(128009)
-    writer.add_array("tokenizer.ggml.eos_token_ids", [128001, 128008, 128009])
+    keys = {
+        "model": "gpt2",
+        "pre": "llama-bpe",
+        "tokens": ordinary + special,
+        "token_type": [TokenType.NORMAL] * len(ordinary) + [TokenType.CONTROL] * len(special),
+        "scores": [float(index) for index in range(VOCABULARY + 1)],
+        "merges": merges,
+        "bos_token_id": 128000,
+        "eos_token_id": 128009,
+        "eos_token_ids": [128001, 128008, 128009],
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-def add_config(writer: GGUFWriter, size: Size) -> None:
-    writer.add_file_type(15)
-    for key, value in {
+def model_keys(size: Size) -> dict[str, Any]:
+    keys = {
         "attention.cross_attention_layers": size.cross_layers,
         "attention.head_count": size.width // 128,
         "attention.head_count_kv": 8,
@@ -167,50 +155,30 @@ def add_config(writer: GGUFWriter, size: Size) -> None:
         "vision.max_num_tiles": 4,
         "vision.num_channels": 3,
         "vision.patch_size": 14,
-    }.items():
-        add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
-        add(f"mllama.{key}", value)
+    }
+    general = {"general.architecture": "mllama", "general.file_type": 15}
+    return general | {f"mllama.{key}": value for key, value in keys.items()}
 
 
 def write(out: Path, size: Size, *, hollow: bool) -> None:
-    entries, rng = [*text_tensors(size), *vision_tensors(size.width)], np.random.default_rng(0)
-    partial = out.with_name(out.name + ".partial")
-    writer = GGUFWriter(partial, "mllama")
-    add_config(writer, size)
-    add_vocabulary(writer)
-    for name, shape, qtype in entries:
-        byte_shape = quant_shape_to_byte_shape(shape, qtype)
-        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), qtype)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        file = writer.fout[0]
-        for name, shape, qtype in entries:
-            file.seek(-file.tell() % writer.data_alignment, io.SEEK_CUR)
-            if hollow and len(shape) > 1:
-                file.seek(math.prod(quant_shape_to_byte_shape(shape, qtype)), io.SEEK_CUR)
-            else:
-                file.write(tensor_data(rng, name, shape, qtype).data)
-        writer.close()
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
-    print(f"{out}: {len(entries)} tensors, {out.stat().st_size / 1e9:.2f} GB")
+    def values(rng: np.random.Generator, name: str, shape: tuple, qtype: GGMLQuantizationType) -> np.ndarray | None:
+        if hollow and len(shape) > 1:
+            return None
+        data = random_tensor(rng, name, shape, qtype)
+        if "tile_position" in name and len(shape) > 1:  # As in Meta's checkpoints, empty tiles have no embedding.
+            for row, tiles in zip(data.reshape(9, 4, -1), TILES_BY_ASPECT_ID, strict=True):
+                row[tiles:] = 0
+        return data
+
+    write_gguf(out, model_keys(size) | tokenizer_keys(), [*text_tensors(size), *vision_tensors(size.width)], values)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--size", choices=SIZES, default="11b")
-    parser.add_argument(
-        "--hollow", action="store_true", help="leave the matrices as holes of zeros, which take no disk"
-    )
-    args = parser.parse_args()
-    if args.out.exists():
-        parser.error(f"{args.out} already exists")
-    write(args.out, SIZES[args.size], hollow=args.hollow)
+def make_full_size(out: Path, *, size: Literal["11b", "90b"] = "11b", hollow: bool = False) -> Rows:
+    if out.exists():
+        raise SystemExit(f"{out} already exists.")
+    write(out, SIZES[size], hollow=hollow)
+    yield {"File": out, "GB": out.stat().st_size / 1e9}
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main(make_full_size))

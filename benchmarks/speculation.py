@@ -4,23 +4,23 @@
 
 It needs trained weights, such as SmolLM2-1.7B-Instruct and SmolLM2-135M-Instruct in Q8_0. The sides take turns on each
 prompt, and a rate is all of a workload's tokens after the first over their time. The engine's constants were tuned
-on other prompts. It exits with 1 on a missed target or a different answer.
+on other prompts. The draft model and llama.cpp are timed only on chat. --llama-flags sets up llama.cpp's speculation.
 """
 
-import argparse
-import sys
-from collections.abc import Callable
+import shlex
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
+import servers
+from harness import Rows, Samples, alternate, at_least, equal, main
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.apps.bench import setting
 from mllama_gguf.pipeline import client_of
-from rivals import llama_server
 
 PLAIN, LOOKUP, DRAFT, THEIR_PLAIN, THEIR_DRAFT = "plain", "lookup", "draft", "llama.cpp", "llama.cpp, draft"
 TARGETS = {("chat", LOOKUP): 0.97, ("chat", DRAFT): 1.3, ("edit", LOOKUP): 1.6, ("json", LOOKUP): 1.6}
@@ -96,97 +96,76 @@ WORKLOADS = {
 }
 
 
-class Run(NamedTuple):
-    tokens: list[int]
-    seconds: float  # After the first token.
-    drafted: int
-    accepted: int
-
-
-def ours(pipe: MllamaPipeline, case: Case, args: argparse.Namespace) -> Run:
-    options = {"temperature": args.temperature, "max_new_tokens": args.tokens, "json_schema": case.schema}
+def ours(pipe: MllamaPipeline, case: Case, tokens: int, temperature: float) -> dict:
+    options = {"temperature": temperature, "max_new_tokens": tokens, "json_schema": case.schema}
     result = pipe(case.prompt, generator=torch.Generator().manual_seed(0), **options)
     stats = result.stats
     seconds = (stats.new_tokens - 1) / stats.tokens_per_second if stats.new_tokens > 1 else 0
-    return Run(result.sequences[0], seconds, stats.drafted_tokens, stats.accepted_tokens)
+    counts = {"drafted": stats.drafted_tokens, "accepted": stats.accepted_tokens}
+    return {"seconds": seconds, **counts, "tokens": result.sequences[0]}
 
 
-def theirs(server: llama_server.Server, pipe: MllamaPipeline, case: Case, args: argparse.Namespace) -> Run:
+def theirs(server: servers.Server, pipe: MllamaPipeline, case: Case, tokens: int, temperature: float) -> dict:
+    """llama.cpp gets our token ids, and samples with our defaults."""
     (prompt,) = client_of(pipe).prompts(case.prompt, None)
-    reply = server.complete(prompt.ids, args.tokens, args.temperature)
+    sampling = {"temperature": temperature, "top_p": 0.9, "top_k": 0, "min_p": 0, "seed": 0}
+    reply = server.post("/completion", prompt=prompt.ids, n_predict=tokens, return_tokens=True, **sampling)
     timings = reply["timings"]
-    counts = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
-    return Run(reply["tokens"], timings["predicted_ms"] / 1000, *counts)
+    counts = {"drafted": timings.get("draft_n", 0), "accepted": timings.get("draft_n_accepted", 0)}
+    return {"seconds": timings["predicted_ms"] / 1000, **counts, "tokens": reply["tokens"]}
 
 
-def report(workload: str, runs: dict[str, list[Run]]) -> bool:
-    """Print a line for each side. Returns whether all met their targets."""
-    rates = {
-        side: sum(len(run.tokens) - 1 for run in own) / sum(run.seconds for run in own) for side, own in runs.items()
-    }
-    met = True
+def compare(workload: str, runs: dict[str, Samples]) -> Rows:
+    """Each side against the same program's plain decoding."""
+    rates = {side: sum(len(run["tokens"]) - 1 for run in own) / sum(own.field("seconds")) for side, own in runs.items()}
     for side, own in runs.items():
-        base = THEIR_PLAIN if side.startswith(THEIR_PLAIN) else PLAIN
-        line, holds = f"{workload:5} {side:17} {rates[side]:6.2f} tokens/s", True
-        if side != base:
-            accepted, drafted = sum(run.accepted for run in own), sum(run.drafted for run in own)
-            same = sum(run.tokens == plain.tokens for run, plain in zip(own, runs[base], strict=True))
-            ratio = rates[side] / rates[base]
-            line += f", {ratio:.2f}x {base}, {accepted} of {drafted} drafted tokens accepted"
-            line += f", {same} of {len(own)} answers the same"
-            holds = base != PLAIN or (same == len(own) and ratio >= TARGETS.get((workload, side), 0))
-        if side == DRAFT and THEIR_DRAFT in rates:
-            line += f", {rates[DRAFT] / rates[THEIR_DRAFT]:.2f}x {THEIR_DRAFT}"
-            holds &= rates[DRAFT] > rates[THEIR_DRAFT]
-        print(line + ("" if holds else "  MISSED"), flush=True)
-        met &= holds
-    return met
+        plain, drafted = THEIR_PLAIN if side in (THEIR_PLAIN, THEIR_DRAFT) else PLAIN, sum(own.field("drafted"))
+        same = sum(run["tokens"] == other["tokens"] for run, other in zip(own, runs[plain], strict=True))
+        races_llama_cpp = side == DRAFT and THEIR_DRAFT in rates
+        yield {
+            "Workload": workload,
+            "Drafter": side,
+            "Tokens/s": rates[side],
+            "Over plain": at_least(rates[side] / rates[plain], TARGETS.get((workload, side))),
+            "Over llama.cpp's draft": at_least(rates[side] / rates[THEIR_DRAFT], 1) if races_llama_cpp else None,
+            "Accepted": f"{sum(own.field('accepted')) / drafted:.0%}" if drafted else None,
+            "Same answers": equal(same, len(own)) if side in (LOOKUP, DRAFT) else same,
+        }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--draft", type=Path, help="a smaller model, which is timed on chat")
-    parser.add_argument("--llama-server", type=Path, metavar="PROGRAM", help="also time llama.cpp on chat")
-    parser.add_argument("--llama-flags", default="", metavar="FLAGS", help="for its speculation, as one argument")
-    parser.add_argument("--only", action="append", choices=WORKLOADS)
-    parser.add_argument("--prompts", type=int, metavar="N", help="of each workload (default: all)")
-    parser.add_argument("--tokens", type=int, default=64, metavar="N", help="the longest answer (default: 64)")
-    parser.add_argument("--temperature", type=float, default=0)
-    args = parser.parse_args()
-    if args.llama_server and not args.draft:
-        parser.error("--llama-server needs --draft")
-
-    drafts = {PLAIN: False, LOOKUP: "lookup"} | ({DRAFT: args.draft} if args.draft else {})
-    pipes = {
-        side: MllamaPipeline.from_single_file(args.model, device="cpu", draft=draft) for side, draft in drafts.items()
-    }
-    print(*(f"{key} {value}" for key, value in setting(pipes[PLAIN]).items()), sep=", ")
-    sides: dict[str, Callable[[Case, argparse.Namespace], Run]] = {}
-    for side, pipe in pipes.items():
+def speculation(
+    model: Path,
+    *,
+    draft: Path | None = None,
+    llama_server: Path | None = None,
+    llama_flags: str = "",
+    only: Sequence[Literal[*WORKLOADS]] = tuple(WORKLOADS),
+    prompts: int | None = None,
+    tokens: int = 64,
+    temperature: float = 0,
+) -> Rows:
+    if llama_server and not draft:
+        raise SystemExit("--llama-server needs --draft.")
+    drafters = {PLAIN: False, LOOKUP: "lookup"} | ({DRAFT: draft} if draft else {})
+    pipes = {side: MllamaPipeline.from_single_file(model, device="cpu", draft=each) for side, each in drafters.items()}
+    for pipe in pipes.values():
         pipe.set_progress_bar_config(disable=True)
-        sides[side] = partial(ours, pipe)
+    yield setting(pipes[PLAIN])
 
-    met, workloads = True, args.only or list(WORKLOADS)
-    with ExitStack() as servers:
-        if args.llama_server and "chat" in workloads:
-            drafting = ["--spec-type", "draft-simple", "--model-draft", args.draft, *args.llama_flags.split()]
+    sides = {side: partial(ours, pipe) for side, pipe in pipes.items()}
+    with ExitStack() as stack:
+        if llama_server and "chat" in only:
+            drafting = ["--spec-type", "draft-simple", "--model-draft", draft, *shlex.split(llama_flags)]
             for side, flags in (THEIR_PLAIN, []), (THEIR_DRAFT, drafting):
-                serving = llama_server.serving(args.llama_server, args.model, torch.get_num_threads(), flags)
-                sides[side] = partial(theirs, servers.enter_context(serving), pipes[PLAIN])
-        for run in sides.values():  # It reads the weights.
-            run(Case("Count to ten."), argparse.Namespace(tokens=8, temperature=0))
-
-        for workload in workloads:
-            order = list(sides) if workload == "chat" else [PLAIN, LOOKUP]
-            runs = {side: [] for side in order}
-            for number, case in enumerate(WORKLOADS[workload][: args.prompts]):
-                for side in order[:: -1 if number % 2 else 1]:
-                    runs[side].append(run := sides[side](case, args))
-                    print(f"{workload} {number}, {side}: {len(run.tokens)} in {run.seconds:.2f} s", file=sys.stderr)
-            met &= report(workload, runs)
-    return int(not met)
+                server = stack.enter_context(servers.llama_server(llama_server, model, torch.get_num_threads(), *flags))
+                sides[side] = partial(theirs, server, pipes[PLAIN])
+        for ask in sides.values():  # It reads the weights.
+            ask(Case("Count to ten."), 8, 0)
+        for workload in only:
+            names = sides if workload == "chat" else (PLAIN, LOOKUP)
+            asking = {side: partial(sides[side], tokens=tokens, temperature=temperature) for side in names}
+            yield from compare(workload, alternate(asking, WORKLOADS[workload][:prompts]))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(main(speculation))

@@ -1,24 +1,18 @@
-"""Time the Windows wheel under Wine against Linux, in turns, and compare their greedy answers.
+"""The Windows wheel under Wine against Linux. Run `make windows` first.
 
-    python benchmarks/under_wine.py 11b.gguf [--trained smollm2.gguf] [--python PYTHON] [--rounds 7]
+    python benchmarks/under_wine.py speed 11b.gguf
+    python benchmarks/under_wine.py answers smollm2.gguf
 
-Run `make windows` first. It exits with 1 if Wine decodes at less than 85% of Linux's rate, or if an answer differs.
+--other puts an interpreter or a checkout in Wine's place, such as an environment with the Linux wheel.
 """
 
-import argparse
-import json
-import os
-import statistics
-import subprocess
-import sys
-import time
-from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 
+from harness import ROOT, Python, Rows, Worker, alternate, at_least, equal, import_from, main
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.apps.bench import SHORT_PROMPT, Bench, setting
 
-TARGET = 0.85
 PROMPTS = (
     "Explain why the sky is blue.",
     "Write a Python function that merges two sorted lists.",
@@ -26,98 +20,67 @@ PROMPTS = (
     "Traduis en français : the garden is covered in snow.",
     "List the planets in order, with one fact about each.",
 )
-FIGURES = {"decode": "Decode, tokens/s", "prefill": "Prefill, tokens/s", "image": "First token, one tile, s"}
 
 
-def work(source: str) -> None:
-    """Answer each line, which names a figure or is a prompt, with one of JSON."""
-    bench = Bench(pipe := MllamaPipeline.from_single_file(source, device="cpu"))
-    tasks = {
-        "setting": lambda: setting(pipe),
-        "read": bench.read_file,
-        "decode": lambda: bench.decode().tokens_per_second,
-        "prefill": bench.prefill,
-        "image": lambda: bench.run(SHORT_PROMPT, 1, image=bench.image(1)).seconds_to_first_token,
-    }
-    for task in map(json.loads, sys.stdin):
-        result = tasks[task]() if task in tasks else pipe(task, temperature=0, max_new_tokens=128).texts[0]
-        print(json.dumps(result), flush=True)
+def wine_or(other: Path | None) -> Python:
+    if other:
+        return Python.at(other)
+    wine = import_from(ROOT / "tools", "wine")
+    return Python(wine.command(), wine.environment())
 
 
-class Side(subprocess.Popen):
-    def __init__(self, python: list[str], environment: dict[str, str], source: Path) -> None:
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)  # Wine needs all three to be.
-        super().__init__([*python, __file__, "--work", source], env=environment, text=True, **pipes)
-
-    def ask(self, task: str) -> object:
-        time.sleep(1)  # The other side's threads spin for a while before they sleep.
-        print(json.dumps(task), file=self.stdin, flush=True)
-        if not (line := self.stdout.readline()):
-            raise SystemExit(self.stderr.read())
-        return json.loads(line)
+@cache
+def loaded(model: str) -> Bench:
+    return Bench(MllamaPipeline.from_single_file(model, device="cpu"))
 
 
-def compare_speed(sides: dict[str, Side], rounds: int) -> bool:
-    for name, side in sides.items():
-        print(name, side.ask("setting"))
-        side.ask("read")
-        side.ask("decode")
-    ratios = {}
-    for task, label in FIGURES.items():
-        figures = {name: [] for name in sides}
-        for turn in range(rounds if task == "decode" else 3):
-            for name in list(sides)[:: -1 if turn % 2 else 1]:
-                figures[name].append(sides[name].ask(task))
-        for name, values in figures.items():
-            ratios[task, name] = statistics.median(a / b for a, b in zip(values, figures["Linux"], strict=True))
-            spread = f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
-            print(f"{label:26}{name:8}{spread:26}{ratios[task, name]:.2f} of Linux's", flush=True)
-    return ratios["decode", "Wine"] >= TARGET
+def warm_up(model: str) -> dict:
+    loaded(model).read_file()
+    decode(model)
+    return setting(loaded(model).pipe)
 
 
-def compare_answers(sides: dict[str, Side]) -> bool:
-    different = 0
-    for prompt in PROMPTS:
-        answers = {name: side.ask(prompt) for name, side in sides.items()}
-        if len(set(answers.values())) > 1:
-            different += 1
-            print(json.dumps(answers, indent=2))
-    print(f"{len(PROMPTS) - different} of {len(PROMPTS)} greedy answers are the same.")
-    return not different
+def decode(model: str) -> float:
+    return loaded(model).decode().tokens_per_second
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path, nargs="?", help="a file to time, which takes images")
-    parser.add_argument("--trained", type=Path, help="a file with trained weights, whose answers are compared")
-    parser.add_argument("--python", help="a third side, such as an environment with the Linux wheel")
-    parser.add_argument("--rounds", type=int, default=7, help="of decoding")
-    parser.add_argument("--work", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.work:
-        work(args.work)
-        return 0
-    if not (args.model or args.trained):
-        parser.error("name a model to time, or one with --trained")
-    sys.path.append(str(Path(__file__).parents[1] / "tools"))
-    import wine
+def prefill(model: str) -> float:
+    return loaded(model).prefill()
 
-    pythons = {"Linux": ([sys.executable], dict(os.environ)), "Wine": (wine.command(), wine.environment())}
-    if args.python:
-        pythons["Other"] = [args.python], dict(os.environ)
 
-    def start(stack: ExitStack, source: Path) -> dict[str, Side]:
-        return {name: stack.enter_context(Side(*python, source)) for name, python in pythons.items()}
+def first_token(model: str) -> float:
+    return loaded(model).run(SHORT_PROMPT, 1, image=loaded(model).image(1)).seconds_to_first_token
 
-    met = True
-    if args.trained:
-        with ExitStack() as stack:
-            met &= compare_answers(start(stack, args.trained))
-    if args.model:
-        with ExitStack() as stack:
-            met &= compare_speed(start(stack, args.model), args.rounds)
-    return int(not met)
+
+def answer(model: str, prompt: str) -> str:
+    return loaded(model).pipe(prompt, temperature=0, max_new_tokens=128).texts[0]
+
+
+def speed(model: Path, *, other: Path | None = None, rounds: int = 3, decode_rounds: int = 7) -> Rows:
+    """Decoding, prefill and an image's first token. A speed is the median of the rounds' ratios."""
+    with Worker() as linux, Worker(wine_or(other)) as wine:
+        workers = {"Linux": linux, str(other or "Wine"): wine}
+        for name, worker in workers.items():
+            yield {"Side": name} | worker(warm_up, model)
+        for label, measure, count, target in (
+            ("Decode, tokens/s", decode, decode_rounds, 0.85),
+            ("Prefill, tokens/s", prefill, rounds, None),
+            ("First token, one tile, s", first_token, rounds, None),
+        ):
+            sides = {name: partial(worker, measure, model) for name, worker in workers.items()}
+            figures = alternate(sides, count, pause=1)
+            on_linux, on_wine = figures.values()
+            ratio = on_linux / on_wine if measure is first_token else on_wine / on_linux
+            yield {"": label, **figures, "Speed over Linux's": at_least(ratio, target)}
+
+
+def answers(model: Path, *, other: Path | None = None) -> Rows:
+    """Whether trained weights give the same greedy text on both."""
+    with Worker() as linux, Worker(wine_or(other)) as wine:
+        for prompt in PROMPTS:
+            same = linux(answer, model, prompt) == wine(answer, model, prompt)
+            yield {"Prompt": prompt, "The same answer": equal(same, True)}
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(main(speed, answers))

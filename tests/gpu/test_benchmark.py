@@ -12,6 +12,7 @@ import torch
 
 import gpu_stages
 import on_gpu
+from harness import Python, stream
 from mllama_gguf.quant import QuantLinear
 from support import logits, relative_error, tiny
 
@@ -89,7 +90,7 @@ worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]
 print(json.dumps({"worker": worker.pid}), flush=True)
 worker.wait()
 """
-    _, figures, ending = on_gpu.run(["-c", program], 5, [])
+    _, figures, ending = stream(Python(), ["-c", program], 5)
     assert ending["status"] == "out of time"
     deadline = time.monotonic() + 30  # A killed process takes a moment to end.
     with contextlib.suppress(psutil.NoSuchProcess):

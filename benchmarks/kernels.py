@@ -1,0 +1,117 @@
+"""Single layers of the 11B's shapes, on the CPU kernels and on torch's.
+
+python benchmarks/kernels.py {native,plain} [--types Q4_K ...]
+python benchmarks/kernels.py vision
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gguf import GGMLQuantizationType as Q
+from torch import Tensor
+
+from harness import Rows, alternate, at_least, at_most, main, repeat, seconds
+from mllama_gguf.quant import QuantLinear, int8, library
+from mllama_gguf.quant.attention import attention
+from mllama_gguf.quant.formats import FORMATS
+from random_weights import random_packed
+
+ROWS, LENGTH = 14336, 4096
+TYPES = tuple(qtype.name for qtype in FORMATS if qtype != Q.F32)
+READ_SHARES = dict.fromkeys(["Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_NL", "IQ4_XS"], 0.7)
+
+
+def setting() -> dict:
+    return {"torch": torch.__version__, "threads": torch.get_num_threads(), "kernels": library.instruction_set()}
+
+
+def matrices(qtype: Q, megabytes: int) -> Tensor:
+    """uint8 `[layers, rows, bytes per row]`, too large for a processor's cache."""
+    packed = torch.from_numpy(random_packed(np.random.default_rng(0), ROWS, LENGTH, qtype))
+    return packed.repeat(megabytes * 10**6 // packed.nbytes + 1, 1, 1)
+
+
+def milliseconds(layers: Sequence[Callable], x: Tensor) -> float:
+    """A layer's share of one pass through them all."""
+    return 1e3 * sum(seconds(layer, x) for layer in layers) / len(layers)
+
+
+@torch.no_grad()
+def native(*, types: Sequence[Literal[*TYPES]] = TYPES, megabytes: int = 1000, rounds: int = 15) -> Rows:
+    """Milliseconds for a 14336 x 4096 layer, and one token's rate against a loop that only reads the same bytes.
+
+    Up to 16 tokens are a batch in decode. 256 are a prefill, which is bound by arithmetic and so takes only two layers.
+    """
+    yield setting()
+    for name in types:
+        data = matrices(Q[name], megabytes)
+        layers = [QuantLinear(matrix, Q[name]) for matrix in data]
+        read = partial(seconds, library.read, data, 4)  # Four streams a thread are quicker than one.
+        times = alternate({name: partial(milliseconds, layers, torch.randn(1, 1, LENGTH)), "reading": read}, rounds)
+        one_token, reading = float(times[name]), 1e3 * float(times["reading"]) / len(data)
+        row = {"Type": name, "One token, ms": one_token, "GB/s": data[0].nbytes / one_token / 1e6}
+        row["Share of the read rate"] = at_least(reading / one_token, READ_SHARES.get(name))
+        passes = {f"{rows} tokens": (layers, torch.randn(rows, 1, LENGTH)) for rows in (2, 4, 8, 16)}
+        passes["256 tokens"] = layers[:2], torch.randn(1, 256, LENGTH)
+        for label, arguments in passes.items():
+            row[label] = float(repeat(label, partial(milliseconds, *arguments), max(rounds // 3, 1)))
+        yield row
+
+
+@torch.no_grad()
+def plain(
+    *, types: Sequence[Literal[*TYPES]] = ("Q4_K", "Q6_K", "Q8_0", "Q4_0"), megabytes: int = 250, rounds: int = 9
+) -> Rows:
+    """One token through a 14336 x 4096 layer with kernels="torch", compiled and eager, against the native kernels."""
+    yield setting()
+    x = torch.randn(1, 1, LENGTH)
+    for name in types:
+        torch.compiler.reset()
+        ways = {
+            way: [QuantLinear(matrix.clone(), Q[name], kernels=kernels) for matrix in matrices(Q[name], megabytes)]
+            for way, kernels in {"Native, ms": "auto", "Compiled": "torch", "Eager": "torch"}.items()
+        }
+        ways["Compiled"] = [torch.compile(layer, fullgraph=True) for layer in ways["Compiled"]]
+        sides = {way: partial(milliseconds, layers, x) for way, layers in ways.items()}
+        alternate(sides, 1)
+        times = alternate(sides, rounds)
+        yield {"Type": name, **times, "Compiled over native": at_most(times["Compiled"] / times["Native, ms"], 20)}
+
+
+@torch.no_grad()
+def vision(*, tokens: int = 6432, rounds: int = 3) -> Rows:
+    """The vision tower's largest matmul and its attention, for four tiles, in each arithmetic that there is here.
+
+    A figure is the best round's. torch's int8 matmul is given its operands already rounded. On a processor with AMX,
+    torch uses that for bfloat16 and int8.
+    """
+    yield setting()
+    width, inner, heads = 1280, 5120, 16
+    x, weight = torch.randn(1, tokens, width), torch.randn(inner, width)
+    packed = weight.half().view(torch.uint8)
+    (x_16, weight_16), (x_8, weight_8) = ((x[0].to(kind), weight.to(kind)) for kind in (torch.bfloat16, torch.int8))
+    matmuls = {
+        "our int8": partial(int8.linear, x, [packed], [Q.F16.value], [], [], []),
+        "our float32": partial(QuantLinear(packed, Q.F16), x),
+        "torch's int8": partial(torch._int_mm, x_8, weight_8.T),
+        "torch's bfloat16": partial(F.linear, x_16, weight_16),
+    }
+    q, bias = x.unflatten(-1, (heads, -1)), torch.zeros(1, tokens)
+    k = q.transpose(1, 2)
+    attentions = {
+        "our int8": partial(int8.attention, q, q, q, bias[None], bias[0].long()),
+        "our float32": partial(attention, q, k, k, None, bias),
+        "torch's bfloat16": partial(F.scaled_dot_product_attention, *[k.bfloat16()] * 3),
+    }
+    for name, ways, operations in ("Matmul", matmuls, 2 * inner), ("Attention", attentions, 4 * tokens):
+        for way, times in alternate({way: partial(seconds, call) for way, call in ways.items()}, rounds).items():
+            rate = operations * tokens * width / min(times) / 1e9
+            yield {"": name, "Arithmetic": way, "Billions of operations a second": rate}
+
+
+if __name__ == "__main__":
+    raise SystemExit(main(native, plain, vision))

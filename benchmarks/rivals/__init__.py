@@ -1,1 +1,0 @@
-"""Drives the programs that `peers.py` compares with."""
