@@ -1,7 +1,7 @@
 """Single layers of the 11B's shapes, on the CPU kernels and on torch's.
 
-python benchmarks/kernels.py {native,plain} [--types Q4_K ...]
-python benchmarks/kernels.py vision
+python benchmarks/cpu_kernels.py {native,plain} [--types Q4_K ...]
+python benchmarks/cpu_kernels.py vision
 """
 
 from collections.abc import Callable, Sequence
