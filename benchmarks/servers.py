@@ -29,7 +29,9 @@ class Server(NamedTuple):
     http: httpx.Client
 
     def post(self, route: str, **body: Any) -> dict[str, Any]:
-        return self.http.post(route, json=body).raise_for_status().json()
+        if (reply := self.http.post(route, json=body)).is_error:
+            raise RuntimeError(f"{route} gave {reply.status_code}: {reply.text}")
+        return reply.json()
 
     def generate(self, prompt: str, new_tokens: int, *, options: dict | None = None, **fields: Any) -> dict[str, Any]:
         """A greedy answer through Ollama's route."""
@@ -67,11 +69,14 @@ def _started(command: list[object], port: int, is_up: Callable, **options: Any) 
     ):
         try:
             watch = Stopwatch()
-            while not is_up(http, printed := Path(log.name).read_text(errors="replace")):
+            while not is_up(http, Path(log.name).read_text(errors="replace")):
                 if process.poll() is not None or watch.elapsed() > START_SECONDS:
-                    raise SystemExit(f"{command[0]} did not start:\n{printed[-2000:]}")
+                    raise RuntimeError(f"{command[0]} did not start.")
                 time.sleep(0.02)
             yield Server(process, http)
+        except Exception as error:
+            error.add_note(f"The server's log ends:\n{Path(log.name).read_text(errors='replace')[-4000:]}")
+            raise
         finally:
             if process.poll() is None:
                 process.terminate()
