@@ -248,8 +248,9 @@ MEANT = {
 
 def outline(http: httpx.Client, path: str, body: object) -> tuple[int, dict[str, str]]:
     reply = http.post(path, content=json.dumps(body))
-    # Ollama leaves out a duration that is 0, and has a fingerprint on OpenAI's route.
-    fields = {name: value for name, value in reply.json().items() if not name.endswith(("duration", "fingerprint"))}
+    # Ollama leaves out a duration that is 0, has a fingerprint on OpenAI's route, and does not count cached tokens.
+    apart = "duration", "fingerprint", "cached_count"
+    fields = {name: value for name, value in reply.json().items() if not name.endswith(apart)}
     return reply.status_code, {name: type(value).__name__ for name, value in fields.items()}
 
 
