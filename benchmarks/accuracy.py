@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from harness import ROOT, Rows, at_most, import_from, main
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.mllama.backends.int8 import allow_low_precision
+from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.config import VisionConfig
 from mllama_gguf.mllama.vision import VisionLayer
 from mllama_gguf.quant import QuantLinear, library
@@ -43,7 +43,7 @@ def our_layer(theirs: nn.Module, config: transformers.PretrainedConfig, tokens: 
         scale = getattr(theirs, scales[name]).lambda1 if name in scales else torch.ones(1)
         packed = (scale[:, None] * linear.weight).half().view(torch.uint8)
         setattr(layer, name, QuantLinear(packed, GGMLQuantizationType.F16, scale * linear.bias))
-    allow_low_precision(layer)
+    planner.allow(layer, "auto", with_int8=True)
     return layer
 
 

@@ -29,7 +29,7 @@ import make_full_size
 from harness import Check, Rows, at_least, at_most, log, repeat, seconds
 from machine_code import Launch, MachineCode, held_launches
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.engine import gpu_sampling, graphs, runner, worker
+from mllama_gguf.engine import graphs, inputs, runner, sampling, worker
 from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.engine.sampling import Sample
 from mllama_gguf.pipeline import client_of
@@ -98,7 +98,7 @@ def step_counts(file: Path) -> Iterator[Count]:
         held_launches() as launches,
         mock.patch.object(trial, "_verdict", return_value=True),
         mock.patch.object(runner.ModelRunner, "encode", _no_encoding),
-        mock.patch.object(runner, "pinned", _pinned),
+        mock.patch.object(inputs, "pinned", _pinned),
         mock.patch.object(graphs, "pinned", _pinned),
         client.engine.step_lock.exclusive(),
     ):
@@ -121,7 +121,7 @@ def step_counts(file: Path) -> Iterator[Count]:
         yield Count("Kernel launches in the graph", len(launches) + len(others), 330)
         yield Count("Thread blocks that read 6,404 image keys", min(_blocks_reading_images(launches)), 128, True)
 
-        draws = repeat("noise", lambda: seconds(lambda: gpu_sampling.uniform(1, generator).tolist()), 5)
+        draws = repeat("noise", lambda: seconds(lambda: sampling.uniform(1, generator).tolist()), 5)
         yield Count("Host time for seeded noise, ms", 1e3 * float(draws), 0.1)
         with mock.patch.object(worker, "sample", lambda *_: [Sample(0, None)]):
             steps = repeat("step", lambda: seconds(client.engine.step), 50)

@@ -155,7 +155,7 @@ class Mllama(Checkpointing):
         return KVView(layers, image_token_mask(cross_attention_mask, self.tower.config.tile_tokens))
 
     def decoder(
-        self, batch: ForwardBatch, logits_to_keep: int | Tensor, keeps_states: bool
+        self, batch: ForwardBatch, logits_to_keep: int | Tensor = 0, keeps_states: bool = False
     ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
         """The logits, and if they are kept, the hidden states."""
         dtype, states = self.output_norm.weight.dtype, []

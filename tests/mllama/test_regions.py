@@ -6,11 +6,11 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
 
-from allocations import allocations, peak_bytes
 from mllama_gguf.mllama.backends.regions import REUSES_REGIONS
 from mllama_gguf.mllama.text import rotations
 from mllama_gguf.quant import QuantLinear
 from support import adapters, logits_of_each_step, noise_for, relative_error, tiny
+from support.allocations import allocations, peak_bytes
 from support.blocks import random_matrix
 
 with_regions = pytest.mark.skipif(not REUSES_REGIONS, reason="this torch gets a flat graph")

@@ -4,9 +4,9 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
 
-from allocations import allocations
 from mllama_gguf.quant import QuantLinear, dequantize, plain
 from support import relative_error
+from support.allocations import allocations
 from support.blocks import BLOCK_TYPES, TYPES, expanded, random_bytes, random_matrix
 
 

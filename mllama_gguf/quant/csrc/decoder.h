@@ -1,5 +1,5 @@
-// Whole decoder layers, over a KV cache. model/fused.py says why. No token's result depends on the other tokens, on
-// their number, or on the number of threads.
+// Whole decoder layers, over a KV cache. mllama/backends/cpu.py says why. No token's result depends on the other
+// tokens, on their number, or on the number of threads.
 
 inline void rms_norm(const float* x, int64_t width, const Norm& norm, float* out) {
   Floats squares = {};
