@@ -3,7 +3,7 @@
     python tools/wine.py setup WHEEL     # Into .wine/. It needs 64-bit Wine and micromamba.
     python tools/wine.py run ARGUMENT... # That Python, in the current directory.
 
-Wine shows Linux's files as the drive Z:.
+Wine shows Linux's files as the drive Z:. Zig cannot make its cache under Wine 8, so nothing is built there.
 """
 
 import os

@@ -38,7 +38,7 @@ class ModelRunner:
         """Write each chunk's KV to its `new_slots`. Each gets the logits after it and after each drafted token.
 
         A prompt's tokens always go through prefill, and an answer's through decode, a row for each. So a token's
-        arithmetic is the same however it is scheduled.
+        arithmetic is the same however it is scheduled. The two ways agree bit for bit only for block formats.
         """
         rows: list[Row] = []
         counts: list[int] = []

@@ -60,6 +60,7 @@ else:
         # Linux otherwise refuses to map a file larger than its memory.
         data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         # In small pages each matrix flushes the TLB, which slows all the work between matrices.
+        # Pages that the page cache already holds keep their size.
         with contextlib.suppress(OSError):
             data.madvise(mmap.MADV_HUGEPAGE)
         return data

@@ -1,4 +1,5 @@
 // The int8 kernels' register tile on AVX2. int8_kernels.h describes these.
+// It adds pairs of products in 16 bits, so it rounds a little more than the other builds.
 
 constexpr int kTileRows = 4, kTileVectors = 2, kVectorZero = 128, kFetched = 1;
 constexpr bool kPairsSaturate = true;
