@@ -13,7 +13,7 @@ from gguf import LlamaFileType
 
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.mllama.config import TextConfig
-from mllama_gguf.packing.save import origin_of
+from mllama_gguf.packing.save import file_keys
 from mllama_gguf.packing.state_dict import stored_tensors
 
 _USUAL_NAME = "llama3.2-vision"  # Apps look for it and its tags in the list before they ask anything.
@@ -50,11 +50,9 @@ class Card:
         model, types = client.network, Counter[str]()
         for tensor in stored_tensors(model).values():
             types[tensor.qtype.name] += math.prod(tensor.shape)
-        origin = origin_of(model)
-        assert origin is not None
         keys = {
             key: value
-            for key, value in origin.keys.items()
+            for key, value in file_keys(model).items()
             if not (key.startswith("tokenizer.") and isinstance(value, list))
         }
         name = source.removeprefix("ollama:").replace("\\", "/").rpartition("/")[2].removesuffix(".gguf")

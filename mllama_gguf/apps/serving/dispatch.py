@@ -17,7 +17,6 @@ from PIL import Image
 
 from mllama_gguf.apps.serving.failures import STOPPING, APIError
 from mllama_gguf.apps.serving.images import EncodedImage
-from mllama_gguf.apps.serving.logprobs import logprob_entries
 from mllama_gguf.apps.serving.requests import ChatRequest, Preparer
 from mllama_gguf.engine.request import Request, TokenEvent
 from mllama_gguf.processing.download import is_url
@@ -28,6 +27,7 @@ T = TypeVar("T")
 _DOWNLOADERS = 4
 _LARGE_PIXELS = 1 << 24  # One image above this and one below it are decoded at a time, which bounds their memory.
 _SMALL_BODY = 1 << 16
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
 @contextmanager
@@ -80,6 +80,20 @@ class Piece(NamedTuple):
     logprobs: list[dict[str, Any]]  # Of the tokens since the last piece.
     row: int = 0  # Which of the requests it is from.
     is_last: bool = False  # Then it may be empty.
+
+
+def _logprob_entries(event: TokenEvent) -> list[dict[str, Any]]:
+    """In both protocols' shape: one, or none if they were not asked for or the token only ends the answer."""
+    answer = event.request.answer
+    if event.logprobs is None or event.token in answer.stop_ids:
+        return []
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        data = answer.tokenizer.spelling(token)
+        return {"token": data.decode(errors="replace"), "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(data)}
+
+    top = [entry(*each) for each in event.logprobs.top]
+    return [entry(event.logprobs.id, event.logprobs.logprob) | {"top_logprobs": top}]
 
 
 async def joined(pieces: AsyncIterator[Piece]) -> list[Piece]:
@@ -194,7 +208,7 @@ class Dispatcher:
                 if event.error:
                     raise event.error
                 request, is_last = event.request, bool(event.finish_reason)
-                logprobs[request] += logprob_entries(event)
+                logprobs[request] += _logprob_entries(event)
                 if event.text or is_last:
                     yield Piece(event.text, logprobs.pop(request), requests.index(request), is_last)
                     logprobs |= {} if is_last else {request: []}

@@ -25,6 +25,7 @@ Stops = Stop | Annotated[List[Stop], Field(max_length=MAX_STOPS)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-100, le=100)]
 Factor = Annotated[float, Field(ge=0.001, le=1000)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 _EMPTY: tuple[object, ...] = "", [], {}
 _STRING_OR_ITEM = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
@@ -95,7 +96,7 @@ def _log_unknown(names: str) -> None:
 
 class Logprobs(Fields):
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    top_logprobs: TopLogprobs = 0
 
     def alternatives(self) -> int | None:
         """The pipeline's `logprobs`."""

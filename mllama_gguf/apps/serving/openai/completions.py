@@ -1,27 +1,26 @@
 """Text completions: prompts with no chat template, in which special tokens count."""
 
 import itertools
-from collections.abc import AsyncIterator, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from fastapi import Request
-from pydantic import Field, StrictInt
+from pydantic import StrictInt
 from starlette.responses import JSONResponse, Response
 
 from mllama_gguf.apps.serving.card import Card
 from mllama_gguf.apps.serving.dispatch import Dispatcher, Piece, joined
 from mllama_gguf.apps.serving.failures import APIError
-from mllama_gguf.apps.serving.fields import List
+from mllama_gguf.apps.serving.fields import List, TopLogprobs
 from mllama_gguf.apps.serving.openai.common import Body, Choices
 from mllama_gguf.apps.serving.requests import ChatRequest, Preparer
-from mllama_gguf.engine.params import MAX_TOP_LOGPROBS
 
 _MAX_TOKENS = 16  # The protocol's default, since a model that is not chatting may never stop.
 
 
 class Completion(Choices):
     prompt: str | List[str] | List[StrictInt] | List[List[StrictInt]]
-    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    logprobs: TopLogprobs | None = None
     echo: bool = False
 
     unsupported: ClassVar = {**Body.unsupported, "suffix": (), "tools": ()}
@@ -76,12 +75,8 @@ async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Respon
             "finish_reason": prepared[piece.row].answer.finish_reason if piece.is_last else None,
         }
 
-    async def deltas() -> AsyncIterator[dict[str, Any]]:
-        async for piece in pieces:
-            yield choice(piece)
-
     head = body.head(card, "cmpl-", "text_completion")
     if body.stream:
-        return body.streamed(head, deltas(), prepared)
+        return body.streamed(head, (choice(piece) async for piece in pieces), prepared)
     choices = list(map(choice, await joined(pieces)))
     return JSONResponse(head | {"choices": choices, "usage": body.usage(prepared)})

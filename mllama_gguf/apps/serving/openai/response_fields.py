@@ -5,10 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from mllama_gguf.apps.serving.failures import APIError
-from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Fields, List
+from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Fields, List, TopLogprobs
 from mllama_gguf.apps.serving.openai.common import Body, Conversation, Refusal, ResponseFormat
 from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource
-from mllama_gguf.engine.params import MAX_TOP_LOGPROBS
 
 _STORED = "previous_response_id", "conversation", "prompt", "background"
 
@@ -75,7 +74,7 @@ class ResponseBody(Conversation):
     reasoning: ReasoningOptions = ReasoningOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
     include: List[str] = Field(default_factory=list)
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    top_logprobs: TopLogprobs = 0
 
     ignored = Body.ignored | {"stream_options", "max_tool_calls", *_STORED}  # The second is for built-in tools.
     unsupported: ClassVar = {**Body.unsupported, "context_management": (), "n": (1,)}
