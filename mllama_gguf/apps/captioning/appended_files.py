@@ -10,14 +10,13 @@ from pathlib import Path
 
 from mllama_gguf.apps.captioning.captioner import Task
 from mllama_gguf.apps.captioning.images import Found
+from mllama_gguf.apps.captioning.ledger import append_record, read_records
 from mllama_gguf.apps.captioning.outcome import Outcome, cause
 from mllama_gguf.apps.captioning.prompts import MAX_TAGS_BYTES
 from mllama_gguf.apps.captioning.text_files import TextFiles
 from mllama_gguf.errors import InputError, LimitError
 from mllama_gguf.loaders.atomic import replacing
-from mllama_gguf.paths import naming, real_path
-
-RECORD_VERSION = 1
+from mllama_gguf.paths import real_path
 
 _RECORD = ".captions.appended"
 
@@ -39,12 +38,10 @@ class AppendedFiles(TextFiles):
     def _read_record(self, directory: Path) -> dict[str, str]:
         """By a file's name, the text that this request last gave it."""
         additions = {}
-        with suppress(FileNotFoundError, NotADirectoryError), (directory / _RECORD).open("rb") as file:
-            for line in file:
-                with suppress(ValueError):  # A kill cut it short, before its file was changed.
-                    match json.loads(line):
-                        case {"version": 1, "caption": str(caption), "request": self._request, "text": str(text)}:
-                            additions[caption] = text
+        with suppress(NotADirectoryError):
+            for record in read_records(directory / _RECORD):
+                if record.get("request") == self._request and isinstance(record.get("text"), str):
+                    additions[record["caption"]] = record["text"]
         return additions
 
     def has(self, name: str) -> bool:
@@ -58,13 +55,9 @@ class AppendedFiles(TextFiles):
     def write(self, outcome: Outcome) -> bool:
         path, text = self._path(outcome.name), outcome.text.encode(errors="replace").decode()
         new = self._joined(self._writable_content(outcome.name), text)
-        line = json.dumps({"version": RECORD_VERSION, "caption": path.name, "request": self._request, "text": text})
         with replacing(real_path(path)) as file:
             file.write(new.encode())
-            with naming(path.with_name(_RECORD)), path.with_name(_RECORD).open("ab") as record:
-                record.write(b"\n" + line.encode())
-                record.flush()
-                os.fsync(record.fileno())
+            append_record(path.with_name(_RECORD), path.name, {"request": self._request, "text": text}, sync=True)
             if self._ledger:
                 self._ledger.add(self.place(outcome.name), outcome.name)
         self._additions(path.parent)[path.name] = text

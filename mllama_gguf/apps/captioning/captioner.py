@@ -43,11 +43,11 @@ class Task:
     seed: int | None
     prefix: str
     one_line: bool
-    suffix: str = ""
-    beginning: str = ""  # The start of each answer, which the model continues.
-    banned: Sequence[str] = ()
-    lora: str | None = None
-    lora_scale: float = 1.0
+    suffix: str
+    beginning: str  # The start of each answer, which the model continues.
+    banned: Sequence[str]
+    lora: str | None
+    lora_scale: float
 
 
 class Captioner:

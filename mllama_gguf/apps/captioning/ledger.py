@@ -6,15 +6,36 @@ A caption is found by its image's name, and two folders often have the same name
 import functools
 import hashlib
 import json
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.paths import naming
 from mllama_gguf.processing.pages import split_page
 
-LEDGER_VERSION = 1
+RECORD_VERSION = 1
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any]]:
+    """The lines that `append_record` wrote."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):  # A kill cut it short, before its caption was written.
+                match json.loads(line):
+                    case {"version": 1, "caption": str()} as record:
+                        yield record
+
+
+def append_record(path: Path, caption: str, fields: dict[str, str], *, sync: bool = False) -> None:
+    line = json.dumps({"version": RECORD_VERSION, "caption": caption} | fields)
+    with naming(path), path.open("ab") as file:
+        file.write(b"\n" + line.encode())  # The line end comes first, so nothing joins a line that was cut short.
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 class _Entry(NamedTuple):
@@ -30,12 +51,8 @@ class Ledger:
         self._path, self._images, self._captions = path, images, captions
         self._entries: dict[str, _Entry] = {}
         self._told_of_changes = False
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            for line in file:
-                with suppress(ValueError):  # A kill cut it short, before its caption was written.
-                    match json.loads(line):
-                        case {"version": 1, "caption": str(caption)} as entry:
-                            self._entries[caption] = _Entry(*(str(entry.get(name)) for name in _Entry._fields))
+        for record in read_records(path):
+            self._entries[record["caption"]] = _Entry(*(str(record.get(name)) for name in _Entry._fields))
 
     def conflict(self, caption: str, image: str) -> str | None:
         """Why an existing caption is not this image's. A folder that was moved or copied still has its captions."""
@@ -59,10 +76,8 @@ class Ledger:
 
     def add(self, caption: str, image: str) -> None:
         entry = _Entry(str(self._images), self._digest(image), self._stamp(image))
-        line = json.dumps({"version": LEDGER_VERSION, "caption": caption} | entry._asdict())
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        with naming(self._path), self._path.open("ab") as file:
-            file.write(b"\n" + line.encode())  # The line end comes first, so nothing joins a line that was cut short.
+        append_record(self._path, caption, entry._asdict())
         self._entries[caption] = entry
 
     def _stamp(self, image: str) -> str:

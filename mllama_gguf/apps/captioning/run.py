@@ -30,9 +30,7 @@ _UNREAD_SHOWN, _CUT_OFF_SHOWN = 5, 100  # Names in the summary.
 
 
 class Run:
-    def __init__(
-        self, folder: Path, output: Output, overwrite: bool, report: Path | None, only: str | None = None
-    ) -> None:
+    def __init__(self, folder: Path, output: Output, overwrite: bool, report: Path | None, only: str | None) -> None:
         """Looks through the folder, or `only` its file of that name, so that what is wrong is known before loading."""
         self._only = only
         self._folder, self._output, self._overwrite, self._report = folder, output, overwrite, report
