@@ -15,6 +15,7 @@ from mllama_gguf.mllama.model import MllamaModel, empty_model, tensor_errors
 from mllama_gguf.mllama.prompter import Prompter
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.quant import gpu, library
+from mllama_gguf.quant.layers import use_native
 
 REPORT_VERSION = 1  # Fields may be added within a version, and none removed or changed.
 _KERNELS = {
@@ -126,7 +127,7 @@ def _memory(
 ) -> Report:
     """In bytes. What a forward pass allocates for a moment comes on top."""
     per_token = text.token_bytes(options.dtype)
-    compact = options.kernels == "auto" and options.device.type == "cpu" and not library.why_unavailable()
+    compact = options.device.type == "cpu" and use_native(options.kernels)
     image_tokens = vision.max_tiles * vision.tile_tokens if vision else 0
     image = image_tokens * text.image_token_bytes(torch.float16 if compact else options.dtype)
     weights = sum(tensor.nbytes for tensor in tensors)
@@ -145,9 +146,8 @@ def render(report: Report) -> str:
     rows = [(file["role"].title(), f"{file['path']} ({_size(file['bytes'])})") for file in report["files"]]
     rows.append(("Architecture", report["architecture"] + (f", named {report['name']!r:.200}" * bool(report["name"]))))
     if layout := report["layout"]:
-        rows.append(
-            ("Layout", "{name} ({gates}, {rows})".format_map(layout) + ", a guess" * report["layout_is_a_guess"])
-        )
+        guess = ", a guess" * report["layout_is_a_guess"]
+        rows.append(("Layout", "{name} ({gates}, {rows})".format_map(layout) + guess))
     if text := report["text"]:
         cross = f" ({len(text['cross_layers'])} cross-attention)" * bool(text["cross_layers"])
         shapes = "width {width}, feed-forward {ffn_width}, {heads} heads ({kv_heads} for keys) of {head_size}"

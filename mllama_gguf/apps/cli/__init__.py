@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from mllama_gguf.apps.cli import startup, streams
 from mllama_gguf.apps.cli.arguments import parse
 from mllama_gguf.apps.cli.messages import MISTAKES, describe
-from mllama_gguf.terminal import printable
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(printable(f"mllama-gguf: warning: {message}"), file=sys.stderr)
+    streams.say(f"mllama-gguf: warning: {message}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,5 +31,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MISTAKES as error:
-        print(printable(f"mllama-gguf: error: {describe(error)}"), file=sys.stderr)
+        streams.say(f"mllama-gguf: error: {describe(error)}")
         return 1

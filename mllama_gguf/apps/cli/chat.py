@@ -8,13 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from mllama_gguf.apps.cli.messages import MISTAKES, describe, running_the_model, show_figures, with_progress
-from mllama_gguf.apps.cli.streams import show
+from mllama_gguf.apps.cli.streams import say, show
 from mllama_gguf.apps.cli.typed_paths import dropped_images, is_there, leading_path, split_source
 from mllama_gguf.errors import LimitError, warn_once
 from mllama_gguf.paths import typed_path
 from mllama_gguf.pipeline import MllamaPipeline, client_of
 from mllama_gguf.processing.prompt import TiledImage
-from mllama_gguf.terminal import printable
 
 _WINDOWS = sys.platform == "win32"
 _END_OF_INPUT = "Ctrl-Z and Enter" if _WINDOWS else "Ctrl-D"
@@ -26,10 +25,6 @@ HELP = f"""\
 /exit                      leave, as with {_END_OF_INPUT}
 A file that is dropped into a message is attached too. scan.pdf#page=2 is a page.
 Ctrl-C stops an answer. Begin with // to send a line that starts with /."""
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
 
 
 def _unescaped(text: str) -> str:
@@ -46,7 +41,7 @@ class Chat:
             "image": self._image,
             "system": self._set_system,
             "reset": self._reset,
-            **dict.fromkeys(["help", "?"], lambda _: _say(HELP)),
+            **dict.fromkeys(["help", "?"], lambda _: say(HELP)),
             **dict.fromkeys(["exit", "quit", "bye"], self._exit),
         }
         self._client.prepare("Hi", None, options)  # A bad flag fails here, and not in every turn.
@@ -74,7 +69,7 @@ class Chat:
 
     def _run_on_a_terminal(self) -> None:
         _edit_lines()
-        _say("Type a message, /image PATH_OR_URL to attach an image, or /help.")
+        say("Type a message, /image PATH_OR_URL to attach an image, or /help.")
         while True:
             try:
                 self._take(input(">>> ").strip())
@@ -82,13 +77,13 @@ class Chat:
                 print()
                 return
             except KeyboardInterrupt:
-                _say(f"\nTo leave, type /exit or {_END_OF_INPUT}.")
+                say(f"\nTo leave, type /exit or {_END_OF_INPUT}.")
             except BrokenPipeError:
                 raise
             except LimitError as error:
-                _say(f"error: {error}" + " /reset starts again." * bool(self._messages))
+                say(f"error: {error}" + " /reset starts again." * bool(self._messages))
             except MISTAKES as error:
-                _say(f"error: {describe(error)}")
+                say(f"error: {describe(error)}")
 
     def _take(self, line: str) -> None:
         command = re.fullmatch(r"([/\\])(\S+)\s*(.*)", line, re.DOTALL)
@@ -118,7 +113,7 @@ class Chat:
         """All or none."""
         self._attached += list(map(self._client.prompter.tiled, sources))
         for source in sources:
-            _say(f"Attached {source:.200}.")
+            say(f"Attached {source:.200}.")
 
     def _attach_and_ask(self, sources: list[str], text: str) -> None:
         self.attach(*sources)
@@ -135,12 +130,12 @@ class Chat:
         if text:
             quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text.count(text[0]) == 2
             self._system = text[1:-1] if quoted else text
-        _say(f"The system message is: {self._system}" if self._system else "There is no system message.")
+        say(f"The system message is: {self._system}" if self._system else "There is no system message.")
 
     def _reset(self, _: str) -> None:
         self._messages, self._attached = [], []
         self._client.engine.reset()
-        _say("The conversation is cleared.")
+        say("The conversation is cleared.")
 
     def _exit(self, _: str) -> None:
         raise EOFError
@@ -166,7 +161,7 @@ class Chat:
         if stream.result:
             show_figures(stream.result)
         else:
-            _say("Stopped.")
+            say("Stopped.")
 
 
 def _edit_lines() -> None:

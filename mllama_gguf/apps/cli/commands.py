@@ -20,7 +20,7 @@ from mllama_gguf.apps.cli.options import (
     seeding,
     writing_files,
 )
-from mllama_gguf.apps.cli.streams import read_pipe, show
+from mllama_gguf.apps.cli.streams import read_pipe, say, show
 from mllama_gguf.errors import GGUFError, warn_once
 
 
@@ -42,7 +42,7 @@ def bench(args: argparse.Namespace) -> None:
     from mllama_gguf.apps.bench import measure, render
 
     with running_the_model():
-        report = measure(load(args), args.tiles, compiled=args.compile, say=partial(print, file=sys.stderr))
+        report = measure(load(args), args.tiles, compiled=args.compile, say=say)
     show(json.dumps(report, indent=2) if args.json else render(report))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from mllama_gguf.terminal import printable
+from mllama_gguf.apps.cli.streams import say
 
 if TYPE_CHECKING:
     from mllama_gguf.engine.request import Request
@@ -54,22 +54,21 @@ def with_progress(pieces: Iterator[str], request: "Request") -> Iterator[str]:
 def show_logprobs(request: "Request") -> None:
     def described(token: int, logprob: float) -> str:
         text = request.answer.tokenizer.spelling(token).decode(errors="replace")
-        return f"{logprob:.3f} {printable(json.dumps(text, ensure_ascii=False))} ({token})"
+        return f"{logprob:.3f} {json.dumps(text, ensure_ascii=False)} ({token})"
 
     for each in request.logprobs:
         alternatives = ", ".join(described(*pair) for pair in each.top)
-        print(f"{described(each.id, each.logprob):32} {alternatives}".rstrip(), file=sys.stderr)
+        say(f"{described(each.id, each.logprob):32} {alternatives}".rstrip())
 
 
 def show_figures(result: "MllamaPipelineOutput") -> None:
     if result.finish_reasons == ["length"]:
-        print("The answer was cut off by --max-new-tokens or --max-length.", file=sys.stderr)
+        say("The answer was cut off by --max-new-tokens or --max-length.")
     stats = result.stats
     if stats.drafted_tokens:
-        print(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted.", file=sys.stderr)
-    print(
+        say(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted.")
+    say(
         f"{stats.prompt_tokens} prompt tokens, {stats.new_tokens} new; "
         f"first token in {stats.seconds_to_first_token:.2f} s, "
-        f"{stats.tokens_per_second:.2f} tokens/s, {stats.bytes_per_second / 1e9:.2f} GB/s",
-        file=sys.stderr,
+        f"{stats.tokens_per_second:.2f} tokens/s, {stats.bytes_per_second / 1e9:.2f} GB/s"
     )

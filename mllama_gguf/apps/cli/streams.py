@@ -33,6 +33,11 @@ def read_pipe() -> bytes:
     return data
 
 
+def say(text: str) -> None:
+    """Print what is not a result."""
+    print(printable(text), file=sys.stderr)
+
+
 def show(text: str = "", end: str = "\n") -> None:
     """Print a result at once. Raises `BrokenPipeError` if the reader has left."""
     try:
