@@ -23,7 +23,7 @@ def is_url(source: str) -> bool:
     return source[:8].lower().startswith(("http://", "https://"))
 
 
-def download(url: str, max_bytes: int, seconds: float, check: Callable[[], None]) -> bytes:
+def download(url: str, max_bytes: int, seconds: float, check: Callable[[], None] = lambda: None) -> bytes:
     """`check` is called as the bytes come, and may raise to end the download."""
     deadline, received = time.monotonic() + seconds, 0
     too_large = LimitError(f"{url:.200} is larger than the limit of {max_bytes >> 20} MiB.")

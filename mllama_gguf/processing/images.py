@@ -22,17 +22,10 @@ ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] 
 
 MAX_DOWNLOAD_BYTES = 128 << 20
 DOWNLOAD_SECONDS = 600
-_CANVASES = ((1120, 1120),)
-
-
-def open_image(image: ImageLike) -> Image.Image:
-    """An upright RGB image, with anything transparent laid on white."""
-    with open_upright(image) as upright:
-        return upright.whole()
 
 
 @contextmanager
-def open_upright(image: ImageLike, canvases: Sequence[tuple[int, int]] = _CANVASES) -> Iterator[UprightImage]:
+def open_upright(image: ImageLike, canvases: Sequence[tuple[int, int]]) -> Iterator[UprightImage]:
     """Its pixels are converted within the block, where an error gets the image's name.
 
     A page of a PDF is drawn as large as any of the `canvases`, each a width and a height, can hold it.
@@ -54,7 +47,7 @@ def _read(image: ImageLike, canvases: Sequence[tuple[int, int]]) -> tuple[Image.
     if isinstance(image, bytes | bytearray | memoryview):
         data, name = image, "The image data"
     elif isinstance(image, str) and is_url(image):
-        data, name = download(image, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS, lambda: None), image
+        data, name = download(image, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS), image
     elif isinstance(image, str) and image.startswith("data:") and ";base64," in image:
         data, name = base64.b64decode(image.partition(",")[2]), "The data URL"
     elif isinstance(image, str | os.PathLike):

@@ -16,8 +16,8 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 
 from mllama_gguf.processing import image_files, images, upright
-from mllama_gguf.processing.images import open_image
 from support import noise
+from support.documents import open_image
 from support.sites import trickling
 
 PIXELS = np.array(noise((7, 5)))

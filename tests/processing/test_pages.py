@@ -8,8 +8,8 @@ from PIL import Image, TiffImagePlugin
 
 from mllama_gguf.mllama.processor import prompter_of
 from mllama_gguf.processing import pages
-from mllama_gguf.processing.images import open_image, open_upright
-from support.documents import ANSWERS, LOCKED, drawn_pdf, write_document
+from mllama_gguf.processing.images import open_upright
+from support.documents import ANSWERS, LOCKED, drawn_pdf, open_image, write_document
 from support.scenes import QUESTION, scene
 
 

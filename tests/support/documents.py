@@ -4,10 +4,17 @@ import io
 
 from PIL import Image
 
+from mllama_gguf.processing.images import open_upright
 from support.scenes import scene
 
 SHAPES = ["red circle", "blue square", "green triangle"]
 ANSWERS = [f"A {shape}." for shape in SHAPES]
+
+
+def open_image(image):
+    """All its pixels, upright and in RGB. A page of a PDF is drawn to fit four of the 11B's tiles."""
+    with open_upright(image, [(1120, 1120)]) as upright:
+        return upright.whole()
 
 
 def write_document(path, shapes=SHAPES):
