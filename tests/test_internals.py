@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import internals
-from mllama_gguf.diffusion.router import route
+from mllama_gguf.diffusion.breaks.hidream import route
 from mllama_gguf.quant import library, structs
 
 

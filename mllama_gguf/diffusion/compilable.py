@@ -74,9 +74,8 @@ def _packed_modules(model: Any) -> list[nn.Module]:
     """Those that hold diffusers' packed tensors, or an error if they cannot be replaced."""
     packed = []
     for path, module in model.named_modules():
-        tensors = list(
-            filter(is_diffusers_parameter, [*module.parameters(recurse=False), *module.buffers(recurse=False)])
-        )
+        own = *module.parameters(recurse=False), *module.buffers(recurse=False)
+        tensors = list(filter(is_diffusers_parameter, own))
         if type(module).__name__ == "GGUFLinear" and not tensors and not module.weight.is_floating_point():
             raise incompatible(f"the packed weight of {path} is a {type(module.weight).__name__}, not a GGUFParameter")
         if not all(hasattr(tensor, "quant_type") and hasattr(tensor, "as_tensor") for tensor in tensors):

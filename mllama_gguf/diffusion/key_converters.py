@@ -46,10 +46,9 @@ def namings(class_name: str, tensors: Tensors, config: Mapping[str, Any]) -> Ite
     yield tensors
     if convert := SINGLE_FILE_LOADABLE_CLASSES.get(class_name, {}).get("checkpoint_mapping_fn"):
         prefix = _PREFIX if class_name.startswith("UNet") else ""  # That converter takes only what has it.
+        prefixed = {prefix + name: each for name, each in tensors.items()}
         try:
-            yield _converted(
-                partial(convert, config=dict(config)), {prefix + name: each for name, each in tensors.items()}
-            )
+            yield _converted(partial(convert, config=dict(config)), prefixed)
         except Exception as error:  # A converter that meets another model fails in any way.
             yield error
 
@@ -83,11 +82,8 @@ class _Tracing(TorchFunctionMode):
         if name in ("cat", "concat") and len(args[0]) == 1:  # It would only copy.
             return args[0][0]
         if name == "split" and isinstance(args[1], list | tuple):
-            args = (
-                args[0],
-                _scaled(args[1], args[0].shape[args[2] if len(args) > 2 else kwargs.get("dim", 0)]),
-                *args[2:],
-            )
+            dim = args[2] if len(args) > 2 else kwargs.get("dim", 0)
+            args = args[0], _scaled(args[1], args[0].shape[dim]), *args[2:]
         result = func(*args, **kwargs)
         given = [each for arg in (*args, *kwargs.values()) for each in _items(arg) if isinstance(each, Tensor)]
         if not (inputs := [self.recipes[each] for each in given if each in self.recipes]):

@@ -7,11 +7,25 @@ from diffusers.models.transformers import transformer_hidream_image as stock
 from torch import Tensor, nn
 
 from mllama_gguf.diffusion.patches import InstanceMethod, expect_method, incompatible
-from mllama_gguf.diffusion.router import route
-from mllama_gguf.internals import repeated_blocks, set_repeated_blocks
+from mllama_gguf.internals import new_unbacked_size, repeated_blocks, set_repeated_blocks
 
 _MIXTURE = "MOEFeedForwardSwiGLU"
 _BLOCKS = ["HiDreamImageTransformerBlock", "HiDreamImageSingleTransformerBlock"]
+
+
+@torch.library.custom_op("mllama_gguf::route", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def route(choices: Tensor, experts: int) -> list[Tensor]:
+    """For each expert, the places in the flat `choices` that name it.
+
+    As one operator, it compiles with no graph break. On a GPU it waits once for the counts.
+    """
+    counts = (choices[:, None] == torch.arange(experts, device=choices.device)).sum(0)
+    return [places.clone() for places in choices.argsort(stable=True).split(counts.tolist())]
+
+
+@route.register_fake
+def _(choices: Tensor, experts: int) -> list[Tensor]:
+    return [choices.new_empty(new_unbacked_size()) for _ in range(experts)]
 
 
 @torch.no_grad()
