@@ -12,6 +12,7 @@ from mllama_gguf.mllama.tiling import image_inputs
 from mllama_gguf.processing.prompt import Prompt, TiledImage
 
 Call = Callable[[str, Tensors, Tensors], Tensors]  # A program's name, inputs and state, to its outputs.
+Steps = Generator[Tensor, Sequence[int], None]
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def slots_per_image(model: Mllama) -> int:
     return model.tower.config.max_tiles * model.tower.config.tile_tokens
 
 
-def drive(call: Call, model: Mllama, sizes: Sizes, prompts: Sequence[Prompt]) -> Generator[Tensor, Sequence[int], None]:
+def drive(call: Call, model: Mllama, sizes: Sizes, prompts: Sequence[Prompt]) -> Steps:
     """Yields the logits `[prompts, vocabulary]` of each step, and is sent the tokens chosen from them.
 
     The model gives only its sizes. Rows beyond the prompts repeat them, so that no row is empty.

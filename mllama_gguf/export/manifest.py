@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from mllama_gguf.export.programs import Program, Tensors
+from mllama_gguf.packing.state_dict import stored_tensors
 
 NAME, WEIGHTS, TOKENIZER = "manifest.json", "weights.safetensors", "tokenizer.json"
 HEAD = {"format": "mllama-gguf-export", "format_version": 1}
@@ -17,20 +18,18 @@ HEAD = {"format": "mllama-gguf-export", "format_version": 1}
 Manifest = dict[str, Any]
 
 
-def described(tensor: Tensor, varying: Mapping[int, str] | None = None) -> dict[str, Any]:
-    shape = [(varying or {}).get(axis, size) for axis, size in enumerate(tensor.shape)]
+def described(tensor: Tensor, dynamic_axes: Mapping[int, str] | None = None) -> dict[str, Any]:
+    shape = [(dynamic_axes or {}).get(axis, size) for axis, size in enumerate(tensor.shape)]
     return {"shape": shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
 
 
 def weights_entry(program: Program) -> dict[str, Any]:
     """A packed matrix is uint8 `[rows, bytes per row]`, and has the name of its GGML type."""
-    entries = {}
-    for name, weight in program.weights.items():
-        qtype = getattr(program.model.get_submodule(name.rpartition(".")[0]), "qtype", None)
-        entries[name] = described(weight) | (
-            {} if qtype is None or weight.is_floating_point() else {"type": qtype.name}
-        )
-    return entries
+    stored = stored_tensors(program.model)
+    return {
+        name: described(weight) | ({} if weight.is_floating_point() else {"type": stored[name].qtype.name})
+        for name, weight in program.weights.items()
+    }
 
 
 def state_entry(state: Tensors) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def program_entry(program: Program, inputs: Tensors, state: Tensors, samples: li
         tokens = f"tiles * {program.model.tower.config.tile_tokens}"
         outputs = {name: x | {"shape": [*x["shape"][:2], tokens, x["shape"][3]]} for name, x in outputs.items()}
     return {
-        "inputs": [{"name": name} | described(tensor, program.varying(name)) for name, tensor in inputs.items()],
+        "inputs": [{"name": name} | described(tensor, program.dynamic_axes(name)) for name, tensor in inputs.items()],
         "state": list(state),
         "weights": list(program.weights),
         "outputs": [{"name": name} | output for name, output in outputs.items()],

@@ -44,7 +44,7 @@ class Program:
     def compute(self, inputs: Tensors, state: Tensors, weights: Tensors) -> Tensors:
         raise NotImplementedError
 
-    def varying(self, name: str) -> dict[int, str]:
+    def dynamic_axes(self, name: str) -> dict[int, str]:
         axes = self.axes.get(name.partition(".")[0], {})
         return {axis: size for axis, size in axes.items() if size in self.ranges}
 
@@ -60,7 +60,7 @@ class Program:
                 return tuple(program.compute(*({name: next(given) for name in group} for group in groups)).values())
 
         sizes = {size: Dim(size, min=least, max=most) for size, (least, most) in self.ranges.items()}
-        shapes = [{axis: sizes[size] for axis, size in self.varying(name).items()} for name in inputs]
+        shapes = [{axis: sizes[size] for axis, size in self.dynamic_axes(name).items()} for name in inputs]
         examples = tuple(tensor for group in groups for tensor in group.values())
         shapes += [{}] * (len(examples) - len(shapes))
         return torch.export.export(Flat(), examples, dynamic_shapes=(tuple(shapes),), strict=False)

@@ -1,16 +1,15 @@
 """Generates through an export's files and through the eager model, and compares every step."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from mllama_gguf.export.driver import Steps
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.processing.prompt import Prompt
-
-Steps = Generator[Tensor, Sequence[int], None]
 
 # Of the logits' relative error. The fast kernels round activations to 8 bits, which turns a difference in the last
 # bit into a whole step now and then.
@@ -58,11 +57,11 @@ def compare(exported: Steps, eager: Tensor, stop_ids: frozenset[int], limit: flo
 
     Both sides are fed the eager model's tokens, so that a tie cannot send them different ways.
     """
-    logits, steps = (next(exported), eager[0]), len(eager)
+    logits = next(exported)
     print("step  prompt  relative error  largest error   eager  export", flush=True)
-    running, seen = set(range(len(logits[0]))), []
-    for step in range(1, steps + 1):
-        rows, faults = list(map(Comparison.of, *logits)), []
+    running, seen = set(range(len(logits))), []
+    for step, wanted in enumerate(eager, start=1):
+        rows, faults = list(map(Comparison.of, logits, wanted)), []
         for row in sorted(running):
             each, verdict = rows[row], rows[row].verdict(limit)
             figures = f"{each.error:14.1e}  {each.largest:13.1e}  {each.wanted:6}  {each.got:6}"
@@ -73,9 +72,8 @@ def compare(exported: Steps, eager: Tensor, stop_ids: frozenset[int], limit: flo
         if faults:
             raise ValueError(f"The export is wrong: at step {step}, {faults[0]}, and the limit is {limit:.0e}.")
         running -= {row for row in running if rows[row].wanted in stop_ids}
-        if not running or step == steps:
+        if not running or step == len(eager):
             break
-        tokens = [each.wanted for each in rows]
-        logits = exported.send(tokens), eager[step]
+        logits = exported.send([each.wanted for each in rows])
     agreeing, worst = sum(each.wanted == each.got for each in seen), max(each.error for each in seen)
     print(f"Verified: {agreeing} of {len(seen)} tokens agree, and the worst error is {worst:.1e} (limit {limit:.0e}).")

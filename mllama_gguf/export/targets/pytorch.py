@@ -15,8 +15,6 @@ from mllama_gguf.export.programs import Program, Tensors
 from mllama_gguf.export.targets.base import Target
 from mllama_gguf.internals import aoti, find_cpp_compiler
 
-Loaded = Callable[[list[Tensor]], Sequence[Tensor]]
-
 
 class Pt2(Target):
     def add(self, folder: Path, program: Program, traced: ExportedProgram) -> str:
@@ -34,14 +32,13 @@ class Pt2(Target):
         def call(name: str, inputs: Tensors, state: Tensors) -> Tensors:
             entry, tensors = entries[name], inputs | state | weights
             order = [*(each["name"] for each in entry["inputs"]), *entry["state"], *entry["weights"]]
-            outputs = programs[name]([tensors[argument] for argument in order])
+            outputs = programs[name](*(tensors[argument] for argument in order))
             return {each["name"]: output for each, output in zip(entry["outputs"], outputs, strict=True)}
 
         return call
 
-    def _open(self, path: Path) -> Loaded:
-        module = torch.export.load(path).module()
-        return lambda tensors: module(*tensors)
+    def _open(self, path: Path) -> Callable[..., Sequence[Tensor]]:
+        return torch.export.load(path).module()
 
 
 class Aoti(Pt2):
@@ -58,6 +55,5 @@ class Aoti(Pt2):
         aoti().aoti_compile_and_package(traced, package_path=str(folder / name), inductor_configs=settings)
         return name
 
-    def _open(self, path: Path) -> Loaded:
-        package = aoti().aoti_load_package(str(path))
-        return lambda tensors: package(*tensors)
+    def _open(self, path: Path) -> Callable[..., Sequence[Tensor]]:
+        return aoti().aoti_load_package(str(path))

@@ -71,9 +71,8 @@ def find(source: SourceLike, options: FileOptions, *, with_adapter: bool) -> Fol
 
 
 def from_gguf(source: SourceLike, options: FileOptions) -> ConversionPlan:
-    checkpoint = load_checkpoint(
-        source, replace(options, disable_mmap=True), adapted=True
-    )  # A map would stay resident.
+    unmapped = replace(options, disable_mmap=True)  # A map would stay resident.
+    checkpoint = load_checkpoint(source, unmapped, adapted=True)
     model = _checked(checkpoint)
     keys = {key: value for key, value in checkpoint.metadata.values.items() if not key.startswith(_OF_THE_FILE)}
     tensors = dict(checkpoint.tensors)

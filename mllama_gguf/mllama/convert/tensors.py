@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.loaders import StoredTensor
@@ -44,8 +45,7 @@ def _encode(
         _check_finite(packed, qtype, length)
         advance(len(packed) * length)
         return packed
-    weights, size = GGML_QUANT_SIZES[qtype]
-    out, step = empty_bytes(len(packed) * length // weights * size).view(len(packed), -1), max(_SLICE // length, 1)
+    out, step = empty_bytes(replace(tensor, qtype=qtype).nbytes).view(len(packed), -1), max(_SLICE // length, 1)
     for start in range(0, len(packed), step):
         rows = slice(start, start + step)
         values = as_floats(packed[rows], tensor.qtype)

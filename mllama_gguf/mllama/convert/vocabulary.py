@@ -30,9 +30,8 @@ def vocabulary_keys(folder: Folder, config: Config) -> dict[str, Any]:
     except Exception as error:  # The library raises nothing narrower.
         raise ValueError(f"{where} is damaged: {error}.") from None
     model, normalizer = content["model"], (content.get("normalizer") or {}).get("type")
-    if not isinstance(tokenizer.model, tokenizers.models.BPE) or "ByteLevel" not in json.dumps(
-        content["pre_tokenizer"]
-    ):
+    is_bpe = isinstance(tokenizer.model, tokenizers.models.BPE)
+    if not is_bpe or "ByteLevel" not in json.dumps(content["pre_tokenizer"]):
         raise ValueError(f"{where}: only byte-level BPE is supported, and not, for one, Llama 2's SentencePiece.")
     if normalizer and content["normalizer"].get("normalizers") != []:
         warn_once(f"{where} normalizes text ({normalizer}), which GGUF cannot record. Some may get other tokens.")
@@ -65,10 +64,10 @@ def vocabulary_keys(folder: Folder, config: Config) -> dict[str, Any]:
     stops = folder.json("generation_config.json").get("eos_token_id"), config.text.values.get("eos_token_id")
     keys["eos_token_ids"] = sorted({index for each in stops for index in _ids(each, count)})
     keys["add_bos_token"] = BOS in ids or keys.get("bos_token_id") in tokenizer.encode("").ids
-    template = chat_template(folder)
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (
-        {"tokenizer.chat_template": template} if template else {}
-    )
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    if template := chat_template(folder):
+        keys["tokenizer.chat_template"] = template
+    return keys
 
 
 def _ids(value: object, count: int) -> list[int]:
