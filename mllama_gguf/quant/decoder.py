@@ -1,4 +1,4 @@
-"""Whole decoder layers on the CPU kernels, as operators. `model/fused.py` gives the reasons.
+"""Whole decoder layers on the CPU kernels, as operators. `mllama/backends/cpu.py` gives the reasons.
 
 A layer's matrices come in the order q, output, gate, up, down, and then k and v for self-attention. Its norms are
 those before attention and before the feed-forward network, and then that of the queries for cross-attention. `slots`
@@ -192,7 +192,7 @@ def _step(
     norms: list[Tensor],
     epsilons: list[float],
 ) -> Tensor:
-    """The operator that the first release's exports call. Its matrices are q, k, v, output, gate, up and down."""
+    """Only stored exports call this. Its matrices are q, k, v, output, gate, up and down."""
     order = [7 * layer + place for layer in range(len(matrices) // 7) for place in (0, 3, 4, 5, 6, 1, 2)]
     matrices, qtypes = [matrices[index] for index in order], [qtypes[index] for index in order]
     return _self_attention_layers(x, positions, rotation, visible, None, cache, matrices, qtypes, norms, epsilons)

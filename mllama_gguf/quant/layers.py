@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.quant import backward, gpu, library, native
-from mllama_gguf.quant.formats import dequantize, row_length
+from mllama_gguf.quant.formats import dequantize, matrix_shape
 
 Kernels = Literal["auto", "torch"]
 
@@ -46,12 +46,6 @@ def warn_of_slow_layers(model: nn.Module, device: torch.device) -> None:
             gpu.warn_if_unavailable(qtype, device)
 
 
-def _matrix_shape(packed: Tensor, qtype: GGMLQuantizationType) -> tuple[int, int]:
-    if packed.ndim != 2 or 0 in packed.shape:
-        raise ValueError(f"Packed weights have the shape [rows, bytes per row], got {tuple(packed.shape)}.")
-    return len(packed), row_length(packed, qtype)
-
-
 class QuantLinear(nn.Linear):
     """A linear layer over packed weights. Its result has the type of its input.
 
@@ -73,7 +67,7 @@ class QuantLinear(nn.Linear):
         nn.Module.__init__(self)  # nn.Linear's own would allocate a dense weight.
         check_kernels(kernels)
         self.qtype = GGMLQuantizationType(qtype)
-        self.out_features, self.in_features = _matrix_shape(packed, self.qtype)
+        self.out_features, self.in_features = matrix_shape(packed, self.qtype)
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"The bias must have the shape ({self.out_features},), got {tuple(bias.shape)}.")
         self.weight = nn.Parameter(packed, requires_grad=False)
@@ -120,7 +114,7 @@ class QuantEmbedding(nn.Embedding):
 
     def __init__(self, packed: Tensor, qtype: GGMLQuantizationType) -> None:
         self.qtype = GGMLQuantizationType(qtype)
-        super().__init__(*_matrix_shape(packed, self.qtype), device="meta")
+        super().__init__(*matrix_shape(packed, self.qtype), device="meta")
         self.weight = nn.Parameter(packed, requires_grad=False)
         # `.to(dtype)` leaves uint8 alone, so an empty tensor carries the compute type.
         marker = torch.empty(0, dtype=torch.float32, device=packed.device)

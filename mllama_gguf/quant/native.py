@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.quant import library, structs
-from mllama_gguf.quant.formats import row_length
+from mllama_gguf.quant.formats import matrix_shape
 
 _FLOATS = GGMLQuantizationType.F16, GGMLQuantizationType.BF16
 _FEW_TOKENS = 32  # Up to here, expanding floats for torch's matmul costs more than it can gain.
@@ -23,16 +23,14 @@ def expect(name: str, tensors: list[Tensor], shape: tuple[int, ...], dtype: torc
             raise ValueError(f"{name} must be {dtype} of shape {shape}, got {tensor.dtype} {tuple(tensor.shape)}.")
 
 
-def matrix_shape(packed: Tensor, qtype: int) -> tuple[int, int]:
+def _checked_shape(packed: Tensor, qtype: int) -> tuple[int, int]:
     """The rows and their length, of a matrix that the kernels can multiply. Anything else is an error."""
     if qtype not in _TYPES:
         raise ValueError(f"{qtype} is not the number of a GGML type.")
-    length = row_length(packed, _TYPES[qtype])
-    if packed.ndim != 2 or not length or not packed.shape[0]:
-        raise ValueError(f"Packed weights have the shape [rows, bytes per row], got {tuple(packed.shape)}.")
+    shape = matrix_shape(packed, _TYPES[qtype])
     if reason := library.why_unavailable(_TYPES[qtype]):
         raise RuntimeError(f"The native kernels cannot run: {reason}.")
-    return packed.shape[0], length
+    return shape
 
 
 def matrix_structs(
@@ -43,7 +41,7 @@ def matrix_structs(
     A LoRA has a `[rank, length]` and a `[rows, rank]` matrix in `loras`, the index of the matrix that it changes in
     `targets`, and a factor in `scales`.
     """
-    shapes = [matrix_shape(matrix, qtype) for matrix, qtype in zip(matrices, qtypes, strict=True)]
+    shapes = [_checked_shape(matrix, qtype) for matrix, qtype in zip(matrices, qtypes, strict=True)]
     if not len(loras) == 2 * len(targets) == 2 * len(scales) or not all(0 <= at < len(shapes) for at in targets):
         raise ValueError(f"Each LoRA must be 2 matrices, with a scale and a target under {len(shapes)}.")
     first: list[structs.Pointer | None] = [None] * len(shapes)
@@ -57,7 +55,7 @@ def matrix_structs(
 
 def _check(x: Tensor, packed: Tensor, qtype: int) -> tuple[int, int]:
     """Native code trusts its arguments, so every one is checked here."""
-    rows, length = matrix_shape(packed, qtype)
+    rows, length = _checked_shape(packed, qtype)
     if x.ndim == 0 or x.shape[-1] != length or not x.is_floating_point():
         raise ValueError(
             f"Cannot multiply {x.dtype} of shape {tuple(x.shape)} by packed weights of shape "
@@ -76,7 +74,7 @@ def _expand(packed: Tensor, qtype: int, out: Tensor) -> None:
 
 def input_gradient(grad: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     """`grad @ dequantize(packed)`, in float32. All of `packed` is expanded."""
-    rows, length = matrix_shape(packed, qtype.value)
+    rows, length = _checked_shape(packed, qtype.value)
     expect("A gradient", [grad], (*grad.shape[:-1], rows), grad.dtype)
     weights = packed.new_empty(rows, length, dtype=torch.float32)
     _expand(packed.contiguous(), qtype.value, weights)

@@ -7,7 +7,7 @@ from mllama_gguf.engine.speculation.estimates import Guess
 from mllama_gguf.engine.speculation.lookup import Lookup
 
 
-class Drafting:
+class DraftState:
     def __init__(self, request: Request) -> None:
         self.request, self._lookup = request, Lookup(request)
         self.guide = request.guide.fork() if request.guide else None

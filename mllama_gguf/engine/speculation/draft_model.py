@@ -101,10 +101,8 @@ def _chosen(logits: Tensor, request: Request, draft: Sequence[int], ruled_out: T
     if not logits.max().isfinite():
         warn_once("The draft model's logits are not finite, so it drafts nothing. Its weights may be damaged.")
         return None
-    params, history = (
-        replace(request.params, logits_processor=()),
-        (request.prompt.ids, [*request.answer.tokens, *draft]),
-    )
+    params = replace(request.params, logits_processor=())
+    history = request.prompt.ids, [*request.answer.tokens, *draft]
     scores = processed(logits[None], params, [history], ruled_out=ruled_out)[0]
     best, share = foresee(scores, params, request.generator, len(draft))
     if math.isnan(confidence := float(share)):  # Every token is ruled out.

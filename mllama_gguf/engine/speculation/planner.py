@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from mllama_gguf.engine.request import Request
-from mllama_gguf.engine.speculation.draft import Drafting
+from mllama_gguf.engine.speculation.draft import DraftState
 from mllama_gguf.engine.speculation.draft_model import DraftModel
 from mllama_gguf.engine.speculation.estimates import MAX_ROWS, Acceptance, Guess, StepCosts
 from mllama_gguf.errors import InputError
@@ -35,7 +35,7 @@ class Planner:
         self._model, self._vocabulary = model, vocabulary
         self.costs = defaultdict[int, StepCosts](StepCosts)  # By the size of the batch.
         self._acceptance = Acceptance()
-        self._drafting: dict[Request, Drafting] = {}
+        self._drafts: dict[Request, DraftState] = {}
         self._model_gain = _PRIOR_GAIN  # The speed-up that was expected of recent steps that ran the draft model.
         self._idle_steps = _PROBE_EVERY  # Since the last of them.
 
@@ -58,20 +58,20 @@ class Planner:
         return {draft.request: draft.tokens[: chosen.count(draft)] for draft in chosen}
 
     def prune(self, running: Container[Request]) -> None:
-        self._drafting = {request: draft for request, draft in self._drafting.items() if request in running}
+        self._drafts = {request: draft for request, draft in self._drafts.items() if request in running}
         if self._model:
             self._model.prune(running)
 
-    def _restarted(self, request: Request) -> Drafting:
-        if request not in self._drafting:
-            self._drafting[request] = Drafting(request)
-        draft = self._drafting[request]
+    def _restarted(self, request: Request) -> DraftState:
+        if request not in self._drafts:
+            self._drafts[request] = DraftState(request)
+        draft = self._drafts[request]
         for guess, hit in draft.judged():
             self._acceptance.record(guess.kind, hit)
         draft.restart()
         return draft
 
-    def _grow(self, drafts: list[Drafting], rows: int, costs: list[float], model_cost: float) -> None:
+    def _grow(self, drafts: list[DraftState], rows: int, costs: list[float], model_cost: float) -> None:
         """Add tokens while `costs` has room, each to the draft that is likeliest to be right so far."""
         growing, expected, count = list(drafts), float(rows), 0
         while growing and count + 1 < len(costs):
@@ -83,13 +83,13 @@ class Planner:
                 extended = self._extend(draft, _Price(rate * row_cost, rate * model_cost))
             except InputError:  # The draft took its grammar to a limit, which the answer may never reach.
                 extended = False
-                del self._drafting[draft.request]
+                del self._drafts[draft.request]
             if extended:
                 expected, count = expected + draft.chance, count + 1
             else:
                 growing.remove(draft)
 
-    def _extend(self, draft: Drafting, price: _Price) -> bool:
+    def _extend(self, draft: DraftState, price: _Price) -> bool:
         """Whether it got another token."""
         if draft.chance < _HOPELESS or draft.is_full:
             return False
@@ -109,7 +109,7 @@ class Planner:
         draft.tokens.append(best.token)
         return True
 
-    def _model_pays(self, draft: Drafting, free_rate: float, price: _Price) -> bool:
+    def _model_pays(self, draft: DraftState, free_rate: float, price: _Price) -> bool:
         """Whether a step of the draft model is likely to beat both a free guess and no guess."""
         if draft.model_is_behind:
             return False

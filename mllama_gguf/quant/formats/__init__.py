@@ -56,6 +56,13 @@ def row_length(packed: Tensor, qtype: GGMLQuantizationType) -> int:
     return packed.shape[-1] // size * weights
 
 
+def matrix_shape(packed: Tensor, qtype: GGMLQuantizationType) -> tuple[int, int]:
+    """The rows of a packed matrix, and the weights in each."""
+    if packed.ndim != 2 or 0 in packed.shape:
+        raise ValueError(f"Packed weights have the shape [rows, bytes per row], got {tuple(packed.shape)}.")
+    return packed.shape[0], row_length(packed, qtype)
+
+
 def expand(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype) -> Tensor:
     """`dequantize`, with a row's weights still on the several axes along which they were unpacked."""
     length = row_length(packed, qtype)

@@ -43,7 +43,7 @@ def _verdict(operator: str, dtype: torch.dtype, device: torch.device, *qtypes: i
     except torch.OutOfMemoryError:
         raise  # It says nothing about the kernel.
     except Exception as error:  # A compiler can fail in any way.
-        case = "".join(f" for {name}" for name in [" and ".join(dict.fromkeys(each.name for each in types))] if name)
+        case = f" for {' and '.join(dict.fromkeys(each.name for each in types))}" if types else ""
         warn_once(f"mllama_gguf's Triton {operator}{case} in {dtype} fails, so a slower way is used: {cause_of(error)}")
         return False
     return True
