@@ -14,6 +14,7 @@ from diffusers.quantizers.gguf import utils as stock_gguf
 from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf import make_compilable
+from mllama_gguf.diffusion.breaks.hidream import route
 from mllama_gguf.quant import QuantEmbedding, QuantLinear
 from support import diffusion, relative_error
 from support.blocks import random_matrix
@@ -126,7 +127,7 @@ def test_experts_without_a_token(stock, kernels, dynamo):
 def test_routing_is_a_sound_operator():
     choices = torch.tensor([2, 0, 2, 3, 0])
     assert [places.tolist() for places in torch.ops.mllama_gguf.route(choices, 4)] == [[1, 4], [], [0, 2], [3]]
-    torch.library.opcheck(torch.ops.mllama_gguf.route.default, (choices, 4))
+    torch.library.opcheck(route, (choices, 4))
 
 
 @each_model
