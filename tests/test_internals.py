@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import diffusers
@@ -158,16 +160,18 @@ def test_peft():
     assert internals.network_of(wrapped) is internals.network_of(torch.compile(wrapped, backend="eager")) is inner
 
 
-@pytest.mark.parametrize("kind", structs.Struct.__subclasses__(), ids=lambda kind: kind.__name__)
-def test_each_structure_has_the_headers_fields(kind):
-    header = re.sub(r"//.*", "", (Path(structs.__file__).parent / "csrc" / "interface.h").read_text())
-    body = re.search(rf"struct {kind.__name__} {{\n(.*?)\n(\n|}};)", header, re.DOTALL)[1]
-    fields = []
-    for base, names in re.findall(r"(?:const )?(\w+)([^;]+);", body):
-        for name in names.split(","):
-            known = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}.get(base) or getattr(structs, base, None)
-            fields.append((name.strip(" *"), ctypes.c_void_p if "*" in name else known))
-    assert kind._fields_ == fields
+@pytest.mark.skipif(not shutil.which("c++"), reason="it needs a C++ compiler")
+def test_each_structure_is_laid_out_as_the_compiler_does():
+    checks = ['#include "interface.h"', "#include <cstddef>"]
+    for kind in structs.Struct.__subclasses__():
+        checks.append(f"static_assert(sizeof({kind.__name__}) == {ctypes.sizeof(kind)});")
+        for name, _ in kind._fields_:
+            checks.append(f"static_assert(offsetof({kind.__name__}, {name}) == {getattr(kind, name).offset});")
+    assert len(checks) > 100
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-I", Path(structs.__file__).parent / "csrc", "-x", "c++", "-"]
+    subprocess.run(command, input="\n".join(checks), text=True, check=True)
+    with pytest.raises(TypeError, match="Norm has 2 fields, got 1"):
+        structs.Norm(None)
 
 
 def test_a_library_of_another_version_is_refused(monkeypatch):

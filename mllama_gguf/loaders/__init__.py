@@ -1,8 +1,7 @@
 """Finds, reads and writes GGUF files and adapters. It knows no architecture."""
 
 from mllama_gguf.loaders.metadata import Metadata
-from mllama_gguf.loaders.model_file import ModelFile, open_model
-from mllama_gguf.loaders.options import FileOptions
+from mllama_gguf.loaders.model_file import FileOptions, ModelFile, open_model
 from mllama_gguf.loaders.sources import HubOptions, SourceLike, in_repository, one_snapshot
 from mllama_gguf.loaders.tensors import StoredTensor
 

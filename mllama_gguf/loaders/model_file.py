@@ -1,12 +1,28 @@
 """Opens the file that holds a model, wherever its source points."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import saved
 from mllama_gguf.loaders.files import GGUFFile, open_gguf
-from mllama_gguf.loaders.options import FileOptions
-from mllama_gguf.loaders.sources import Source, SourceLike, resolve
+from mllama_gguf.loaders.sources import HubOptions, Source, SourceLike, resolve
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    projector: SourceLike | Literal[False] | None = None
+    layout: str | None = None
+    disable_mmap: bool = False
+    hub: HubOptions = field(default_factory=HubOptions)
+
+    @classmethod
+    def parse(cls, **options: Any) -> Self:
+        """From flat keywords. As in diffusers, the Hub's concern downloads and have no effect on a local file."""
+        hub = HubOptions(**{each.name: options.pop(each.name) for each in fields(HubOptions) if each.name in options})
+        if unknown := [name for name in options if name not in ("projector", "layout", "disable_mmap")]:
+            raise TypeError(f"Loading a GGUF model got an unexpected keyword argument {unknown[0]!r}")
+        return cls(**options, hub=hub)
 
 
 @dataclass(frozen=True)

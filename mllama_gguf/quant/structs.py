@@ -1,13 +1,16 @@
-"""The structures of `csrc/interface.h`, which documents their fields."""
+"""The structures of `csrc/interface.h` for ctypes. They are read from that header, which documents their fields."""
 
 import ctypes
-from typing import Any, TypeVar, dataclass_transform
+import re
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-INTERFACE_VERSION = 4
+_HEADER = re.sub(r"//.*", "", (Path(__file__).parent / "csrc" / "interface.h").read_text(encoding="utf-8"))
+_TYPES: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 
-S = TypeVar("S", bound="Struct")
+(INTERFACE_VERSION,) = map(int, re.findall(r"kInterfaceVersion = (\d+)", _HEADER))
 
 
 class Pointer:
@@ -20,225 +23,43 @@ class Pointer:
         return ctypes.addressof(self.target)
 
 
-_C_TYPES: dict[Any, Any] = {
-    int: ctypes.c_int64,
-    float: ctypes.c_double,
-    Tensor: ctypes.c_void_p,
-    Tensor | None: ctypes.c_void_p,
-    Pointer | None: ctypes.c_void_p,
-}
-
-
 class Struct(ctypes.Structure):
-    """A tensor becomes a pointer to its data. `given` keeps it alive for as long as the structure is."""
+    """Give every field, by position. A tensor becomes a pointer to its data, which `given` keeps alive."""
 
     def __init__(self, *given: Any) -> None:
+        if len(given) != len(self._fields_):
+            raise TypeError(f"{type(self).__name__} has {len(self._fields_)} fields, got {len(given)}.")
         super().__init__(*[value.data_ptr() if hasattr(value, "data_ptr") else value for value in given])
         self.given = given
 
 
-@dataclass_transform()
-def struct(cls: type[S]) -> type[S]:
-    """Its annotations become its C fields, in their order. Give their values by position."""
-    fields: list[Any] = [(name, _C_TYPES.get(kind, kind)) for name, kind in cls.__annotations__.items()]
-    cls._fields_ = fields
-    return cls
+def _struct(name: str) -> Any:
+    """Its fields end at the first empty line, and are pointers, or of the types that came before it."""
+    (body,) = re.findall(rf"struct {name} {{\n(.*?)\n(?:\n|}};)", _HEADER, re.DOTALL)
+    fields = [
+        (field.strip(" *"), ctypes.c_void_p if "*" in field else _TYPES[kind])
+        for kind, declared in re.findall(r"(?:const )?(\w+)([^;]+);", body)
+        for field in declared.split(",")
+    ]
+    return _TYPES.setdefault(name, type(name, (Struct,), {"_fields_": fields}))
 
 
-@struct
-class Matmul(Struct):
-    threads: int
-    type: int
-    packed: Tensor
-    x: Tensor | None
-    out: Tensor
-    rows: int
-    length: int
-    tokens: int
-    gemv: int
-    transposed: int
-
-
-@struct
-class Heads(Struct):
-    data: Tensor
-    batch_stride: int
-    slot_stride: int
-    head_stride: int
-
-
-def heads(x: Tensor, slot_axis: int) -> Heads:
-    """Of `[batch, slots, heads, size]` or `[batch, heads, slots, size]`. A batch of 1 serves every row."""
-    if x.stride(3) != 1:
-        x = x.contiguous()
-    strides, size = x.stride(), x.element_size()
-    return Heads(x, strides[0] * size * (x.shape[0] > 1), strides[slot_axis] * size, strides[3 - slot_axis] * size)
-
-
-@struct
-class KVCache(Struct):
-    keys: Heads
-    values: Heads
-    type: int
-    slots: Tensor | None
-    visible: Tensor | None
-    window: int
-    key_heads: int
-
-
-@struct
-class Attention(Struct):
-    threads: int
-    q: Heads
-    cache: KVCache
-    bias: Tensor | None
-    out: Tensor
-    batch: int
-    queries: int
-    heads: int
-    size: int
-
-
-@struct
-class Lora(Struct):
-    down: Tensor
-    up: Tensor
-    rank: int
-    scale: float
-    next: Pointer | None
-
-
-@struct
-class Matrix(Struct):
-    type: int
-    packed: Tensor | None
-    lora: Pointer | None
-
-
-@struct
-class Norm(Struct):
-    weight: Tensor | None
-    epsilon: float
-
-
-@struct
-class Residual(Struct):
-    threads: int
-    x: Tensor
-    hidden: Tensor
-    q: Tensor
-    attended: Tensor
-    gate: Tensor
-    up: Tensor
-    batch: int
-    queries: int
-    width: int
-    ffn_width: int
-    heads: int
-    size: int
-
-
-@struct
-class DecoderLayer(Struct):
-    attention_norm: Norm
-    ffn_norm: Norm
-    q: Matrix
-    output: Matrix
-    gate: Matrix
-    up: Matrix
-    down: Matrix
-
-
-@struct
-class SelfAttentionLayer(Struct):
-    residual: Residual
-    cache: KVCache
-    layer: DecoderLayer
-    k: Matrix
-    v: Matrix
-    positions: Tensor
-    rotation: Tensor
-    new_keys: Tensor
-    new_values: Tensor
-
-
-@struct
-class CrossAttentionLayer(Struct):
-    residual: Residual
-    cache: KVCache
-    layer: DecoderLayer
-    q_norm: Norm
-    attention_gate: Tensor
-    ffn_gate: Tensor
-
-
-@struct
-class Projection(Struct):
-    matrix: Matrix
-    bias: Tensor | None
-    rows: int
-
-
-@struct
-class Int8Linear(Struct):
-    threads: int
-    x: Tensor
-    out: Tensor
-    tokens: int
-    length: int
-    norm: Norm
-    norm_bias: Tensor | None
-    up: Projection
-    down: Projection
-    gate: Tensor | None
-    residual: Tensor | None
-
-
-@struct
-class Int8Attention(Struct):
-    threads: int
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor
-    group_of: Tensor
-    out: Tensor
-    queries: int
-    keys: int
-    heads: int
-    size: int
-    groups: int
-
-
-@struct
-class Search(Struct):
-    threads: int
-    x: Tensor
-    blocks: int
-    weights: int
-    group: int
-    lowest_level: int
-    highest_level: int
-    lowest_scale: int
-    highest_scale: int
-    ends: Tensor
-    tries: int
-    refinements: int
-    emphasis: float
-    d: Tensor
-    dmin: Tensor
-    scales: Tensor
-    mins: Tensor
-    levels: Tensor
-
-
-@struct
-class Reading(Struct):
-    threads: int
-    bytes: Tensor
-    count: int
-    streams: int
-
+Matmul = _struct("Matmul")
+Heads = _struct("Heads")
+KVCache = _struct("KVCache")
+Attention = _struct("Attention")
+Lora = _struct("Lora")
+Matrix = _struct("Matrix")
+Norm = _struct("Norm")
+Residual = _struct("Residual")
+DecoderLayer = _struct("DecoderLayer")
+SelfAttentionLayer = _struct("SelfAttentionLayer")
+CrossAttentionLayer = _struct("CrossAttentionLayer")
+Projection = _struct("Projection")
+Int8Linear = _struct("Int8Linear")
+Int8Attention = _struct("Int8Attention")
+Search = _struct("Search")
+Reading = _struct("Reading")
 
 FUNCTIONS: dict[str, type[Struct]] = {
     "mllama_linear": Matmul,
@@ -251,3 +72,11 @@ FUNCTIONS: dict[str, type[Struct]] = {
     "mllama_int8_attention": Int8Attention,
     "mllama_read": Reading,
 }
+
+
+def heads(x: Tensor, slot_axis: int) -> Struct:
+    """Of `[batch, slots, heads, size]` or `[batch, heads, slots, size]`. A batch of 1 serves every row."""
+    if x.stride(3) != 1:
+        x = x.contiguous()
+    strides, size = x.stride(), x.element_size()
+    return Heads(x, strides[0] * size * (x.shape[0] > 1), strides[slot_axis] * size, strides[3 - slot_axis] * size)

@@ -28,7 +28,7 @@ inline void* allocate_aligned(size_t bytes, size_t alignment) {
 inline void free_aligned(void* data) { std::free(data); }
 #endif
 
-// quant/structs.py mirrors the structures below, field for field. A change to any of them raises this, there too.
+// quant/structs.py reads the structures below. Raise this after a change to one, so that an old build is refused.
 constexpr int kInterfaceVersion = 4;
 
 constexpr int64_t kF32 = 0, kF16 = 1;  // GGML's numbers.
