@@ -1,10 +1,13 @@
 """What GGUF's conventions say of any decoder: the keys of its sizes, and the order of rows under a rotary embedding."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from mllama_gguf.loaders.metadata import Metadata
+from mllama_gguf.loaders.tensors import StoredTensor
 
 MAX_LAYERS = 256  # The deepest published models have about 120.
 
@@ -41,6 +44,23 @@ def linear_rope_factor(keys: Metadata) -> float:
         raise keys.error(f"rope scaling of type {scaling!r:.80} is not supported")
     key = f"{rope}.scaling.factor" if f"{rope}.scaling.factor" in keys.values else f"{rope}.scale_linear"
     return keys.positive(key) if scaling == "linear" and keys.get(key, float, 0.0) else 1.0  # 0 means none.
+
+
+def rope_frequencies(keys: Metadata, tensors: Mapping[str, StoredTensor], head_size: int, base: float) -> Tensor:
+    """float32 `[head_size / 2]`, with the file's scaling. `base` is for a file that names none."""
+    rope = f"{keys.architecture}.rope"
+    if (turned := keys.size(f"{rope}.dimension_count", head_size)) != head_size:
+        raise keys.error(f"{rope}.dimension_count is {turned}, but a head has {head_size} dimensions")
+    base = keys.positive(f"{rope}.freq_base", base)
+    frequencies = 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size)
+    frequencies /= linear_rope_factor(keys)
+    if divisors := tensors.get("rope_freqs.weight"):  # The only record of Llama 3's scaling.
+        if divisors.shape != frequencies.shape:
+            raise keys.error(f"rope_freqs.weight has the shape {divisors.shape}, expected ({head_size // 2},)")
+        frequencies /= divisors.floats()
+    if not (frequencies.isfinite() & (frequencies >= 0)).all():
+        raise keys.error("the rope scaling, in the keys or in rope_freqs.weight, is not positive")
+    return frequencies
 
 
 def interleaved(rows: Tensor, head_size: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from mllama_gguf.loaders.decoder import MAX_LAYERS, DecoderSizes, linear_rope_factor
+from mllama_gguf.loaders.decoder import MAX_LAYERS, DecoderSizes, rope_frequencies
 from mllama_gguf.mllama.checkpoint import Checkpoint
 
 
@@ -50,31 +50,16 @@ class TextConfig:
         if max(vocab_size, len(keys.get_list("tokenizer.ggml.tokens", str, []))) > rows:
             raise checkpoint.tensor_error("token_embd.weight", f"has {rows} rows, too few for the vocabulary")
 
+        base = 500000.0 if prefix == "mllama" else 10000.0
         return cls(
             vocab_size=vocab_size,
             embedding_rows=rows,
             **sizes._asdict(),
             cross_layers=cross_layers,
             norm_eps=keys.positive(f"{prefix}.attention.layer_norm_rms_epsilon", 1e-5),
-            rope_frequencies=_rope_frequencies(checkpoint, sizes.head_size),
+            rope_frequencies=rope_frequencies(keys, tensors, sizes.head_size, base).tolist(),
             tied_output=prefix == "llama" and "output.weight" not in tensors,
         )
-
-
-def _rope_frequencies(checkpoint: Checkpoint, head_size: int) -> list[float]:
-    keys, rope = checkpoint.metadata, f"{checkpoint.architecture}.rope"
-    if (turned := keys.size(f"{rope}.dimension_count", head_size)) != head_size:
-        raise keys.error(f"{rope}.dimension_count is {turned}, but a head has {head_size} dimensions")
-    base = keys.positive(f"{rope}.freq_base", 500000.0 if checkpoint.architecture == "mllama" else 10000.0)
-    frequencies = 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-    frequencies /= linear_rope_factor(keys)
-    if divisors := checkpoint.tensors.get("rope_freqs.weight"):  # The only record of Llama 3's scaling.
-        if divisors.shape != frequencies.shape:
-            raise keys.error(f"rope_freqs.weight has the shape {divisors.shape}, expected ({head_size // 2},)")
-        frequencies /= divisors.floats()
-    if not (frequencies.isfinite() & (frequencies >= 0)).all():
-        raise keys.error("the rope scaling, in the keys or in rope_freqs.weight, is not positive")
-    return frequencies.tolist()
 
 
 @dataclass(frozen=True)
