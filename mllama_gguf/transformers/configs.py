@@ -6,6 +6,16 @@ from mllama_gguf.loaders import ModelFile
 from mllama_gguf.loaders.decoder import DecoderSizes, block_count, linear_rope_factor
 
 
+def embedding_rows(file: ModelFile, name: str = "token_embd.weight") -> int:
+    """transformers' `vocab_size`, which may be padded beyond the vocabulary."""
+    keys = file.metadata
+    if name not in file.tensors:
+        raise keys.tensor_error(name, "is missing")
+    if (rows := file.tensors[name].shape[0]) < len(keys.get_list("tokenizer.ggml.tokens", str, [])):
+        raise keys.tensor_error(name, f"has {rows} rows, too few for the vocabulary")
+    return rows
+
+
 def t5(file: ModelFile) -> dict[str, Any]:
     keys, prefix = file.metadata, file.metadata.architecture
     return {

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar
 import torch
 from transformers import PreTrainedModel
 
-from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import (
     FileOptions,
     Metadata,
@@ -25,10 +24,14 @@ from mllama_gguf.loaders import (
 )
 from mllama_gguf.packing.options import LoadOptions, component_options, refuse_options
 from mllama_gguf.packing.save import Origin, SaveOptions, origin_of, save, set_origin
-from mllama_gguf.packing.state_dict import fill, key_errors
-from mllama_gguf.transformers.names import VERSION, VERSION_KEY, Names, is_saved
+from mllama_gguf.packing.state_dict import Rename, fill, key_errors
+from mllama_gguf.transformers.configs import embedding_rows
+from mllama_gguf.transformers.names import Names, stored_name
 
 ARCHITECTURES = "llama", "t5encoder", "t5", "qwen3", "qwen2vl", "gemma2", "gemma3", "mistral3"
+# Only a saved encoder has this key. Its tensors have transformers' names and values.
+VERSION_KEY, VERSION = "mllama-gguf.encoder_version", 1
+_UNUSED = "output.", "dec."  # The output matrix, and T5's decoder.
 
 
 @one_snapshot()
@@ -64,7 +67,7 @@ class PackedEncoder(PreTrainedModel):
         raise NotImplementedError
 
     def converted(self, name: str, tensor: StoredTensor) -> StoredTensor:
-        """Undoes what llama.cpp's converter did to the values."""
+        """Undoes what llama.cpp's converter did to the values. `name` is the file's."""
         return tensor
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
@@ -96,38 +99,37 @@ class PackedEncoder(PreTrainedModel):
 Encoder = TypeVar("Encoder", bound=PackedEncoder)
 
 
-def checked_encoder(kind: type[Encoder], file: ModelFile) -> tuple[Encoder, dict[str, StoredTensor]]:
-    """An empty model and the tensors for it, or an error if they do not fit. No weight is read."""
-    keys, architecture = file.metadata, file.metadata.architecture
-    if architecture not in kind.file_architectures:
+def checked_encoder(kind: type[Encoder], file: ModelFile) -> tuple[Encoder, dict[str, StoredTensor], Rename]:
+    """An empty model, its tensors and the way to their names, or an error if they do not fit. No weight is read."""
+    keys = file.metadata
+    if keys.architecture not in kind.file_architectures:
         raise keys.error(f"this is not a {kind.__name__}. Load it with load_text_encoder")
-    tensors = kind.names.renamed(file)
+    if (version := keys.get(VERSION_KEY, int, VERSION)) != VERSION:
+        raise keys.error(f"this encoder was saved in format {version}, and this release reads {VERSION}. Upgrade it")
+    is_saved = VERSION_KEY in keys.values
+    rename: Rename = str if is_saved else partial(stored_name, kind.names)
 
-    def error(name: str, cause: str) -> GGUFError:
-        return keys.tensor_error(kind.names.stored_name(file, name), cause)
-
-    if (embedding := f"{kind.names.outer['token_embd']}.weight") not in tensors:
-        raise error(embedding, "is missing")
-    if (rows := tensors[embedding].shape[0]) < len(keys.get_list("tokenizer.ggml.tokens", str, [])):
-        raise error(embedding, f"has {rows} rows, too few for the vocabulary")
+    embedding = next(module for module, stored in kind.names.items() if stored == "token_embd")
+    rows = embedding_rows(file, rename(f"{embedding}.weight"))
     with torch.device("meta"):
         model = kind.empty(file, rows)
-    if fault := next(key_errors(model, tensors), None):
-        raise error(*fault)
-
+    tensors = file.tensors
+    if not is_saved:
+        tensors = {name: model.converted(name, each) for name, each in tensors.items() if not name.startswith(_UNUSED)}
+    if fault := next(key_errors(model, tensors, rename), None):
+        raise keys.tensor_error(*fault)
     set_origin(model, Origin.read(keys).with_keys({saved.ENCODER_KEY: True, VERSION_KEY: VERSION}))
-    if not is_saved(file):
-        tensors = {name: model.converted(name, tensor) for name, tensor in tensors.items()}
-    return model, tensors
+    return model, tensors, rename
 
 
-def filled(model: Encoder, tensors: Mapping[str, StoredTensor], options: LoadOptions) -> Encoder:
+def filled(model: Encoder, tensors: Mapping[str, StoredTensor], rename: Rename, options: LoadOptions) -> Encoder:
     """Give an empty model its weights and its device. Casting it whole would round the rope frequencies."""
     dtype_of = partial(model.dtype_of, dtype=options.dtype)
     fill(
         model,
         tensors,
         options.kernels,
+        rename=rename,
         dtype_of=dtype_of,
         is_dense=lambda path: path.endswith("relative_attention_bias"),
     )

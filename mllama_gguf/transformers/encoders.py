@@ -29,6 +29,8 @@ from mllama_gguf.transformers.encoder import PackedEncoder, checked_encoder, fil
 from mllama_gguf.transformers.llama_encoder import LlamaTextEncoder, encoder_from
 from mllama_gguf.transformers.tokenizer import make_tokenizer
 
+_T5_BIASES = ".attn_rel_b.weight", ".relative_attention_bias.weight"  # As converted, and as saved.
+
 
 class T5FeedForward(nn.Module):
     """transformers' own casts its activations to the type of `wo.weight`, which for a packed weight is uint8."""
@@ -164,7 +166,7 @@ def _make_rope(model: Any) -> None:
 def encoder_class(file: ModelFile) -> type[PackedEncoder]:
     if file.metadata.architecture in _T5.file_architectures:
         # The two share an architecture's name. UMT5 has a position bias in every block, and T5 only in the first.
-        biases = sum("relative_attention_bias" in name for name in names.T5.renamed(file))
+        biases = sum(name.startswith("enc") and name.endswith(_T5_BIASES) for name in file.tensors)
         return UMT5TextEncoder if biases > 1 else T5TextEncoder
     kinds = Qwen3TextEncoder, Qwen2VLTextEncoder, Gemma2TextEncoder, Gemma3TextEncoder
     return next(kind for kind in kinds if file.metadata.architecture in kind.file_architectures)
@@ -178,6 +180,6 @@ def load(source: SourceLike, options: Mapping[str, Any]) -> tuple[Any, Any]:
         tokenizer = make_tokenizer(file.metadata)
         return encoder_from(LlamaTextEncoder, file, chosen), tokenizer
     refuse_options(options, f"{file.metadata.architecture!r} text encoder")
-    model, tensors = checked_encoder(encoder_class(file), file)
+    model, tensors, rename = checked_encoder(encoder_class(file), file)
     tokenizer = make_tokenizer(file.metadata, is_umt5=model.config.model_type == "umt5")
-    return filled(model, tensors, chosen), tokenizer
+    return filled(model, tensors, rename, chosen), tokenizer
