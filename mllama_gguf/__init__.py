@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mllama_gguf.mllama.convert import convert_checkpoint
     from mllama_gguf.mllama.model import MllamaModel
     from mllama_gguf.pipeline import MllamaPipeline
-    from mllama_gguf.transformers import load_text_encoder
+    from mllama_gguf.transformers import load_model, load_text_encoder
 
 __all__ = [
     "GGUFError",
@@ -22,6 +22,7 @@ __all__ = [
     "MllamaPipeline",
     "convert_checkpoint",
     "export_programs",
+    "load_model",
     "load_text_encoder",
     "load_transformer",
     "make_compilable",
@@ -34,6 +35,7 @@ _HOMES = {
     "MllamaPipeline": "pipeline",
     "convert_checkpoint": "mllama.convert",
     "export_programs": "export",
+    "load_model": "transformers",
     "load_text_encoder": "transformers",
     "load_transformer": "diffusion",
     "make_compilable": "diffusion",

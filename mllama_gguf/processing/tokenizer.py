@@ -62,13 +62,13 @@ class Tokenizer:
         self._bpe = _build(keys, ordinary, splitting)
 
         self.image_id = self.special.get(IMAGE) if keys.get("general.architecture", str) == "mllama" else None
-        self.bos_id = self.special[BOS] if self.is_llama_3 else self._named(keys, "bos")
-        self.eos_id = self._named(keys, "eos")
+        self.bos_id = self.special[BOS] if self.is_llama_3 else self.named_id(keys, "bos")
+        self.eos_id = self.named_id(keys, "eos")
         self.end_of_turn_id = self.special[END_OF_TURN] if self.image_id else self.eos_id
         self.pad_id = self.special.get("<|finetune_right_pad_id|>", self.special.get(END_OF_TURN, self.eos_id or 0))
         # Ollama's converter writes false for Llama 3, which was trained with one.
         self.adds_bos = self.is_llama_3 or keys.get("tokenizer.ggml.add_bos_token", bool, splitting.adds_bos)
-        stops = [*map(self.special.get, _STOPS), self.eos_id, self._named(keys, "eot"), self._named(keys, "eom")]
+        stops = [*map(self.special.get, _STOPS), self.eos_id, self.named_id(keys, "eot"), self.named_id(keys, "eom")]
         stops += keys.get_list("tokenizer.ggml.eos_token_ids", int, [])
         self.stop_ids = frozenset(stop for stop in stops if stop is not None)
 
@@ -103,7 +103,7 @@ class Tokenizer:
             warn_once(f"{keys.path} does not name its pre-tokenizer. Guessing as llama.cpp does may cost accuracy.")
         return SPLITTINGS[name]
 
-    def _named(self, keys: Metadata, role: str) -> int | None:
+    def named_id(self, keys: Metadata, role: str) -> int | None:
         if (key := f"tokenizer.ggml.{role}_token_id") not in keys.values:
             return None
         if not 0 <= (token := keys.get(key, int)) < len(self.tokens):

@@ -1,12 +1,40 @@
 """transformers' models from GGUF files. Nothing else in the package needs transformers."""
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from mllama_gguf.loaders import SourceLike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+
+def load_model(
+    source: SourceLike,
+    *,
+    projector: SourceLike | Literal[False] | None = None,
+    config: SourceLike | None = None,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """GGUF files as transformers' own model and processor. The weights stay packed on the files' maps.
+
+    A Llama gives a `LlamaForCausalLM` and a tokenizer. With SmolVLM's projector, it gives an
+    `Idefics3ForConditionalGeneration` and an `Idefics3Processor`.
+
+    Args:
+        source: The text file, as for `MllamaPipeline.from_single_file`.
+        projector: Its mmproj file, which is otherwise looked for beside it. False loads only the text model.
+        config: The original model's folder or repository, for the settings that the files do not record.
+        options: Those of `load_text_encoder`, such as `dtype`, `device` and `kernels`.
+
+    Raises:
+        GGUFError: A file is damaged, is of an unknown kind, is another model's, or has tensors that do not fit.
+        ValueError: A keyword does not apply.
+    """
+    _require_transformers("load_model", extra="transformers")
+    from mllama_gguf.transformers.model import load
+
+    return load(source, config, options | {"projector": projector})
 
 
 def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedModel, PreTrainedTokenizerFast]":
@@ -20,8 +48,13 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
         GGUFError: The file is damaged, has another architecture, or has tensors that do not fit its keys.
         ValueError: A keyword does not apply to the file's architecture.
     """
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError("load_text_encoder needs transformers: pip install 'mllama-gguf[diffusion]'")
-    from mllama_gguf.transformers.encoders import load  # `from mllama_gguf import *` works without transformers.
+    _require_transformers("load_text_encoder", extra="diffusion")
+    from mllama_gguf.transformers.encoders import load
 
     return load(source, options)
+
+
+def _require_transformers(function: str, extra: str) -> None:
+    """It is imported only by a call, so that `from mllama_gguf import *` works without it."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError(f"{function} needs transformers: pip install 'mllama-gguf[{extra}]'")

@@ -1,9 +1,18 @@
 """The keywords of transformers' configuration for each family, read from a file's keys."""
 
+from collections.abc import Set
 from typing import Any
 
-from mllama_gguf.loaders import ModelFile
-from mllama_gguf.loaders.decoder import DecoderSizes, block_count, linear_rope_factor
+from mllama_gguf.loaders import Metadata, ModelFile
+from mllama_gguf.loaders.decoder import MAX_LAYERS, DecoderSizes, block_count, linear_rope_factor
+from mllama_gguf.transformers.checkpoint import Checkpoint, Settings
+
+_SAMPLING = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+}
 
 
 def embedding_rows(file: ModelFile, name: str = "token_embd.weight") -> int:
@@ -16,7 +25,53 @@ def embedding_rows(file: ModelFile, name: str = "token_embd.weight") -> int:
     return rows
 
 
-def t5(file: ModelFile) -> dict[str, Any]:
+def token_ids(tokenizer: Any) -> Settings:
+    return {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+
+
+def generation(keys: Metadata, tokenizer: Any, stop_ids: Set[int], original: Settings) -> Settings:
+    """The converter copies a few of the `original` settings, and never `do_sample`. So those come first if known."""
+    settings = token_ids(tokenizer)
+    settings["eos_token_id"] = sorted(stop_ids, key=lambda stop: (stop != tokenizer.eos_token_id, stop)) or None
+    if original:
+        return settings | original
+    if keys.get("general.sampling.temp", float, 0.0) > 0:
+        recorded = {name: (f"general.sampling.{key}", kind) for name, (key, kind) in _SAMPLING.items()}
+        settings |= {name: keys.get(key, kind) for name, (key, kind) in recorded.items() if key in keys.values}
+        settings["do_sample"] = True
+    if (penalty := "general.sampling.penalty_repeat") in keys.values:
+        settings["repetition_penalty"] = keys.positive(penalty)
+    return settings
+
+
+def llama(checkpoint: Checkpoint) -> Settings:
+    file = checkpoint.text
+    sizes = _decoder(file, eps=1e-5)
+    _check_heads(file.metadata, sizes)
+    return sizes | {
+        "vocab_size": embedding_rows(file),
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+        "rope_parameters": _rope(file, 1e4),
+        "hidden_act": checkpoint.original.text.get("hidden_act", "silu"),
+        "use_cache": True,
+    }
+
+
+def idefics3(checkpoint: Checkpoint) -> Settings:
+    keys, text, vision = checkpoint.vision_keys, llama(checkpoint), _siglip(checkpoint)
+    side, scale = vision["image_size"] // vision["patch_size"], keys.size("clip.vision.projector.scale_factor")
+    if not side or side % scale:
+        raise keys.error(f"a tile of {side} patches a side cannot be merged in squares of {scale}")
+    return {
+        "text_config": text | {"model_type": "llama"},
+        "vision_config": vision,
+        "scale_factor": scale,
+        "image_token_id": checkpoint.text.metadata.get_list("tokenizer.ggml.tokens", str).index("<image>"),
+        "tie_word_embeddings": text["tie_word_embeddings"],
+    }
+
+
+def t5(file: ModelFile) -> Settings:
     keys, prefix = file.metadata, file.metadata.architecture
     return {
         "d_model": keys.size(f"{prefix}.embedding_length"),
@@ -30,11 +85,11 @@ def t5(file: ModelFile) -> dict[str, Any]:
     }
 
 
-def qwen3(file: ModelFile) -> dict[str, Any]:
+def qwen3(file: ModelFile) -> Settings:
     return _decoder(file) | {"rope_parameters": _rope(file, 1e6)}
 
 
-def qwen2_vl(file: ModelFile) -> dict[str, Any]:
+def qwen2_vl(file: ModelFile) -> Settings:
     keys, sizes = file.metadata, _decoder(file)
     head_size = sizes.pop("head_dim")
     if head_size * sizes["num_attention_heads"] != sizes["hidden_size"]:
@@ -46,25 +101,24 @@ def qwen2_vl(file: ModelFile) -> dict[str, Any]:
     return {"text_config": text, "vision_config": {"depth": 0}}
 
 
-def gemma2(file: ModelFile) -> dict[str, Any]:
+def gemma2(file: ModelFile) -> Settings:
     return _gemma(file, period=2, blocks_of_27b=46, window=4096) | {
         "rope_parameters": _rope(file, 1e4),
         "attn_logit_softcapping": file.metadata.positive("gemma2.attn_logit_softcapping", 50.0),
     }
 
 
-def gemma3(file: ModelFile) -> dict[str, Any]:
+def gemma3(file: ModelFile) -> Settings:
     local = {"rope_type": "default", "rope_theta": file.metadata.positive("gemma3.rope.freq_base_swa", 1e4)}
     rope = {"full_attention": _rope(file, 1e6), "sliding_attention": local}
     return _gemma(file, period=6, blocks_of_27b=62, window=None) | {"rope_parameters": rope}
 
 
-def _gemma(file: ModelFile, *, period: int, blocks_of_27b: int, window: int | None) -> dict[str, Any]:
+def _gemma(file: ModelFile, *, period: int, blocks_of_27b: int, window: int | None) -> Settings:
     """The last block of each `period` attends to everything, and the others to a window."""
     keys, attention, sizes = file.metadata, f"{file.metadata.architecture}.attention", _decoder(file)
     blocks, width, heads = sizes["num_hidden_layers"], sizes["hidden_size"], sizes["num_attention_heads"]
-    if width % heads:
-        raise keys.error(f"{heads} heads do not fit a width of {width}")
+    _check_heads(keys, sizes)
     if isinstance(keys.values.get(pattern := f"{attention}.sliding_window_pattern"), list):
         sliding = keys.get_list(pattern, bool)
         if len(sliding) != blocks:
@@ -83,7 +137,29 @@ def _gemma(file: ModelFile, *, period: int, blocks_of_27b: int, window: int | No
     }
 
 
-def _decoder(file: ModelFile) -> dict[str, Any]:
+def _siglip(checkpoint: Checkpoint) -> Settings:
+    keys = checkpoint.vision_keys
+    sizes = {
+        "hidden_size": keys.size("clip.vision.embedding_length"),
+        "intermediate_size": keys.size("clip.vision.feed_forward_length"),
+        "num_hidden_layers": keys.size("clip.vision.block_count", limit=MAX_LAYERS),
+        "num_attention_heads": keys.size("clip.vision.attention.head_count"),
+        "image_size": keys.size("clip.vision.image_size"),
+        "patch_size": keys.size("clip.vision.patch_size"),
+        "layer_norm_eps": keys.positive("clip.vision.attention.layer_norm_epsilon", 1e-6),
+        # The converter sets `clip.use_gelu` whatever the model has.
+        "hidden_act": checkpoint.original.vision.get("hidden_act", "gelu_pytorch_tanh"),
+    }
+    _check_heads(keys, sizes)
+    return sizes
+
+
+def _check_heads(keys: Metadata, sizes: Settings) -> None:
+    if (width := sizes["hidden_size"]) % (heads := sizes["num_attention_heads"]):
+        raise keys.error(f"{heads} heads do not fit a width of {width}")
+
+
+def _decoder(file: ModelFile, eps: float = 1e-6) -> Settings:
     keys, prefix = file.metadata, file.metadata.architecture
     width, ffn_width, layers, heads, kv_heads, head_size = DecoderSizes.read(keys)
     if not keys.get(f"{prefix}.attention.causal", bool, True):
@@ -96,14 +172,14 @@ def _decoder(file: ModelFile) -> dict[str, Any]:
         "num_key_value_heads": kv_heads,
         "head_dim": head_size,
         "max_position_embeddings": keys.size(f"{prefix}.context_length", limit=1 << 30),
-        "rms_norm_eps": keys.positive(f"{prefix}.attention.layer_norm_rms_epsilon", 1e-6),
-        "use_cache": False,  # Nothing is generated.
+        "rms_norm_eps": keys.positive(f"{prefix}.attention.layer_norm_rms_epsilon", eps),
+        "use_cache": False,  # An encoder generates nothing.
         "bos_token_id": None,
         "eos_token_id": None,
     }
 
 
-def _rope(file: ModelFile, base: float) -> dict[str, Any]:
+def _rope(file: ModelFile, base: float) -> Settings:
     keys, rope = file.metadata, f"{file.metadata.architecture}.rope"
     plain = {"rope_type": "default", "rope_theta": keys.positive(f"{rope}.freq_base", base)}
     factor = linear_rope_factor(keys)

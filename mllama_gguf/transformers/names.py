@@ -30,6 +30,22 @@ def _decoder(path: str, norms: Names | None = None) -> Names:
     return _under(path, "", outer | _under("layers.{}.", "blk.{}.", block)) | {"lm_head": "output"}
 
 
+def _siglip(path: str) -> Names:
+    block = {
+        **{f"self_attn.{part}_proj": f"attn_{part}" for part in ("q", "k", "v", "out")},
+        "layer_norm1": "ln1",
+        "layer_norm2": "ln2",
+        "mlp.fc1": "ffn_up",
+        "mlp.fc2": "ffn_down",
+    }
+    outer = {
+        "embeddings.patch_embedding": "patch_embd",
+        "embeddings.position_embedding": "position_embd",
+        "post_layernorm": "post_ln",
+    }
+    return _under(path, "v.", outer | _under("encoder.layers.{}.", "blk.{}.", block))
+
+
 _T5_BLOCK = {
     **{f"layer.0.SelfAttention.{part}": f"attn_{part}" for part in "qkvo"},
     "layer.0.SelfAttention.relative_attention_bias": "attn_rel_b",
@@ -44,7 +60,7 @@ T5 = {
     "encoder.final_layer_norm": "enc.output_norm",
     **_under("encoder.block.{}.", "enc.blk.{}.", _T5_BLOCK),
 }
-QWEN3 = _decoder("model.")
+LLAMA = QWEN3 = _decoder("model.")
 QWEN2_VL = _decoder("model.language_model.")
 GEMMA = _decoder(
     "",
@@ -54,3 +70,8 @@ GEMMA = _decoder(
         "post_feedforward_layernorm": "post_ffw_norm",
     },
 )
+IDEFICS3 = {
+    **_decoder("model.text_model."),
+    **_siglip("model.vision_model."),
+    "model.connector.modality_projection.proj": "mm.model.fc",
+}

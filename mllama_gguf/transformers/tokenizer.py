@@ -30,7 +30,22 @@ class TekkenTokenizer(PreTrainedTokenizerFast):
             self.split_special_tokens, self.padding_side, self.pad_token = before
 
 
+def chat_tokenizer(keys: Metadata, vocabulary: Tokenizer, template: str | None) -> PreTrainedTokenizerFast:
+    """For a model that generates, and so pads on the left. `template` is for a file that has none."""
+    roles = {
+        "bos": vocabulary.bos_id,
+        "eos": vocabulary.eos_id,
+        "unk": vocabulary.named_id(keys, "unknown"),
+        "pad": vocabulary.pad_id if (pad := vocabulary.named_id(keys, "padding")) is None else pad,
+    }
+    known = {role: index for role, index in roles.items() if index is not None}
+    tokenizer = _padding_left(_wrapped(keys, vocabulary.standalone(keys), **known))
+    tokenizer.chat_template = tokenizer.chat_template or template
+    return tokenizer
+
+
 def make_tokenizer(keys: Metadata, *, is_umt5: bool = False) -> PreTrainedTokenizerFast:
+    """For a text encoder."""
     architecture = keys.get("general.architecture", str)
     if not architecture.startswith(("t5", "gemma", "qwen")):
         return _llama(keys)
@@ -40,9 +55,8 @@ def make_tokenizer(keys: Metadata, *, is_umt5: bool = False) -> PreTrainedTokeni
     if architecture.startswith("gemma"):
         bpe = pieces.bpe(keys)
         roles = {"bos": ("bos", 2), "eos": ("eos", 1), "pad": ("padding", 0)}
-        tokenizer = _wrapped(keys, bpe, **{role: pieces.token_id(keys, *named) for role, named in roles.items()})
-        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # The second is what is saved.
-        return tokenizer
+        ids = {role: pieces.token_id(keys, *named) for role, named in roles.items()}
+        return _padding_left(_wrapped(keys, bpe, **ids))
     bpe, eos = Tokenizer(keys).standalone(keys), pieces.token_id(keys, "eos")
     bpe.normalizer = tokenizers.normalizers.NFC()  # Qwen's, which no key records.
     # Some publishers name another token for padding, and Flux 2 Klein reads the padded positions too.
@@ -66,6 +80,11 @@ def _wrapped(keys: Metadata, tokenizer: tokenizers.Tokenizer, **roles: int) -> P
     """Special tokens in the text count, since pipelines spell their templates with them."""
     tokens = {f"{role}_token": tokenizer.id_to_token(index) for role, index in roles.items()}
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **_settings(keys, with_template=True), **tokens)
+
+
+def _padding_left(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # The second is what is saved.
+    return tokenizer
 
 
 def _settings(keys: Metadata, *, with_template: bool) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def vocabulary_keys(tokenizer=TOKENIZER):
 def make(out, keys=None, tensors=None, dtype=torch.float16, architecture="llama", **settings):
     """Write a file, and return the model in it. `settings` go to `LlamaConfig`."""
     sizes = {"hidden_size": 96, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}
-    config = LlamaConfig(vocab_size=TOKENIZER.get_vocab_size(), num_hidden_layers=2, **sizes | settings)
+    config = LlamaConfig(num_hidden_layers=2, **sizes | {"vocab_size": TOKENIZER.get_vocab_size()} | settings)
     model = LlamaForCausalLM(config).eval().requires_grad_(False)
     names, stored = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), {}
     for name, weight in model.named_parameters():  # A tied output is not listed.
