@@ -1,0 +1,135 @@
+"""Trained weights, converted by llama.cpp's own converter, against transformers on the original checkpoints.
+
+With `-s` it prints the answers and the KL divergence.
+"""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from mllama_gguf import load_model
+from mllama_gguf.quant import QuantLinear
+from support import downloads, llama, relative_error
+
+pytestmark = pytest.mark.slow
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "smolvlm.py"
+PHOTOGRAPHS = {"astronaut.png": "woman", "chelsea.png": "cat", "coffee.png": "coffee"}  # What an answer must mention.
+READ = "What does this page say?"
+GREEDY = {"do_sample": False, "max_new_tokens": 32}
+CHAT = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+
+
+@pytest.fixture(scope="module")
+def convert(tmp_path_factory):
+    return downloads.llama_cpp_converter(tmp_path_factory.mktemp("converter"))
+
+
+@pytest.fixture(scope="module")
+def original():
+    return downloads.checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="module")
+def files(original, convert, tmp_path_factory):
+    """The text file of each type, with a projector of that type beside it."""
+    texts = {kind: tmp_path_factory.mktemp(kind) / f"SmolVLM-{kind}.gguf" for kind in ("F16", "Q8_0")}
+    flags = {file: f"--outtype {kind.lower()}" for kind, file in texts.items()}
+    convert(original, flags | {file.with_name(f"mmproj-{file.name}"): f"{flags[file]} --mmproj" for file in flags})
+    return texts
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return downloads.scikit_images(tmp_path_factory.mktemp("images"), [*PHOTOGRAPHS, "page.png"])
+
+
+def batches(processor, images):
+    """The photographs at one tile each, and the page at the processor's own size."""
+
+    def chat(name, question):
+        content = [{"type": "image", "path": str(images[name])}, {"type": "text", "text": question}]
+        return [{"role": "user", "content": content}]
+
+    chats, small = [chat(name, "Describe this image.") for name in PHOTOGRAPHS], {"size": {"longest_edge": 512}}
+    photographs = processor.apply_chat_template(chats, processor_kwargs=small, **CHAT)
+    return photographs, processor.apply_chat_template(chat("page.png", READ), **CHAT)
+
+
+@pytest.fixture(scope="module")
+def references(original, images):
+    """For each batch, the original processor's inputs, and the original model's answers with their logits."""
+    model = transformers.Idefics3ForConditionalGeneration.from_pretrained(original, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(original, backend="pil")
+    with_logits = {"return_dict_in_generate": True, "output_logits": True}
+    return [(inputs, model.generate(**inputs, **GREEDY, **with_logits)) for inputs in batches(processor, images)]
+
+
+def answers(model, processor, inputs, **options):
+    return processor.batch_decode(model.generate(**inputs, **GREEDY, **options)[:, inputs.input_ids.shape[1] :])
+
+
+def test_smolvlm_in_f16_gives_the_originals_inputs_and_answers(files, images, references):
+    model, processor = load_model(files["F16"], device="cpu", kernels="torch")
+    for ours, (theirs, want) in zip(batches(processor, images), references, strict=True):
+        torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
+        assert model.generate(**ours, **GREEDY).tolist() == want.sequences.tolist()
+
+
+def test_smolvlm_in_q8_0_on_the_native_kernels_stays_near_the_original(files, references):
+    model, processor = load_model(files["Q8_0"], device="cpu")
+    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    assert all(isinstance(layer, QuantLinear) and layer.native and layer.qtype.name == "Q8_0" for layer in layers)
+    for word, text in zip(PHOTOGRAPHS.values(), answers(model, processor, references[0][0]), strict=True):
+        print(text)
+        assert word in text
+
+    divergences = []
+    for inputs, want in references:
+        with torch.no_grad():  # Each step is given the original's answer so far.
+            forced = {**inputs, "input_ids": want.sequences[:, :-1], "attention_mask": None}
+            ours = model(**forced, logits_to_keep=len(want.logits)).logits.log_softmax(-1)
+        theirs = torch.stack(want.logits, dim=1).log_softmax(-1)
+        divergences.append((theirs.exp() * (theirs - ours)).sum(-1).flatten())
+    divergence = torch.cat(divergences)
+    print(f"KL divergence over {len(divergence)} tokens: mean {divergence.mean():.4f}, maximum {divergence.max():.4f}")
+    assert divergence.mean() < 0.01
+    assert divergence.max() < 0.1
+
+
+def test_the_example_reads_a_scanned_page(files, images, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(files["Q8_0"]), str(images["page.png"]), READ])
+    runpy.run_path(str(EXAMPLE))
+    print(text := capsys.readouterr().out)
+    assert "Region-based segmentation" in text
+
+
+def test_smolvlms_tower_and_decoder_compile_whole(files, images, dynamo):
+    model, processor = load_model(files["F16"], device="cpu")  # No rounding to 8 bits, so the answers can be equal.
+    inputs = batches(processor, images)[0]
+    want = answers(model, processor, inputs)
+    model.model.vision_model.compile(fullgraph=True)
+    model.model.text_model.compile(fullgraph=True)
+    assert answers(model, processor, inputs, cache_implementation="static") == want
+    assert dynamo() == 3  # The tower, the prompt and a step.
+
+
+def test_smollm2_gives_the_originals_ids_logits_and_answers(convert, tmp_path):
+    folder = downloads.checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+    dense = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    convert(folder, {tmp_path / "SmolLM2.gguf": "--outtype f16"})
+    model, tokenizer = load_model(tmp_path / "SmolLM2.gguf", device="cpu", kernels="torch")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    chats = [[{"role": "user", "content": text}] for text in ("What is the capital of France?", llama.TEXT)]
+    inputs = tokenizer.apply_chat_template(chats, padding=True, **CHAT)
+    torch.testing.assert_close(dict(inputs), dict(theirs.apply_chat_template(chats, padding=True, **CHAT)))
+    real = inputs.attention_mask.bool()
+    assert relative_error(model(**inputs).logits[real], dense(**inputs).logits[real]) < 1e-4
+    output, want = (each.generate(**inputs, max_new_tokens=12) for each in (model, dense))
+    assert output.tolist() == want.tolist()
+    assert "Paris" in tokenizer.decode(output[0])
