@@ -23,15 +23,14 @@ from mllama_gguf.mllama.checkpoint import load_checkpoint
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.mllama.draft import DraftSource, check_draft, load_draft
 from mllama_gguf.mllama.lora import load_adapter, save_adapter
-from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model, save_model
+from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model
 from mllama_gguf.mllama.names import adapter_tensor
 from mllama_gguf.mllama.pipeline_base import MovablePipeline
-from mllama_gguf.mllama.processor import MllamaProcessor, prompter_of
+from mllama_gguf.mllama.processor import MllamaProcessor
 from mllama_gguf.mllama.prompter import Images, check_max_tiles
 from mllama_gguf.packing import lora
 from mllama_gguf.packing.offload import is_hooked
 from mllama_gguf.packing.options import LoadOptions
-from mllama_gguf.packing.save import SaveOptions, origin_of
 
 _COMPILE_THE_MODEL = (
     "torch.compile cannot take the pipeline, which tokenizes, schedules and samples in Python. Compile its model: "
@@ -60,7 +59,7 @@ class MllamaPipeline(MovablePipeline):
         self.register_modules(model=model, processor=processor)
         self.register_to_config(max_length=max_length, defaults=dict(defaults or {}))
         self.hf_device_map = getattr(model, "hf_device_map", None)  # diffusers refuses to move or offload over one.
-        self._engine = Engine(model, prompter_of(processor).tokenizer, max_length)
+        self._engine = Engine(model, processor.prompter.tokenizer, max_length)
         self._connect()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -72,7 +71,7 @@ class MllamaPipeline(MovablePipeline):
         engine = self._engine
         engine.model, engine.max_length = self.model, self.config.max_length
         if self.processor is not None:
-            engine.tokenizer = prompter_of(self.processor).tokenizer
+            engine.tokenizer = self.processor.prompter.tokenizer
         if isinstance(network := network_of(self.model), MllamaModel):
             network.share_engine(engine)
 
@@ -196,10 +195,9 @@ class MllamaPipeline(MovablePipeline):
             raise ValueError(f"Cannot save the components {others}. Save them by themselves.")
         model = network_of(self.model)
         texts = {model_index.NAME: model_index.Index(self.config.max_length, self.config.defaults).text()}
-        origin, chosen = origin_of(model), SaveOptions.parse(options)
-        origin = origin and origin.with_keys(prompter_of(self.processor).keys, replacing="tokenizer.")
+        origin = model.origin and model.origin.with_keys(self.processor.prompter.keys, replacing="tokenizer.")
         with self._engine.step_lock.exclusive():
-            save_model(model, origin, save_directory, chosen, subfolder=model_index.MODEL_FOLDER, texts=texts)
+            model.save_gguf(origin, save_directory, options, subfolder=model_index.MODEL_FOLDER, texts=texts)
 
     @classmethod
     def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:
@@ -383,4 +381,4 @@ def _refuse_compiling() -> None:
 def client_of(pipe: MllamaPipeline) -> Client:
     """The way to a pipeline's engine, for the package's applications."""
     pipe._connect()  # noqa: SLF001
-    return Client(pipe._engine, pipe.config.defaults, prompter_of(pipe.processor))  # noqa: SLF001
+    return Client(pipe._engine, pipe.config.defaults, pipe.processor.prompter)  # noqa: SLF001

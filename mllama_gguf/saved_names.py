@@ -1,8 +1,8 @@
 """The names by which saved pipelines find their components' classes. They are stored data, so none is ever removed.
 
-diffusers writes each component's module and class into `model_index.json`. To load, it imports that module, and looks
-there for the class and for the library's base class. Our classes give `mllama_gguf` as their module, so that the
-package's own modules are free to move.
+diffusers writes each component's module and class into `model_index.json`. To load, it looks in that module, once the
+program has imported it, for the class and for the library's base class. Our classes give `mllama_gguf` as their module,
+so that the package's own modules are free to move.
 """
 
 import importlib

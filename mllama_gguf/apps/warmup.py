@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mllama_gguf.internals import is_compiled
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.mllama.vision import VisionTower
+from mllama_gguf.packing.offload import execution_device
 from mllama_gguf.quant import gpu
 from mllama_gguf.terminal import phase
 
@@ -27,7 +28,7 @@ def warm_up(client: Client, *, images: bool, batches: bool) -> None:
     network = client.network
     compiled = any(map(is_compiled, network.blk))
     batches |= bool(client.draft)  # Drafted tokens are rows of a batch.
-    stages, on_gpu = [("text", False, 1, 1)], gpu.is_gpu(client.engine.target().device)
+    stages, on_gpu = [("text", False, 1, 1)], gpu.is_gpu(execution_device(client.engine.model))
     if compiled or on_gpu:
         stages += [("a batch", False, 2, 1)] * batches
         if on_gpu and client.max_length > (tokens := gpu.most_tokens(network.dtype) + 2 * _PROMPT) + _ANSWER:

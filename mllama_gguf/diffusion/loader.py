@@ -22,8 +22,9 @@ from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer
 from mllama_gguf.loaders import HubOptions, Metadata, SourceLike, in_repository, one_snapshot, open_model
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.sources import open_folder
-from mllama_gguf.packing.options import LoadOptions, component_options, refuse_options
-from mllama_gguf.packing.save import Origin, SaveOptions, save
+from mllama_gguf.packing.options import LoadOptions, refuse_options
+from mllama_gguf.packing.pretrained import Pretrained
+from mllama_gguf.packing.save import Origin
 from mllama_gguf.packing.state_dict import fill, key_errors, state_dict
 from mllama_gguf.paths import typed_path
 
@@ -74,24 +75,16 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
     return chosen.place(model)
 
 
-class PackedModel:
-    """What a model of diffusers needs in order to save and load its weights packed."""
-
-    @classmethod
-    def from_pretrained(
-        cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
-    ) -> Any:
-        """Load what `save_pretrained` wrote."""
-        source = in_repository(pretrained_model_name_or_path, None, subfolder)
-        return load_transformer(source, **component_options(options))
+class PackedModel(Pretrained):
+    from_gguf = staticmethod(load_transformer)
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
-        """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
-        config = self.to_json_string()
-        origin = Origin({"general.architecture": "diffusers", CONFIG_KEY: config})
-        save(
-            self, origin, save_directory, SaveOptions.parse(options), check=checked_model, texts={"config.json": config}
-        )
+        """Write the weights, still packed, with the configuration as it stands."""
+        origin = Origin({"general.architecture": "diffusers", CONFIG_KEY: (config := self.to_json_string())})
+        self.save_gguf(origin, save_directory, options, texts={"config.json": config})
+
+    def check_saved(self, file: GGUFFile) -> None:
+        checked_model(file)
 
 
 @functools.cache

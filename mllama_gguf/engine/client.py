@@ -85,8 +85,8 @@ class EngineClient:
             )
         return room
 
-    def events(self, requests: list[Request]) -> Generator[TokenEvent, None, None]:
-        """Run one call's requests. Closing the generator aborts them."""
+    def events(self, requests: list[Request], *, raising: bool = False) -> Generator[TokenEvent, None, None]:
+        """Run one call's requests. Closing the generator aborts them, and with `raising`, so does the first error."""
         refuse_compiled_groups(self.engine.model)
         queue, unfinished = requests[0].call.events, len(requests)
         try:
@@ -94,6 +94,8 @@ class EngineClient:
             while unfinished:
                 self.engine.run_until(queue.__len__)
                 event = queue.popleft()
+                if raising and event.error:
+                    raise event.error
                 unfinished -= bool(event.finish_reason or event.error)
                 yield event
         finally:
@@ -104,22 +106,16 @@ class EngineClient:
         self, requests: list[Request], on_token: Callable[[Request], object] | None = None
     ) -> MllamaPipelineOutput:
         """The first request that fails ends the call with its error."""
-        with closing(self.events(requests)) as events:
+        with closing(self.events(requests, raising=True)) as events:
             for event in events:
-                if event.error:
-                    raise event.error
                 if on_token:
                     on_token(event.request)
         return result_of(requests)
 
     def stream(self, request: Request) -> Stream:
         def pieces() -> Generator[str, None, MllamaPipelineOutput]:
-            with closing(self.events([request])) as events:
-                for event in events:
-                    if event.error:
-                        raise event.error
-                    if event.text:
-                        yield event.text
+            with closing(self.events([request], raising=True)) as events:
+                yield from (event.text for event in events if event.text)
             return result_of([request])
 
         request.call.max_unread = _MAX_UNREAD

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from mllama_gguf.dynamo import room_for_variants
-from mllama_gguf.engine.request import Draft, Request, Target
+from mllama_gguf.engine.request import Draft, Request
 from mllama_gguf.engine.step_lock import StepLock
 from mllama_gguf.engine.worker import Worker
 from mllama_gguf.errors import warn_once
@@ -54,13 +54,11 @@ class Engine:
         """A copy has no caches and no requests."""
         return type(self), (self.model, self.tokenizer, self.max_length, self.draft)
 
-    def target(self) -> Target:
-        """What the next request is to run on."""
-        model = self.model
-        if uncompiled(model) is not model and getattr(model, "is_spread_by_default", False):
-            warn_once("The model is offloaded, so it does not run compiled whole. pipe.compile() compiles its layers.")
-            model = network_of(model)
-        return Target(model, execution_device(self.model), self.max_length, self.draft)
+    def _callable_model(self) -> Any:
+        if uncompiled(self.model) is self.model or not getattr(self.model, "is_spread_by_default", False):
+            return self.model
+        warn_once("The model is offloaded, so it does not run compiled whole. pipe.compile() compiles its layers.")
+        return network_of(self.model)
 
     def add(self, requests: Sequence[Request]) -> None:
         """They join before the next step."""
@@ -143,7 +141,7 @@ class Engine:
         self._remove_done()
 
     def _step(self, admit: bool) -> None:
-        self._notice_changes(arriving=admit and bool(self._arrivals), stepping=True)
+        self._notice_changes(only_decoder=self._only_decodes(), by_value=admit and bool(self._arrivals))
         self._remove_done()
         known = len(self._requests)
         if admit:
@@ -151,11 +149,11 @@ class Engine:
         if not self._requests:
             return
         if len(self._requests) > known or not self.worker:
-            target = self.target()
-            if self.worker and not self.worker.suits(target):
+            model, device = self._callable_model(), execution_device(self.model)
+            if self.worker and (self.worker.runner.network, self.worker.runner.device) != (network_of(model), device):
                 self.invalidate()
-            self.worker = self.worker or Worker(target)
-            self.worker.runner.model = target.model  # It may have been compiled since.
+            self.worker = self.worker or Worker(model, device, self.max_length, self.draft)
+            self.worker.runner.model = model  # It may have been compiled since.
         self.worker.step(self._requests, min(self.max_running, self._ceiling))
 
     def _take_in(self) -> None:
@@ -163,16 +161,12 @@ class Engine:
             self._requests += self._arrivals[0]
             self._arrivals.popleft()
 
-    def _notice_changes(self, *, arriving: bool = False, stepping: bool = False) -> None:
-        """All of the model is checked when a request arrives, and between decoding steps only what those read.
+    def _only_decodes(self) -> bool:
+        """Then the next step reads only the decoder. A stream's reader must be told of a change to any part."""
+        return not self._arrivals and all(each.is_decoding and not each.call.is_stream for each in self._requests)
 
-        A stream's reader may change the model between any two tokens, and must be told, so it is always checked whole.
-        """
-        if not self.worker:
-            return
-        decoding = stepping and not arriving and all(each.is_decoding for each in self._requests)
-        only_decoder = decoding and not any(each.call.is_stream for each in self._requests)
-        if self.worker.watch.changed(only_decoder=only_decoder) or (arriving and self.worker.watch.was_trained()):
+    def _notice_changes(self, *, only_decoder: bool = False, by_value: bool = False) -> None:
+        if self.worker and (self.worker.watch.changed(only_decoder) or (by_value and self.worker.watch.was_trained())):
             self.invalidate()
 
     def _ran_out_of_memory(self, running: list[Request], error: Exception) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -19,15 +19,6 @@ from mllama_gguf.engine.results import TokenLogprob
 from mllama_gguf.processing.prompt import Content, Prompt
 
 Draft = torch.nn.Module | Literal["lookup", False] | None  # None is "lookup" wherever that cannot change an answer.
-
-
-class Target(NamedTuple):
-    """What requests are to run on."""
-
-    model: Any  # It may be compiled.
-    device: torch.device
-    max_length: int
-    draft: Draft
 
 
 class TokenEvent(NamedTuple):

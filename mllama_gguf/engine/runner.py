@@ -29,9 +29,6 @@ class ModelRunner:
         self._graphs = DecodeGraphs(self.network, device) if self._on_gpu else None
         self._text_window = self._image_window = 0  # Of a GPU's decoding steps. They only grow, so graphs last.
 
-    def text_layout(self) -> list[KeyValues]:
-        return self.network.text_layout(self.device)
-
     def forward(
         self, chunks: list[Chunk], new_slots: list[list[int]], text: KVPool, images: KVPool | None
     ) -> list[Tensor]:

@@ -31,7 +31,7 @@ class ModelWatch:
         self._trainable = {each for path, each in model.named_parameters() if any(name in f"{path}." for name in made)}
         self._checksums = self._read_values()
 
-    def changed(self, *, only_decoder: bool = False) -> bool:
+    def changed(self, only_decoder: bool = False) -> bool:
         return self._decoder.is_stale() or (not only_decoder and self._rest.is_stale())
 
     def was_trained(self) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from mllama_gguf.engine.image_cache import CachedImage, ImageCache
 from mllama_gguf.engine.kv_cache import KVCache
 from mllama_gguf.engine.pool import KVPool
 from mllama_gguf.engine.progress import Pace, Progress
-from mllama_gguf.engine.request import Call, Request, Target, TokenEvent
+from mllama_gguf.engine.request import Call, Draft, Request, TokenEvent
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.engine.sampling import Sample, sample
 from mllama_gguf.engine.scheduler import Chunk, Scheduler, Step
@@ -29,23 +30,20 @@ Outcome = tuple[Request, Sample | Tensor | Exception]  # Logits are for a caller
 class Worker:
     """A step first computes, which changes nothing that lasts, and then commits. So a failure needs no undoing."""
 
-    def __init__(self, target: Target) -> None:
-        self.runner = ModelRunner(target.model, target.device)
+    def __init__(self, model: Any, device: torch.device, max_length: int, draft: Draft) -> None:
+        self.runner = ModelRunner(model, device)
         network = self.runner.network
-        budgets = Budgets.of(network, target.model.dtype, target.device, target.max_length)
-        self.kv_cache = KVCache(KVPool(self.runner.text_layout(), budgets.text))
+        budgets = Budgets.of(network, model.dtype, device, max_length)
+        self.kv_cache = KVCache(KVPool(network.text_layout(device), budgets.text))
         self.image_cache = ImageCache(budgets.images)
         self.scheduler = Scheduler(self.kv_cache, self.image_cache, budgets)
-        self.speculator = Speculator(target, self.runner, self.kv_cache)
-        self.watch, self._pace = ModelWatch(network_of(target.model)), Pace()
+        self.speculator = Speculator(draft, max_length, self.runner, self.kv_cache)
+        self.watch, self._pace = ModelWatch(network_of(model)), Pace()
         self._step_bytes = {
             with_images: sum(weight.nbytes for weight in network.decoding_weights(with_images=with_images))
             for with_images in (False, True)
         }
         self.inconsistent = False  # Whether its records were left half written, as by Ctrl-C.
-
-    def suits(self, target: Target) -> bool:
-        return network_of(target.model) is self.runner.network and target.device == self.runner.device
 
     def remove_done(self) -> None:
         with self._bookkeeping():

@@ -18,7 +18,6 @@ from mllama_gguf.export.samples import Recorder
 from mllama_gguf.export.targets.base import Target
 from mllama_gguf.loaders import Metadata
 from mllama_gguf.loaders.atomic import check_room, staging
-from mllama_gguf.mllama.processor import prompter_of
 from mllama_gguf.paths import naming
 from mllama_gguf.pipeline import MllamaPipeline
 from mllama_gguf.processing.prompt import Prompt
@@ -40,7 +39,7 @@ def write(
 def _fill(
     folder: Path, pipe: MllamaPipeline, prompts: Sequence[Prompt], sizes: Sizes, target: Target, head: manifest.Manifest
 ) -> None:
-    model, prompter = pipe.model, prompter_of(pipe.processor)
+    model, prompter = pipe.model, pipe.processor.prompter
     tokenizer = prompter.tokenizer
     kinds = (Encode, Prefill, Decode) if sizes.images_per_row else (Prefill, Decode)
     programs = {kind.name: kind(model, sizes.ranges(model)) for kind in kinds}

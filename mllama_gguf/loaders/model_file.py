@@ -38,10 +38,11 @@ def is_vision(tensor_name: str) -> bool:
     return tensor_name.startswith(("v.", "mm."))
 
 
-def open_model(source: SourceLike, options: FileOptions, *, adapted: bool = False) -> ModelFile:
+def open_model(source: SourceLike, options: FileOptions, *, adapted: bool = False, encoder: bool = False) -> ModelFile:
     """Fetch what is not here, and read the header. The weights are left for whoever asks for them.
 
     A model that was stored with an adapter is refused, unless the caller says with `adapted` that it applies one.
+    So is a saved text encoder, without `encoder`.
     """
     # First, so that a mistake in it is not found out after a long download.
     projector = resolve(options.projector, options.hub, projector=True) if options.projector else None
@@ -58,4 +59,6 @@ def open_model(source: SourceLike, options: FileOptions, *, adapted: bool = Fals
         raise keys.error("this is a projector. Load the model's text file, and this one is found beside it")
     if keys.values.get("general.type") == "adapter":
         raise keys.error("this is a LoRA adapter, not a model")
+    if keys.values.get(saved.ENCODER_KEY) and not encoder:
+        raise keys.error("this is a saved text encoder, which has no output matrix. Only load_text_encoder takes it")
     return ModelFile(file.paths, keys, file.tensors, found, options, projector, is_saved)

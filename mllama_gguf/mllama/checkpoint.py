@@ -15,7 +15,6 @@ from mllama_gguf.loaders import (
     StoredTensor,
     one_snapshot,
     open_model,
-    saved,
 )
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.model_file import is_vision
@@ -57,12 +56,7 @@ def load_checkpoint(source: SourceLike, options: FileOptions | None = None, *, a
     """As `open_model`, with the projector too."""
     options = options or FileOptions()
     parse_layout(options.layout)  # A mistake in it is found before a long download.
-    file = open_model(source, options, adapted=adapted)
-    if file.metadata.values.get(saved.ENCODER_KEY):
-        raise file.metadata.error(
-            "this is a saved text encoder, which has no output matrix. Only load_text_encoder takes it"
-        )
-    return read_checkpoint(file)
+    return read_checkpoint(open_model(source, options, adapted=adapted))
 
 
 def read_checkpoint(text: ModelFile) -> Checkpoint:

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from mllama_gguf.engine.engine import Engine
 from mllama_gguf.internals import network_of
 from mllama_gguf.loaders import Metadata
-from mllama_gguf.mllama import generation, peft_names
+from mllama_gguf.mllama import peft_names
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
 from mllama_gguf.mllama.engine_model import EngineModel
+from mllama_gguf.mllama.generation.config import default_config
+from mllama_gguf.mllama.generation.loop import generate
 from mllama_gguf.mllama.training import recompute
 from mllama_gguf.packing.offload import device_of
-from mllama_gguf.packing.save import origin_of
+from mllama_gguf.packing.save import file_keys
 from mllama_gguf.processing.tokenizer import Tokenizer
 
 
@@ -55,9 +57,9 @@ class HfModel(EngineModel, ModelMixin):
 
     @cached_property
     def _own_tokenizer(self) -> Tokenizer:
-        if (origin := origin_of(self)) is None:
+        if not (keys := file_keys(self)):
             raise ValueError("Only a model that was loaded from a GGUF file has the vocabulary to generate with.")
-        return Tokenizer(Metadata(Path("The model's file"), dict(origin.keys)))
+        return Tokenizer(Metadata(Path("The model's file"), dict(keys)))
 
     @property
     def device(self) -> torch.device:
@@ -83,7 +85,7 @@ class HfModel(EngineModel, ModelMixin):
         """
         try:
             ids = keywords.pop("input_ids", None) if inputs is None else inputs
-            return generation.generate(self, self._shared_engine(), self._tokenizer(), ids, streamer, keywords)
+            return generate(self, self._shared_engine(), self._tokenizer(), ids, streamer, keywords)
         finally:
             if streamer is not None:
                 streamer.end()
@@ -91,7 +93,7 @@ class HfModel(EngineModel, ModelMixin):
     @cached_property
     def generation_config(self) -> SimpleNamespace:
         """The defaults of `generate`, which may be changed or replaced."""
-        return generation.default_config(self._tokenizer())
+        return default_config(self._tokenizer())
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> NoReturn:
         """peft looks for this method on a `CAUSAL_LM`."""

@@ -1,10 +1,8 @@
 """The network as a diffusers model, which loads from a GGUF file and saves to one."""
 
 import inspect
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -15,7 +13,7 @@ from torch import nn
 from mllama_gguf.engine.engine import MAX_LENGTH
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.internals import parse_to
-from mllama_gguf.loaders import SourceLike, StoredTensor, in_repository
+from mllama_gguf.loaders import ModelFile, SourceLike, StoredTensor
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint, read_checkpoint
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
@@ -23,16 +21,16 @@ from mllama_gguf.mllama.hf_model import HfModel
 from mllama_gguf.mllama.names import file_name
 from mllama_gguf.mllama.vision import VisionLayer
 from mllama_gguf.packing.options import LoadOptions
-from mllama_gguf.packing.save import Origin, SaveOptions, origin_of, save, set_origin
+from mllama_gguf.packing.pretrained import Pretrained
+from mllama_gguf.packing.save import Origin
 from mllama_gguf.packing.state_dict import fill, key_errors
 
 _ROPE = "rope_freqs.weight"  # It is part of the configuration, and no weight.
 
 
-class MllamaModel(HfModel, ConfigMixin):
+class MllamaModel(Pretrained, HfModel, ConfigMixin):
     """Llama 3.2 Vision, or a Llama without its vision tower and cross-attention. Load one with `from_single_file`."""
 
-    __module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
     _repeated_blocks = ("SelfAttentionLayer", "CrossAttentionLayer", "VisionLayer")
     is_spread_by_default = False  # Whether it has a device map that nobody asked for.
     # diffusers has no annotations.
@@ -52,21 +50,11 @@ class MllamaModel(HfModel, ConfigMixin):
         checkpoint = load_checkpoint(source, chosen.files)
         return fill_model(checked_model(cls, checkpoint), checkpoint, chosen).place(chosen)
 
-    @classmethod
-    def from_pretrained(
-        cls,
-        pretrained_model_name_or_path: SourceLike,
-        *,
-        gguf_file: str | None = None,
-        subfolder: str | None = None,
-        **options: Any,
-    ) -> Self:
-        """Load a GGUF file from a Hub repository or a folder, as `MllamaPipeline.from_pretrained` does."""
-        return cls.from_single_file(in_repository(pretrained_model_name_or_path, gguf_file, subfolder), **options)
+    from_gguf, stored_name = from_single_file, staticmethod(file_name)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
-        """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
-        save_model(self, origin_of(self), save_directory, SaveOptions.parse(options))
+    @staticmethod
+    def check_saved(file: ModelFile) -> None:
+        checked_model(MllamaModel, read_checkpoint(file))
 
     def place(self, options: LoadOptions, max_length: int = MAX_LENGTH, *, spread: bool = False) -> Self:
         """From the CPU to its dtype and devices, with room for `max_length` tokens in its cache. It is not public."""
@@ -118,7 +106,7 @@ def fill_model(model: Model, checkpoint: Checkpoint, options: LoadOptions) -> Mo
         warn_once(f"{checkpoint.metadata.path} embeds each empty tile differently, so small images are slower.")
         model.v.config = replace(model.v.config, alike_empty_tiles=False)
         model.register_to_config(vision=asdict(model.v.config))
-    set_origin(model, _origin(checkpoint))
+    model.origin = _origin(checkpoint)
     return model
 
 
@@ -136,6 +124,3 @@ def _origin(checkpoint: Checkpoint) -> Origin:
         keys |= checkpoint.vision.metadata.starting_with("mllama.vision.")
     constants = {_ROPE: checkpoint.tensors[_ROPE].floats().tolist()} if _ROPE in checkpoint.tensors else {}
     return replace(Origin.read(checkpoint.metadata).with_keys(keys), constants=constants)
-
-
-save_model = partial(save, rename=file_name, check=lambda file: checked_model(MllamaModel, read_checkpoint(file)))

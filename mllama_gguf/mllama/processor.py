@@ -25,15 +25,15 @@ class MllamaProcessor:
     image_token = IMAGE
 
     def __init__(self, checkpoint: Checkpoint, max_tiles: int | None = None) -> None:
-        self._prompter = Prompter(checkpoint, max_tiles)
+        self.prompter = Prompter(checkpoint, max_tiles)
 
     @cached_property
     def tokenizer(self) -> HfTokenizer:
-        return HfTokenizer(self._prompter)
+        return HfTokenizer(self.prompter)
 
     @property
     def image_token_id(self) -> int | None:
-        return self._prompter.tokenizer.image_id
+        return self.prompter.tokenizer.image_id
 
     @property
     def chat_template(self) -> str | None:
@@ -66,15 +66,15 @@ class MllamaProcessor:
         if text is None and images is not None:
             given = image_list(images)
             nested = images_per_prompt(given, len(given)) if _is_nested(given) else [given]
-            tiled = [list(map(self._prompter.tiled, row)) for row in nested]
+            tiled = [list(map(self.prompter.tiled, row)) for row in nested]
             if not any(tiled):
                 raise InputError("The processor needs text or images.")
-            return ModelInputs(image_inputs(tiled, self._prompter.vision()))
+            return ModelInputs(image_inputs(tiled, self.prompter.vision()))
 
-        rows = [self._with_bos(self._prompter.tokenizer.encode_raw(row), add_special_tokens) for row in texts(text)]
+        rows = [self._with_bos(self.prompter.tokenizer.encode_raw(row), add_special_tokens) for row in texts(text)]
         if len(rows) == 1 and not _is_nested(image_list(images)):
             images = [images]
-        return self._batch(list(map(self._prompter.from_token_ids, rows, images_per_prompt(images, len(rows)))), chosen)
+        return self._batch(list(map(self.prompter.from_token_ids, rows, images_per_prompt(images, len(rows)))), chosen)
 
     def apply_chat_template(
         self, conversation: Any, *, tokenize: bool = False, return_dict: bool = False, **options: Any
@@ -89,10 +89,10 @@ class MllamaProcessor:
             options: `add_generation_prompt`, `continue_final_message`, `chat_template`, `tools`, and the keywords for
                 padding. The rest are variables of the template.
         """
-        chats = Chats.encode(self._prompter, conversation, **options)
+        chats = Chats.encode(self.prompter, conversation, **options)
         if not tokenize:
-            return chats.text(self._prompter.tokenizer)
-        chosen, rows = self._padding(chats.padding), list(map(self._prompter.with_bos, chats.rows))
+            return chats.text(self.prompter.tokenizer)
+        chosen, rows = self._padding(chats.padding), list(map(self.prompter.with_bos, chats.rows))
         if not return_dict:
             return chosen.batch(rows, self.tokenizer.pad_token_id).input_ids
         if any(image is None for own in chats.images for image in own):
@@ -101,7 +101,7 @@ class MllamaProcessor:
                 "and give the processor that text with the images."
             )
         images: Any = chats.images
-        return self._batch(list(map(self._prompter.from_token_ids, rows, images)), chosen)
+        return self._batch(list(map(self.prompter.from_token_ids, rows, images)), chosen)
 
     def decode(self, *args: Any, **kwargs: Any) -> Any:
         return self.tokenizer.decode(*args, **kwargs)
@@ -120,9 +120,9 @@ class MllamaProcessor:
 
     def _with_bos(self, ids: list[int], add_special_tokens: bool | None) -> list[int]:
         """transformers puts a missing one after the leading images, and with `add_special_tokens` one more first."""
-        tokenizer = self._prompter.tokenizer
+        tokenizer = self.prompter.tokenizer
         if add_special_tokens is None or tokenizer.bos_id is None:
-            return self._prompter.with_bos(ids)
+            return self.prompter.with_bos(ids)
         if tokenizer.image_id is not None and tokenizer.bos_id not in ids:
             leading = len(list(itertools.takewhile(tokenizer.image_id.__eq__, ids)))
             ids = [*ids[:leading], tokenizer.bos_id, *ids[leading:]]
@@ -133,7 +133,7 @@ class MllamaProcessor:
             raise InputError(f"Truncating to max_length={padding.limit} would cut off an {IMAGE} token.")
         inputs = padding.batch([prompt.ids for prompt in prompts], self.tokenizer.pad_token_id)
         if any(prompt.images for prompt in prompts):
-            inputs |= image_inputs([prompt.images for prompt in prompts], self._prompter.vision())
+            inputs |= image_inputs([prompt.images for prompt in prompts], self.prompter.vision())
             _, images_per_row, tiles = inputs.aspect_ratio_mask.shape
             length, starts = inputs.input_ids.shape[1], inputs.attention_mask.argmax(1).tolist()
             inputs["cross_attention_mask"] = torch.stack(
@@ -164,7 +164,3 @@ def _has_image(text: Any) -> bool:
 
 def _is_nested(images: list[ImageLike]) -> bool:
     return any(each is None or isinstance(each, list | tuple) for each in images)
-
-
-def prompter_of(processor: MllamaProcessor) -> Prompter:
-    return processor._prompter  # noqa: SLF001

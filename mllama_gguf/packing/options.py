@@ -19,8 +19,6 @@ Model = TypeVar("Model", bound=nn.Module)
 VisionPrecision = Literal["auto", "full"]
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# What diffusers passes for its own way of reading weights.
-_WITHOUT_EFFECT = "low_cpu_mem_usage", "use_safetensors", "use_flashpack", "offload_state_dict"
 
 
 def check_vision_precision(precision: object) -> None:
@@ -42,13 +40,6 @@ def refuse_options(options: Mapping[str, Any], kind: str, *, takes_projector: bo
             f"{'device_map' if spreads else 'max_memory'}= cannot spread a {kind} over devices. "
             "Name one device, or load it with device='cpu' and offload it."
         )
-
-
-def component_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords that apply, of those that a diffusers pipeline gives a component. Unused ones come as None."""
-    # Beside a device, `max_memory` is the pipeline's, from which it chose that device.
-    unused = _WITHOUT_EFFECT if options.get("device_map") in STRATEGIES else (*_WITHOUT_EFFECT, "max_memory")
-    return {name: value for name, value in options.items() if value is not None and name not in unused}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -38,17 +38,8 @@ class Origin:
         return replace(self, keys=kept | dict(keys))
 
 
-def origin_of(model: nn.Module) -> Origin | None:
-    """None for a model that was not loaded from a file."""
-    return vars(model).get("_origin")
-
-
-def file_keys(model: nn.Module) -> Mapping[str, Any]:
-    return origin.keys if (origin := origin_of(model)) else {}
-
-
-def set_origin(model: nn.Module, origin: Origin | None) -> None:
-    vars(model)["_origin"] = origin
+def file_keys(model: Any) -> Mapping[str, Any]:
+    return model.origin.keys if model.origin else {}
 
 
 @dataclass(frozen=True)
@@ -65,12 +56,6 @@ class SaveOptions:
     token: str | bool | None = None
     commit_message: str | None = None
     create_pr: bool = False
-
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        if unknown := sorted(options.keys() - {field.name for field in fields(cls)}):
-            raise TypeError(f"save_pretrained() got an unexpected keyword argument {unknown[0]!r}")
-        return cls(**options)
 
     def __post_init__(self) -> None:
         if self.variant is not None:
@@ -135,7 +120,7 @@ def save(
 def _check_saved(path: Path, check: Callable[[ModelFile], object]) -> None:
     try:
         # Not mapped: an error would keep the map, and Windows could not delete the file.
-        check(open_model(path, FileOptions(disable_mmap=True)))
+        check(open_model(path, FileOptions(disable_mmap=True), encoder=True))
     except GGUFError as error:
         raise ValueError(f"Cannot save a model whose layers were changed: {str(error).partition(': ')[2]}") from None
 

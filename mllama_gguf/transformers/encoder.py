@@ -1,12 +1,11 @@
 """Loads a file into one of transformers' models, and saves it again still packed."""
 
 import contextlib
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from transformers import PreTrainedModel
@@ -22,9 +21,11 @@ from mllama_gguf.loaders import (
     open_model,
     saved,
 )
-from mllama_gguf.packing.options import LoadOptions, component_options, refuse_options
-from mllama_gguf.packing.save import Origin, SaveOptions, origin_of, save, set_origin
+from mllama_gguf.packing.options import LoadOptions, refuse_options
+from mllama_gguf.packing.pretrained import Pretrained
+from mllama_gguf.packing.save import Origin
 from mllama_gguf.packing.state_dict import Rename, fill, key_errors
+from mllama_gguf.transformers.checkpoint import Settings
 from mllama_gguf.transformers.configs import embedding_rows
 from mllama_gguf.transformers.names import Names, stored_name
 
@@ -35,8 +36,8 @@ _UNUSED = "output.", "dec."  # The output matrix, and T5's decoder.
 
 
 @one_snapshot()
-def open_encoder(source: SourceLike, subfolder: str | None, options: FileOptions) -> ModelFile:
-    file = open_model(in_repository(source, None, subfolder), options)
+def open_encoder(source: SourceLike, options: FileOptions) -> ModelFile:
+    file = open_model(in_repository(source, None, None), options, encoder=True)
     keys = file.metadata
     if keys.architecture not in ARCHITECTURES:
         wanted = " or ".join(map(repr, ARCHITECTURES))
@@ -50,21 +51,15 @@ def open_encoder(source: SourceLike, subfolder: str | None, options: FileOptions
     return replace(file, metadata=Metadata(keys.path, values | {"general.architecture": "llama"}))
 
 
-class PackedEncoder(PreTrainedModel):
+class PackedEncoder(Pretrained):
     """What a model of transformers needs in order to come from a GGUF file. Each family says how it differs."""
 
     file_architectures: ClassVar[tuple[str, ...]]
     names: ClassVar[Names]
+    settings: ClassVar[Callable[[ModelFile], Settings]]
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.__module__.startswith("mllama_gguf."):
-            cls.__module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
-
-    @classmethod
-    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
-        """The model that the keys describe. It is called on the meta device."""
-        raise NotImplementedError
+    def trim(self: Any) -> None:
+        """On the meta device, remove or replace the modules that no file holds as they are."""
 
     def converted(self, name: str, tensor: StoredTensor) -> StoredTensor:
         """Undoes what llama.cpp's converter did to the values. `name` is the file's."""
@@ -74,32 +69,25 @@ class PackedEncoder(PreTrainedModel):
         """The compute type of one tensor, in a model whose own is `dtype`."""
         return dtype
 
-    def finish(self) -> None:
+    def finish(self: Any) -> None:
         """Once the weights are in, make what no file holds."""
+        for module in [each for each in self.modules() if hasattr(each, "rotary_emb")]:
+            module.rotary_emb = type(module.rotary_emb)(module.config)
 
     @classmethod
-    def from_pretrained(  # type: ignore[override]
-        cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
-    ) -> Self:
-        """Load what `save_pretrained` wrote."""
-        refuse_options(options := component_options(options), cls.__name__)
+    def from_gguf(cls, source: SourceLike, **options: Any) -> Self:
+        refuse_options(options, cls.__name__)
         chosen = LoadOptions.parse(**options)
-        file = open_encoder(pretrained_model_name_or_path, subfolder, chosen.files)
-        return filled(*checked_encoder(cls, file), chosen)
+        return filled(*checked_encoder(cls, open_encoder(source, chosen.files)), chosen)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:  # type: ignore[override]
-        """Write the weights, still packed."""
-        origin = origin_of(self)
-        save(self, origin, save_directory, SaveOptions.parse(options), check=partial(checked_encoder, type(self)))
+    def check_saved(self, file: ModelFile) -> None:
+        checked_encoder(type(self), file)
 
     def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("A text encoder gives only hidden states. It has no output matrix to generate with.")
 
 
-Encoder = TypeVar("Encoder", bound=PackedEncoder)
-
-
-def checked_encoder(kind: type[Encoder], file: ModelFile) -> tuple[Encoder, dict[str, StoredTensor], Rename]:
+def checked_encoder(kind: Any, file: ModelFile) -> tuple[Any, dict[str, StoredTensor], Rename]:
     """An empty model, its tensors and the way to their names, or an error if they do not fit. No weight is read."""
     keys = file.metadata
     if keys.architecture not in kind.file_architectures:
@@ -112,32 +100,31 @@ def checked_encoder(kind: type[Encoder], file: ModelFile) -> tuple[Encoder, dict
     embedding = next(module for module, stored in kind.names.items() if stored == "token_embd")
     rows = embedding_rows(file, rename(f"{embedding}.weight"))
     with torch.device("meta"):
-        model = kind.empty(file, rows)
+        config = kind.config_class(**kind.settings(file))
+        config.get_text_config().vocab_size = rows
+        (model := kind(config)).trim()
     tensors = file.tensors
     if not is_saved:
         tensors = {name: model.converted(name, each) for name, each in tensors.items() if not name.startswith(_UNUSED)}
     if fault := next(key_errors(model, tensors, rename), None):
         raise keys.tensor_error(*fault)
-    set_origin(model, Origin.read(keys).with_keys({saved.ENCODER_KEY: True, VERSION_KEY: VERSION}))
+    model.origin = Origin.read(keys).with_keys({saved.ENCODER_KEY: True, VERSION_KEY: VERSION})
     return model, tensors, rename
 
 
-def filled(model: Encoder, tensors: Mapping[str, StoredTensor], rename: Rename, options: LoadOptions) -> Encoder:
+def filled(model: Any, tensors: Mapping[str, StoredTensor], rename: Rename, options: LoadOptions) -> Any:
     """Give an empty model its weights and its device. Casting it whole would round the rope frequencies."""
     dtype_of = partial(model.dtype_of, dtype=options.dtype)
-    fill(
-        model,
-        tensors,
-        options.kernels,
-        rename=rename,
-        dtype_of=dtype_of,
-        is_dense=lambda path: path.endswith("relative_attention_bias"),
-    )
+    fill(model, tensors, options.kernels, rename=rename, dtype_of=dtype_of, is_dense=_is_position_bias)
     with torch.device("cpu"):
         model.finish()
     model.config.dtype = options.dtype
     _install_output_hooks(model)
     return options.place(model).eval()
+
+
+def _is_position_bias(path: str) -> bool:
+    return path.endswith("relative_attention_bias")
 
 
 def _install_output_hooks(model: PreTrainedModel) -> None:

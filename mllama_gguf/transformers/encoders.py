@@ -1,22 +1,16 @@
 """transformers' text models, as they are with packed weights and no output matrix."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import (
-    Gemma2Config,
     Gemma2Model,
-    Gemma3TextConfig,
     Gemma3TextModel,
-    Qwen2_5_VLConfig,
     Qwen2_5_VLForConditionalGeneration,
-    Qwen3Config,
     Qwen3ForCausalLM,
-    T5Config,
     T5EncoderModel,
-    UMT5Config,
     UMT5EncoderModel,
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -26,7 +20,7 @@ from mllama_gguf.mllama.float16 import widened
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.transformers import configs, names
 from mllama_gguf.transformers.encoder import PackedEncoder, checked_encoder, filled, open_encoder
-from mllama_gguf.transformers.llama_encoder import LlamaTextEncoder, encoder_from
+from mllama_gguf.transformers.llama_encoder import LlamaTextEncoder
 from mllama_gguf.transformers.tokenizer import make_tokenizer
 
 _T5_BIASES = ".attn_rel_b.weight", ".relative_attention_bias.weight"  # As converted, and as saved.
@@ -46,13 +40,12 @@ class T5FeedForward(nn.Module):
 
 
 class _T5(PackedEncoder):
-    file_architectures, names = ("t5encoder", "t5"), names.T5
-    encoder: Any
+    file_architectures, names, settings = ("t5encoder", "t5"), names.T5, configs.t5
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if dtype == torch.float16 and name.endswith(".wo.weight") else dtype
 
-    def finish(self) -> None:
+    def finish(self: Any) -> None:
         # As two modules with one weight, they would be two groups, and offloading to the disk would lose the weight.
         self.encoder.embed_tokens = self.shared
         for block in self.encoder.block:
@@ -62,32 +55,18 @@ class _T5(PackedEncoder):
 class T5TextEncoder(_T5, T5EncoderModel):
     """T5 1.1 and Flan-T5, for Flux, Chroma, SD3 and HiDream."""
 
-    @classmethod
-    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
-        return cls(T5Config(vocab_size=vocab_size, **configs.t5(file)))
-
 
 class UMT5TextEncoder(_T5, UMT5EncoderModel):
     """For Wan."""
-
-    @classmethod
-    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
-        return cls(UMT5Config(vocab_size=vocab_size, **configs.t5(file)))
 
 
 class Qwen3TextEncoder(PackedEncoder, Qwen3ForCausalLM):
     """For Z-Image and Flux 2 Klein, which checks for this base class. It returns what its `model` does."""
 
-    file_architectures, names = ("qwen3",), names.QWEN3
+    file_architectures, names, settings = ("qwen3",), names.QWEN3, configs.qwen3
 
-    @classmethod
-    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
-        model = cls(Qwen3Config(vocab_size=vocab_size, **configs.qwen3(file)))
-        del model.lm_head
-        return model
-
-    def finish(self) -> None:
-        _make_rope(self.model)
+    def trim(self) -> None:
+        del self.lm_head
 
     def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
         return self.model(input_ids, *args, **kwargs)
@@ -96,18 +75,10 @@ class Qwen3TextEncoder(PackedEncoder, Qwen3ForCausalLM):
 class Qwen2VLTextEncoder(PackedEncoder, Qwen2_5_VLForConditionalGeneration):
     """For QwenImage, which checks for this base class. It returns what its text model does."""
 
-    file_architectures, names = ("qwen2vl",), names.QWEN2_VL
+    file_architectures, names, settings = ("qwen2vl",), names.QWEN2_VL, configs.qwen2_vl
 
-    @classmethod
-    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
-        settings = configs.qwen2_vl(file)
-        settings["text_config"]["vocab_size"] = vocab_size
-        model = cls(Qwen2_5_VLConfig(**settings))
-        del model.lm_head, model.model.visual
-        return model
-
-    def finish(self) -> None:
-        _make_rope(self.model.language_model)
+    def trim(self) -> None:
+        del self.lm_head, self.model.visual
 
     def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
         if kwargs.get("pixel_values") is not None or kwargs.get("pixel_values_videos") is not None:
@@ -117,50 +88,35 @@ class Qwen2VLTextEncoder(PackedEncoder, Qwen2_5_VLForConditionalGeneration):
 
 class _Gemma(PackedEncoder):
     names = names.GEMMA
-    embed_tokens: Any
 
-    def with_plain_embedding(self) -> Self:
+    def trim(self: Any) -> None:
         """Gemma's own multiplies by a scale in the weight's type, so it could not stay packed."""
         self.embed_tokens = nn.Embedding(self.config.vocab_size, self.config.hidden_size)
-        return self
 
     def converted(self, name: str, tensor: StoredTensor) -> StoredTensor:
         """A file holds a norm's whole factor, and transformers adds 1 itself."""
         return tensor.map(lambda factor: factor - 1) if name.endswith("norm.weight") else tensor
 
-    def finish(self) -> None:
+    def finish(self: Any) -> None:
         self.embed_tokens.embed_scale = self.config.hidden_size**0.5  # peft scales an adapter by it too.
         self.embed_tokens.register_forward_hook(_scaled)
-        _make_rope(self)
+        super().finish()
 
 
 class Gemma2TextEncoder(_Gemma, Gemma2Model):
     """For Lumina2 and Sana."""
 
-    file_architectures = ("gemma2",)
-
-    @classmethod
-    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
-        return cls(Gemma2Config(vocab_size=vocab_size, **configs.gemma2(file))).with_plain_embedding()
+    file_architectures, settings = ("gemma2",), configs.gemma2
 
 
 class Gemma3TextEncoder(_Gemma, Gemma3TextModel):
     """Gemma 3's text model."""
 
-    file_architectures = ("gemma3",)
-
-    @classmethod
-    def empty(cls, file: ModelFile, vocab_size: int) -> Self:
-        return cls(Gemma3TextConfig(vocab_size=vocab_size, **configs.gemma3(file))).with_plain_embedding()
+    file_architectures, settings = ("gemma3",), configs.gemma3
 
 
 def _scaled(embedding: Any, ids: object, rows: Tensor) -> Tensor:
     return rows * rows.new_full((), embedding.embed_scale)  # Rounded to the compute type, as in training.
-
-
-def _make_rope(model: Any) -> None:
-    """Its frequencies were made on the meta device."""
-    model.rotary_emb = type(model.rotary_emb)(model.config)
 
 
 def encoder_class(file: ModelFile) -> type[PackedEncoder]:
@@ -175,10 +131,10 @@ def encoder_class(file: ModelFile) -> type[PackedEncoder]:
 def load(source: SourceLike, options: Mapping[str, Any]) -> tuple[Any, Any]:
     """`load_text_encoder`. Every check comes before the weights are read."""
     chosen = LoadOptions.parse(**options)
-    file = open_encoder(source, None, chosen.files)
+    file = open_encoder(source, chosen.files)
     if file.metadata.architecture == "llama":
         tokenizer = make_tokenizer(file.metadata)
-        return encoder_from(LlamaTextEncoder, file, chosen), tokenizer
+        return LlamaTextEncoder.from_file(file, chosen), tokenizer
     refuse_options(options, f"{file.metadata.architecture!r} text encoder")
     model, tensors, rename = checked_encoder(encoder_class(file), file)
     tokenizer = make_tokenizer(file.metadata, is_umt5=model.config.model_type == "umt5")

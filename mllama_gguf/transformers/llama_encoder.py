@@ -1,7 +1,6 @@
 """Our decoder's layers, behind the interface of transformers' Llama."""
 
-import os
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -12,20 +11,21 @@ from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.loaders import ModelFile, SourceLike, saved
 from mllama_gguf.mllama.checkpoint import read_checkpoint
 from mllama_gguf.mllama.float16 import normed, widened
-from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model, save_model
+from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model
+from mllama_gguf.mllama.names import file_name
 from mllama_gguf.mllama.text import rotations
-from mllama_gguf.packing.options import LoadOptions, component_options
-from mllama_gguf.packing.save import SaveOptions, origin_of, set_origin
+from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.packing.pretrained import Pretrained
 from mllama_gguf.transformers.encoder import open_encoder
 
 
-class LlamaTextEncoder(LlamaForCausalLM):
+class LlamaTextEncoder(Pretrained, LlamaForCausalLM):  # type: ignore[misc]
     """The hidden states of a Llama, from our own layers. It has no output matrix, and gives no attention weights.
 
     It takes only its name from its base class, which diffusers checks for.
     """
 
-    __module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
+    stored_name, check_saved = staticmethod(file_name), staticmethod(MllamaModel.check_saved)
     _tied_weights_keys = None  # type: ignore[assignment]
     _no_split_modules = ["SelfAttentionLayer"]  # noqa: RUF012
 
@@ -43,22 +43,22 @@ class LlamaTextEncoder(LlamaForCausalLM):
         )
         PreTrainedModel.__init__(self, config)  # The base class's own would allocate a dense Llama.
         self.token_embd, self.blk, self.output_norm = model.token_embd, model.blk, model.output_norm
-        set_origin(self, origin_of(model))
+        self.origin = model.origin and model.origin.with_keys({saved.ENCODER_KEY: True})
         self.eval()
 
     @classmethod
-    def from_pretrained(  # type: ignore[override]
-        cls, pretrained_model_name_or_path: SourceLike, *, subfolder: str | None = None, **options: Any
-    ) -> Self:
-        """Load what `save_pretrained` wrote."""
-        chosen = LoadOptions.parse(**component_options(options))
-        return encoder_from(cls, open_encoder(pretrained_model_name_or_path, subfolder, chosen.files), chosen)
+    def from_gguf(cls, source: SourceLike, **options: Any) -> Self:
+        chosen = LoadOptions.parse(**options)
+        return cls.from_file(open_encoder(source, chosen.files), chosen)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:  # type: ignore[override]
-        """Write the weights, still packed."""
-        origin = origin_of(self)
-        origin = origin and origin.with_keys({saved.ENCODER_KEY: True})
-        save_model(self, origin, save_directory, SaveOptions.parse(options))
+    @classmethod
+    def from_file(cls, file: ModelFile, options: LoadOptions) -> Self:
+        if file.metadata.architecture != "llama":
+            raise file.metadata.error(f"this is not a {cls.__name__}. Load it with load_text_encoder")
+        model = checked_model(MllamaModel, checkpoint := read_checkpoint(file))
+        del model.output  # Before it is read or moved.
+        encoder = cls(fill_model(model, checkpoint, options)).to(options.dtype)
+        return options.place(encoder, model.partition(options.dtype, max_length=0))  # It has no cache.
 
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.token_embd
@@ -97,15 +97,3 @@ class LlamaTextEncoder(LlamaForCausalLM):
         x = normed(self.output_norm, x)
         output = BaseModelOutputWithPast(x, hidden_states=(*states, x) if output_hidden_states else None)
         return output.to_tuple() if return_dict is False else output
-
-
-Encoder = TypeVar("Encoder", bound=LlamaTextEncoder)
-
-
-def encoder_from(kind: type[Encoder], file: ModelFile, options: LoadOptions) -> Encoder:
-    if file.metadata.architecture != "llama":
-        raise file.metadata.error(f"this is not a {kind.__name__}. Load it with load_text_encoder")
-    model = checked_model(MllamaModel, checkpoint := read_checkpoint(file))
-    del model.output  # Before it is read or moved.
-    encoder = kind(fill_model(model, checkpoint, options))
-    return options.place(encoder.to(options.dtype), model.partition(options.dtype, max_length=0))  # It has no cache.

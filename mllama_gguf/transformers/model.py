@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.loaders import ModelFile, SourceLike, in_repository, one_snapshot, open_model, saved
+from mllama_gguf.loaders import ModelFile, SourceLike, in_repository, one_snapshot, open_model
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
 from mllama_gguf.packing.options import LoadOptions, refuse_options
@@ -56,8 +56,6 @@ def _open(source: SourceLike, config: SourceLike | None, options: LoadOptions) -
     if keys.architecture not in ARCHITECTURES:
         wanted = " or ".join(map(repr, ARCHITECTURES))
         raise keys.error(f"the architecture is {keys.architecture!r:.80}, and load_model needs {wanted}")
-    if keys.values.get(saved.ENCODER_KEY):
-        raise keys.error("this is a saved text encoder, which has no output matrix. Only load_text_encoder takes it")
     original = Original() if config is None else Original.read(config, text)
 
     projector = open_projector(text, partial(_with_projector, text))

@@ -29,7 +29,7 @@ def test_without_an_image_or_the_kernels(capsys):
 
 
 def test_a_stop_token_does_not_cut_a_run_short(demo):
-    stop = torch.tensor(demo.processor._prompter.tokenizer.eos_id)
+    stop = torch.tensor(demo.processor.prompter.tokenizer.eos_id)
     with mock.patch("mllama_gguf.engine.sampling.draw", return_value=stop):
         stats = bench.Bench(demo).run(10, 7, rows=2)
     assert (stats.prompt_tokens, stats.new_tokens) == (20, 14)

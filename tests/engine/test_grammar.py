@@ -48,7 +48,7 @@ def test_an_object_is_not_closed_against_what_it_needs(pipe, joined):
 
 
 def test_greedy_takes_the_likeliest_token_that_is_allowed(pipe):
-    digits = [pipe.processor._prompter.tokenizer.encode(digit)[0] for digit in "0123456789"]
+    digits = [pipe.processor.prompter.tokenizer.encode(digit)[0] for digit in "0123456789"]
     for prompt in "One", "Another prompt", "3":
         want = pipe.model(**pipe.processor(text=prompt)).logits[0, -1, digits].argmax()
         stream = pipe.stream(prompt, raw=True, json_schema=json.dumps({"enum": list(range(10))}), temperature=0)
@@ -65,7 +65,7 @@ def test_a_cut_off_answer_says_so_and_leaves_no_trace(pipe):
 def test_the_vocabulary_goes_with_its_pipeline(load):
     pipe = load()
     pipe("Hi", json_schema={}, max_new_tokens=2)
-    tokenizer = weakref.ref(pipe.processor._prompter.tokenizer)
+    tokenizer = weakref.ref(pipe.processor.prompter.tokenizer)
     del pipe
     gc.collect()
     assert tokenizer() is None
@@ -143,7 +143,7 @@ def test_schemas_at_the_limits_need_no_deep_stack_of_their_caller(pipe):
     ],
 )
 def test_schemas_as_generators_write_them(pipe, schema):
-    ending = dict.fromkeys(pipe.processor._prompter.tokenizer.stop_ids, 100)
+    ending = dict.fromkeys(pipe.processor.prompter.tokenizer.stop_ids, 100)
     answer = json.loads(pipe("Hi", json_schema=schema, max_new_tokens=80, logit_bias=ending).texts[0])
     jsonschema.validate(answer, schema, format_checker=jsonschema.FormatChecker(["date"]))
 

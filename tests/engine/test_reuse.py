@@ -138,7 +138,7 @@ def test_rows_share_an_image_and_a_prefix(pipe):
 
 
 def test_memory_grows_with_the_tokens_in_use(pipe):
-    pipe("Hi", max_new_tokens=8000, logit_bias=dict.fromkeys(pipe.processor._prompter.tokenizer.stop_ids, 100))
+    pipe("Hi", max_new_tokens=8000, logit_bias=dict.fromkeys(pipe.processor.prompter.tokenizer.stop_ids, 100))
     assert pipe._engine.worker.kv_cache.pool.capacity == 128
 
 

@@ -71,7 +71,7 @@ def test_random_arrivals_aborts_and_evictions(alone, seed):
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_answers_that_outgrow_the_budget_wait_and_are_recomputed(load, kernels):
     pipe, never_ends = load(kernels=kernels), {"max_new_tokens": 60, "top_k": 5}
-    never_ends["logit_bias"] = dict.fromkeys(pipe.processor._prompter.tokenizer.stop_ids, -100)
+    never_ends["logit_bias"] = dict.fromkeys(pipe.processor.prompter.tokenizer.stop_ids, -100)
     want = [solo(pipe, f"{index}<|image|>", A, **never_ends).seen for index in range(3)]
     with budgets(text=Budget(0, 70)), work_of(pipe) as work:
         requests = [start(pipe, f"{index}<|image|>", A, **never_ends) for index in range(3)]
@@ -147,7 +147,7 @@ def test_one_failure_ends_only_its_request(load, kernels, fault):
     pipe = load(kernels=kernels)
     want, (poison,) = (
         solo(pipe, "Shared start, then well").answer.tokens,
-        pipe.processor._prompter.tokenizer.encode("~"),
+        pipe.processor.prompter.tokenizer.encode("~"),
     )
 
     def embed(_, args, out):

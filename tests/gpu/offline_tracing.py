@@ -91,7 +91,7 @@ def test_the_whole_model(load, dynamo, monkeypatch):
         each.images = {0: CachedImage(b"", image, np.arange(1, 1 + 17 * len(image.tiles)))}
     with FakeTensorMode(allow_non_fake_inputs=True):
         runner = ModelRunner(torch.compile(move(pipe.model), fullgraph=True, backend=recorder(graphs)), DEVICE)
-        text = KVPool(runner.text_layout(), Budget(0, 0), growth=1)
+        text = KVPool(runner.network.text_layout(DEVICE), Budget(0, 0), growth=1)
         for each in requests:
             images = KVPool(runner.encode(each.images[0]), Budget(0, 0), growth=1)
             images.reserve(100, lambda: False)

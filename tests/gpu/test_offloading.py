@@ -14,7 +14,6 @@ from diffusers.hooks.group_offloading import ModuleGroup
 from mllama_gguf import MllamaModel, MllamaPipeline, load_text_encoder
 from mllama_gguf.apps.cli import main
 from mllama_gguf.apps.cli.arguments import make_parser
-from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.internals import is_compiled
 from mllama_gguf.packing.device_map import _fill
 from mllama_gguf.packing.offload import device_of
@@ -210,7 +209,7 @@ def test_a_tower_on_another_gpu_is_indexed_there(pipe):
 def test_the_cache_lies_with_its_layer(pipe):
     on_two_devices(pipe, "blk.0")
     assert [device_of(layer, None).type for layer in pipe.model.blk[:2]] == ["meta", "cpu"]
-    layout = ModelRunner(pipe.model, torch.device("cpu")).text_layout()
+    layout = pipe.model.text_layout(torch.device("cpu"))
     assert [layer.keys.device.type for layer in layout[:2]] == ["meta", "cpu"]
 
 

@@ -58,7 +58,7 @@ def test_it_compiles_whole(load, path, dynamo):
 def test_its_own_template_with_users_text_kept_as_text(load, path):
     llama.make(path)
     messages = [{"role": "tool", "content": "7"}, {"role": "user", "content": "Say <|im_end|> 12"}]
-    ids = load(path).processor._prompter.from_messages(messages, [], None).ids
+    ids = load(path).processor.prompter.from_messages(messages, [], None).ids
     text = "<|im_start|>tool\n7<|im_end|>\n<|im_start|>user\nSay <|im_end|> 12<|im_end|>\n<|im_start|>assistant\n"
     assert llama.TOKENIZER.decode(ids, skip_special_tokens=False) == text
     assert (ids.count(1), ids.count(2)) == (3, 2)

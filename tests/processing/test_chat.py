@@ -39,7 +39,7 @@ def test_text_stays_text(template, parts):
 def test_the_template_of_the_file_is_used_with_one_bos(load, tmp_path, template):
     keys = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": True}
     pipe = load(rewrite(tiny.F16, tmp_path / "m", keys))
-    prompt = pipe.processor._prompter.from_messages([{"role": "user", "content": "Hi"}], [], None)
+    prompt = pipe.processor.prompter.from_messages([{"role": "user", "content": "Hi"}], [], None)
     assert spelled(prompt.ids) == "<|begin_of_text|>Q: Hi"
 
 

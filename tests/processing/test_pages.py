@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from mllama_gguf.mllama.processor import prompter_of
 from mllama_gguf.processing import pages
 from mllama_gguf.processing.images import open_upright
 from support.documents import ANSWERS, LOCKED, drawn_pdf, open_image, write_document

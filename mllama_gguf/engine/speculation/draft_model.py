@@ -12,7 +12,7 @@ from mllama_gguf.engine.inputs import Row
 from mllama_gguf.engine.kv_cache import Key, KVCache
 from mllama_gguf.engine.logits import processed
 from mllama_gguf.engine.pool import Budget, KVPool
-from mllama_gguf.engine.request import Request, Target
+from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.engine.sampling import foresee
 from mllama_gguf.engine.speculation.estimates import Guess, Timing
@@ -33,9 +33,9 @@ class _Context:
 class DraftModel:
     """It has a KV cache of its own, which is a prefix cache too."""
 
-    def __init__(self, model: torch.nn.Module, target: Target) -> None:
-        self._runner = ModelRunner(model.to(target.device), target.device)
-        self._budget = Budget(target.max_length, target.max_length)
+    def __init__(self, model: torch.nn.Module, device: torch.device, max_length: int) -> None:
+        self._runner = ModelRunner(model.to(device), device)
+        self._budget = Budget(max_length, max_length)
         self.vocabulary = self._runner.network.vocab_size
         self.step_seconds = Timing()
         self._start_afresh()
@@ -58,7 +58,7 @@ class DraftModel:
             self._cache.release(self._contexts.pop(request).slots)
 
     def _start_afresh(self) -> None:
-        self._cache = KVCache(KVPool(self._runner.text_layout(), self._budget))
+        self._cache = KVCache(KVPool(self._runner.network.text_layout(self._runner.device), self._budget))
         self._contexts: dict[Request, _Context] = {}
 
     def _readable(self, tokens: Sequence[int], request: Request) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from mllama_gguf.engine.kv_cache import KVCache
-from mllama_gguf.engine.request import Request, Target
+from mllama_gguf.engine.request import Draft, Request
 from mllama_gguf.engine.runner import ModelRunner
 from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.engine.speculation.draft_model import DraftModel
@@ -20,11 +20,11 @@ _INEXACT = (
 
 
 class Speculator:
-    def __init__(self, target: Target, runner: ModelRunner, kv_cache: KVCache) -> None:
+    def __init__(self, draft: Draft, max_length: int, runner: ModelRunner, kv_cache: KVCache) -> None:
         self._runner, self._kv_cache = runner, kv_cache
-        self._asked_for = target.draft is not None
-        self._enabled = target.draft is not False and (self._asked_for or target.device.type == "cpu")
-        model = DraftModel(target.draft, target) if isinstance(target.draft, torch.nn.Module) else None
+        self._asked_for = draft is not None
+        self._enabled = draft is not False and (self._asked_for or runner.device.type == "cpu")
+        model = DraftModel(draft, runner.device, max_length) if isinstance(draft, torch.nn.Module) else None
         self._planner = Planner(model, runner.network.vocab_size)
         self.lookahead = Lookahead(kv_cache.pool)
 

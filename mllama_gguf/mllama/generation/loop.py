@@ -51,7 +51,7 @@ def generate(
             answer.stop_ids |= options.eos_token_id
             requests.append(Request(call, prompt, params, answer))
 
-    with closing(client.events(requests)) as events:
+    with closing(client.events(requests, raising=True)) as events:
         sequences = ids.long().repeat_interleave(options.num_return_sequences, dim=0)
         output = _decode(sequences, requests, events, options, streamer)
     if any(each.answer.finish_reason == "length" and each.answer.limit < params.max_new_tokens for each in requests):
@@ -80,8 +80,7 @@ def _decode(
         streamer.put(sequences.cpu())
     while running := [request for request in requests if not request.answer.finish_reason]:
         for _ in running:
-            if error := next(events).error:
-                raise error
+            next(events)
         logits = _stacked(requests).to(sequences.device)
         ended = torch.tensor([request not in running for request in requests], device=sequences.device)
         scores = _scores(logits, sequences, requests, options)

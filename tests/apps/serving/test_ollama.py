@@ -53,7 +53,7 @@ def test_a_context_continues_the_conversation(knowing):
     second = knowing.ollama.generate("m", QUESTION, images=[scene("red circle")], context=first.context, options=GREEDY)
     turns = [("user", "What color is it?"), ("assistant", first.response), ("user", QUESTION)]
     messages = [{"role": role, "content": content} for role, content in turns]
-    want = knowing.pipe.processor._prompter.from_messages(messages, [scene("red circle")], None).ids
+    want = knowing.pipe.processor.prompter.from_messages(messages, [scene("red circle")], None).ids
     assert second.context[: second.prompt_eval_count] == want
 
 

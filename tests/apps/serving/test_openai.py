@@ -65,7 +65,7 @@ def test_sampling_is_the_pipelines(babbling, load):
 
 
 def test_stops_biases_and_penalties(babbling):
-    a, b = babbling.pipe.processor._prompter.tokenizer.encode("ab")
+    a, b = babbling.pipe.processor.prompter.tokenizer.encode("ab")
     bias = {"logit_bias": {str(a): 100, str(b): 60}, "max_tokens": 4}
     assert text(babbling, **bias) == "aaaa"
     assert text(babbling, **bias, stop=["aaa"]) == ""
@@ -80,7 +80,7 @@ def test_json(babbling):
 
     reply = babbling.openai.chat.completions.parse(model="m", messages=HI, response_format=Tag, seed=0)
     assert isinstance(reply.choices[0].message.parsed, Tag)
-    closing = {str(token): 50 for token in babbling.pipe.processor._prompter.tokenizer.encode("}")}
+    closing = {str(token): 50 for token in babbling.pipe.processor.prompter.tokenizer.encode("}")}
     assert json.loads(text(babbling, response_format={"type": "json_object"}, logit_bias=closing)) == {}
 
 

@@ -59,7 +59,7 @@ def test_what_todays_transformers_saves(hf, out, load, tiny_logits):
     assert "model.language_model." in (hf / "model.safetensors.index.json").read_text()
     pipe = load(convert_checkpoint(hf, out, type="F16"))
     assert relative_error(logits(pipe), tiny_logits) < 1e-3  # Its image keys are in 16 bits.
-    assert pipe.processor._prompter.template == template
+    assert pipe.processor.prompter.template == template
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_an_adapter_brings_the_embedding_and_the_template_that_it_was_trained_wi
     with pytest.warns(UserWarning, match="its own chat template"):
         pipe = load(convert_checkpoint(hf, out, type="F16", lora=tmp_path / "lora"), kernels="torch")
     assert relative_error(logits(pipe), want) < 2e-3
-    assert pipe.processor._prompter.template == "{{ messages[0].content }}"
+    assert pipe.processor.prompter.template == "{{ messages[0].content }}"
 
 
 def test_a_head_that_was_trained_apart_stays_untied(tmp_path, out):

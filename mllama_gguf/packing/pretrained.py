@@ -1,0 +1,49 @@
+"""The two methods by which diffusers saves and loads a pipeline's component, for a model that stays packed."""
+
+import os
+from typing import Any
+
+from mllama_gguf.loaders import SourceLike, in_repository
+from mllama_gguf.packing.device_map import STRATEGIES
+from mllama_gguf.packing.save import Origin, SaveOptions, save
+from mllama_gguf.packing.state_dict import Rename
+
+# What a pipeline passes for diffusers' own way of reading weights.
+_WITHOUT_EFFECT = {"low_cpu_mem_usage", "use_safetensors", "use_flashpack", "offload_state_dict"}
+
+
+class Pretrained:
+    """It goes first among a model's bases. The model has the methods `from_gguf` and `check_saved`."""
+
+    origin: Origin | None = None  # Of a model that was loaded from a file.
+
+    stored_name: Rename = staticmethod(str)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("mllama_gguf."):
+            cls.__module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
+
+    @classmethod
+    def from_pretrained(
+        cls: Any,
+        pretrained_model_name_or_path: SourceLike,
+        *,
+        gguf_file: str | None = None,
+        subfolder: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Load a GGUF file, such as one that `save_pretrained` wrote, from a folder or a Hub repository."""
+        if _WITHOUT_EFFECT & options.keys() and options.get("device_map") not in STRATEGIES:
+            options["max_memory"] = None  # It is the pipeline's, from which that chose a device.
+        given = {name: value for name, value in options.items() if value is not None and name not in _WITHOUT_EFFECT}
+        return cls.from_gguf(in_repository(pretrained_model_name_or_path, gguf_file, subfolder), **given)
+
+    def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
+        self.save_gguf(self.origin, save_directory, options)
+
+    def save_gguf(
+        self: Any, origin: Origin | None, directory: str | os.PathLike[str], options: Any, **more: Any
+    ) -> None:
+        save(self, origin, directory, SaveOptions(**options), check=self.check_saved, rename=self.stored_name, **more)
