@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mllama_gguf.internals import maybe_mark_dynamic, recompile_limit_of_at_least
-
 # Dynamo counts the variants of a function over all models in the process, and over all layers of one class
 # whose weights differ in type. Its default of 8 is too few for two models, or for one mixed-type file.
 RECOMPILE_LIMIT = 64
@@ -27,14 +25,19 @@ def room_for_variants() -> Iterator[None]:
     if torch.compiler.is_compiling():
         yield
         return
-    with recompile_limit_of_at_least(RECOMPILE_LIMIT):
+    # Not `config.patch`, which leaves a context variable behind each time: about a kilobyte for every token.
+    before = torch._dynamo.config.recompile_limit
+    torch._dynamo.config.recompile_limit = max(before, RECOMPILE_LIMIT)
+    try:
         yield
+    finally:
+        torch._dynamo.config.recompile_limit = before
 
 
 def mark_dynamic(tensor: Tensor, *dims: int) -> Tensor:
     """Mark sizes that change from call to call. A size of 1 still gets a variant of its own."""
     if not torch.compiler.is_compiling():
-        maybe_mark_dynamic(tensor, dims)
+        torch._dynamo.maybe_mark_dynamic(tensor, dims)
     return tensor
 
 

@@ -1,4 +1,4 @@
-"""Every private name of torch, diffusers, accelerate, peft and Pillow that the package uses.
+"""The private names of torch, diffusers, accelerate, peft and Pillow that the package uses, but for `dynamo.py`'s.
 
 A new release of one of them may move any of these, so each has a test. Nothing heavy is imported until it is needed.
 """
@@ -114,24 +114,9 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def maybe_mark_dynamic(tensor: Tensor, dims: tuple[int, ...]) -> None:
-    torch._dynamo.maybe_mark_dynamic(tensor, dims)
-
-
 def mark_static_address(tensor: Tensor) -> None:
     """Promise that its address stays, so that a CUDA graph uses it in place. Only then may a graph write to it."""
     torch._dynamo.mark_static_address(tensor, guard=False)
-
-
-@contextmanager
-def recompile_limit_of_at_least(limit: int) -> Iterator[None]:
-    # Not `config.patch`, which leaves a context variable behind each time: about a kilobyte for every token.
-    before = torch._dynamo.config.recompile_limit
-    torch._dynamo.config.recompile_limit = max(before, limit)
-    try:
-        yield
-    finally:
-        torch._dynamo.config.recompile_limit = before
 
 
 def inductor_settings() -> dict[str, Any] | None:

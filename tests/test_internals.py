@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks.hidream import route
+from mllama_gguf.dynamo import mark_dynamic, room_for_variants
 from mllama_gguf.quant import library, structs
 
 
@@ -78,7 +79,7 @@ def test_marks(dynamo):
     graphs = []
     compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
     for size in 3, 5:
-        internals.maybe_mark_dynamic(x := torch.ones(size), (0,))
+        mark_dynamic(x := torch.ones(size), 0)
         internals.mark_static_address(x)
         compiled(x)
     (graph,) = graphs
@@ -109,8 +110,8 @@ def test_specializing_floats(dynamo):
 
 
 def test_the_compilers_limit_errors_and_tools(dynamo):
-    with internals.recompile_limit_of_at_least(99):
-        assert torch._dynamo.config.recompile_limit == 99
+    with room_for_variants():
+        assert torch._dynamo.config.recompile_limit == 64
     assert torch._dynamo.config.recompile_limit == 8
     with pytest.raises(internals.compiler_error()):
         torch.compile(lambda x: x + 1, backend=lambda *_: 1 / 0)(torch.ones(1))

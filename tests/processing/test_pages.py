@@ -42,7 +42,7 @@ def test_each_page(demo, tmp_path, name):
 def test_a_pdf_is_drawn_at_the_size_that_the_tiles_hold(load, monkeypatch, size, keys, max_tiles, pixels, tiles):
     drawn, real = [], pages.pdf_page
     monkeypatch.setattr("mllama_gguf.processing.images.pdf_page", lambda *args: drawn.append(real(*args)) or drawn[0])
-    tiled = prompter_of(load(max_tiles=max_tiles).processor).tiled(drawn_pdf(*size, page_keys=keys))
+    tiled = load(max_tiles=max_tiles).processor.prompter.tiled(drawn_pdf(*size, page_keys=keys))
     assert (drawn[0].size, len(tiled.tiles)) == (pixels, tiles)
 
 
