@@ -25,11 +25,8 @@ from mllama_gguf.packing.save import file_keys
 from mllama_gguf.processing.tokenizer import Tokenizer
 
 
-class _WeakEngine:
-    """A model must not keep its caches alive, and a copy of it has none."""
-
-    def __init__(self, engine: Engine | None = None) -> None:
-        self.get = weakref.ref(engine) if engine else lambda: None
+class _Engines(weakref.WeakKeyDictionary[Engine, None]):
+    """Oldest first. A model must not keep their caches alive, and a copy of it has none."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -41,16 +38,14 @@ class HfModel(EngineModel, ModelMixin):
 
     def __init__(self, text: TextConfig, vision: VisionConfig | None) -> None:
         super().__init__(text, vision)
-        self._engine, self._peft_hook = _WeakEngine(), peft_names.shared_hook()
+        self._engines, self._peft_hook = _Engines(), peft_names.shared_hook()
 
     def share_engine(self, engine: Engine) -> None:
-        """Let `generate` run on an engine that has this model, unless it runs on another."""
-        if self._shared_engine() is None:
-            self._engine = _WeakEngine(engine)
+        """`generate` runs on the oldest engine that still has this model."""
+        self._engines[engine] = None
 
     def _shared_engine(self) -> Engine | None:
-        engine = self._engine.get()
-        return engine if engine and network_of(engine.model) is self else None
+        return next((engine for engine in self._engines if network_of(engine.model) is self), None)
 
     def _tokenizer(self) -> Tokenizer:
         return engine.tokenizer if (engine := self._shared_engine()) else self._own_tokenizer

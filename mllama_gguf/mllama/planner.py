@@ -147,16 +147,6 @@ def use_int8(layer: Any, x: Tensor) -> bool:
     return (fits and attention.takes(x)) or _fall_back(_FULL_PRECISION)
 
 
-def or_int8(method: Method) -> Method:
-    """For the method that computes a vision layer."""
-
-    @functools.wraps(method)
-    def call(layer: nn.Module, x: Tensor, *biases: Tensor) -> Tensor:
-        return int8.vision_layer(layer, x, *biases) if use_int8(layer, x) else method(layer, x, *biases)
-
-    return cast(Method, call)
-
-
 def use_int8_linear(owner: Any, linear: nn.Module, x: Tensor) -> bool:
     if not (owner.allows_int8 and x.is_cpu) or x.requires_grad or _needs_gradients([linear]):
         return False
@@ -169,8 +159,9 @@ def image_linear(owner: nn.Module, linear: nn.Module, x: Tensor) -> Tensor:
 
 
 def encodes_in_parts(model: Any, network: Any) -> bool:
-    """Whether nothing would miss an image's call of `model`: a graph or a hook expects the whole image in one."""
-    is_watched = has_hooks(model) or has_hooks(network) or any(map(is_hooked, network.modules()))
+    """Whether nothing would miss an image's call of `model`: a graph, a hook or a subclass expects it whole."""
+    is_watched = not type(network).forward.__module__.startswith("mllama_gguf.")
+    is_watched |= has_hooks(model) or has_hooks(network) or any(map(is_hooked, network.modules()))
     return _is_ours(network.tower) and not (is_watched or any(map(is_compiled, (model, network, network.tower))))
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.mllama.attention import Attention, attend_to_tiles
+from mllama_gguf.mllama.backends import int8
 from mllama_gguf.mllama.config import VisionConfig
-from mllama_gguf.mllama.planner import or_int8, region
+from mllama_gguf.mllama.planner import region, use_int8
 from mllama_gguf.mllama.training import Checkpointing
 
 
@@ -74,8 +75,9 @@ class VisionLayer(nn.Module):
         return self.all_tiles(x, tile_bias, padding_bias)
 
     @region
-    @or_int8
     def all_tiles(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
+        if use_int8(self, x):
+            return int8.vision_layer(self, x, tile_bias, padding_bias)
         h = self.attn_norm(x)
         return self.update(x, h, KeyValues(self.attn_k(h), self.attn_v(h)), tile_bias, padding_bias)
 

@@ -27,9 +27,7 @@ _HOST = ("cpu", "disk")
 class Partition:
     """How a decoder may be spread over devices, and the room that it needs beside its weights."""
 
-    parts: Sequence[
-        str
-    ]  # Paths of modules that are never split, in the order that they get a place. Some may be absent.
+    parts: Sequence[str]  # Paths of modules that are never split, in the order that they get a place, if present.
     tower: Sequence[str]  # Those of them that run once for each image, and not for each token.
     token_bytes: int  # Of one token in the KV cache.
     image_bytes: int  # Of the largest image in its cache.

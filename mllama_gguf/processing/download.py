@@ -70,4 +70,5 @@ def _client(url: httpx.URL) -> httpx.Client:
         raise OSError("it leads to no host")
     proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
     proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
-    return httpx.Client(proxy=proxy or None, verify=ssl.create_default_context(), trust_env=False)
+    verify = url.scheme != "http" and ssl.create_default_context()  # Loading the certificates takes 40 ms.
+    return httpx.Client(proxy=proxy or None, verify=verify, trust_env=False)

@@ -181,18 +181,9 @@ def _cross_attention_layer(
     return shared.x
 
 
-def _step(
-    x: Tensor,
-    positions: Tensor,
-    rotation: Tensor,
-    visible: Tensor,
-    cache: list[Tensor],
-    matrices: list[Tensor],
-    qtypes: list[int],
-    norms: list[Tensor],
-    epsilons: list[float],
-) -> Tensor:
+def _step(x: Tensor, positions: Tensor, rotation: Tensor, visible: Tensor, cache: Any, *weights: Any) -> Tensor:
     """Only stored exports call this. Its matrices are q, k, v, output, gate, up and down."""
+    matrices, qtypes, norms, epsilons = weights
     order = [7 * layer + place for layer in range(len(matrices) // 7) for place in (0, 3, 4, 5, 6, 1, 2)]
     matrices, qtypes = [matrices[index] for index in order], [qtypes[index] for index in order]
     return _self_attention_layers(x, positions, rotation, visible, None, cache, matrices, qtypes, norms, epsilons)

@@ -38,7 +38,7 @@ def generation(keys: Metadata, tokenizer: Any, stop_ids: Set[int], original: Set
     if keys.get("general.sampling.temp", float, 0.0) > 0:
         recorded = {name: (f"general.sampling.{key}", kind) for name, (key, kind) in _SAMPLING.items()}
         settings |= {name: keys.get(key, kind) for name, (key, kind) in recorded.items() if key in keys.values}
-        settings["do_sample"] = True
+        settings |= {"do_sample": True} | ({"top_k": 0} if settings.get("top_k", 0) < 0 else {})
     if (penalty := "general.sampling.penalty_repeat") in keys.values:
         settings["repetition_penalty"] = keys.positive(penalty)
     return settings

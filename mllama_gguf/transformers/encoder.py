@@ -115,16 +115,13 @@ def checked_encoder(kind: Any, file: ModelFile) -> tuple[Any, dict[str, StoredTe
 def filled(model: Any, tensors: Mapping[str, StoredTensor], rename: Rename, options: LoadOptions) -> Any:
     """Give an empty model its weights and its device. Casting it whole would round the rope frequencies."""
     dtype_of = partial(model.dtype_of, dtype=options.dtype)
-    fill(model, tensors, options.kernels, rename=rename, dtype_of=dtype_of, is_dense=_is_position_bias)
+    # T5's table of position biases stays dense.
+    fill(model, tensors, options.kernels, rename=rename, dtype_of=dtype_of, is_dense=lambda path: "_bias" in path)
     with torch.device("cpu"):
         model.finish()
     model.config.dtype = options.dtype
     _install_output_hooks(model)
     return options.place(model).eval()
-
-
-def _is_position_bias(path: str) -> bool:
-    return path.endswith("relative_attention_bias")
 
 
 def _install_output_hooks(model: PreTrainedModel) -> None:

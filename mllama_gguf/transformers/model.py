@@ -11,6 +11,7 @@ from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import ModelFile, SourceLike, in_repository, one_snapshot, open_model
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
+from mllama_gguf.loaders.sources.names import model_name
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.packing.state_dict import fill, key_errors
 from mllama_gguf.processing.tokenizer import Tokenizer
@@ -55,7 +56,8 @@ def _open(source: SourceLike, config: SourceLike | None, options: LoadOptions) -
     keys = text.metadata
     if keys.architecture not in ARCHITECTURES:
         wanted = " or ".join(map(repr, ARCHITECTURES))
-        raise keys.error(f"the architecture is {keys.architecture!r:.80}, and load_model needs {wanted}")
+        advice = ". Load it with MllamaPipeline.from_single_file" * (keys.architecture == "mllama")
+        raise keys.error(f"the architecture is {keys.architecture!r:.80}, and load_model needs {wanted}{advice}")
     original = Original() if config is None else Original.read(config, text)
 
     projector = open_projector(text, partial(_with_projector, text))
@@ -63,7 +65,8 @@ def _open(source: SourceLike, config: SourceLike | None, options: LoadOptions) -
         return _with_projector(text, projector), Checkpoint(text, projector, original, text.tensors | projector.tensors)
     family = ARCHITECTURES[keys.architecture]
     takes_images = any(each.image_tokens and not _lacking_token(text, each) for each in family.values())
-    if takes_images and options.files.projector is None:
+    stock = (model_name(each.name) in ("", "model") for each in text.source.projectors())  # As LLaVA's is named.
+    if options.files.projector is None and (takes_images or any(stock)):
         warn_once(projector)  # A tokenizer would drop an image without a word.
     return family[None], Checkpoint(text, None, original, dict(text.tensors))
 

@@ -13,7 +13,8 @@ from mllama_gguf.transformers.checkpoint import Checkpoint, Settings
 def idefics3(checkpoint: Checkpoint, config: Any, tokenizer: PreTrainedTokenizerFast) -> Idefics3Processor:
     keys, tower, original = checkpoint.vision_keys, config.vision_config, checkpoint.original.image_processor
     # Older projectors do not record it. SmolVLM and Idefics3 were published with four tiles a side.
-    edge = original.get("size", {}).get("longest_edge", 4 * tower.image_size)
+    size = original.get("size", {})
+    edge = size.get("longest_edge", 4 * tower.image_size) if isinstance(size, dict) else size
     sizes = {
         "size": {"longest_edge": keys.size("clip.vision.preproc_image_size", edge)},
         "max_image_size": {"longest_edge": tower.image_size},

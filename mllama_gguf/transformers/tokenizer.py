@@ -30,7 +30,7 @@ class TekkenTokenizer(PreTrainedTokenizerFast):
             self.split_special_tokens, self.padding_side, self.pad_token = before
 
 
-def chat_tokenizer(keys: Metadata, vocabulary: Tokenizer, template: str | None) -> PreTrainedTokenizerFast:
+def chat_tokenizer(keys: Metadata, vocabulary: Tokenizer, template: Any) -> PreTrainedTokenizerFast:
     """For a model that generates, and so pads on the left. `template` is for a file that has none."""
     roles = {
         "bos": vocabulary.bos_id,

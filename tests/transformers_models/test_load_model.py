@@ -126,9 +126,9 @@ def test_the_tokenizer_and_the_pipeline_for_text(path):
 
 
 def test_the_files_settings_for_sampling(path):
-    make_llama(path, {"general.sampling.temp": 0.5, "general.sampling.top_p": 0.75})
+    make_llama(path, {"general.sampling.temp": 0.5, "general.sampling.top_p": 0.75, "general.sampling.top_k": -1})
     settings = load(path)[0].generation_config
-    assert (settings.do_sample, settings.temperature, settings.top_p) == (True, 0.5, 0.75)
+    assert (settings.do_sample, settings.temperature, settings.top_p, settings.top_k) == (True, 0.5, 0.75, 0)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -250,6 +250,27 @@ def test_a_llama_of_the_same_width_does_not_take_the_projector(pair, path):
         load(path, projector=beside)
 
 
+def test_a_stock_projector_of_an_unknown_type_is_named(pair, path):
+    make_llama(path)
+    rewrite(pair[1], path.with_name("mmproj-model-f16.gguf"), {"clip.projector_type": "mlp"})
+    with pytest.warns(UserWarning, match="Passed over mmproj-model-f16.gguf .* type is 'mlp'"):
+        assert type(load(path)[0]) is transformers.LlamaForCausalLM
+
+
+def test_config_in_the_other_shapes_that_transformers_reads(pair, tmp_path):
+    file = changed(pair, tmp_path, [{"tokenizer.chat_template": None}], [{"clip.vision.preproc_image_size": None}])
+    original = {
+        "config": {"text_config": None},
+        "preprocessor_config": {"size": 96},
+        "tokenizer_config": {"chat_template": [{"name": "default", "template": "{{ messages[0].role }}!"}]},
+    }
+    for name, content in original.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    _, processor = load(file, config=tmp_path)
+    assert processor.image_processor.size["longest_edge"] == 96
+    assert processor.apply_chat_template([{"role": "user", "content": [{"type": "text", "text": "7"}]}]) == "user!"
+
+
 def test_config_supplies_only_what_the_files_do_not_record(pair, tmp_path):
     file = changed(pair, tmp_path, [{"tokenizer.chat_template": None}], [{"clip.vision.preproc_image_size": None}])
     original = {
@@ -315,6 +336,8 @@ def test_bad_arguments(pair, halves):
         load(pair[0], projector=halves[1])
     with pytest.raises(GGUFError, match="this is a projector"):
         load(pair[1])
+    with pytest.raises(GGUFError, match="Load it with MllamaPipeline"):
+        load("demo")
     with pytest.raises(ValueError, match="device_map= cannot spread"):
         load_model(pair[0], device_map="auto")
     with pytest.raises(TypeError, match="max_length"):

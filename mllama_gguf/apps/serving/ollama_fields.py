@@ -11,13 +11,22 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field
 
 from mllama_gguf.apps.serving.failures import APIError, log
-from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Factor, Fields, List, Logprobs, Sampling, check_items
+from mllama_gguf.apps.serving.fields import (
+    MAX_ITEMS,
+    MAX_MESSAGES,
+    Factor,
+    Fields,
+    List,
+    Logprobs,
+    Sampling,
+    check_items,
+)
 from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource, Preparer
 from mllama_gguf.processing.tokenizer import IMAGE
 
 _RAW_IMAGE = re.compile(rf"\[img-(\d+)\](?:{re.escape(IMAGE)})?")
-# The escape of half a surrogate pair. The group holds what only looks like one: a whole pair, or a backslash's escape.
-_SURROGATE = re.compile(rb"\\(?:(\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|u[dD][89a-fA-F][0-9a-fA-F]{2})")
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_A_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 _CHUNK_BYTES = 1 << 20
 _WHOLE_NUMBERS = "top_k", "seed", "num_predict", "repeat_last_n"
 _DROPPED_SAMPLERS = {"mirostat": (0,), "tfs_z": (0, 1), "typical_p": (0, 1)}  # With the values that turn each off.
@@ -36,7 +45,8 @@ class GoFields(Fields):
         if not body.isascii():  # In chunks, since a whole string may take four bytes a character.
             chunks = (bytes(body[start : start + _CHUNK_BYTES]) for start in range(0, len(body), _CHUNK_BYTES))
             body = b"".join(map(str.encode, codecs.iterdecode(chunks, "utf-8", "replace")))
-        return cls.model_validate_json(_SURROGATE.sub(lambda match: match[0] if match[1] else rb"\ufffd", body))
+        body = body.replace(rb"\\", rb"\u005c")  # So that each backslash left begins an escape.
+        return cls.model_validate_json(_HALF_A_PAIR.sub(rb"\\ufffd", body, MAX_ITEMS))
 
 
 @functools.cache
