@@ -3,18 +3,27 @@
     python benchmarks/against_release.py 11b.gguf photograph.jpg --release FOLDER_OR_PYTHON [--flags=--no-draft]
 
 The release is a checkout with its kernels built, or the interpreter of an environment that has it. Every run is a new
-process, and uses only the command line. After one run each that is not counted, the two take turns, and a speed is the
-median of the rounds' ratios. The answers must be the same, and this tree must print no warning.
+process, and uses only the command line. After one run each that is not counted, the two run together, in turns of
+0.15 s. So each seems half as quick as it is, but both meet the same noise, which between whole runs hides a loss of 3%.
+The answers must be the same, and this tree must print no warning.
 """
 
+import itertools
 import re
 import shlex
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from harness import ROOT, Python, Rows, alternate, at_least, equal, evict_pages, log, main, run
+import psutil
+
+from harness import ROOT, Python, Rows, Samples, alternate, at_least, equal, evict_pages, log, main, run
 
 TARGET = 0.97
+TURN_SECONDS = 0.15
 FIGURES = re.compile(r"(\d+) new; first token in ([\d.]+) s, ([\d.]+) tokens/s")
 NOTICES = re.compile(r"The answer was cut off|drafted tokens were accepted")
 
@@ -36,6 +45,32 @@ def generate(python: Python, arguments: list[object]) -> dict:
     }
 
 
+def in_turns(*sides: Callable) -> list:
+    """The results of sides that each start one process. A turn is not handed on when its process has ended."""
+    me = psutil.Process()
+    others = set(me.children())
+    with ThreadPoolExecutor(len(sides)) as threads:
+        futures, processes = [threads.submit(side) for side in sides], set()
+        while len(processes) < len(sides) and not any(future.done() for future in futures):
+            processes = set(me.children()) - others
+        try:
+            for running in itertools.cycle(processes):
+                if all(future.done() for future in futures):
+                    break
+                _signal(psutil.Process.suspend, processes - {running})
+                _signal(psutil.Process.resume, {running})
+                time.sleep(TURN_SECONDS)
+        finally:
+            _signal(psutil.Process.resume, processes)
+    return [future.result() for future in futures]
+
+
+def _signal(send: Callable, processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            send(process)
+
+
 def against_release(
     model: Path,
     image: Path,
@@ -44,7 +79,7 @@ def against_release(
     question: str = "What is in this image?",
     max_new_tokens: int = 64,
     flags: str = "",
-    rounds: int = 6,
+    rounds: int = 3,
 ) -> Rows:
     pythons = {"This tree": Python.at(ROOT), "The release": Python.at(release)}
     for name, (command, environment) in pythons.items():
@@ -55,7 +90,7 @@ def against_release(
     sides = {name: partial(generate, python, arguments + shlex.split(flags)) for name, python in pythons.items()}
     evict_pages(model)  # A map gets huge pages only for what it reads from the disk itself.
     alternate(sides, 1)
-    ours, theirs = alternate(sides, rounds).values()
+    ours, theirs = map(Samples, zip(*(in_turns(*sides.values()) for _ in range(rounds)), strict=True))
 
     for label, name, higher_is_better, target in (
         ("First token, s", "first token", False, TARGET),
