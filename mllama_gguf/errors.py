@@ -1,6 +1,7 @@
 """How the package reports trouble."""
 
 import functools
+import traceback
 import warnings
 
 
@@ -20,6 +21,12 @@ class LimitError(InputError):
 def warn_once(message: str) -> None:
     """Warn once a process. Python's own memory of warnings is wiped whenever a library touches the filters."""
     warnings.warn(message, stacklevel=3)
+
+
+def warn_of_loss(message: str) -> None:
+    """Warn each time, for text or data that a call left out. `warnings.warn` would show a repeated one only once."""
+    caller = traceback.extract_stack(limit=3)[0]
+    warnings.warn_explicit(message, UserWarning, caller.filename, caller.lineno or 0)
 
 
 def cause_of(error: Exception) -> str:

@@ -41,6 +41,8 @@ class SamplingParams:
     # The rest are not keywords of the pipeline.
     penalty_window: int | None = None  # As in Ollama, all penalties count so many of the latest tokens, prompt or not.
     ignore_eos: bool = False
+    # Who asks, where callers do not trust each other. Only equal salts share caches, and then only whole messages.
+    cache_salt: str | None = None
 
     @classmethod
     def parse(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
@@ -65,7 +67,7 @@ class SamplingParams:
             raise InputError(f"logprobs must be a number of alternatives from 0 to {MAX_TOP_LOGPROBS}, got {top!r}.")
 
 
-KEYWORDS = frozenset(each.name for each in fields(SamplingParams)) - {"penalty_window", "ignore_eos"}
+KEYWORDS = frozenset(each.name for each in fields(SamplingParams)) - {"penalty_window", "ignore_eos", "cache_salt"}
 
 
 def _is_whole(value: object) -> bool:
