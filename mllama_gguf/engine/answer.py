@@ -4,8 +4,9 @@ import codecs
 from collections.abc import Sequence
 from typing import Literal
 
-from mllama_gguf.processing.tokenizer import Tokenizer
-from mllama_gguf.processing.tools import ToolCall, Tools, may_begin_a_call
+from mllama_gguf.processing.calls import TAG, CallReader
+from mllama_gguf.processing.tokenizer import PYTHON_TAG, Tokenizer
+from mllama_gguf.processing.tools import ToolCall, Tools
 
 FinishReason = Literal["stop", "length"]
 
@@ -23,7 +24,7 @@ class Answer:
         stops = () if tools and tools.required else stops  # Half a call is of no use.
         self.tokens: list[int] = []
         self.text = ""
-        self.tool_calls: list[ToolCall] = []  # Then there is no text.
+        self.tool_calls: list[ToolCall] = []  # Then the text is what came before them, which is usually nothing.
         self.finish_reason: FinishReason | None = None
         self.limit, self.tokenizer, self._stops = limit, tokenizer, stops
         # A control token adds no text, so a stop string that spells one stands for the token.
@@ -31,7 +32,7 @@ class Answer:
         self.stop_ids |= set() if ignore_eos else tokenizer.stop_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # Keeps half a character to itself.
         self._held = ""  # Text that may turn out to begin a stop string.
-        self._tools, self._maybe_calls = tools, ""  # The tools are dropped once the answer is known to be text.
+        self._calls = CallReader(tools) if tools else None
 
     def add(self, token: int) -> str:
         """Take the next token, and return the text that is now certain."""
@@ -41,9 +42,10 @@ class Answer:
         elif len(self.tokens) >= self.limit:
             self.finish_reason = "length"
 
-        data = b"" if self.finish_reason == "stop" else self.tokenizer.token_bytes(token)
+        is_tag = bool(self._calls) and token == self.tokenizer.special.get(PYTHON_TAG)
+        data = b"" if self.finish_reason == "stop" or is_tag else self.tokenizer.token_bytes(token)
         # A character that the limit cuts in half is dropped.
-        pending = self._held + self._utf8.decode(data, final=self.finish_reason == "stop")
+        pending = self._held + self._utf8.decode(data, final=self.finish_reason == "stop") + TAG * is_tag
         if found := [pending.index(stop) for stop in self._stops if stop in pending]:
             self.finish_reason, end = "stop", min(found)
         elif self.finish_reason:
@@ -52,17 +54,10 @@ class Answer:
             starts = (i for i in range(len(pending)) if any(stop.startswith(pending[i:]) for stop in self._stops))
             end = next(starts, len(pending))
         piece, self._held = pending[:end], pending[end:]
-        if self._tools:
-            piece = self._unless_calls(piece, self._tools)
+        if self._calls:
+            piece = self._calls.add(piece)
+            if self.finish_reason:
+                rest, self.tool_calls = self._calls.finish(is_whole=token in self.stop_ids)
+                piece += rest
         self.text += piece
         return piece
-
-    def _unless_calls(self, piece: str, tools: Tools) -> str:
-        self._maybe_calls += piece
-        if not may_begin_a_call(self._maybe_calls):
-            self._tools = None
-            return self._maybe_calls
-        if not self.finish_reason:
-            return ""
-        self.tool_calls = tools.calls(self._maybe_calls)
-        return "" if self.tool_calls else self._maybe_calls

@@ -1,16 +1,18 @@
 """Keeps an answer to a JSON schema, with llguidance."""
 
 import copy
+import json
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from mllama_gguf.engine.schemas import MAX_WIDTH, Schema, prepared, with_tools
+from mllama_gguf.engine.call_grammar import call_grammar
+from mllama_gguf.engine.schemas import MAX_WIDTH, Schema, arguments_schema, prepared, with_tools
 from mllama_gguf.errors import InputError
 from mllama_gguf.processing.tokenizer import Tokenizer
 from mllama_gguf.processing.tools import Tools
@@ -23,19 +25,25 @@ T = TypeVar("T")
 # One line, spaced as `json.dumps` does. Free white space costs tokens, and a model can write it without end.
 _SPELLING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _VOCABULARIES: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
+_FUEL_FOR_TOOLS = 1_000_000  # Any name may begin an answer, and 512 of them are past the default.
 _STACK_BYTES = 1 << 26  # A schema at the limits takes over 5 MB, and a thread on Windows has 2 MB.
 _STACK_SIZE = threading.Lock()
 
 
 class JsonGuide:
-    """Rules out the tokens that would break the schema. It follows one answer."""
+    """Rules out the tokens that would break the schema, or with tools, that of a strict one. It follows one answer."""
 
-    def __init__(self, schema: Schema, tokenizer: Tokenizer) -> None:
+    def __init__(self, schema: Schema | Tools, tokenizer: Tokenizer) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        grammar, vocabulary = _grammar(schema), _vocabulary(tokenizer)
-        # Each optional property that may come next takes four of the parser's items.
-        limits = LLParserLimits(max_items_in_row=5 * MAX_WIDTH, step_max_items=100 * MAX_WIDTH, verbose_errors=False)
+        grammar = _text_or_calls(schema, tokenizer) if isinstance(schema, Tools) else _grammar(schema)
+        vocabulary = _vocabulary(tokenizer)
+        limits = LLParserLimits(
+            max_items_in_row=5 * MAX_WIDTH,  # Each optional property that may come next takes four items.
+            step_max_items=100 * MAX_WIDTH,
+            step_lexer_fuel=_FUEL_FOR_TOOLS if isinstance(schema, Tools) else None,
+            verbose_errors=False,
+        )
         self._matcher = _on_a_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
         self._vocabulary, self._followed = vocabulary, list[int]()
         self._check()
@@ -89,16 +97,18 @@ def guide_for(schema: Schema | None, tools: Tools | None, tokenizer: Tokenizer) 
     """None if the answer may be any text."""
     whole = with_tools(schema, tools) if tools else schema
     try:
-        return None if whole is None else JsonGuide(whole, tokenizer)
+        if whole is not None:
+            return JsonGuide(whole, tokenizer)
+        return JsonGuide(tools, tokenizer) if tools and tools.strict else None
     except InputError:
         if tools:
-            _check_each(tools)
+            _check_each(tools, sorted(tools.strict) if whole is None else tools.required or tools.functions)
         raise
 
 
-def _check_each(tools: Tools) -> None:
+def _check_each(tools: Tools, names: Iterable[str]) -> None:
     """llguidance does not say where in a schema its error lies."""
-    for name in tools.required or tools.functions:
+    for name in names:
         try:
             check_schema(with_tools(None, Tools(tools.functions, [name])) or {})
         except InputError as error:
@@ -144,6 +154,16 @@ def _grammar(schema: Schema) -> str:
         return LLMatcher.grammar_from_json_schema(text, defaults=_SPELLING)
     except ValueError as error:
         raise InputError(f"The JSON schema cannot be read: {error!s:.300}.") from None
+
+
+def _text_or_calls(tools: Tools, tokenizer: Tokenizer) -> str:
+    prepared(with_tools(None, Tools(tools.functions, sorted(tools.strict))) or {})  # The limits hold for all together.
+    schemas: dict[str, Schema] = {"loose": {"type": "object"}}
+    for index, (name, function) in enumerate(tools.functions.items()):
+        if name in tools.strict:
+            schemas[f"tool{index}"] = arguments_schema(function)
+    named = [json.loads(_grammar(schema))["grammars"][0] | {"name": name} for name, schema in schemas.items()]
+    return json.dumps({"grammars": [{"name": "answer", "lark_grammar": call_grammar(tools, tokenizer)}, *named]})
 
 
 def _vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":

@@ -20,6 +20,7 @@ MAX_PROPERTIES = 10_000  # In all objects together. llguidance has 65,000 symbol
 MAX_WIDTH = 2000  # The properties of one object. Compiling takes time by their square.
 
 _DEFINITIONS = "$defs", "definitions"
+_NAMING = "properties", "patternProperties", "dependentSchemas", "dependencies", *_DEFINITIONS  # Keys are names there.
 _VALUES = "const", "default", "enum", "example", "examples"  # What these hold is no schema.
 _JOINING, _OPENING = {"$ref", "anyOf", "oneOf"}, {"additionalProperties", "patternProperties", "minProperties"}
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # With the way that narrows.
@@ -51,13 +52,7 @@ def with_tools(schema: Schema | None, tools: Tools) -> Schema | None:
         return None
     parts, choices = dict[str, Any](), list[dict[str, Any]]()
     for index, name in enumerate(tools.required or tools.functions):
-        arguments = {"type": "object"} | _parsed(tools.functions[name].get("parameters") or {})
-        if not arguments.get("properties") and not arguments.keys() & {*_JOINING, *_OPENING, "allOf", "required"}:
-            arguments["additionalProperties"] = False
-        for part in _parts(arguments):
-            if isinstance(types := part.get("type"), str) and "," in types:  # How Ollama's client writes a union.
-                part["type"] = [each.strip() for each in types.split(",")]
-        parts[f"tool{index}"] = arguments
+        parts[f"tool{index}"] = arguments_schema(tools.functions[name])
         properties = {"name": {"const": name}, "parameters": {"$ref": f"#/$defs/tool{index}"}}
         choices.append({"type": "object", "properties": properties, "required": list(properties)})
         choices[-1]["additionalProperties"] = False
@@ -67,10 +62,32 @@ def with_tools(schema: Schema | None, tools: Tools) -> Schema | None:
     for name, part in parts.items():  # Each was a document of its own.
         for key in "$id", "$schema":
             part.pop(key, None)
-        for each, _ in _nested(part, _VALUES):
-            if isinstance(each, dict) and isinstance(ref := each.get("$ref"), str) and f"{ref}/".startswith("#/"):
-                each["$ref"] = f"#/$defs/{name}{ref[1:]}"
+        for each in _referring(part):
+            each["$ref"] = f"#/$defs/{name}{each['$ref'][1:]}"
     return {"anyOf": choices, "$defs": parts}
+
+
+def arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {"type": "object"} | _parsed(function.get("parameters") or {})
+    if not arguments.get("properties") and not arguments.keys() & {*_JOINING, *_OPENING, "allOf", "required"}:
+        arguments["additionalProperties"] = False
+    for part in _parts(arguments):
+        if isinstance(types := part.get("type"), str) and "," in types:  # How Ollama's client writes a union.
+            part["type"] = [each.strip() for each in types.split(",")]
+    return arguments
+
+
+def _referring(root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parts whose `$ref` points within it. Whatever one points at is a schema, under any name."""
+    found, seen, pending = dict[int, dict[str, Any]](), {id(root)}, [root]
+    while pending:
+        for each, _ in _nested(pending.pop(), _VALUES):
+            if isinstance(each, dict) and isinstance(ref := each.get("$ref"), str) and f"{ref}/".startswith("#/"):
+                found[id(each)] = each
+                if id(place := _pointed(root, ref)) not in seen:
+                    seen.add(id(place))
+                    pending.append(place)
+    return list(found.values())
 
 
 def _parsed(schema: Schema) -> dict[str, Any]:
@@ -110,7 +127,7 @@ def _nested(value: object, without: tuple[str, ...] = ()) -> Iterator[tuple[Any,
             yield value, level
             for key, each in value.items():
                 if not (has_keywords and key in without):
-                    pending.append((each, level + 1, not (has_keywords and key in ("properties", "patternProperties"))))
+                    pending.append((each, level + 1, not (has_keywords and key in _NAMING)))
 
 
 def _depth(root: dict[str, Any]) -> int:

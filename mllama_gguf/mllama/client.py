@@ -7,24 +7,26 @@ from typing import Any
 
 from mllama_gguf.engine.client import MAX_BATCH, EngineClient
 from mllama_gguf.engine.request import Request
-from mllama_gguf.errors import InputError
+from mllama_gguf.errors import InputError, LimitError, warn_of_loss
 from mllama_gguf.internals import network_of
 from mllama_gguf.mllama.model import MllamaModel
 from mllama_gguf.mllama.prompter import Prompter, image_list, images_per_prompt
+from mllama_gguf.processing.chat import encode_chat
+from mllama_gguf.processing.messages import Turn
 from mllama_gguf.processing.prompt import Prompt
 from mllama_gguf.processing.tools import Tools
 
 _OF_PROMPTS = "messages", "system", "raw", "chat_template_kwargs", "continue_final_message"
 
 
-def pop_tools(options: dict[str, Any], *, continuing: bool) -> Tools | None:
-    """Takes `tools` and `tool_choice` out of the pipeline's keywords."""
+def pop_tools(options: dict[str, Any], *, continuing: bool, with_image: bool = False) -> Tools | None:
+    """Takes `tools` and `tool_choice` out of the pipeline's keywords. None if the model is shown no tool."""
     tools = Tools.parse(options.pop("tools", None), options.pop("tool_choice", None))
     if continuing and (options.get("json_schema") is not None or (tools and tools.required)):
         raise InputError(
             "An answer that follows a JSON schema, or must call a tool, cannot continue the final message."
         )
-    return tools
+    return tools.beside_an_image() if tools and with_image else tools
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,32 @@ class Client(EngineClient):
         start, rest = time.perf_counter(), dict(options)
         tools = pop_tools(rest, continuing=bool(rest.get("continue_final_message")))
         of_prompts = {name: rest.pop(name) for name in _OF_PROMPTS if name in rest}
-        return self.requests(self.prompts(prompt, image, **of_prompts, tools=tools), rest, start=start, tools=tools)
+        prompts = self.prompts(prompt, image, **of_prompts, tools=tools)
+        shown = [tools.beside_an_image() if tools and each.images else tools for each in prompts]
+        for each, own_tools in zip(prompts, shown, strict=True):
+            self._check_room(each, own_tools)
+        requests = self.requests(prompts, rest, start=start, tools=tools)
+        if tools and None in shown:
+            warn_of_loss("The tools are left out beside an image, where this model calls none unless one is required.")
+            for request, plain, own_tools in zip(requests, self.requests(prompts, rest), shown, strict=True):
+                if not own_tools:
+                    request.answer, request.guide = plain.answer, plain.guide
+        return requests
+
+    def tool_tokens(self, tools: Tools | None) -> int:
+        """How many tokens they add to a prompt."""
+        if tools is None:
+            return 0
+        asked = [Turn("user", ["Hello"])], self.prompter.tokenizer, self.prompter.template
+        return len(encode_chat(*asked, tools=tools)) - len(encode_chat(*asked))
+
+    def _check_room(self, prompt: Prompt, tools: Tools | None) -> None:
+        try:
+            self.room_after(prompt)
+        except LimitError as error:
+            if tools is None:
+                raise
+            raise LimitError(f"{error} The tools take {self.tool_tokens(tools)} of its tokens.") from None
 
     def prompts(
         self,

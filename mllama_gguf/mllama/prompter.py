@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from mllama_gguf.errors import GGUFError, InputError, LimitError, warn_once
+from mllama_gguf.errors import GGUFError, InputError, LimitError, warn_of_loss
 from mllama_gguf.mllama.checkpoint import Checkpoint
 from mllama_gguf.mllama.config import VisionConfig
 from mllama_gguf.mllama.tiling import tile_image
@@ -80,6 +80,7 @@ class Prompter:
             turns.insert(0, Turn("system", [default_system]))
         if images:
             self.vision()  # Its error is clearer than a template's.
+            tools = tools and tools.beside_an_image()
         ids = encode_chat(turns, self.tokenizer, self.template, variables, continue_final_message, tools=tools)
         return self.from_ids(ids, images)
 
@@ -94,7 +95,7 @@ class Prompter:
         if not ids:
             raise InputError("The prompt is empty, and this model has no BOS to begin from.")
         if 0 < self._trained_length < len(ids):
-            warn_once(f"A prompt is longer than the {self._trained_length} tokens that the model was trained on.")
+            warn_of_loss(f"A prompt is longer than the {self._trained_length} tokens that the model was trained on.")
         if images:
             self.vision()
         spans = image_spans(ids, self.tokenizer.image_id)

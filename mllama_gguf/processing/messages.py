@@ -1,6 +1,7 @@
 """Reads a conversation in the transformers or OpenAI format."""
 
-import itertools
+import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,11 @@ _ROLES = {
     "tool": "ipython",
     "ipython": "ipython",
 }
+_PART_TYPES = "text", "image", "image_url"
+
+
+class JsonText(str):
+    """A tool's result that was not text. A template that can write the value by itself is given that."""
 
 
 class Turn(NamedTuple):
@@ -55,19 +61,26 @@ def read_messages(
 def in_call_order(messages: Sequence[Message]) -> list[int]:
     """The messages' indices, with tools' results in the order of their calls, since the model is shown no ids.
 
-    A run of results stays as it is unless each has the id of a call in the message before it.
+    The results of one message's calls trade places, unless one of them has no known id. A result that comes after
+    later calls moves up to its own.
     """
-    order = list[int]()
-    for are_results, run in itertools.groupby(messages, lambda message: _ROLES[message["role"]] == "ipython"):
-        indices = list(range(len(order), len(order) + len(list(run))))
-        if are_results and order:
-            calls = messages[order[-1]].get("tool_calls") or ()
-            places = {str(call["id"]): place for place, call in enumerate(calls) if call.get("id") is not None}
-            ids = {index: str(messages[index].get("tool_call_id")) for index in indices}
-            if places.keys() >= set(ids.values()):
-                indices = [index for _, index in sorted((places[ids[index]], index) for index in indices)]
-        order += indices
-    return order
+    calls, latest = dict[str, tuple[int, int]](), -1  # By id: the message, and the place among its calls.
+    results = defaultdict[int, list[tuple[int, int]]](list)  # By message: each result's call's place, and its index.
+    positions = [(index, index) for index in range(len(messages))]
+    for index, message in enumerate(messages):
+        if made := message.get("tool_calls"):
+            latest = index
+            calls |= {str(call["id"]): (index, at) for at, call in enumerate(made) if call.get("id") is not None}
+        elif _ROLES[message["role"]] == "ipython":
+            caller, place = calls.get(str(message.get("tool_call_id")), (latest, -1))
+            results[caller].append((place, index))
+            if caller != latest:
+                positions[index] = caller, index
+    for own in results.values():
+        if min(own)[0] >= 0:
+            for (_, index), position in zip(sorted(own), sorted(positions[index] for _, index in own), strict=True):
+                positions[index] = position
+    return sorted(range(len(messages)), key=positions.__getitem__)
 
 
 def read_turns(messages: Sequence[Message]) -> tuple[list[Turn], list[list[ImageLike | None]]]:
@@ -87,6 +100,8 @@ def _read_message(message: Message) -> tuple[Turn, list[ImageLike | None]]:
     if calls and not (message["role"] == "assistant" and isinstance(calls, list | tuple)):
         raise InputError("Only the assistant's messages have tool_calls, which are a list.")
     content = message.get("content") or [] if calls else message.get("content")
+    if _ROLES[message["role"]] == "ipython" and _is_data(content):
+        content = _json_text(content)
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list | tuple):
@@ -105,3 +120,18 @@ def _read_message(message: Message) -> tuple[Turn, list[ImageLike | None]]:
             case _:
                 raise InputError(f"A part of a message has the type text, image or image_url, got {part!r:.200}.")
     return turn, images
+
+
+def _is_data(content: object) -> bool:
+    if isinstance(content, list | tuple):
+        return bool(content) and not any(
+            isinstance(each, Mapping) and each.get("type") in _PART_TYPES for each in content
+        )
+    return isinstance(content, Mapping | int | float)
+
+
+def _json_text(result: object) -> JsonText:
+    try:
+        return JsonText(json.dumps(dict(result) if isinstance(result, Mapping) else result, ensure_ascii=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"A tool's result is text, a list of parts, or in JSON's types: {error!s:.200}.") from None

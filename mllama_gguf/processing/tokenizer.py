@@ -8,11 +8,11 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, decoders, processors
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import InputError, warn_once
 from mllama_gguf.loaders import Metadata
 from mllama_gguf.processing.pre_tokenizers import LLAMA_3, SPLITTINGS, Splitting, pre_tokenizer
 
-BOS, IMAGE = "<|begin_of_text|>", "<|image|>"
+BOS, IMAGE, PYTHON_TAG = "<|begin_of_text|>", "<|image|>", "<|python_tag|>"
 END_OF_TURN, START_HEADER, END_HEADER = "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"
 _LLAMA_3_TOKENS = (BOS, END_OF_TURN, START_HEADER, END_HEADER)
 # Files often list only one of the tokens that end an answer.
@@ -92,6 +92,10 @@ class Tokenizer:
         bpe.add_special_tokens(list(others))
         return bpe.to_str()
 
+    def added_text_ids(self) -> set[int]:
+        """The tokens that add text to an answer, though they are not ordinary ones."""
+        return {*self._added.values(), *self.special.values()} - self._silent
+
     def _splitting(self, keys: Metadata) -> Splitting:
         name = keys.get("tokenizer.ggml.pre", str, "default")
         # Converters name the splitting by a hash, and miss Llama 3's when a fine-tune adds a token.
@@ -113,10 +117,17 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Ids of ordinary tokens only, even where the text spells a special one."""
+        return _encode_around(text, self._added_pattern, self._added, self._encode_words)
+
+    def _encode_words(self, text: str) -> list[int]:
         data = text.encode()  # Names a lone surrogate, which the library would only call a wrong type.
-        if self._lost_bytes and not self._lost_bytes.isdisjoint(data):
-            warn_once("The model's vocabulary has no token for some bytes of the prompt, which are left out.")
-        return _encode_around(text, self._added_pattern, self._added, lambda piece: self._bpe.encode(piece).ids)
+        if self._lost_bytes and not self._lost_bytes.isdisjoint(data):  # The library would leave them out.
+            character = next(each for each in text if not self._lost_bytes.isdisjoint(each.encode()))
+            raise InputError(
+                f"{self.path}: the vocabulary cannot spell the character U+{ord(character):04X}. Remove it from the "
+                "text."
+            )
+        return self._bpe.encode(text).ids
 
     def encode_raw(self, text: str, restore: dict[int, str] | None = None) -> list[int]:
         """Ids with special tokens honoured. `restore` translates the text between them first."""

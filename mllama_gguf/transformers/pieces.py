@@ -1,5 +1,6 @@
 """SentencePiece vocabularies as the `tokenizers` library's: Unigram for T5, and BPE for Gemma."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,6 +28,8 @@ class Pieces:
         scores, types = keys.get_list("tokenizer.ggml.scores", float), keys.get_list("tokenizer.ggml.token_type", int)
         if not len(tokens) == len(scores) == len(types):
             raise keys.error(f"the vocabulary has {len(tokens)} tokens, {len(scores)} scores and {len(types)} types")
+        if (index := next((at for at, score in enumerate(scores) if not math.isfinite(score)), None)) is not None:
+            raise keys.error(f"the vocabulary is damaged: the score of token {index} is {scores[index]}")
         return cls(keys, list(tokens), scores, list(types))
 
     def of_type(self, *types: TokenType) -> list[str]:

@@ -6,16 +6,27 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from llama_models.datatypes import RawMediaItem, RawMessage, RawTextItem
+from llama_models.datatypes import (
+    BuiltinTool,
+    RawMediaItem,
+    RawMessage,
+    RawTextItem,
+    StopReason,
+    ToolCall,
+    ToolPromptFormat,
+)
 from llama_models.llama3.chat_format import ChatFormat, create_vision_mask
 from llama_models.llama3.tokenizer import Tokenizer as MetaTokenizer
+from llama_models.llama3.tool_utils import ToolUtils
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from mllama_gguf.engine.answer import Answer
 from mllama_gguf.loaders import Metadata
 from mllama_gguf.processing.chat import encode_chat
 from mllama_gguf.processing.messages import Turn
 from mllama_gguf.processing.prompt import image_spans
 from mllama_gguf.processing.tokenizer import Tokenizer
+from mllama_gguf.processing.tools import Tools
 from mllama_gguf.transformers.tokenizer import make_tokenizer
 from support import noise_for
 
@@ -99,3 +110,24 @@ def test_the_built_in_chat_format(meta, ours):
 def test_image_spans(ids):
     want = [(start, len(ids) if stop == -1 else stop) for start, stop in create_vision_mask(ids, 1)]
     assert [(span.start, min(span.stop, len(ids))) for span in image_spans(ids, 1)] == want
+
+
+@pytest.mark.parametrize("form", ToolPromptFormat)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("tide", {"port": "Brest, 日本", "days": [1, 2.5], "metric": True, "since": None}),
+        ("tide", {}),
+        *((tool, {"query": "tides (today)"}) for tool in BuiltinTool if tool != BuiltinTool.code_interpreter),
+        (BuiltinTool.code_interpreter, {"code": "for n in [6]:\n    print(n * 7)\n"}),
+    ],
+)
+def test_calls_as_meta_writes_and_reads_them(meta, ours, form, name, arguments):
+    said = ToolUtils.encode_tool_call(ToolCall(call_id="", tool_name=name, arguments=arguments), form)
+    tokens = meta.encode(f"<|python_tag|>{said}<|eom_id|>", bos=False, eos=False, allowed_special="all")
+    (want,) = ChatFormat(meta).decode_assistant_message(tokens, StopReason.end_of_message).tool_calls
+    tools = Tools.parse([{"name": each} for each in ("tide", *BuiltinTool.__members__)], None)
+    answer = Answer(ours, 99, (), tools=tools)
+    assert "".join(map(answer.add, tokens)) == ""
+    (call,) = answer.tool_calls
+    assert (call.name, call.arguments) == (getattr(want.tool_name, "value", want.tool_name), want.arguments)

@@ -1,6 +1,7 @@
 """Prompts from chat templates of each kind equal transformers', and no template runs without end."""
 
 import json
+import warnings
 
 import pytest
 import transformers
@@ -109,6 +110,25 @@ def test_text_that_a_template_leaves_out_is_never_lost_in_silence():
         encode_chat([Turn("user", [None, None, "Hi"])], TOKENIZER, "<|image|>{{ messages[0].content[-1].text }}")
     with pytest.warns(UserWarning, match="leaves out the text of some (user|assistant) messages"):
         assert spelled(encode_chat(turns, TOKENIZER, "{{ messages[-1].content }}")) == "Why"
+
+
+def test_each_loss_is_reported():
+    with warnings.catch_warnings(record=True, action="default") as seen:
+        for _ in range(2):
+            encode_chat(CONVERSATIONS["three turns"], TOKENIZER, "{{ messages[-1].content }}", {"unread": 1})
+    assert len(seen) == 2 * 3  # The user's text, the assistant's, and the variable.
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_user_says_what_a_template_has_no_role_for():
+    template = "{% for m in messages if m.role in ('user', 'assistant') %}[{{ m.role }}: {{ m.content }}]{% endfor %}"
+    turns = [
+        *CONVERSATIONS["a system message"],
+        Turn("assistant", ["f()"]),
+        Turn("ipython", ["1"]),
+        Turn("ipython", ["2"]),
+    ]
+    assert spelled(encode_chat(turns, TOKENIZER, template)) == "[user: Be brief.\n\nHi][assistant: f()][user: 1\n\n2]"
 
 
 def test_variables(load, tmp_path, capsys):

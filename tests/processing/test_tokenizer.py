@@ -51,11 +51,14 @@ def test_added_tokens_match_in_text_unless_they_are_markup():
     assert b"".join(map(tokenizer.token_bytes, oracle.encode(text).ids)).decode() == text
 
 
-def test_guesses_and_losses_are_announced():
+def test_guesses_are_announced():
     with pytest.warns(UserWarning, match="does not name its pre-tokenizer"):
         ours(pre="default")
     with pytest.warns(UserWarning, match="bos_token_id is 4294967295"):
         assert ours(bos_token_id=2**32 - 1).bos_id is None
+
+
+def test_a_character_that_the_vocabulary_cannot_spell_is_named():
     tokens = [token.replace("~", "<gone>") for token in llama.vocabulary_keys()["tokenizer.ggml.tokens"]]
-    with pytest.warns(UserWarning, match="no token for some bytes"):
+    with pytest.raises(ValueError, match=r"m\.gguf: .* cannot spell the character U\+007E"):
         ours(tokens=tokens).encode("a~")

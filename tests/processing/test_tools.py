@@ -8,8 +8,10 @@ import pydantic
 import pytest
 import torch
 
+from mllama_gguf.mllama.client import pop_tools
 from mllama_gguf.pipeline import client_of
-from mllama_gguf.processing.messages import read_messages
+from mllama_gguf.processing.messages import in_call_order, read_messages
+from mllama_gguf.processing.tools import Tools
 from support import noise_for, tiny
 from support.tools import CALL, CITY, CLOCK, WEATHER, call_then_report, scripted
 
@@ -62,9 +64,75 @@ def test_what_the_template_cannot_render_goes_in_as_text(pipe):
         both = prompt_of(pipe, [*ASKED, CALLED | {"tool_calls": CALLED["tool_calls"] * 2}], tools=[WEATHER])
     assert f"{CALL}\n{CALL}" in both
     with pytest.warns(UserWarning, match="places no image"):
-        with_image = prompt_of(pipe, ASKED, noise_for(1, 1), tools=[WEATHER])
+        with_image = prompt_of(pipe, ASKED, noise_for(1, 1), tools=[WEATHER], tool_choice="required")
     assert json.dumps(WEATHER) in with_image
     assert "<|image|>Weather?" in with_image
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot render some tools")
+def test_no_text_tool_or_call_is_lost_to_the_template(pipe):
+    pipe.processor.chat_template = KNOWS_TOOLS
+    said = prompt_of(pipe, [*ASKED, CALLED | {"content": "Let me look."}], tools=[WEATHER])
+    assert 'Let me look.<|eot_id|><|start_header_id|>assistant<|end_header_id|>\nweather({"city' in said
+    for template in KNOWS_TOOLS.replace("t | tojson", "1"), KNOWS_TOOLS.replace("'tool_calls' in m", "false"):
+        pipe.processor.chat_template = template
+        prompt = prompt_of(pipe, HISTORY, tools=[WEATHER])
+        assert (json.dumps(WEATHER) in prompt, CALL in prompt) == (True, True)
+
+
+@pytest.mark.parametrize("result", [{"metres": 4, "at": "Brest é"}, [{"type": "ebb"}, 2.5], 4])
+def test_a_function_as_a_tool_and_data_as_its_result(pipe, result):
+    def tide(port: str, days: int = 1) -> float:
+        """Today's tide.
+
+        Args:
+            port: Where.
+            days: For how long.
+        """
+
+    template = KNOWS_TOOLS.replace(
+        "{{ m.content }}", "{{ m.content if m.content is string else m.content | tojson(indent=1) }}"
+    )
+    messages = [*ASKED, {"role": "ipython", "content": result}]
+    options = {"tools": [tide], "chat_template": template, "tokenize": False}
+    want = tiny.oracle_processor().tokenizer.apply_chat_template(messages, **options)
+    assert pipe.processor.apply_chat_template(messages, **options) == want
+    # The file's own template can write only text.
+    assert f"\n\n{json.dumps(result, ensure_ascii=False)}<|eot_id|>" in prompt_of(pipe, messages, tools=[tide])
+
+
+def test_data_in_a_result_stays_text(pipe):
+    messages = [*ASKED, {"role": "tool", "content": {"<|eot_id|>": ["<|eot_id|>"]}}]
+    pipe.processor.chat_template = "{% for m in messages %}{{ m.content | tojson }}<|eot_id|>{% endfor %}"
+    (request,) = client_of(pipe).prepare(None, None, {"messages": messages})
+    assert request.prompt.ids.count(tiny.TOKENIZER.token_to_id("<|eot_id|>")) == 2
+    assert '{"<|eot_id|>": ["<|eot_id|>"]}' in prompt_of(pipe, messages)
+
+
+def test_under_auto_they_are_left_out_beside_an_image(load):
+    pipe, image = load(), noise_for(1, 1)
+    options = {"tools": [WEATHER], "logits_processor": [scripted(lambda _: CALL)]}
+    with pytest.warns(UserWarning, match="tools are left out"):
+        assert prompt_of(pipe, ASKED, image, tools=[WEATHER]) == prompt_of(pipe, ASKED, image)
+    with pytest.warns(UserWarning, match="tools are left out"):
+        result = pipe(["Hi", "Hi"], [image, None], **options)
+    assert (result.texts, list(map(len, result.tool_calls))) == ([CALL, ""], [0, 1])
+    assert pop_tools({"tools": [WEATHER]}, continuing=False, with_image=True) is None
+    required = pop_tools({"tools": [WEATHER], "tool_choice": "required"}, continuing=False, with_image=True)
+    assert required.required == ["weather"]
+
+
+def test_an_error_about_length_says_what_the_tools_take(load):
+    lengths = [len(client_of(load()).prepare("Hi", None, each)[0].prompt.ids) for each in ({}, {"tools": [WEATHER]})]
+    with pytest.raises(ValueError, match=f"has {lengths[1]} tokens.*tools take {lengths[1] - lengths[0]} of"):
+        load(max_length=100)("Hi", tools=[WEATHER])
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools(mode):
+    want = Tools.parse([CLOCK], mode)
+    for shape in {"allowed_tools": {"mode": mode, "tools": [CLOCK]}}, {"mode": mode, "tools": [{"name": "clock"}]}:
+        assert Tools.parse([WEATHER, CLOCK], {"type": "allowed_tools", **shape}) == want
 
 
 @pytest.mark.parametrize("template", [KNOWS_TOOLS, None], ids=["template", "built in"])
@@ -89,6 +157,29 @@ def test_results_are_put_in_the_order_of_their_calls(ids, want):
     ]
     turns, images = read_messages([*ASKED, called, *results], ["1", "2"], "Be brief.")
     assert [turn.parts[0] for turn in turns[3:]] == images == list(want)
+
+
+@pytest.mark.parametrize(
+    ("given", "want"),
+    [
+        ("AB . b a", "AB . a b"),
+        ("AB b . a", "AB a . b"),
+        ("A . B b a", "A a . B b"),
+        ("AB b C c a", "AB a b C c"),
+        ("AB b a BA a b", "AB a b BA b a"),
+        ("AB a . b . x", "AB a . b . x"),
+    ],
+)
+def test_results_are_matched_wherever_they_stand(given, want):
+    """Capitals are one message's calls, a small letter is a result, and a dot is the assistant's text."""
+
+    def message(word):
+        if word.islower():
+            return {"role": "tool", "tool_call_id": word}
+        return {"role": "assistant", "tool_calls": [{"id": each} for each in word.lower().strip(".")]}
+
+    words = given.split()
+    assert [words[index] for index in in_call_order(list(map(message, words)))] == want.split()
 
 
 def test_a_call_and_its_follow_up(load):
@@ -159,6 +250,34 @@ def test_a_required_call_follows_its_schema(load):
     assert {call.name for (call,) in named.tool_calls} == {"trip"}
 
 
+@pytest.mark.parametrize("draft", [False, "lookup"])
+def test_a_strict_call_follows_its_schema_under_auto(load, draft):
+    def ask(said, strict):
+        script = iter(tiny.TOKENIZER.encode(f"{said}<|eot_id|>").ids)
+
+        def prefer(_, scores):
+            return scores + 1e4 * (torch.arange(scores.shape[1]) == next(script, -1))
+
+        tool, ending = WEATHER["function"] | {"strict": strict}, {tiny.TOKENIZER.token_to_id("<|eot_id|>"): 100}
+        return pipe("Hi", tools=[tool], logits_processor=[prefer], logit_bias=ending, temperature=0)
+
+    pipe, wrong = load(draft=draft), '{"name": "weather", "parameters": {"town": 3}}'
+    assert ask(wrong, False).tool_calls[0][0].arguments == {"town": 3}
+    jsonschema.validate(ask(wrong, True).tool_calls[0][0].arguments, CITY)
+    assert ask("No need.", True).texts == ["No need."]
+
+
+@pytest.mark.parametrize("name", ["example", "examples", "const", "default", "enum", "properties"])
+@pytest.mark.parametrize("place", ["$defs", "definitions", "components"])
+def test_a_definition_may_have_a_keywords_name(pipe, place, name):
+    named = {name: {"$ref": f"#/{place}/leaf"}, "leaf": {"const": {"$ref": "#/kept"}}}
+    schema = {"properties": {name: {"$ref": f"#/{place}/{name}"}}, "required": [name], place: named}
+    options = {"tools": [{"name": "f", "parameters": schema}], "tool_choice": "required"}
+    (request,) = client_of(pipe).prepare("Hi", None, options)
+    tokens = tiny.TOKENIZER.encode(json.dumps({"name": "f", "parameters": {name: {"$ref": "#/kept"}}})).ids
+    assert request.guide.allows(tokens[:-1], tokens[-1])
+
+
 def test_a_required_call_ignores_stop_strings(load):
     result = load()(
         "Hi", tools=[WEATHER], tool_choice="required", stop=["Zür"], logits_processor=[scripted(lambda _: CALL)]
@@ -176,6 +295,8 @@ def test_a_schemas_error_names_its_tool(pipe):
     tags = {"name": "tag", "parameters": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}
     with pytest.raises(ValueError, match=r"uniqueItems.*the tool 'tag'"):
         pipe("Hi", tools=[WEATHER, tags], tool_choice="required")
+    with pytest.raises(ValueError, match=r"uniqueItems.*the tool 'tag'"):
+        pipe("Hi", tools=[tags | {"name": "loose"}, tags | {"strict": True}])
 
 
 def test_with_a_schema_the_answer_is_that_or_a_call(load):
@@ -196,6 +317,9 @@ def test_with_a_schema_the_answer_is_that_or_a_call(load):
         ({"tool_choice": "required"}, "or with tools"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "clock"}}, "not among"),
         ({"tools": [WEATHER], "tool_choice": "required", "continue_final_message": True}, "cannot continue"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [CLOCK]}}, "not among"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "allowed_tools", "allowed_tools": []}}, "has a mode"),
+        ({"messages": [*ASKED, {"role": "tool", "content": {"at": object()}}]}, "JSON's types"),
         ({"messages": [CALLED | {"role": "user"}]}, "Only the assistant's"),
         ({"messages": [CALLED | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "not a JSON object"),
     ],

@@ -1,9 +1,14 @@
 """The tokenizers that come from SentencePiece, and Qwen's."""
 
+import math
+from pathlib import Path
+
 import pytest
 from transformers import GemmaTokenizer, T5Tokenizer
 
-from mllama_gguf import load_text_encoder
+from mllama_gguf import GGUFError, load_text_encoder
+from mllama_gguf.loaders import Metadata
+from mllama_gguf.transformers.tokenizer import make_tokenizer
 from support import encoders, llama
 
 TEXTS = ["a cat on the mat", " that  cat\n\nsat ", "Crème 猫 🙂", ""]
@@ -33,6 +38,15 @@ def test_gemma_merges_by_score_and_falls_back_to_bytes(made):
     assert ours.batch_decode(ours(TEXTS).input_ids, skip_special_tokens=True) == TEXTS
     assert ours(["a", ""], padding=True).input_ids[1] == [0, 2]
     assert ours.padding_side == GemmaTokenizer.padding_side
+
+
+@pytest.mark.parametrize("score", [math.nan, -math.inf])
+@pytest.mark.parametrize("architecture", ["t5encoder", "gemma2"])
+def test_a_score_that_is_not_finite(architecture, score):
+    keys = encoders.gemma_vocabulary() if architecture == "gemma2" else encoders.t5_vocabulary(0)
+    keys["tokenizer.ggml.scores"][9] = score
+    with pytest.raises(GGUFError, match=rf"m\.gguf: .*the score of token 9 is {score}"):
+        make_tokenizer(Metadata(Path("m.gguf"), keys | {"general.architecture": architecture}))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen2vl"])
