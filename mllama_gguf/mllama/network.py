@@ -92,7 +92,7 @@ class Mllama(Checkpointing):
         Images with no text give their `image_features` `[B, N, T, P, D]`, which are the projector's output.
 
         Args:
-            labels: `[B, S]`, not shifted, for the `loss`. It leaves out -100, and the image token, which has no logit.
+            labels: `[B, S]`, not shifted, for the `loss`. It leaves out -100, padding and the image token.
             logits_to_keep: Only so many of the last tokens get logits, or those at these indices. 0 is all.
             output_hidden_states: Also return each layer's input, and then the normed last output.
             num_items_in_batch: What the summed loss is divided by, in place of the number of labels.
@@ -111,7 +111,10 @@ class Mllama(Checkpointing):
 
             if batch is not None:
                 logits, states = self.decoder(batch, logits_to_keep, bool(output_hidden_states))
-                loss = None if labels is None else causal_lm_loss(logits, labels, self.text_config, num_items_in_batch)
+                loss = None
+                if labels is not None:
+                    mask = None if attention_mask is None else _wanted(attention_mask, None, logits_to_keep)
+                    loss = causal_lm_loss(logits, labels, mask, self.text_config, num_items_in_batch)
                 output = MllamaModelOutput(loss, logits, states)
             elif features is None:
                 raise ValueError("The model needs input_ids.")
@@ -176,7 +179,7 @@ class Mllama(Checkpointing):
 
 
 def _wanted(x: Tensor, of_each_row: Tensor | None, of_all: int | Tensor) -> Tensor:
-    """The tokens of `x` `[B, S, D]` that get logits."""
+    """The tokens of `x` `[B, S, ...]` that get logits."""
     if of_each_row is not None:
         return x[torch.arange(x.shape[0], device=x.device), of_each_row.to(x.device)][:, None]
     if isinstance(of_all, Tensor):

@@ -39,14 +39,23 @@ def recompute(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return checkpoint(run, *args, use_reentrant=False, **options)
 
 
-def causal_lm_loss(logits: Tensor, labels: Tensor, config: TextConfig, count: int | Tensor | None) -> Tensor:
-    """The cross-entropy of each token's logits with the next label, summed, over `count` or the number of labels."""
+def causal_lm_loss(
+    logits: Tensor, labels: Tensor, attention_mask: Tensor | None, config: TextConfig, count: int | Tensor | None
+) -> Tensor:
+    """The cross-entropy of each token's logits with the next label, summed, over `count` or the number of labels.
+
+    Padding neither predicts nor is predicted, so a row has the same loss in any batch.
+    """
     if labels.shape != logits.shape[:2]:
         raise ValueError(
             f"labels must have the shape {tuple(logits.shape[:2])}, one for each token that gets logits, "
             f"got {tuple(labels.shape)}."
         )
-    targets = F.pad(labels[:, 1:].to(logits.device), (0, 1), value=IGNORE_INDEX).flatten()
+    targets = labels[:, 1:].to(logits.device)
+    if attention_mask is not None:
+        padding = attention_mask.to(logits.device) == 0
+        targets = targets.masked_fill(padding[:, :-1] | padding[:, 1:], IGNORE_INDEX)
+    targets = F.pad(targets, (0, 1), value=IGNORE_INDEX).flatten()
     targets = targets.masked_fill((config.vocab_size <= targets) & (targets < config.embedding_rows), IGNORE_INDEX)
     total = F.cross_entropy(logits.flatten(0, 1), targets, ignore_index=IGNORE_INDEX, reduction="sum")
     if count is None:

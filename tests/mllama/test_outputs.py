@@ -20,6 +20,22 @@ def test_the_loss_and_the_hidden_states(pipe, oracles, given, options):
     assert (loss, logits.shape) == (got[0], want.logits.shape)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_padded_batch_has_the_loss_of_its_rows(pipe, oracles, side, masked):
+    alone = [oracle_batch([text], [images]) for text, images in zip(TEXTS, IMAGES, strict=True)]
+    counts = [(row.labels[:, 1:] != -100).sum() for row in alone]
+    total = sum(oracles[tiny.F16](**row).loss * count for row, count in zip(alone, counts, strict=True))
+    inputs = pipe.processor(IMAGES, TEXTS, padding_side=side)
+    assert not inputs.attention_mask.all()
+    labels = inputs.input_ids.masked_fill((inputs.attention_mask == 0) & masked, -100)
+    assert relative_error(pipe.model(**inputs, labels=labels).loss, total / sum(counts)) < 1e-6
+    kept = labels.shape[1] - 1
+    shorter = pipe.model(**inputs, labels=labels[:, 1:], logits_to_keep=kept).loss
+    labels[:, 1] = -100
+    assert relative_error(shorter, pipe.model(**inputs, labels=labels).loss) < 1e-6
+
+
 @pytest.mark.parametrize("keep", [0, 1, 3, torch.tensor([0, 4])])
 def test_logits_to_keep(pipe, oracles, keep):
     inputs = tiny.oracle_processor()(IMAGES[0], TEXTS[0], return_tensors="pt")
