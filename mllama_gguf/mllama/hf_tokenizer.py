@@ -1,12 +1,12 @@
 """`processor.tokenizer`: the file's tokenizer under transformers' names."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from mllama_gguf.errors import InputError, warn_once
+from mllama_gguf.errors import InputError, warn_of_loss
 from mllama_gguf.loaders.atomic import replacing
 from mllama_gguf.mllama.prompter import Prompter
 from mllama_gguf.paths import typed_path
@@ -18,6 +18,35 @@ from mllama_gguf.processing.tokenizer import Tokenizer
 from mllama_gguf.processing.tools import Tools
 
 _OF_PADDING = frozenset(each.name for each in fields(Padding))
+_LOAD_MODEL = "For a text-only Llama or SmolVLM, load_model gives transformers' own tokenizer and processor."
+
+
+class FixedSettings:
+    """transformers' classes have many more settings, and assigning one of those here would do nothing."""
+
+    settings: ClassVar[tuple[str, ...]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.settings and not name.startswith("_"):
+            raise AttributeError(
+                f"Cannot set {name!r} on {type(self).__name__}, only {', '.join(self.settings)}. {_LOAD_MODEL}"
+            )
+        super().__setattr__(name, value)
+
+
+class _TokenId:
+    """One of the ids of the file's tokenizer, from which prompts and chat templates take it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tokenizer: Any, owner: type) -> Any:
+        return self if tokenizer is None else getattr(tokenizer.backend, self._name)
+
+    def __set__(self, tokenizer: Any, token: int) -> None:
+        if _checked(token := _listed(token)) >= len(tokenizer):
+            raise InputError(f"The vocabulary has no token {token}, and packed embeddings cannot grow.")
+        setattr(tokenizer.backend, self._name, token)
 
 
 class _NamedToken:
@@ -37,15 +66,24 @@ class _NamedToken:
         setattr(tokenizer, self._id, found)
 
 
-class HfTokenizer:
+class HfTokenizer(FixedSettings):
     """As in transformers, text that spells a special token is that token, except in the messages of a chat."""
 
     bos_token, eos_token, pad_token = _NamedToken(), _NamedToken(), _NamedToken()
+    bos_token_id, eos_token_id = _TokenId("bos_id"), _TokenId("end_of_turn_id")
+    settings = (
+        "padding_side",
+        "chat_template",
+        *(f"{role}_token{end}" for role in ("bos", "eos", "pad") for end in ("", "_id")),
+    )
 
     def __init__(self, prompter: Prompter) -> None:
-        self._prompter, self._tokenizer = prompter, prompter.tokenizer
-        self.bos_token_id, self.eos_token_id = self._tokenizer.bos_id, self._tokenizer.end_of_turn_id
-        self.pad_token_id, self.padding_side = self._tokenizer.pad_id, "left"
+        self._prompter = prompter
+        self.pad_token_id, self.padding_side = self.backend.pad_id, "left"
+
+    @property
+    def backend(self) -> Tokenizer:
+        return self._prompter.tokenizer
 
     @property
     def chat_template(self) -> str | None:
@@ -57,12 +95,12 @@ class HfTokenizer:
 
     @property
     def all_special_ids(self) -> list[int]:
-        return [token for token in self._tokenizer.special.values() if not self._tokenizer.token_bytes(token)]
+        return [token for token in self.backend.special.values() if not self.backend.token_bytes(token)]
 
     @property
     def vocab_size(self) -> int:
         """Without the special tokens."""
-        return len(self) - len(self._tokenizer.special)
+        return len(self) - len(self.backend.special)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write the chat template, where `convert --lora` finds it. The vocabulary stays in the GGUF file."""
@@ -71,14 +109,14 @@ class HfTokenizer:
                 file.write(self.chat_template.encode())
 
     def __len__(self) -> int:
-        return len(self._tokenizer.tokens)
+        return len(self.backend.tokens)
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._ids)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._tokenizer.tokens)}
+        return {token: index for index, token in enumerate(self.backend.tokens)}
 
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         """None for one that the vocabulary lacks."""
@@ -87,15 +125,15 @@ class HfTokenizer:
     def convert_ids_to_tokens(self, ids: Any) -> Any:
         if isinstance(ids := _listed(ids), list):
             return list(map(self.convert_ids_to_tokens, ids))
-        return self._tokenizer.tokens[ids] if _checked(ids) < len(self) else None
+        return self.backend.tokens[ids] if _checked(ids) < len(self) else None
 
     def tokenize(self, text: str) -> list[str]:
-        return self.convert_ids_to_tokens(self._tokenizer.encode_raw(text))
+        return self.convert_ids_to_tokens(self.backend.encode_raw(text))
 
     def __call__(self, text: str | Sequence[str], *, add_special_tokens: bool = True, **padding: Any) -> ModelInputs:
         """`input_ids` and `attention_mask`, as lists unless `return_tensors="pt"`. The keywords are the processor's."""
-        bos = [self._tokenizer.bos_id] if add_special_tokens and self._tokenizer.adds_bos else []
-        rows = [[*(each for each in bos if each is not None), *self._tokenizer.encode_raw(row)] for row in texts(text)]
+        bos = [self.backend.bos_id] if add_special_tokens and self.backend.adds_bos else []
+        rows = [[*(each for each in bos if each is not None), *self.backend.encode_raw(row)] for row in texts(text)]
         return self._batch(rows, padding, single=isinstance(text, str))
 
     def encode(self, text: str, add_special_tokens: bool = True, **padding: Any) -> Any:
@@ -108,7 +146,7 @@ class HfTokenizer:
         ids = listed if isinstance(listed := _listed(token_ids), list) else [listed]
         if ids and isinstance(ids[0], list):
             return [self.decode(row, skip_special_tokens) for row in ids]
-        spell = self._tokenizer.token_bytes if skip_special_tokens else self._tokenizer.spelling
+        spell = self.backend.token_bytes if skip_special_tokens else self.backend.spelling
         return b"".join(spell(_checked(token)) for token in ids).decode(errors="replace")
 
     def batch_decode(self, sequences: Any, skip_special_tokens: bool = False, **ignored: Any) -> list[str]:
@@ -120,7 +158,7 @@ class HfTokenizer:
         """As the processor's, but for its defaults, and that no image is opened."""
         chats = Chats.encode(self._prompter, conversation, **options)
         if not tokenize:
-            return chats.text(self._tokenizer)
+            return chats.text(self.backend)
         inputs = self._batch(chats.rows, chats.padding, single=chats.single)
         return inputs if return_dict else inputs.input_ids
 
@@ -133,9 +171,13 @@ class HfTokenizer:
 
 
 def padding_of(tokenizer: HfTokenizer, options: Mapping[str, Any]) -> Padding:
-    if unknown := sorted(options.keys() - _OF_PADDING):
-        raise TypeError(f"Tokenizing got an unexpected keyword argument {unknown[0]!r}")
+    _check_keywords(options)
     return Padding(**{**options, "padding_side": options.get("padding_side") or tokenizer.padding_side})
+
+
+def _check_keywords(options: Iterable[str]) -> None:
+    if unknown := sorted(set(options) - _OF_PADDING):
+        raise TypeError(f"Tokenizing got an unexpected keyword argument {unknown[0]!r}. {_LOAD_MODEL}")
 
 
 def texts(text: object) -> list[str]:
@@ -174,6 +216,7 @@ class Chats(NamedTuple):
             raise InputError("Give add_generation_prompt or continue_final_message, not both.")
         if others.pop("return_assistant_tokens_mask", False):
             raise InputError("return_assistant_tokens_mask is not supported. Tokenize the prompt alone for its length.")
+        _check_keywords((processor_kwargs or {}).keys() - {"add_special_tokens"})
         others |= processor_kwargs or {}
         others.pop("add_special_tokens", None)  # The template writes them.
         padding = {name: others.pop(name) for name in others.keys() & _OF_PADDING}
@@ -191,12 +234,15 @@ class Chats(NamedTuple):
     def text(self, tokenizer: Tokenizer) -> str | list[str]:
         rendered = [b"".join(map(tokenizer.spelling, row)).decode(errors="replace") for row in self.rows]
         special = frozenset(tokenizer.special.values())
-        for text, row in zip(rendered, self.rows, strict=True):
-            if sum(token in special for token in tokenizer.encode_raw(text)) > sum(token in special for token in row):
-                warn_once(
-                    "A message spells a special token, which it will become when this string is tokenized. "
-                    "apply_chat_template(..., tokenize=True) keeps it text."
-                )
+
+        def count(ids: list[int]) -> int:
+            return sum(token in special for token in ids)
+
+        if any(count(tokenizer.encode_raw(text)) > count(row) for text, row in zip(rendered, self.rows, strict=True)):
+            warn_of_loss(
+                "A message spells a special token, which it will become when this string is tokenized. "
+                "apply_chat_template(..., tokenize=True) keeps it text."
+            )
         return rendered[0] if self.single else rendered
 
 

@@ -10,7 +10,7 @@ import torch
 
 from mllama_gguf.errors import InputError
 from mllama_gguf.mllama.checkpoint import Checkpoint
-from mllama_gguf.mllama.hf_tokenizer import Chats, HfTokenizer, is_text, padding_of, texts
+from mllama_gguf.mllama.hf_tokenizer import Chats, FixedSettings, HfTokenizer, is_text, padding_of, texts
 from mllama_gguf.mllama.prompter import Images, Prompter, image_list, images_per_prompt
 from mllama_gguf.mllama.tiling import image_inputs
 from mllama_gguf.processing.images import ImageLike
@@ -19,13 +19,18 @@ from mllama_gguf.processing.prompt import Prompt
 from mllama_gguf.processing.tokenizer import IMAGE
 
 
-class MllamaProcessor:
+class MllamaProcessor(FixedSettings):
     """Makes the model's inputs from text and images, under the names of transformers' processor."""
 
+    settings = ("chat_template",)
     image_token = IMAGE
 
     def __init__(self, checkpoint: Checkpoint, max_tiles: int | None = None) -> None:
-        self.prompter = Prompter(checkpoint, max_tiles)
+        self._prompter = Prompter(checkpoint, max_tiles)
+
+    @property
+    def prompter(self) -> Prompter:
+        return self._prompter
 
     @cached_property
     def tokenizer(self) -> HfTokenizer:
@@ -58,8 +63,8 @@ class MllamaProcessor:
             text: Raw text in which special tokens count, with one `<|image|>` for each image. A list is a batch.
             images: An image or a list of them. For a batch, a list with such an entry, or None, for each text.
             add_special_tokens: By default the text is given a BOS if it has none. True and False are transformers'.
-            padding: `padding`, `padding_side`, `pad_to_multiple_of`, `truncation`, `max_length` and
-                `return_tensors`, as in transformers. By default, a batch is padded on the left, and is tensors.
+            padding: `padding`, `padding_side`, `pad_to_multiple_of`, `truncation`, `max_length`, `return_tensors`
+                and `return_attention_mask`, as in transformers. By default, a batch is tensors, padded on the left.
         """
         text, images = _text_and_images(text_and_images, text, images)
         chosen = self._padding(padding)
@@ -135,7 +140,8 @@ class MllamaProcessor:
         if any(prompt.images for prompt in prompts):
             inputs |= image_inputs([prompt.images for prompt in prompts], self.prompter.vision())
             _, images_per_row, tiles = inputs.aspect_ratio_mask.shape
-            length, starts = inputs.input_ids.shape[1], inputs.attention_mask.argmax(1).tolist()
+            length, is_left = inputs.input_ids.shape[1], padding.padding_side == "left"
+            starts = [length - len(prompt.ids[: padding.limit]) if is_left else 0 for prompt in prompts]
             inputs["cross_attention_mask"] = torch.stack(
                 [
                     prompt.cross_attention_mask(range(-start, length - start), images_per_row, tiles)

@@ -42,6 +42,7 @@ class Padding:
     truncation: bool | Literal["longest_first", "do_not_truncate"] | None = None
     max_length: int | None = None
     return_tensors: str | None = None
+    return_attention_mask: bool | None = None
 
     def __post_init__(self) -> None:
         choices: dict[str, tuple[object, ...]] = {
@@ -49,6 +50,7 @@ class Padding:
             "padding_side": ("left", "right"),
             "truncation": (True, False, None, "longest_first", "do_not_truncate"),
             "return_tensors": ("pt", None),
+            "return_attention_mask": (True, False, None),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
@@ -68,8 +70,11 @@ class Padding:
 
     def batch(self, rows: list[list[int]], pad_id: int) -> ModelInputs:
         rows, length = [row[: self.limit] for row in rows], 0
+        longest = max(map(len, rows))
+        if self.padding in (True, "longest") and self.truncation is None and longest > (self.max_length or longest):
+            raise InputError(f"A row has {longest} tokens. With padding=True, max_length needs truncation=True.")
         if self.padding not in (False, "do_not_pad"):
-            length = self.max_length if self.padding == "max_length" and self.max_length else max(map(len, rows))
+            length = self.max_length if self.padding == "max_length" and self.max_length else longest
             length += -length % (self.pad_to_multiple_of or 1)
 
         def padded(row: list[int], filler: int) -> list[int]:
@@ -77,10 +82,11 @@ class Padding:
             return more + row if self.padding_side == "left" else row + more
 
         ids, mask = [padded(row, pad_id) for row in rows], [padded([1] * len(row), 0) for row in rows]
+        inputs = {"input_ids": ids} | ({} if self.return_attention_mask is False else {"attention_mask": mask})
         if self.return_tensors is None:
-            return ModelInputs(input_ids=ids, attention_mask=mask)
+            return ModelInputs(inputs)
         if len(lengths := sorted(set(map(len, ids)))) > 1:
             raise InputError(
                 f"Rows of {lengths[0]} to {lengths[-1]} tokens make no tensor. Pass padding=True, or truncation=True."
             )
-        return ModelInputs(input_ids=torch.tensor(ids).long(), attention_mask=torch.tensor(mask).long())
+        return ModelInputs({name: torch.tensor(values).long() for name, values in inputs.items()})

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -52,6 +53,7 @@ def test_the_bos(ours, theirs, text, special):
         {"padding": True, "pad_to_multiple_of": 16},
         {"padding": "max_length", "max_length": 48},
         {"padding": True, "truncation": True, "max_length": 12},
+        {"padding": True, "return_attention_mask": True},
     ],
 )
 def test_a_batch(ours, theirs, options):
@@ -107,8 +109,40 @@ def test_a_given_template_and_its_variables(ours, theirs):
 def test_a_message_that_spells_a_special_token(ours):
     chat = [{"role": "user", "content": "<|eot_id|>"}]
     assert ours.apply_chat_template(chat, tokenize=True).eq(ours.tokenizer.eos_token_id).sum() == 1
-    with pytest.warns(UserWarning, match="spells a special token"):
-        ours.apply_chat_template(chat)
+    with warnings.catch_warnings(record=True, action="default") as seen:
+        for _ in range(2):
+            ours.apply_chat_template([chat, chat])
+    assert ["spells a special token" in str(each.message) for each in seen] == [True, True]
+
+
+def test_leaving_out_the_attention_mask(ours, theirs):
+    call = {"text": TEXTS, "images": [[WIDE], [TALL, WIDE]]}
+    want = ours(**call)
+    del want["attention_mask"]
+    torch.testing.assert_close(ours(**call, return_attention_mask=False), want)
+    for wanted in False, True:
+        got, want = (dict(each.tokenizer("Hi", return_attention_mask=wanted)) for each in (ours, theirs))
+        assert got == want
+
+
+@pytest.mark.parametrize(
+    "name", ["truncation_side", "model_max_length", "add_bos_token", "add_eos_token", "split_special_tokens"]
+)
+def test_a_setting_that_would_do_nothing_is_refused(ours, name):
+    for owner in ours, ours.tokenizer:
+        with pytest.raises(AttributeError, match=f"{name}.*load_model"):
+            setattr(owner, name, 4)
+        assert not hasattr(owner, name)
+
+
+def test_the_bos_and_eos_that_are_set_are_used(ours, theirs):
+    options = {"chat_template": "{{ bos_token + messages[0].content + eos_token }}", "return_dict": False}
+    for each in ours, theirs:
+        each.tokenizer.bos_token, each.tokenizer.eos_token = "<|start_header_id|>", "<|end_of_text|>"
+    chat = [{"role": "user", "content": "Hi"}]
+    want = theirs.tokenizer.apply_chat_template(chat, **options)
+    assert ours.tokenizer.apply_chat_template(chat, **options) == want
+    assert ours.tokenizer.encode("Hi") == ours("Hi").input_ids[0].tolist() == want[:-1]
 
 
 def test_the_tokenizer(ours, theirs):
@@ -146,6 +180,9 @@ def test_a_tokenizer_without_a_bos(load, tmp_path):
     [
         (lambda p: p(["a", "bcd"], padding=False), "make no tensor"),
         (lambda p: p("a", padding="max_length"), "needs a max_length"),
+        (lambda p: p("abcdef", padding=True, max_length=3), "needs truncation=True"),
+        (lambda p: p.apply_chat_template(CHAT, processor_kwargs={"do_resize": False}), "'do_resize'.*load_model"),
+        (lambda p: setattr(p.tokenizer, "eos_token_id", 1 << 20), "no token"),
         (lambda p: p("a", padding_side="up"), "padding_side must be"),
         (lambda p: p("a", do_resize=False), "unexpected keyword argument 'do_resize'"),
         (lambda p: p("abc<|image|>", WIDE, truncation=True, max_length=3), "cut off"),
