@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +17,7 @@ from mllama_gguf.loaders import Metadata
 from mllama_gguf.mllama import peft_names
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
 from mllama_gguf.mllama.engine_model import EngineModel
-from mllama_gguf.mllama.generation.config import default_config
+from mllama_gguf.mllama.generation.config import GenerationConfig, default_config
 from mllama_gguf.mllama.generation.loop import generate
 from mllama_gguf.mllama.training import recompute
 from mllama_gguf.packing.offload import device_of
@@ -35,10 +35,16 @@ class _Engines(weakref.WeakKeyDictionary[Engine, None]):
 class HfModel(EngineModel, ModelMixin):
     _supports_gradient_checkpointing = True
     disable_gradient_checkpointing: Any  # diffusers has no annotations.
+    loss_type = "ForCausalLM"  # Then `Trainer` does not count each row's first label, which nothing predicts.
+    defaults: Mapping[str, Any] = MappingProxyType({})  # The pipeline's keywords that were stored with the model.
 
     def __init__(self, text: TextConfig, vision: VisionConfig | None) -> None:
         super().__init__(text, vision)
         self._engines, self._peft_hook = _Engines(), peft_names.shared_hook()
+
+    def _get_name(self) -> str:
+        """`Trainer` shifts the labels for `label_smoothing_factor` only if this names a causal model that it knows."""
+        return "MllamaForCausalLM" if self.text_config.cross_layers else "LlamaForCausalLM"
 
     def share_engine(self, engine: Engine) -> None:
         """`generate` runs on the oldest engine that still has this model."""
@@ -64,31 +70,34 @@ class HfModel(EngineModel, ModelMixin):
             return first
         return device_of(self, device_of(self.token_embd, first))
 
-    def generate(self, inputs: Tensor | None = None, *, streamer: Any = None, **keywords: Any) -> Any:
+    def generate(
+        self, inputs: Tensor | None = None, generation_config: Any = None, *, streamer: Any = None, **keywords: Any
+    ) -> Any:
         """As in transformers: from a processor's output to `[rows, tokens]`, each prompt with its answer after it.
 
         It runs on the engine of the model's pipeline, and so shares its caches, its `max_length` and its `draft`.
 
         Args:
             inputs: `input_ids`, which may be a keyword too.
+            generation_config: Its settings come after the keywords, and before the model's own.
             streamer: Its `put` gets the prompts and then each step's tokens. Its `end` is called after an error too.
             keywords: The processor's other tensors; `max_new_tokens`, `max_length`, `min_new_tokens`; `do_sample`,
                 `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`; `eos_token_id`, `pad_token_id`,
                 `stop_strings`; `num_return_sequences`; `logits_processor`, `stopping_criteria`;
-                `return_dict_in_generate`, `output_scores`, `output_logits`; and `generation_config`.
-                Any other is refused by name.
+                `return_dict_in_generate`, `output_scores` and `output_logits`. Any other is refused by name.
         """
         try:
             ids = keywords.pop("input_ids", None) if inputs is None else inputs
+            keywords["generation_config"] = generation_config
             return generate(self, self._shared_engine(), self._tokenizer(), ids, streamer, keywords)
         finally:
             if streamer is not None:
                 streamer.end()
 
     @cached_property
-    def generation_config(self) -> SimpleNamespace:
+    def generation_config(self) -> GenerationConfig:
         """The defaults of `generate`, which may be changed or replaced."""
-        return default_config(self._tokenizer())
+        return default_config(self._tokenizer(), self.defaults)
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> NoReturn:
         """peft looks for this method on a `CAUSAL_LM`."""

@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+import warnings
 import weakref
 from dataclasses import replace
 
@@ -10,8 +11,9 @@ import pytest
 import torch
 import transformers
 
-from mllama_gguf import MllamaModel
+from mllama_gguf import MllamaModel, MllamaPipeline
 from mllama_gguf.engine.budgets import Budgets
+from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.engine.speculation.planner import Planner
 from mllama_gguf.engine.speculation.speculator import Speculator
@@ -85,6 +87,39 @@ def test_their_inputs_and_configuration_and_padding_on_the_right(pipe, oracle):
     assert torch.equal(seeded(pipe.model, inputs, generation_config=config, max_new_tokens=5), want)
     pipe.processor.tokenizer.padding_side, pipe.model.generation_config.temperature = "right", 1.3
     assert torch.equal(seeded(pipe.model, inputs_of(pipe.processor), max_new_tokens=5)[:, -5:], want[:, -5:])
+
+
+def test_a_configuration_by_position_and_an_update_of_the_models(pipe, oracle):
+    ids, config = pipe.processor("Hi").input_ids, transformers.GenerationConfig(**GREEDY)
+    assert torch.equal(pipe.model.generate(ids, config), want := oracle.generate(ids, config))
+    pipe.model.generation_config.update(**GREEDY)
+    assert torch.equal(pipe.model.generate(ids), want)
+    pipe.model.generation_config.update(num_beams=2)
+    with pytest.raises(ValueError, match="num_beams=2"):
+        pipe.model.generate(ids)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"top_k": 1},
+        {"temperature": 0, "repetition_penalty": 0.2},
+        {"temperature": 0, "presence_penalty": -2.0, "frequency_penalty": -2.0},
+        {"temperature": 0, "stop": list("abcdefghijklmnopqrstuvwxyz"), "system": "Be brief."},
+    ],
+    ids=" ".join,
+)
+def test_the_stored_defaults_apply_as_in_the_pipeline(pipe, stored):
+    pipe = MllamaPipeline(pipe.model, pipe.processor, defaults=stored | {"max_new_tokens": 12})
+    pipe.model.defaults = pipe.config.defaults
+    ids = pipe.processor("Hi").input_ids
+    assert pipe.model.generate(ids)[:, ids.shape[1] :].tolist() == pipe("Hi", raw=True).sequences
+
+
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"temperature": 1.5}])
+def test_a_keyword_overrides_a_stored_greedy_search(pipe, oracle, options):
+    pipe.model.defaults, inputs = {"temperature": 0}, pipe.processor("Hi")
+    assert torch.equal(seeded(pipe.model, inputs, **options), seeded(oracle, inputs, **options))
 
 
 def test_the_mask_is_inferred_from_the_padding(pipe, oracle):
@@ -177,8 +212,19 @@ def test_a_change_of_the_weights_or_an_error_ends_it_cleanly(pipe):
 
 def test_the_pipelines_max_length(load):
     pipe = load(max_length=6)
-    with pytest.warns(UserWarning, match="max_length=6"):
-        assert pipe.model.generate(**pipe.processor("Hi"), eos_token_id=None).shape == (1, 6)
+    with warnings.catch_warnings(record=True, action="default") as seen:
+        for _ in range(2):
+            assert pipe.model.generate(**pipe.processor("Hi"), eos_token_id=None).shape == (1, 6)
+    assert ["max_length=6" in str(each.message) for each in seen] == [True, True]
+
+
+def test_an_end_that_nobody_chose_is_reported(pipe, monkeypatch):
+    parse, inputs = SamplingParams.parse, pipe.processor("Hi")
+    monkeypatch.setattr(SamplingParams, "parse", lambda stored, given: parse({"max_new_tokens": 2} | stored, given))
+    with pytest.warns(UserWarning, match="default of 2 tokens"):
+        pipe.model.generate(**inputs, eos_token_id=None)
+    with warnings.catch_warnings(action="error"):
+        pipe.model.generate(**inputs, eos_token_id=None, max_new_tokens=2)
 
 
 def test_offloaded(load, pipe):

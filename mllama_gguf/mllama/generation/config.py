@@ -1,7 +1,7 @@
 """The keywords of `generate`, checked."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from numbers import Integral
 from types import SimpleNamespace
 from typing import Any, Self
@@ -34,13 +34,24 @@ _ADVICE = {
 }
 # None turns each off.
 _FILTERS = {"temperature": 1.0, "top_p": 1.0, "top_k": None, "min_p": 0.0, "repetition_penalty": 1.0}
+_FILTERS |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+# From the pipeline's names for what a model may store.
+_STORED = {name: name for name in (*_FILTERS, "penalty_window", "max_new_tokens")} | {"stop": "stop_strings"}
+# Meta's `generation_config.json`, with transformers' own `top_k`.
+_METAS = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 50, "max_new_tokens": None}
 
 
-def default_config(tokenizer: Tokenizer) -> SimpleNamespace:
-    """Meta's `generation_config.json`, with transformers' own `top_k`."""
+class GenerationConfig(SimpleNamespace):
+    """`generate` checks the settings, and refuses any that it does not support."""
+
+    def update(self, **settings: Any) -> None:
+        vars(self).update(settings)
+
+
+def default_config(tokenizer: Tokenizer, stored: Mapping[str, Any]) -> GenerationConfig:
     ids = {"bos_token_id": tokenizer.bos_id, "pad_token_id": tokenizer.pad_id}
-    sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 50}
-    return SimpleNamespace(**sampling, **ids, eos_token_id=sorted(tokenizer.stop_ids), max_new_tokens=None)
+    own = {theirs: stored[name] for name, theirs in _STORED.items() if name in stored}
+    return GenerationConfig(**_METAS | own, **ids, eos_token_id=sorted(tokenizer.stop_ids))
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,7 @@ class GenerateOptions:
     eos_token_id: frozenset[int]
     pad_token_id: int  # -1 if there is none.
     stopping_criteria: Sequence[Callable[..., Any]]
+    has_limit: bool  # Whether anyone chose `max_new_tokens`.
     min_new_tokens: int = 0
     num_return_sequences: int = 1
     return_dict_in_generate: bool = False
@@ -63,6 +75,8 @@ class GenerateOptions:
         values = _settings(stored)
         if given.get("max_length") is not None:
             values.pop("max_new_tokens", None)
+        if given.get("do_sample") and values.get("temperature") == 0:  # The model's own default is greedy search.
+            values["temperature"] = _METAS["temperature"]
         values |= given
 
         sampling = {name: off if (own := values.pop(name, None)) is None else own for name, off in _FILTERS.items()}
@@ -75,6 +89,7 @@ class GenerateOptions:
             if (new := total - shape[1]) < 1:
                 raise InputError(f"max_length={total} leaves no room after {shape[1]} tokens. Use max_new_tokens.")
         params = SamplingParams.parse({} if new is None else {"max_new_tokens": new}, sampling)
+        params = replace(params, penalty_window=values.pop("penalty_window", None))
 
         if isinstance(least := values.get("min_length"), Integral | None) and values.pop("min_length", None):
             values["min_new_tokens"] = values.get("min_new_tokens") or max(int(least or 0) - shape[1], 0)
@@ -83,10 +98,11 @@ class GenerateOptions:
         criteria = values.pop("stopping_criteria", None) or []
         if not isinstance(criteria, list | tuple) or not all(map(callable, criteria)):
             raise InputError(f"stopping_criteria must be a list of callables, got {criteria!r:.200}.")
-        rest = {each.name: values.pop(each.name, None) for each in fields(cls) if each.name != "params"}
+        rest = {each.name: values.pop(each.name, None) for each in fields(cls) if each.default is not MISSING}
         for name, value in values.items():
             _refuse(name, value)
-        options = cls(params, frozenset(stops), pad, criteria, **{k: v for k, v in rest.items() if v is not None})
+        rest = {name: value for name, value in rest.items() if value is not None}
+        options = cls(params, frozenset(stops), pad, criteria, has_limit=new is not None, **rest)
         options._check(shape[0])
         return options
 

@@ -14,7 +14,7 @@ from mllama_gguf.engine.client import EngineClient
 from mllama_gguf.engine.engine import MAX_LENGTH, Engine
 from mllama_gguf.engine.logits import candidates, processed
 from mllama_gguf.engine.request import Call, Request, TokenEvent
-from mllama_gguf.errors import InputError, warn_once
+from mllama_gguf.errors import InputError, warn_of_loss
 from mllama_gguf.internals import forward_hook_tables
 from mllama_gguf.mllama.generation.config import GenerateOptions
 from mllama_gguf.mllama.generation.prompts import INPUTS, check_ids, prompts_of
@@ -54,8 +54,11 @@ def generate(
     with closing(client.events(requests, raising=True)) as events:
         sequences = ids.long().repeat_interleave(options.num_return_sequences, dim=0)
         output = _decode(sequences, requests, events, options, streamer)
-    if any(each.answer.finish_reason == "length" and each.answer.limit < params.max_new_tokens for each in requests):
-        warn_once(f"An answer ended at the pipeline's max_length={client.max_length}. Load it with a larger one.")
+    limits = [each.answer.limit for each in requests if each.answer.finish_reason == "length"]
+    if any(limit < params.max_new_tokens for limit in limits):
+        warn_of_loss(f"An answer ended at the pipeline's max_length={client.max_length}. Load it with a larger one.")
+    elif limits and not options.has_limit:
+        warn_of_loss(f"An answer ended at the default of {params.max_new_tokens} tokens. Pass max_new_tokens.")
     return output if options.return_dict_in_generate else output.sequences
 
 
