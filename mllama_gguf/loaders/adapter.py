@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders.safetensors import PICKLED, open_tensors, shard_names
 from mllama_gguf.loaders.sources import HubOptions, SourceLike, one_snapshot, open_folder
 from mllama_gguf.loaders.sources.folder import Folder
@@ -18,10 +17,14 @@ from mllama_gguf.paths import typed_path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+ROW_RECORD = re.compile(
+    r"\.lora_B\.(?:[^.]+\.)?(rows_v\d+_\w+)$"
+)  # An empty tensor, whose name gives an order of rows.
 # What a state dict keeps of the run that made it: wrappers for compiling and sharding, and the adapter's name.
 _WRAPPER = re.compile(r"^module\.|(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB]|\.modules_to_save)\.(?!weight$|bias$)[^.]+")
 _TRAINERS_OWN = re.compile(r"adapter_model\b|training_args|optimizer|scheduler|scaler|rng_state|random_states")
+_EMPTY_PICKLE = 4096  # Bytes. Some trainers write `non_lora_*` even when it holds no tensor.
 # Settings under which an adapter is more than a product added to each matrix.
 _VARIANTS = "use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "fan_in_fan_out"
 # The others, such as PiSSA, alter the base.
@@ -56,6 +59,8 @@ class Adapter:
     # Of the embeddings that it was trained over, which may not be the base's.
     copies: dict[str, StoredTensor] = field(default_factory=dict)
     in_file_order: set[str] = field(default_factory=set)  # Those whose rows are as in a GGUF file, not transformers.
+    row_records: set[str] = field(default_factory=set)  # What it says of that file's order. See `ROW_RECORD`.
+    left_out: list[str] = field(default_factory=list)  # Warnings for whoever applies it.
 
     def mismatch(self, cause: str) -> ValueError:
         trained = f" It was trained on {self.base:.200}." if self.base else ""
@@ -68,11 +73,10 @@ class Adapter:
     ) -> Self:
         """`source` is a folder or a repository, or the weights' file beside their configuration."""
         path = typed_path(source)
-        stem = (name or WEIGHTS).removesuffix(".safetensors")
         if os.path.isfile(path):  # noqa: PTH113
             if path.suffix != ".safetensors" and path.name != CONFIG:
                 raise ValueError(f"{source} is not a PEFT adapter's folder, or a safetensors or .gguf file.")
-            source, stem = path.parent, stem if path.name == CONFIG else path.stem
+            source, name = path.parent, name if path.name == CONFIG else path.name
         folder = open_folder(source, subfolder, hub)
         if folder is None:
             raise FileNotFoundError(f"{source} is neither a folder nor a repository, as an adapter would be.")
@@ -80,8 +84,10 @@ class Adapter:
             raise FileNotFoundError(f"{folder.label} has no {CONFIG}, so it is not a PEFT adapter.")
         config = _checked_config(folder)
         adapter = cls(folder.label, str(config.get("base_model_name_or_path") or ""), folder)
+        shards = shard_names(folder, (name or WEIGHTS).removesuffix(".safetensors"))
+        adapter.left_out.extend(_other_weights(folder, shards, is_named=bool(name)))
         factors: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in _tensors(folder, stem).items():
+        for name, tensor in adapter._tensors(open_tensors(folder, shards, mapped=False)).items():
             if match := _FACTOR.fullmatch(name):
                 if not (values := tensor.floats()).isfinite().all():
                     raise ValueError(f"{folder.label}: the tensor {name:.200} holds a NaN or an infinity.")
@@ -96,7 +102,7 @@ class Adapter:
                 (adapter.copies if frozen else adapter.whole)[ours] = tensor
         names = {module: adapter._name(f"{module}.weight", rename) for module in factors}
         if idle := [module for module in factors if not _is_target(folder, config, module)]:
-            warn_once(
+            adapter.left_out.append(
                 f"{folder.label}: as in peft, {len(idle)} layers that {CONFIG} does not target are left out, "
                 f"such as {idle[0].removeprefix('base_model.model.'):.200}."
             )
@@ -118,21 +124,33 @@ class Adapter:
             self.in_file_order.add(found.name)
         return found.name
 
+    def _tensors(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Under the names that peft's own saving gives them."""
+        self.row_records.update(match[1] for match in map(ROW_RECORD.search, stored) if match)
+        weights = {name: tensor for name, tensor in stored.items() if not ROW_RECORD.search(name)}
+        tensors = {_ADAPTER_NAME.sub(r"\1", _WRAPPER.sub("", name)): tensor for name, tensor in weights.items()}
+        if len(tensors) < len(weights):
+            raise ValueError(f"{self.label} holds several adapters in one file. Save the one that you want with peft.")
+        return tensors
 
-def _tensors(folder: Folder, stem: str) -> dict[str, StoredTensor]:
-    """Under the names that peft's own saving gives them."""
-    shards = shard_names(folder, stem)
-    stored = open_tensors(folder, shards, mapped=False)
-    tensors = {_ADAPTER_NAME.sub(r"\1", _WRAPPER.sub("", name)): tensor for name, tensor in stored.items()}
-    if len(tensors) < len(stored):
-        raise ValueError(f"{folder.label} holds several adapters in one file. Save the one that you want with peft.")
+
+def _other_weights(folder: Folder, shards: list[str], *, is_named: bool) -> list[str]:
+    """Warnings of them. Those that were surely trained with the adapter are an error, unless its file `is_named`."""
     weights = (name for name in folder.names if name.endswith((".safetensors", *PICKLED)) and name not in shards)
-    if others := [name for name in weights if not (name.startswith(".") or _TRAINERS_OWN.match(name))]:
-        warn_once(
-            f"{folder.label} also holds {', '.join(others):.300}, which is not loaded. If those weights were trained "
-            "with the adapter, merge both into the model with the trainer's own script, and convert that."
-        )
-    return tensors
+    others = [name for name in weights if not (name.startswith(".") or _TRAINERS_OWN.match(name))]
+    remedy = "merge both into the model with the trainer's own script, and convert that."
+    for name in others:
+        if not is_named and name.startswith("non_lora_") and folder.fetch(name).stat().st_size > _EMPTY_PICKLE:
+            raise ValueError(
+                f"{folder.label} also holds {name:.200}, weights that were trained with the adapter and cannot be "
+                f"loaded. Name {WEIGHTS} itself to do without them, or {remedy}"
+            )
+    if not others:
+        return []
+    return [
+        f"{folder.label} also holds {', '.join(others):.300}, which is not loaded. If those weights were trained with "
+        f"the adapter, {remedy}"
+    ]
 
 
 def _is_target(folder: Folder, config: dict[str, Any], module: str) -> bool:

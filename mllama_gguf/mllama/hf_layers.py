@@ -28,7 +28,7 @@ def interleaved_head(name: str, model: Mllama, keys: Mapping[str, Any]) -> int:
     """The size of a head, if the rows of this tensor are interleaved within each. Otherwise 0."""
     if not re.search(r"attn_[qk](_proj|_norm)?\.weight$", name):
         return 0
-    order = keys.get(VISION_ROWS) if is_vision(name) else keys.get(CROSS_ROWS) if "cross" in name else "interleaved"
+    order = keys.get(key) if (key := order_key(name)) else "interleaved"
     if order is None:
         raise ValueError(
             f"The model's file does not record the order of the rows of {name}, which an adapter must match. "
@@ -41,3 +41,8 @@ def interleaved_head(name: str, model: Mllama, keys: Mapping[str, Any]) -> int:
 def order_varies(name: str) -> bool:
     """Whether the order of this tensor's rows depends on which converter wrote the file."""
     return bool(re.search(r"(^v\..*attn_[qk]|cross_attn_[qk]_(proj|norm))\.weight$", name))
+
+
+def order_key(name: str) -> str:
+    """The file's key that records the order of this tensor's rows. Empty if that never varies."""
+    return (VISION_ROWS if is_vision(name) else CROSS_ROWS) if order_varies(name) else ""

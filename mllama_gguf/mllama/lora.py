@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss, warn_once
 from mllama_gguf.loaders.adapter import Adapter, Update
 from mllama_gguf.loaders.decoder import deinterleaved, interleaved
 from mllama_gguf.loaders.model_file import is_vision
-from mllama_gguf.mllama.hf_layers import hf_paths, interleaved_head
+from mllama_gguf.mllama.adapter_rows import UNRECORDED, with_hf_rows
+from mllama_gguf.mllama.hf_layers import hf_paths, interleaved_head, order_varies
 from mllama_gguf.mllama.model import MllamaModel
 from mllama_gguf.mllama.names import file_name, hf_name
 from mllama_gguf.packing import lora
@@ -30,13 +31,14 @@ def fitted(adapter: Adapter, model: MllamaModel, keys: Mapping[str, Any]) -> dic
     """The adapter's updates, with their rows in the model's order. `keys` record that order."""
     if adapter.architecture not in (None, model.config.model_type):
         raise adapter.mismatch(f"its architecture is {adapter.architecture!r:.80}, not {model.config.model_type!r}")
-    parameters, updates = _parameters(model), {}
+    adapter, parameters, updates = with_hf_rows(adapter, model), _parameters(model), {}
+    losses = list(adapter.left_out)
     shapes: dict[str, tuple[int, ...]]
     shapes = {name: (len(up), down.shape[1]) for name, (up, down, _) in adapter.updates.items()}
     shapes |= {name: tensor.shape for name, tensor in (adapter.copies | adapter.whole).items()}
     for name, shape in shapes.items():
         if is_vision(name) and model.v is None and model.text_config.cross_layers:
-            warn_once(f"The model has no vision tower, so that part of {adapter.label} is left out.")
+            losses.append(f"The model has no vision tower, so that part of {adapter.label} is left out.")
         elif name not in parameters:
             raise adapter.mismatch(f"this one has no {hf_name(name)}")
         elif (shape[0], math.prod(shape[1:])) != ((own := parameters[name][1])[0], math.prod(own[1:])):
@@ -44,6 +46,10 @@ def fitted(adapter: Adapter, model: MllamaModel, keys: Mapping[str, Any]) -> dic
         elif update := adapter.updates.get(name):
             size = 0 if name in adapter.in_file_order else interleaved_head(name, model, keys)
             updates[name] = update._replace(up=interleaved(update.up, size)) if size else update
+    if any(map(order_varies, adapter.in_file_order & parameters.keys())):
+        losses.append(f"{adapter.label} {UNRECORDED}")
+    for loss in dict.fromkeys(losses):
+        warn_of_loss(loss)
     return updates
 
 

@@ -13,14 +13,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import network_of
+from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.loaders.adapter import PLAIN_STARTS
 from mllama_gguf.loaders.decoder import interleaved
+from mllama_gguf.mllama.adapter_rows import fit_rows, record_rows
 from mllama_gguf.mllama.hf_layers import hf_paths, interleaved_head
-from mllama_gguf.mllama.names import file_name, gguf_name
+from mllama_gguf.mllama.names import file_name, gguf_name, hf_name
 from mllama_gguf.mllama.network import Mllama
-from mllama_gguf.packing.lora import is_packed, loaded_scales
+from mllama_gguf.packing.lora import differs, is_packed, loaded_scales
 from mllama_gguf.packing.save import file_keys
 
 _NOT_ALL_LINEAR = "output", "v.patch_embd"  # peft leaves out the head, and transformers' patch embedding is a Conv2d.
@@ -52,6 +53,7 @@ def _on_child_module(parent: nn.Module, name: str, child: nn.Module | None) -> N
         )
         if not vars(model := network_of(child)).get("_takes_hf_names"):
             vars(model)["_takes_hf_names"] = True
+            model.register_load_state_dict_pre_hook(fit_rows)
             model.register_load_state_dict_pre_hook(_take_hf_names)
 
 
@@ -60,12 +62,17 @@ def _inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *args: Any,
     if (config := tuner.peft_config[adapter_name]).peft_type == "LORA" and config.target_modules:
         tuner.peft_config[adapter_name] = config = _under_our_names(config, network)
         _check_trainable(config, network)
-    if loaded_scales(network) and not config.inference_mode and adapter_name in tuner.active_adapters:
-        warn_once(
-            f"peft turns off the adapters that were loaded ({', '.join(loaded_scales(network))}), so the new one "
-            "trains over the bare model. To build on one, merge it first with `mllama-gguf convert`."
+    # `lora.add` hides the other adapters' configurations from peft, and turns them on again itself.
+    loaded = [name for name in loaded_scales(network) if name in tuner.peft_config and name != adapter_name]
+    if loaded and adapter_name in tuner.active_adapters:
+        del tuner.peft_config[adapter_name]
+        raise ValueError(
+            f"peft turns off the adapters that were loaded ({', '.join(loaded)}). To build on them, merge them first "
+            "with `mllama-gguf convert`. To start from the bare model, call pipe.set_adapters([])."
         )
     type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+    if config.peft_type == "LORA":
+        record_rows(network, adapter_name)
 
 
 def _check_trainable(config: Any, model: Mllama) -> None:
@@ -159,11 +166,19 @@ def _take_hf_names(model: Mllama, state: dict[str, Tensor], prefix: str, *_: obj
             state[f"{prefix}{paths[name]}.lora_{_with_adapter_name(part, model)}"] = (
                 interleaved(tensor, size) if is_rows else tensor
             )
-        elif not is_lora and gguf_name(module.replace(".base_layer.", ".")):
-            warn_once(
-                "peft left out the adapter's tensors that are not LoRA, such as its embeddings. "
-                "pipe.load_lora_weights checks that they are the model's own."
-            )
+        elif not is_lora and (name := gguf_name(module.replace(".base_layer.", "."))):
+            _check_unchanged(model, name, state.pop(key))
+
+
+def _check_unchanged(model: Mllama, name: str, tensor: Tensor) -> None:
+    """For an adapter's tensor that is not LoRA. peft saves copies of the embeddings beside an adapter on either."""
+    layer = {"token_embd.weight": model.token_embd, "output.weight": model.output}.get(name)
+    stored = StoredTensor.computed(tensor.cpu().float, tuple(tensor.shape))
+    if layer is None or stored.shape[1:] != (model.text_config.width,) or differs(stored, layer):
+        raise ValueError(
+            f"The adapter also changes {hf_name(name)}, which cannot be laid over a loaded model. Merge it in with "
+            "`mllama-gguf convert --lora`."
+        )
 
 
 def _with_adapter_name(part: str, model: Any) -> str:

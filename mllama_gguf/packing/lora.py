@@ -105,6 +105,8 @@ def differs(copy: StoredTensor, layer: Any) -> bool:
     layer = getattr(layer, "base_layer", layer)
     with align_module_device(layer, "cpu") if layer.weight.is_meta else nullcontext():
         weight = layer.weight.data
+    if copy.shape[0] != len(weight):
+        return True
     for theirs, ours in zip(copy.packed().split(4096), weight.split(4096), strict=True):
         want, got = as_floats(theirs, copy.qtype).float(), ours.cpu()
         got = got.float() if got.is_floating_point() else as_floats(got, layer.qtype).float()

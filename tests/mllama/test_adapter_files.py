@@ -1,6 +1,7 @@
 """Adapters' folders as trainers really leave them."""
 
 import json
+import warnings
 
 import peft
 import pytest
@@ -20,6 +21,20 @@ def test_other_trained_weights_are_named(pipe, tmp_path, recwarn, name):
     recwarn.clear()
     pipe.load_lora_weights(tmp_path)
     assert [f"also holds {name}, which is not loaded" in str(each.message) for each in recwarn] == [True]
+
+
+def test_weights_that_were_trained_with_it_are_left_out_only_on_request(pipe, tmp_path):
+    want = adapters.make(tmp_path, target_modules=["q_proj"])
+    torch.save({}, tmp_path / "non_lora_state_dict.bin")
+    with warnings.catch_warnings(record=True, action="default") as seen:
+        pipe.load_lora_weights(tmp_path)
+        pipe.unload_lora_weights()
+        torch.save({"multi_modal_projector.weight": torch.ones(64, 64)}, tmp_path / "non_lora_state_dict.bin")
+        with pytest.raises(ValueError, match=f"non_lora_state_dict.bin.*Name {WEIGHTS}"):
+            pipe.load_lora_weights(tmp_path)
+        pipe.load_lora_weights(tmp_path / WEIGHTS)
+    assert ["is not loaded" in str(each.message) for each in seen] == [True, True]
+    assert relative_error(logits(pipe), want) < 2e-5
 
 
 @pytest.mark.parametrize(

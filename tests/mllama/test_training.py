@@ -8,11 +8,12 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from mllama_gguf import convert_checkpoint
 from mllama_gguf.mllama.names import file_name, gguf_name
 from support import adapters, llama, logits, logits_of_each_step, relative_error, tiny
-from support.training import adapted, gradients, labelled, oracle_batch, saved_bytes
+from support.training import adapted, gradients, labelled, oracle_batch, saved_bytes, without_records
 from toy.reference import save_checkpoint
 
 SETTINGS = [
@@ -155,6 +156,20 @@ def test_trainer_takes_the_same_steps(load, tmp_path):
     assert relative_error(logits(fresh), want) < 2e-5
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("architecture", ["llama", "mllama"])
+def test_trainers_loss_is_that_of_the_next_tokens(load, tmp_path, architecture, smoothing):
+    llama.make(tmp_path / "llama.gguf")
+    pipe = load(tmp_path / "llama.gguf" if architecture == "llama" else tiny.F16, kernels="torch")
+    model, batch = adapted(pipe.model, target_modules=["up_proj"]), labelled(pipe.processor, ["Hi!", "Hello"], None)
+    scores = model(**batch).logits[:, :-1].mT
+    want = torch.nn.functional.cross_entropy(scores, batch.labels[:, 1:], label_smoothing=smoothing)
+    settings = {"label_smoothing_factor": smoothing, "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, remove_unused_columns=False, **settings)
+    got = transformers.Trainer(model, arguments, lambda _: dict(batch), range(2)).train().training_loss
+    assert got == pytest.approx(want.item(), rel=1e-5)
+
+
 def test_prepare_model_for_kbit_training(load):
     pipe = load(tiny.Q4_K_M, dtype=torch.bfloat16)
     model = adapted(peft.prepare_model_for_kbit_training(pipe.model))
@@ -197,11 +212,11 @@ def test_everything_loads_a_saved_adapter(load, settings, tmp_path):
         assert relative_error(logits(load(merged, kernels="torch")), want) < 5e-3  # It is rounded to F16.
 
 
-def test_an_adapter_under_our_names_is_tied_to_its_files_rows(pipe, tmp_path):
+def test_an_adapter_that_does_not_record_its_rows_is_tied_to_its_file(pipe, tmp_path):
     adapted(pipe.model, target_modules=["attn_q"]).save_pretrained(tmp_path / "lora")
     save_checkpoint(tiny.seeded_model(tiny.F16), tiny.CONFIGS[tiny.F16], tiny.TOKENIZER, tmp_path)
     with pytest.raises(ValueError, match="write it with save_lora_weights"):
-        convert_checkpoint(tmp_path, tmp_path / "out.gguf", type="F16", lora=tmp_path / "lora")
+        convert_checkpoint(tmp_path, tmp_path / "out.gguf", type="F16", lora=without_records(tmp_path / "lora"))
 
 
 def test_several_adapters_are_saved_as_their_sum(pipe, load, tmp_path):
@@ -228,9 +243,32 @@ def test_the_pipelines_adapters_leave_a_trained_one_trainable(pipe, load, tmp_pa
     torch.testing.assert_close(gradients(model, inputs), want)
     assert pipe.model.training
 
-    (other := load()).load_lora_weights(tmp_path)
-    with pytest.warns(UserWarning, match=r"turns off the adapters that were loaded \(default_0\)"):
-        adapted(other.model)
+
+def test_peft_never_turns_off_a_loaded_adapter(pipe, tmp_path):
+    want = adapters.make(tmp_path, target_modules=["q_proj"])
+    pipe.load_lora_weights(tmp_path)
+    for wrap in adapted, lambda model: peft.PeftModel.from_pretrained(model, tmp_path):
+        with pytest.raises(ValueError, match=r"turns off the adapters that were loaded \(default_0\)"):
+            wrap(pipe.model)
+        assert list(pipe.model.peft_config) == ["default_0"]
+        assert relative_error(logits(pipe), want) < 2e-5
+    pipe.set_adapters([])
+    assert adapted(pipe.model).active_adapters == ["default"]
+
+
+@pytest.mark.filterwarnings("error:.*adapter keys")
+def test_peft_takes_copies_of_the_embeddings_but_no_changed_weight(load, tmp_path):
+    want = adapters.make(tmp_path, with_embeddings=True, target_modules=["q_proj", "embed_tokens"])
+    peft.PeftModel.from_pretrained((pipe := load(kernels="torch")).model, tmp_path)
+    assert relative_error(logits(pipe), want) < 2e-5
+
+    stored = {name: each.clone() for name, each in load_file(tmp_path / "adapter_model.safetensors").items()}
+    table = next(name for name in stored if name.endswith("embed_tokens.base_layer.weight"))
+    norm = "base_model.model.model.language_model.norm.weight"
+    for changed in {table: -stored[table]}, {table: stored[table].repeat(2, 1)}, {norm: torch.ones(64)}:
+        save_file(stored | changed, tmp_path / "adapter_model.safetensors")
+        with pytest.raises(ValueError, match=r"also changes (embed_tokens|norm).*convert --lora"):
+            peft.PeftModel.from_pretrained(load().model, tmp_path)
 
 
 def test_peft_loads_what_it_saved_from_a_compiled_model(pipe, load, tmp_path):

@@ -2,6 +2,7 @@
 
 import peft
 import torch
+from safetensors.torch import load_file, save_file
 
 from support import noise_for, tiny
 
@@ -26,6 +27,14 @@ def adapted(model, **settings):
     """Neither matrix starts at zero, so that both get a gradient."""
     defaults = {"r": 4, "lora_alpha": 2, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **defaults | settings))
+
+
+def without_records(folder):
+    """Make peft's adapter one that does not record its order of rows."""
+    tensors = load_file(path := folder / "adapter_model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in tensors.items() if tensor.numel()}
+    save_file(tensors, path)
+    return folder
 
 
 def gradients(model, inputs):
