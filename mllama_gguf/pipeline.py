@@ -341,9 +341,10 @@ class MllamaPipeline(MovablePipeline):
             generator: A `torch.Generator`, or a list with one for each prompt.
             json_schema: A JSON schema, as a dict, text or a pydantic class, that each answer follows. `{}` allows any
                 JSON. An answer that ends with "length" is incomplete.
-            tools: Functions that the model may call, in OpenAI's shape. The result then has `tool_calls`.
-            tool_choice: "auto", "none", "required", or `{"type": "function", "function": {"name": NAME}}`. The last
-                two hold the call to its schema.
+            tools: Functions that the model may call, in OpenAI's shape or in Python. The result then has `tool_calls`.
+                Beside an image they are left out, unless a call is required.
+            tool_choice: "auto", "none", "required", `{"type": "function", "function": {"name": NAME}}` or OpenAI's
+                `allowed_tools`. A call follows its schema if it is required, or if its function is "strict".
         """
         if torch.compiler.is_dynamo_compiling():
             _refuse_compiling()

@@ -41,7 +41,7 @@ class MllamaPipelineOutput(BaseOutput):
     finish_reasons: list[FinishReason]
     stats: Stats
     logprobs: list[list[TokenLogprob]] | None = None  # If they were asked for: one for each of `sequences`.
-    tool_calls: list[list[ToolCall]] | None = None  # If there were tools. An answer that calls any has no text.
+    tool_calls: list[list[ToolCall]] | None = None  # If there were tools. An answer's text comes before its calls.
 
 
 class Stream(Iterator[str]):

@@ -16,6 +16,7 @@ from mllama_gguf.processing.suffixes import SUFFIXES
 _KERNELS = "auto", "torch"
 _PRECISIONS = "auto", "full"
 _DTYPES = "float32", "bfloat16", "float16"
+_LOG_LEVELS = "debug", "info", "warning", "error"
 _MAX_BANNED, _LONGEST_BANNED = 2000, 200
 _Add = Callable[..., object]  # An `add_argument`.
 
@@ -176,6 +177,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("--max-images", type=_whole(0, 64), default=16, metavar="N", help="in one request (default: 16)")
     add("--parallel", type=_whole(1, 256), default=8, metavar="N", help="requests that run together (default: 8)")
     add("--max-queue", type=_whole(1, 4096), default=64, metavar="N", help="running or waiting (default: 64)")
+    add("--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="'info', the default, logs requests")
+    add(
+        "--shutdown-timeout",
+        type=_whole(0, 86400),
+        default=60,
+        metavar="SECONDS",
+        help="how long answers may go on after SIGTERM (default: 60)",
+    )
     _add_sampling(add, tokens="what --max-length leaves")
 
     add = command(

@@ -3,7 +3,6 @@
 import argparse
 import ipaddress
 import json
-import logging
 import os
 import shlex
 import sys
@@ -113,36 +112,34 @@ def chat(args: argparse.Namespace) -> None:
 
 
 def serve(args: argparse.Namespace) -> None:
-    from mllama_gguf.apps.serving import Access, Card, Dispatcher, Preparer, Server, listen, make_app, single_threaded
+    from mllama_gguf.apps import serving
     from mllama_gguf.apps.warmup import warm_up
     from mllama_gguf.pipeline import client_of
 
     key = os.environ.get("MLLAMA_GGUF_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not (key and key.isascii() and key == key.strip()):
         raise ValueError("The API key must be ASCII, not empty, and without space at its ends.")
-    access = Access(args.allow_urls, list(map(existing_folder, args.allow_files)))
+    access = serving.Access(args.allow_urls, list(map(existing_folder, args.allow_files)))
     defaults = sampling(args) | given_flags(args, "seed", "system", "chat_template_kwargs")
-    with listen(args.host, args.port) as listener:
+    with serving.listen(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
             warn_once(f"Anyone who can reach {host} can use this server. Set --api-key.")
-        with single_threaded():
+        with serving.single_threaded():
             client = client_of(load(args, compiled=args.compile))
         # A token that the model lacks fails here, and not in every request.
         client.params(given_flags(args, "logit_bias"))
-        dispatcher = Dispatcher(Preparer(client, args.max_images, access, defaults), args.parallel)
-        card = Card.of(client, args.source, args.served_name)
-        app = make_app(dispatcher, card, api_key=key, origins=args.allow_origin, max_queue=args.max_queue)
-        log = logging.getLogger("mllama_gguf.serving")
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.INFO)
-        log.info("Serving %s at http://%s:%d", args.source, f"[{host}]" if ":" in host else host, port)
+        dispatcher = serving.Dispatcher(serving.Preparer(client, args.max_images, access, defaults), args.parallel)
+        card = serving.Card.of(client, args.source, args.served_name)
+        app = serving.make_app(dispatcher, card, api_key=key, origins=args.allow_origin, max_queue=args.max_queue)
+        serving.log_to_stderr(args.log_level)
+        say(f"Serving {args.source} at http://{f'[{host}]' if ':' in host else host}:{port}")
         warm = partial(warm_up, client, images=args.max_images > 0, batches=args.parallel > 1)
         try:
             with running_the_model():  # Clients that connect meanwhile wait in the listener's queue.
                 dispatcher.prepare_model(warm)
-            log.info("Ready")
-            Server(app, dispatcher).run([listener])
+            say("Ready")
+            serving.Server(app, dispatcher, args.shutdown_timeout).run([listener])
         finally:
             if dispatcher.working:  # Python would wait for the threads, and one may be in a long step.
                 os._exit(130)

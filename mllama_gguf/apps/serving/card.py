@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from gguf import LlamaFileType
 
+from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.mllama.config import TextConfig
 from mllama_gguf.packing.save import file_keys
@@ -19,6 +20,10 @@ from mllama_gguf.packing.state_dict import stored_tensors
 _USUAL_NAME = "llama3.2-vision"  # Apps look for it and its tags in the list before they ask anything.
 _SIZES = {(40, 4096): "11b", (100, 8192): "90b"}  # By the decoder's layers and width.
 _FILE_TYPES = {str(kind.value): name for kind in LlamaFileType if (name := kind.name.partition("_")[2])}
+
+
+def tagged(name: str) -> str:
+    return name if ":" in name else f"{name}:latest"
 
 
 def usual_names(config: TextConfig, quantization: str) -> list[str]:
@@ -57,7 +62,7 @@ class Card:
         }
         name = source.removeprefix("ollama:").replace("\\", "/").rpartition("/")[2].removesuffix(".gguf")
         quantization = _FILE_TYPES.get(str(keys.get("general.file_type")), types.most_common(1)[0][0])
-        names = list(served_names) or [name if ":" in name else f"{name}:latest"]
+        names = list(served_names) or [tagged(name)]
         names += usual_names(model.text_config, quantization) if model.v is not None else []
         return cls(
             names=list(dict.fromkeys(names)),
@@ -71,3 +76,16 @@ class Card:
             keys=keys,
             digest=hashlib.sha256(json.dumps([keys, types], sort_keys=True).encode()).hexdigest(),
         )
+
+    def is_named(self, name: str) -> bool:
+        """As Ollama compares names: in any case, and with or without `:latest`."""
+        return any(tagged(name).lower() == tagged(own).lower() for own in self.names)
+
+    def name_for(self, asked: str) -> str:
+        """What a reply calls the model, which answers whatever name it is `asked` by."""
+        return asked if self.is_named(asked) else self.names[0]
+
+    def check_name(self, name: str) -> None:
+        if not self.is_named(name):
+            message = f"model {name!r:.200} not found. This server has only {self.names[0]!r}: see --served-name."
+            raise APIError(404, message, param="model", code="model_not_found", reason="It names another model.")

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from PIL import Image
 
-from mllama_gguf.apps.serving.failures import STOPPING, APIError
+from mllama_gguf.apps.serving.exchange import Exchange
+from mllama_gguf.apps.serving.failures import STOPPING, APIError, blaming
 from mllama_gguf.apps.serving.images import EncodedImage
 from mllama_gguf.apps.serving.requests import ChatRequest, Preparer
 from mllama_gguf.engine.request import Request, TokenEvent
@@ -118,8 +119,8 @@ class Dispatcher:
         self._downloaded = asyncio.Semaphore(_DOWNLOADERS)  # Held until the downloaded bytes are freed.
         # malloc keeps Pillow's usual blocks of 16 MiB once they are freed.
         Image.core.set_block_size(1 << 26)  # type: ignore[attr-defined]
-        self._last: Content = []
-        self._in_flight: set[asyncio.Future[None]] = set()
+        self._last: tuple[str | None, Content] = None, []  # The latest request's salt and prompt.
+        self._in_flight: dict[asyncio.Future[None], list[Request]] = {}
 
     @property
     def working(self) -> bool:
@@ -128,6 +129,17 @@ class Dispatcher:
     @property
     def generating(self) -> bool:
         return self._model.working
+
+    @property
+    def running(self) -> int:
+        """How many answers are in the engine's batch."""
+        worker = self._engine.worker
+        return sum(not request.done for request in list(worker.scheduler.running)) if worker else 0
+
+    @property
+    def waiting(self) -> int:
+        unfinished = sum(not request.done for requests in self._in_flight.values() for request in requests)
+        return max(unfinished - self.running, 0)
 
     def prepare_model(self, work: Callable[[], None]) -> None:
         """Before the server runs, do `work` on the model's thread, the only one that may use OpenMP."""
@@ -152,10 +164,21 @@ class Dispatcher:
 
         return work() if len(body) < _SMALL_BODY else await self._bodies.run(work)
 
-    async def prepare(self, chat: ChatRequest, disconnected: threading.Event) -> list[Request]:
-        """Bad input fails here, without waiting for the model. Once `disconnected` is set, all work on it stops."""
-        requests, kept = await self._text.run(partial(self.preparer.requests, chat))
-        start, sources = time.perf_counter(), [each.source for each in kept]
+    async def submit(self, chat: ChatRequest, exchange: Exchange) -> tuple[list[Request], AsyncIterator[Piece]]:
+        """The requests, and their pieces. Bad input fails here, and the model starts when a piece is asked for."""
+        requests, kept = await self._text.run(partial(self.preparer.requests, chat, exchange))
+        start = time.perf_counter()
+        with blaming("image"):
+            images = await self._images([each.source for each in kept], exchange.disconnected)
+        for request in requests:
+            request.prompt = replace(request.prompt, images=images)
+        requests[0].call.aborted = exchange.disconnected
+        requests[0].call.first_token_seconds += time.perf_counter() - start
+        exchange.requests, exchange.answers = requests, chat.answers
+        return requests, self._pieces(requests, exchange)
+
+    async def _images(self, sources: list[str], disconnected: threading.Event) -> list[TiledImage]:
+        """Once `disconnected` is set, all work on them stops."""
 
         def check() -> None:
             if disconnected.is_set():
@@ -177,13 +200,9 @@ class Dispatcher:
                 continue
             async with self._downloaded:
                 images.append(await tiled(await self._downloads.run(opening(source))))
-        for request in requests:
-            request.prompt = replace(request.prompt, images=images)
-        requests[0].call.aborted = disconnected
-        requests[0].call.first_token_seconds += time.perf_counter() - start
-        return requests
+        return images
 
-    async def pieces(self, requests: list[Request]) -> AsyncIterator[Piece]:
+    async def _pieces(self, requests: list[Request], exchange: Exchange) -> AsyncIterator[Piece]:
         """The model does not wait for a slow reader."""
         loop, events = asyncio.get_running_loop(), asyncio.Queue[TokenEvent | None]()
 
@@ -194,14 +213,19 @@ class Dispatcher:
             if done.cancelled() or done.exception():
                 events.put_nowait(None)
 
-        requests[0].call.on_event = lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
+        def on_event(event: TokenEvent) -> None:
+            if event.token is not None:
+                exchange.record_token()
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+        requests[0].call.on_event = on_event
         for request in requests:
             self._limit_prefix_reuse(request)
         self._engine.add(requests)
         # One thread runs the engine until this call is done. Its steps advance the other calls' requests too.
         driving = asyncio.ensure_future(self._model.run(drive))
         driving.add_done_callback(wake_unless_answered)
-        self._in_flight.add(driving)
+        self._in_flight[driving] = requests
         try:
             logprobs: dict[Request, list[dict[str, Any]]] = {request: [] for request in requests}  # Until each ends.
             while event := await events.get():
@@ -217,13 +241,17 @@ class Dispatcher:
             if driving.cancelled():
                 raise APIError(503, STOPPING)
             await driving
+        except Exception as error:  # A stream's error never reaches the gate.
+            exchange.record_failure(failure := APIError.of(error, "schema or sampling options"))
+            raise failure from None
         finally:
             self._engine.abort(requests)
-            self._in_flight.discard(driving)
+            del self._in_flight[driving]
             driving.cancel()
 
     def _limit_prefix_reuse(self, request: Request) -> None:
         """With `--parallel 1`, only a conversation's next turn uses the prefix cache, so other answers are exact."""
         if self._engine.max_running == 1:
-            last, self._last = self._last, request.content
-            request.reuses_prefix = 0 < len(last) < len(self._last) and self._last[: len(last)] == last
+            salt, content = request.params.cache_salt, request.content
+            (last_salt, last), self._last = self._last, (salt, content)
+            request.reuses_prefix = salt == last_salt and 0 < len(last) < len(content) and content[: len(last)] == last

@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import pydantic
@@ -23,15 +25,23 @@ class PromptTooLong(LimitError):
     """Clients know this one by its code."""
 
 
-class APIError(Exception):
-    """`param` and `code` are for OpenAI's protocol."""
+class TooManyImages(LimitError):
+    """Its message holds only counts."""
 
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+
+class APIError(Exception):
+    """`param` and `code` are for OpenAI's protocol. If `message` may quote the body, the log gets `reason`."""
+
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None, reason: str = ""
+    ) -> None:
         super().__init__(message)
         self.status, self.message, self.param, self.code = status, message, param, code or _CODES.get(status)
+        self.reason = reason or message
 
     @classmethod
-    def of(cls, error: Exception) -> "APIError":
+    def of(cls, error: Exception, part: str = "input") -> "APIError":
+        """`part` is what the log blames if the fault is the client's."""
         match error:
             case APIError():
                 return error
@@ -39,9 +49,13 @@ class APIError(Exception):
                 return cls._from_validation(error)
             case PromptTooLong():
                 return cls(413, str(error), param="messages", code="context_length_exceeded")
-            case LimitError():
+            case TooManyImages():
                 return cls(413, str(error))
-            case InputError() | GGUFError():  # The second is an image for a model that takes none.
+            case LimitError():
+                return cls(413, str(error), reason=f"Past a limit: {part}.")
+            case InputError():
+                return cls(400, str(error), reason=f"Invalid {part}.")
+            case GGUFError():  # An image for a model that takes none.
                 return cls(400, str(error))
             case MemoryError() | torch.OutOfMemoryError() | FloatingPointError():
                 log.error("A request failed.", exc_info=error)
@@ -57,7 +71,10 @@ class APIError(Exception):
             key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")),
         )
         place = ".".join(part for part in map(str, fault["loc"]) if not _TYPE_NAME.search(part))
-        return cls(400, f"{place or 'The body':.200}: {fault['msg']:.300}.", param=place[:200] or None)
+        # The client's own words may be in pydantic's message, and among the places, as a mapping's key.
+        where = fault["loc"][0] if "[key]" in fault["loc"] else place or "body"
+        message, reason = f"{place or 'The body':.200}: {fault['msg']:.300}.", f"Invalid {where:.200}: {fault['type']}."
+        return cls(400, message, param=place[:200] or None, reason=reason)
 
     def body(self, path: str) -> dict[str, Any]:
         if not path.startswith("/v1/"):
@@ -67,3 +84,12 @@ class APIError(Exception):
 
     def response(self, path: str) -> Response:
         return Response(json.dumps(self.body(path)), self.status, _HEADERS.get(self.status), "application/json")
+
+
+@contextmanager
+def blaming(part: str) -> Iterator[None]:
+    """The package's errors may quote their input, so the log names only the `part` of the request that is at fault."""
+    try:
+        yield
+    except InputError as error:
+        raise APIError.of(error, part) from None

@@ -67,7 +67,7 @@ class Fields(BaseModel):
                 message = (
                     f"{name} = {reprlib.repr(value):.80} is not supported, and ignoring it would change the answer."
                 )
-                raise APIError(400, message, param=name, code="unsupported_parameter")
+                raise APIError(400, message, param=name, code="unsupported_parameter", reason=f"Unsupported {name}.")
         if unknown := given.keys() - cls.model_fields.keys() - cls.ignored - cls.unsupported.keys():
             _log_unknown(f"{', '.join(sorted(unknown))!r:.200}")
         return given
@@ -92,6 +92,18 @@ class Fields(BaseModel):
 @functools.lru_cache(maxsize=256)
 def _log_unknown(names: str) -> None:
     log.warning("A client sent fields that its protocol lacks, and they are ignored: %s.", names)
+
+
+class Caller(Fields):
+    """The names that a client may give itself or its users. Requests share caches only if all of them are equal."""
+
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    cache_salt: Any = None
+
+    def caller(self) -> list[Any]:
+        return [getattr(self, name) for name in Caller.model_fields]
 
 
 class Logprobs(Fields):

@@ -3,8 +3,6 @@
 import asyncio
 import re
 import secrets
-import threading
-import time
 import traceback
 from collections.abc import Sequence
 
@@ -12,15 +10,16 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mllama_gguf.apps.serving.failures import STOPPING, APIError, log
+from mllama_gguf.apps.serving.failures import STOPPING, APIError
 
 MAX_BODY_BYTES = 128 << 20
 MAX_HELD_BYTES = 1 << 30  # Of all bodies together.
 BODY_SECONDS = 120
 SEND_SECONDS = 60  # How long a client may leave its reply unread.
 
-_OPEN_PATHS = "/", "/health"
-_QUEUED_PATHS = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/api/chat", "/api/generate"
+OPEN_PATHS = "/", "/health"
+QUEUED_PATHS = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/api/chat", "/api/generate"
+_CLIENT_LEFT = 499  # As nginx logs it.
 # Pages on this machine and desktop apps, which Ollama lets in too.
 _LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*"
 
@@ -29,57 +28,52 @@ def origin_pattern(origins: Sequence[str]) -> str:
     return "|".join([_LOCAL_ORIGINS, *(re.escape(origin.rstrip("/")).replace(r"\*", ".*") for origin in origins)])
 
 
+def bearer_key(headers: Headers) -> str:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
 class Gate:
-    """The request's state gets `body`, and an event, `disconnected`, that is set once nobody awaits the answer."""
+    """The request's state has an `exchange`, and gets its `body`."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, origins: str, max_queue: int) -> None:
         self._app, self._key, self._origins, self._max_queue = app, api_key, origins, max_queue
         self.requests = self._held = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, start, status = scope["path"], time.perf_counter(), None
-
-        async def send_and_record(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
+        path, exchange = scope["path"], scope["state"]["exchange"]
         try:
             self._check(path, Headers(scope=scope))
-            await self._admit(Request(scope, receive), send_and_record)
+            await self._admit(Request(scope, receive), send)
         except ClientDisconnect:
-            status = "left"
+            exchange.record_failure(APIError(_CLIENT_LEFT, "The client left, or stopped reading."))
         except (Exception, asyncio.CancelledError) as error:
             failure = APIError.of(error) if isinstance(error, Exception) else APIError(503, STOPPING)
             traceback.clear_frames(error.__traceback__)  # They hold the whole request, in a cycle.
-            if status is None:
-                await failure.response(path)(scope, receive, send_and_record)
-        if path not in _OPEN_PATHS:
-            log.info("%s %.200r %s in %.2f s", scope["method"], path, status, time.perf_counter() - start)
+            exchange.record_failure(failure)
+            if not exchange.has_begun:
+                await failure.response(path)(scope, receive, send)
 
     def _check(self, path: str, headers: Headers) -> None:
         # Any page can make a browser post here, even if it cannot read the reply.
         if "origin" in headers and not re.fullmatch(self._origins, headers["origin"]):
             raise APIError(403, f"Pages of {headers['origin']:.200} may not call this server. See --allow-origin.")
-        if self._key is not None and path not in _OPEN_PATHS:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(
-                key.strip().encode("latin-1"), self._key.encode()
-            ):
-                raise APIError(401, "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.")
+        key = bearer_key(headers).encode("latin-1")
+        if self._key is not None and path not in OPEN_PATHS and not secrets.compare_digest(key, self._key.encode()):
+            raise APIError(401, "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.")
         _check_size(int(headers.get("content-length", 0)))
-        if path in _QUEUED_PATHS and self.requests >= self._max_queue:
+        if path in QUEUED_PATHS and self.requests >= self._max_queue:
             raise APIError(429, f"The queue is full, with {self.requests} requests. Try again later.")
 
     async def _admit(self, request: Request, send: Send) -> None:
-        disconnected, queued = threading.Event(), request.scope["path"] in _QUEUED_PATHS
-        request.state.body, request.state.disconnected, request.state.held = bytearray(), disconnected, 0
+        queued = request.scope["path"] in QUEUED_PATHS
+        request.state.body, request.state.held = bytearray(), 0
         self.requests += queued
         try:
             await self._read(request)
             await self._run(request, send)
         finally:
-            disconnected.set()
+            request.state.exchange.disconnected.set()
             self.requests -= queued
             self._held -= request.state.held
             del request.state.body  # A traceback may keep the request until the next collection.

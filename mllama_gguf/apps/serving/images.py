@@ -16,6 +16,7 @@ from mllama_gguf.mllama.tiling import tile_image
 from mllama_gguf.processing.download import download, is_url
 from mllama_gguf.processing.image_files import decode, identify, reading
 from mllama_gguf.processing.images import MAX_DOWNLOAD_BYTES
+from mllama_gguf.processing.pages import tiff_frames
 from mllama_gguf.processing.prompt import TiledImage
 from mllama_gguf.processing.upright import UprightImage
 
@@ -36,6 +37,11 @@ class EncodedImage:
         self._source, self._name = source, name
         with self._open() as file:
             header = identify(file, name)
+            with reading(name):
+                pages = len(tiff_frames(header, file, name)) if header.format == "TIFF" else 1
+        if pages > 1:
+            fault = f"is a TIFF of {pages} pages. Send each page as an image of its own."
+            raise APIError(400, f"{name} {fault}", reason=f"An image {fault}")
         self.pixels = header.width * header.height
         kind = "progressive JPEG" if header.info.get("progressive") else str(header.format)
         if self.pixels > MAX_PIXELS.get(kind, self.pixels):
@@ -45,7 +51,7 @@ class EncodedImage:
         try:
             return io.BytesIO(self._source) if isinstance(self._source, bytes) else self._source.open("rb")
         except OSError as error:
-            raise APIError(400, f"{error!s:.400}") from None
+            raise APIError(400, f"{error!s:.400}", reason="An image's file cannot be opened.") from None
 
     def tiled(self, prompter: Prompter, check: Callable[[], None]) -> TiledImage:
         """`check` is called now and then, and may raise to end the work."""
@@ -78,7 +84,7 @@ class Access:
         try:
             return download(url, MAX_DOWNLOAD_BYTES, DOWNLOAD_SECONDS, check)
         except OSError as error:
-            raise APIError(400, f"{error!s:.400}") from None
+            raise APIError(400, f"{error!s:.400}", reason="An image cannot be downloaded.") from None
 
     def _allowed(self, url: str) -> Path:
         if not self.folders:
@@ -91,7 +97,8 @@ class Access:
                 return path
         except (OSError, RuntimeError, ValueError):  # Such as a name too long, a loop of links, or a null.
             pass
-        raise APIError(400, f"{url:.200} is not a file in a folder that this server may read.")
+        fault = "is not a file in a folder that this server may read."
+        raise APIError(400, f"{url:.200} {fault}", reason=f"An image {fault}")
 
 
 def _from_base64(text: str) -> bytes:

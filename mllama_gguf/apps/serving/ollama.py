@@ -11,10 +11,10 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from mllama_gguf.apps.serving.card import Card
+from mllama_gguf.apps.serving.card import Card, tagged
 from mllama_gguf.apps.serving.dispatch import Dispatcher, Piece, joined
 from mllama_gguf.apps.serving.failures import APIError
-from mllama_gguf.apps.serving.ollama_fields import AnswerBody, Chat, Generate, Pull
+from mllama_gguf.apps.serving.ollama_fields import AnswerBody, Chat, Generate, Pull, Show
 from mllama_gguf.engine import request as engine
 from mllama_gguf.engine.client import result_of
 from mllama_gguf.engine.params import SamplingParams
@@ -74,7 +74,7 @@ def _final_fields(prepared: engine.Request, start: int) -> dict[str, Any]:
 
 def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
     router = APIRouter(prefix="/api")
-    tagged = list(dict.fromkeys(name if ":" in name else f"{name}:latest" for name in card.names))
+    names = list(dict.fromkeys(map(tagged, card.names)))
 
     def listed(name: str) -> dict[str, Any]:
         return {"name": name, "model": name, "size": card.size, "digest": card.digest, "details": _details(card)}
@@ -85,15 +85,17 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
 
     @router.api_route("/tags", methods=["GET", "HEAD"])
     async def tags() -> dict[str, Any]:
-        return {"models": [listed(name) | {"modified_at": _time(card.created)} for name in tagged]}
+        return {"models": [listed(name) | {"modified_at": _time(card.created)} for name in names]}
 
     @router.get("/ps")
     async def loaded() -> dict[str, Any]:
         state = {"expires_at": _NEVER, "size_vram": card.size_on_gpus, "context_length": card.max_length}
-        return {"models": [listed(name) | state for name in tagged]}
+        return {"models": [listed(name) | state for name in names]}
 
     @router.post("/show")
-    async def show() -> dict[str, Any]:
+    async def show(request: Request) -> dict[str, Any]:
+        body = await dispatcher.parse(Show.parse, request.state.body)
+        card.check_name(body.model or body.name or names[0])
         default, info = dispatcher.preparer.default, dict(card.keys)
         parameters = (f"{name:<30} {default(name, getattr(SamplingParams, name))}" for name in ("temperature", "top_p"))
         return {
@@ -109,8 +111,9 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
 
     @router.post("/pull")
     async def pull(request: Request) -> Response:
-        """Apps pull their model as they start. Every name is here already, so nothing is fetched."""
+        """Apps pull their model as they start. Nothing is fetched, so it succeeds only for the loaded one."""
         body = await dispatcher.parse(Pull.parse, request.state.body)
+        card.check_name(body.model or body.name or names[0])
         return Response(_line({"status": "success"}), media_type=_LINES if body.stream else "application/json")
 
     @router.post("/chat")
@@ -123,7 +126,7 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
 
     async def answer(request: Request, kind: type[AnswerBody], reply_fields: _ReplyFields) -> Response:
         start, body = time.perf_counter_ns(), await dispatcher.parse(kind.parse, request.state.body)
-        name = body.model or card.names[0]
+        name = card.name_for(body.model)
 
         def reply(piece: Piece, *, done: bool) -> dict[str, Any]:
             logprobs = {"logprobs": piece.logprobs} if piece.logprobs else {}
@@ -133,8 +136,7 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
         if (chat := body.chat_request(dispatcher.preparer)) is None:
             unloads = re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive))
             return JSONResponse(reply(_NOTHING, done=True) | {"done_reason": "unload" if unloads else "load"})
-        (prepared,) = await dispatcher.prepare(chat, request.state.disconnected)
-        pieces = dispatcher.pieces([prepared])
+        (prepared,), pieces = await dispatcher.submit(chat, request.state.exchange)
 
         def last(piece: Piece) -> dict[str, Any]:
             context = {"context": _context(prepared)} if kind is Generate and not chat.raw else {}

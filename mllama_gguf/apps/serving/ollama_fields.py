@@ -6,14 +6,16 @@ import itertools
 import math
 import re
 from abc import abstractmethod
+from collections import defaultdict, deque
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from mllama_gguf.apps.serving.failures import APIError, log
 from mllama_gguf.apps.serving.fields import (
     MAX_ITEMS,
     MAX_MESSAGES,
+    Caller,
     Factor,
     Fields,
     List,
@@ -21,6 +23,7 @@ from mllama_gguf.apps.serving.fields import (
     Sampling,
     check_items,
 )
+from mllama_gguf.apps.serving.ollama_tools import called_name, lower_names, read_call, read_tool
 from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource, Preparer
 from mllama_gguf.processing.tokenizer import IMAGE
 
@@ -28,6 +31,7 @@ _RAW_IMAGE = re.compile(rf"\[img-(\d+)\](?:{re.escape(IMAGE)})?")
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _HALF_A_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 _CHUNK_BYTES = 1 << 20
+_REPEAT_LAST_N = 64  # Ollama's default.
 _WHOLE_NUMBERS = "top_k", "seed", "num_predict", "repeat_last_n"
 _DROPPED_SAMPLERS = {"mirostat": (0,), "tfs_z": (0, 1), "typical_p": (0, 1)}  # With the values that turn each off.
 
@@ -37,7 +41,7 @@ class GoFields(Fields):
 
     @classmethod
     def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {name.lower(): value for name, value in given.items()}
+        return lower_names(given)
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
@@ -57,7 +61,7 @@ def _log_dropped(name: str) -> None:
 class Options(GoFields, Sampling):
     num_predict: int | None = None
     repeat_penalty: Factor | Literal[0] | None = None  # Clients in Go write 0 for a value that is not set.
-    repeat_last_n: int = 64
+    repeat_last_n: int | None = None
 
     ignored = frozenset(
         {"num_ctx", "num_batch", "num_gpu", "num_thread", "num_keep", "num_gqa", "main_gpu", "draft_num_predict"}
@@ -80,19 +84,19 @@ class Options(GoFields, Sampling):
         return given
 
 
-class AnswerBody(GoFields, Logprobs):
+class AnswerBody(GoFields, Logprobs, Caller):
     model: str = ""
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
     options: Options = Options()
     keep_alive: float | str = ""
     truncate: bool = True
-    tools: List[dict[str, Any]] = Field(default_factory=list)
+    tools: List[Annotated[dict[str, Any], AfterValidator(read_tool)]] = Field(default_factory=list)
 
     ignored = frozenset({"shift", "runner"})  # The context is never shifted: an answer that fills it ends.
     unsupported: ClassVar = {
         **dict.fromkeys(["suffix", "template"], ()),
-        **dict.fromkeys(["think", "_debug_render_only"], (0,)),
+        **dict.fromkeys(["think", "_debug_render_only", "width", "height", "steps"], (0,)),
     }
 
     @abstractmethod
@@ -111,8 +115,11 @@ class AnswerBody(GoFields, Logprobs):
             keywords["repetition_penalty"] = options.repeat_penalty
         if self.logprobs:
             keywords["logprobs"] = self.alternatives()
-        window = most if options.repeat_last_n < 0 else options.repeat_last_n
-        return ChatRequest(messages, keywords | {"tools": self.tools}, window, truncate=self.truncate, **more)
+        if (window := options.repeat_last_n) is None:
+            window = preparer.default("penalty_window", _REPEAT_LAST_N)
+        window = most if window < 0 else window
+        keywords["tools"] = self.tools
+        return ChatRequest(messages, keywords, self.caller(), window, truncate=self.truncate, **more)
 
 
 class Message(GoFields):
@@ -122,10 +129,11 @@ class Message(GoFields):
     ]
     content: str = ""
     images: List[str] = Field(default_factory=list)
-    tool_calls: List[dict[str, Any]] = Field(default_factory=list)
+    tool_calls: List[Annotated[dict[str, Any], AfterValidator(read_call)]] = Field(default_factory=list)
     tool_call_id: Any = None
+    tool_name: str = ""
 
-    ignored = frozenset({"thinking", "tool_name"})
+    ignored = frozenset({"thinking"})
 
     def chat_message(self) -> ChatMessage:
         return ChatMessage(self.role, _with_images(self.images, self.content), self.tool_calls, self.tool_call_id)
@@ -137,12 +145,27 @@ class Chat(AnswerBody):
     def chat_request(self, preparer: Preparer) -> ChatRequest | None:
         if not self.messages:
             return None
+        _match_results_by_name(self.messages)
         messages = _merged([message.chat_message() for message in self.messages])
         role, parts, calls, _ = messages[-1]
         if len(messages) > 1 and role == "assistant" and not calls and all(isinstance(part, str) for part in parts):
             continuing = any(parts)  # Ollama continues such a message.
             return self._chat_request(preparer, messages if continuing else messages[:-1], continuing=continuing)
         return self._chat_request(preparer, messages)
+
+
+def _match_results_by_name(messages: list[Message]) -> None:
+    """Ollama's clients give a result its tool's name, and seldom an id. It gets that of the first such call."""
+    unanswered = defaultdict[str, deque[Any]](deque)
+    for index, message in enumerate(messages):
+        if message.tool_calls:
+            unanswered.clear()
+        for place, call in enumerate(message.tool_calls):
+            call["id"] = call.get("id") or f"{index}.{place}"
+            unanswered[str(called_name(call))].append(call["id"])
+        if message.role == "tool" and unanswered[message.tool_name]:
+            first = unanswered[message.tool_name].popleft()
+            message.tool_call_id = message.tool_call_id or first
 
 
 def _with_images(images: list[str], text: str) -> list[str | ImageSource]:
@@ -200,7 +223,14 @@ class Generate(AnswerBody):
         return self._chat_request(preparer, [ChatMessage("user", images)], raw=[prompt])
 
 
-class Pull(GoFields):
+class Show(GoFields):
+    model: str = ""
+    name: str = ""  # What older clients call it.
+
+    ignored = frozenset({"verbose", "system", "template", "options"})
+
+
+class Pull(Show):
     stream: bool = True
 
-    ignored = frozenset({"model", "name", "insecure", "username", "password"})
+    ignored = frozenset({"insecure", "username", "password"})

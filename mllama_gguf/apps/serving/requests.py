@@ -1,7 +1,7 @@
 """Turns what a client asks, in either protocol, into requests for the engine."""
 
 import bisect
-import itertools
+import hashlib
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mllama_gguf.apps.serving.failures import APIError, PromptTooLong, log
+from mllama_gguf.apps.serving.exchange import Exchange
+from mllama_gguf.apps.serving.failures import APIError, PromptTooLong, TooManyImages, blaming
 from mllama_gguf.apps.serving.images import Access
 from mllama_gguf.engine.client import MAX_BATCH
 from mllama_gguf.engine.request import Request
@@ -44,6 +45,7 @@ class ChatMessage(NamedTuple):
 class ChatRequest:
     messages: Sequence[ChatMessage]
     keywords: Mapping[str, Any]  # The pipeline's, and `seed`.
+    caller: Sequence[Any]  # What the body tells of who is calling.
     penalty_window: int | None = None
     raw: Sequence[str | Sequence[int]] = ()  # Whole prompts, as text or tokens. `messages` then hold only images.
     earlier: Sequence[int] = ()  # Tokens to put before the prompt.
@@ -66,25 +68,27 @@ class Preparer:
     def default(self, name: str, otherwise: Any) -> Any:
         return self.defaults.get(name, self.client.defaults.get(name, otherwise))
 
-    def requests(self, chat: ChatRequest) -> tuple[list[Request], list[ImageSource]]:
+    def requests(self, chat: ChatRequest, exchange: Exchange) -> tuple[list[Request], list[ImageSource]]:
         """The requests have placeholders for the images, so that what is wrong with the text is found first."""
         start = time.perf_counter()
         # In both protocols an answer may fill the context.
         keywords = {**self.defaults, "max_new_tokens": self.default("max_new_tokens", self.client.max_length)}
         keywords |= chat.keywords
-        tools = pop_tools(keywords, continuing=chat.continuing)
+        with blaming("tools"):
+            tools = pop_tools(keywords, continuing=chat.continuing)
         # The images are opened apart from the prompt, so they must be in its order already.
         order = in_call_order([message.for_pipeline() for message in chat.messages])
         chat = replace(chat, messages=[chat.messages[index] for index in order])
         if (count := chat.answers * max(len(chat.raw), 1)) > MAX_BATCH:
             raise APIError(400, f"The request asks for {count} answers, and the limit is {MAX_BATCH}.", param="n")
-        try:
-            prompts = self._prompts(chat, tools)
-        except LimitError:
-            if not chat.truncate:
-                raise
-            chat = self._truncated(chat, tools, min(keywords["max_new_tokens"], self.client.max_length // 4))
-            prompts = self._prompts(chat, tools)
+        with blaming("messages or prompt"):
+            kept, prompts = self._fitted(chat, tools, keywords["max_new_tokens"])
+        exchange.dropped = {
+            "messages": len(chat.messages) - len(kept.messages),
+            "context_tokens": len(chat.earlier) - len(kept.earlier),
+            # A context has only the places of its images.
+            "images": len(chat.images) - len(kept.images) + chat.earlier.count(self.client.prompter.tokenizer.image_id),
+        }
         self._check_tokens(list(chat.keywords.get("logit_bias", ())), "logit_bias")
 
         for name in "system", "chat_template_kwargs":
@@ -92,8 +96,22 @@ class Preparer:
         if (seed := keywords.pop("seed", None)) is not None:
             keywords["generator"] = [seeded(seed + index % chat.answers) for index in range(count)]
         prompts = [prompt for prompt in prompts for _ in range(chat.answers)]
-        requests = self.client.requests(prompts, keywords, start=start, tools=tools, penalty_window=chat.penalty_window)
-        return requests, chat.images
+        salt = hashlib.sha256(json.dumps([exchange.sender, chat.caller]).encode()).hexdigest()
+        window = self.default("penalty_window", None) if chat.penalty_window is None else chat.penalty_window
+        with blaming("schema or sampling options"):
+            requests = self.client.requests(
+                prompts, keywords, start=start, tools=tools, penalty_window=window, cache_salt=salt
+            )
+        return requests, kept.images
+
+    def _fitted(self, chat: ChatRequest, tools: Tools | None, new_tokens: int) -> tuple[ChatRequest, list[Prompt]]:
+        try:
+            return chat, self._prompts(chat, tools)
+        except LimitError:
+            if not chat.truncate:
+                raise
+        chat = self._truncated(chat, tools, min(new_tokens, self.client.max_length // 4))
+        return chat, self._prompts(chat, tools)
 
     def _truncated(self, chat: ChatRequest, tools: Tools | None, room: int) -> ChatRequest:
         """With the most of its latest turns that leave `room` for the answer, or else only the last.
@@ -109,8 +127,8 @@ class Preparer:
             cuts = sorted({*cuts, len(chat.earlier)})
         else:
             cuts = questions or [0]
-            calls = (index for index, pair in enumerate(itertools.pairwise(roles)) if pair == ("assistant", "tool"))
-            cuts = cuts + [index for index in calls if index > cuts[-1]]
+            last_result = max((index for index, role in enumerate(roles) if role == "tool"), default=0)
+            cuts = cuts + [at for at in range(cuts[-1] + 1, last_result) if roles[at] == "assistant" != roles[at - 1]]
 
         def after(cut: int) -> ChatRequest:
             if chat.earlier:
@@ -124,9 +142,7 @@ class Preparer:
             except LimitError:
                 return False
 
-        if cut := cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]:
-            log.info("A conversation is past --max-length or --max-images, so its oldest turns are dropped.")
-        return after(cut)
+        return after(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
 
     def check_length(self, characters: int, tokens: int = 0) -> None:
         """What cannot fit is refused before the tokenizer spends minutes on it."""
@@ -136,7 +152,7 @@ class Preparer:
     def _prompts(self, chat: ChatRequest, tools: Tools | None) -> list[Prompt]:
         """Raises `LimitError` for what is too long, or has too many images."""
         if (count := len(chat.images)) > self.max_images:
-            raise LimitError(f"The request has {count} images, and the limit is {self.max_images}.")
+            raise TooManyImages(f"The request has {count} images, and the limit is {self.max_images}.")
         images: list[Any] = [_PLACEHOLDER] * count
         if chat.raw:
             return [self._within_length(self._raw(each, images)) for each in chat.raw]

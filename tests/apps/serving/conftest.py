@@ -29,6 +29,7 @@ def start(load):
         parallel=8,
         loading=None,
         names=(),
+        shutdown_timeout=60,
         **access,
     ):
         pipe = load(file, max_length=max_length, **loading or {})
@@ -36,7 +37,7 @@ def start(load):
         app = make_app(
             dispatcher, Card.of(client_of(pipe), str(file), names), api_key=key, origins=origins, max_queue=queue
         )
-        server = Server(app, dispatcher)
+        server = Server(app, dispatcher, shutdown_timeout)
         with listen("127.0.0.1", 0) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             thread = threading.Thread(target=server.run, args=[[listener]])
@@ -53,6 +54,7 @@ def start(load):
                     yield SimpleNamespace(
                         pipe=pipe,
                         uvicorn=server,
+                        thread=thread,
                         port=listener.getsockname()[1],
                         http=http,
                         wait_for=wait_for,

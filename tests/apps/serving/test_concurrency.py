@@ -44,7 +44,7 @@ def test_a_full_queue_and_clients_that_leave(start, stream):
                 with pytest.raises(openai.RateLimitError) as caught:
                     server.openai.chat.completions.create(model="m", messages=HI)
                 assert caught.value.response.headers["retry-after"] == "1"
-                assert server.ollama.show("m").capabilities
+                assert server.ollama.show("llama3.2-vision").capabilities
         server.wait_for(requests=0)
         go.set()
         assert server.ollama.generate("m", "Hi", options={"num_predict": 1}).eval_count == 1

@@ -157,4 +157,6 @@ def test_the_command(capsys):
         log = server.stderr.read()
     assert server.returncode == 130
     assert re.search(r"spent once\.\nWarming up for text \(1 of 1\).*\nReady\n.*temprature", log, re.DOTALL)
+    assert re.search(r"^\d{4}-\d\d-\d\dT[\d:]{8}\S+ WARNING id=\w+ .* status=401 ", log, re.MULTILINE)
+    assert re.search(r" INFO id=\w+ .* status=200 .* completion_tokens=2 ", log)
     assert "Traceback" not in log

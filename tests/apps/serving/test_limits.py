@@ -124,7 +124,8 @@ def test_a_url_that_trickles(start, monkeypatch):
 def test_a_client_that_never_reads_loses_its_place(start, monkeypatch):
     monkeypatch.setattr("mllama_gguf.apps.serving.gate.SEND_SECONDS", 0.3)
     # Every line repeats the model's name, so a long one soon fills the buffers.
-    with start(queue=1) as server, connected(server, {"prompt": "Hi", "model": "m" * 10**6}):
+    name = "m" * 10**6
+    with start(queue=1, names=[name]) as server, connected(server, {"prompt": "Hi", "model": name}):
         server.wait_for(requests=1)
         server.wait_for(requests=0, generating=False)
         assert server.http.post("/api/generate", json=HI).json()["done"]

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from dataclasses import replace
 
 import ollama
@@ -121,6 +122,9 @@ def test_a_last_message_is_continued_when_asked(babbling):
     [
         ("completions", {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         ("completions", {"prompt": "a", "echo": True, "logprobs": 0}, 400, "echo with logprobs"),
+        ("completions", {"prompt": "a", "add_special_tokens": False}, 400, "add_special_tokens"),
+        ("completions", {"prompt": "a", "allowed_token_ids": [1]}, 400, "allowed_token_ids"),
+        ("responses", {"input": "a", "max_tokens": 1}, 400, "max_tokens"),
         ("completions", {"prompt": [10**6]}, 400, "outside the vocabulary"),
         ("completions", {"prompt": []}, 400, "no tokens"),
         ("completions", {"prompt": "<|image|>"}, 400, "0 images"),
@@ -145,6 +149,23 @@ def test_there_are_no_embeddings(babbling):
     for embed in babbling.ollama.embed, babbling.ollama.embeddings:
         with pytest.raises(ollama.ResponseError, match="has no embeddings"):
             embed("m", "a")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": HI, "max_tokens": 1}),
+        ("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 1}),
+        ("/api/chat", {"messages": HI, "options": {"num_predict": 1}}),
+        ("/api/generate", {}),
+    ],
+)
+def test_a_reply_names_the_model_that_answered(knowing, path, body):
+    for asked, named in ("my-ocr-lora", "demo:latest"), ("Llama3.2-Vision", "Llama3.2-Vision"):
+        for stream in False, True:
+            reply = knowing.http.post(path, json=body | {"model": asked, "stream": stream})
+            assert set(re.findall(r'"model": ?"(.*?)"', reply.text)) == {named}
 
 
 def test_names(start):

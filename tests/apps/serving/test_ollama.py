@@ -8,6 +8,7 @@ from unittest import mock
 import jsonschema
 import ollama
 import pytest
+from PIL import Image
 
 from mllama_gguf.apps.serving.failures import log
 from mllama_gguf.apps.serving.ollama_fields import Generate, _log_dropped
@@ -114,10 +115,30 @@ def test_what_apps_ask_as_they_start(knowing, start):
     assert knowing.http.head("/").status_code == 200
 
 
+@pytest.mark.parametrize("name", ["qwen2.5vl:7b", "llama3.2-vision:90b"])
+def test_another_model_is_not_pulled_or_shown(knowing, name):
+    for route in knowing.ollama.pull, knowing.ollama.show:
+        with pytest.raises(ollama.ResponseError, match=r"not found.*demo:latest") as caught:
+            route(name)
+        assert caught.value.status_code == 404
+    assert knowing.http.post("/api/pull", json={"name": name}).status_code == 404
+
+
+def test_a_tiff_of_several_pages_is_refused(knowing):
+    def answer(*more):
+        first, *rest = (Image.open(io.BytesIO(scene(name))) for name in ("red circle", *more))
+        first.save(tiff := io.BytesIO(), "TIFF", save_all=True, append_images=rest)
+        return knowing.ollama.generate("m", QUESTION, images=[tiff.getvalue()], options=GREEDY).response
+
+    assert answer() == "A red circle."
+    with pytest.raises(ollama.ResponseError, match=r"TIFF of 2 pages.*400"):
+        answer("blue square")
+
+
 def test_a_text_only_model(start, tmp_path):
     llama.make(tmp_path / "text.gguf")
     with start(tmp_path / "text.gguf") as server:
-        assert server.ollama.show("m").capabilities == ["completion", "tools"]
+        assert server.ollama.show("text").capabilities == ["completion", "tools"]
         assert [model.model for model in server.ollama.list().models] == ["text:latest"]
         with pytest.raises(ollama.ResponseError, match="takes no images"):
             server.ollama.generate("m", "Hi", images=[scene("red circle")])
@@ -128,6 +149,7 @@ def test_a_text_only_model(start, tmp_path):
     [
         ({"options": {"temperature": -1}}, "options.temperature"),
         ({"think": True}, "think"),
+        ({"width": 512}, "width"),
         ({"suffix": "end"}, "suffix"),
         ({"template": "{{ .Prompt }}"}, "template"),
         ({"raw": True, "system": "Hm."}, "raw prompt"),
@@ -210,7 +232,8 @@ def test_an_image_takes_the_place_of_its_mark(babbling, load):
 
 
 def test_the_quantization_is_named_as_in_the_file(knowing, babbling):
-    assert [server.ollama.show("m").details.quantization_level for server in (knowing, babbling)] == ["Q4_K_M", "F16"]
+    shown = [server.ollama.show("llama3.2-vision") for server in (knowing, babbling)]
+    assert [each.details.quantization_level for each in shown] == ["Q4_K_M", "F16"]
 
 
 def test_max_tiles_shrinks_a_clients_image(start):

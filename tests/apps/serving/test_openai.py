@@ -33,7 +33,7 @@ def test_an_answer_and_its_usage(knowing, demo):
         ask(knowing, about(scene("red circle")), temperature=0),
         demo(QUESTION, scene("red circle"), temperature=0),
     )
-    assert (reply.model, reply.choices[0].message.content) == ("any name", "A red circle.")
+    assert (reply.model, reply.choices[0].message.content) == ("demo:latest", "A red circle.")
     assert reply.choices[0].finish_reason == "stop"
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
         want.stats.prompt_tokens,
@@ -54,7 +54,10 @@ def test_a_stream(knowing):
 
 def test_models(knowing):
     assert [model.id for model in knowing.openai.models.list()] == ["demo:latest", "llama3.2-vision:latest"]
-    assert knowing.openai.models.retrieve("org/name").id == "org/name"
+    assert knowing.openai.models.retrieve("demo").id == "demo"
+    with pytest.raises(openai.NotFoundError, match="demo:latest") as caught:
+        knowing.openai.models.retrieve("org/name")
+    assert caught.value.code == "model_not_found"
 
 
 def test_sampling_is_the_pipelines(babbling, load):
@@ -103,6 +106,8 @@ def test_logprobs_and_cached_tokens(knowing, demo):
 def test_continuing_the_final_message(knowing):
     messages = [*about(scene("green triangle")), {"role": "assistant", "content": "A green"}]
     assert text(knowing, messages=messages, extra_body={"continue_final_message": True}) == " triangle."
+    as_for_vllm = {"continue_final_message": True, "add_generation_prompt": False}
+    assert text(knowing, messages=messages, extra_body=as_for_vllm) == " triangle."
 
 
 def test_what_asks_nothing_is_accepted(babbling):
@@ -117,6 +122,8 @@ def test_what_asks_nothing_is_accepted(babbling):
     }
     hints = {"keep_alive": "5m", "top_k": -1, "presence_penalty": None, "response_format": {"type": "text"}}
     assert text(babbling, **empty, extra_body=hints) == text(babbling)
+    off = {"bad_words": [], "skip_special_tokens": True, "include_stop_str_in_output": False, "length_penalty": 1.0}
+    assert text(babbling, extra_body=off | {"add_generation_prompt": True, "priority": 0}) == text(babbling)
     assert text(babbling, tools=[{"type": "function"}], tool_choice="none") == text(babbling)
 
 
@@ -128,6 +135,17 @@ def test_what_asks_nothing_is_accepted(babbling):
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"guided_regex": "a+"}, "guided_regex"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"add_special_tokens": True}, "add_special_tokens"),
+        ({"bad_words": ["cat"]}, "bad_words"),
+        ({"allowed_token_ids": [1]}, "allowed_token_ids"),
+        ({"truncate_prompt_tokens": 4}, "truncate_prompt_tokens"),
+        ({"include_stop_str_in_output": True}, "include_stop_str_in_output"),
+        ({"skip_special_tokens": False}, "skip_special_tokens"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"documents": [{"text": "a"}]}, "documents"),
+        ({"dry_multiplier": 0.8}, "dry_multiplier"),
+        ({"stream_options": {"continuous_usage_stats": True}}, "continuous_usage_stats"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"response_format": {"json_schema": {"schema": {}}}}, "response_format.type"),

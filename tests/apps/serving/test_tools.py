@@ -1,11 +1,13 @@
 """A tool call and its follow-up turn, through the protocols' own clients."""
 
 import json
+from unittest import mock
 
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from support import tiny
 from support.tools import CALL, CITY, CLOCK, WEATHER, call_then_report, scripted
 
 ASKED = [{"role": "user", "content": "Weather?"}]
@@ -15,6 +17,8 @@ FLAT = {"type": "function", "strict": False, **WEATHER["function"]}
 @pytest.fixture(scope="module")
 def calling(start):
     def reply(prompt):
+        if "Explain." in prompt:
+            return "I will look. <function=clock>{}</function>"
         return f'{CALL}; {{"name": "clock"}}' if "Both?" in prompt else call_then_report(prompt)
 
     with start(defaults={"logits_processor": [scripted(reply)]}, max_length=1024) as server:
@@ -28,6 +32,14 @@ def completed(server, stream, **body):
     for chunk in server.openai.chat.completions.create(model="m", stream=True, **body):
         state.handle_chunk(chunk)
     return state.get_final_completion().choices[0]
+
+
+def shown(server, path, **body):
+    """The prompt that the model gets."""
+    with mock.patch.object(server.pipe._engine, "add", wraps=server.pipe._engine.add) as add:
+        reply = server.http.post(path, json=body)
+    assert reply.status_code == 200, reply.text
+    return tiny.TOKENIZER.decode(add.call_args.args[0][0].prompt.ids, skip_special_tokens=False)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -76,6 +88,20 @@ def test_ollama(calling, stream):
     assert ("".join(reply.message.content for reply in replies), replies[-1].done_reason) == ("It is warm.", "stop")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_text_before_a_call(calling, stream):
+    asked, said = [{"role": "user", "content": "Explain."}], "I will look. "
+    message = completed(calling, stream, messages=asked, tools=[CLOCK]).message
+    assert (message.content, [call.function.name for call in message.tool_calls]) == (said, ["clock"])
+    body = {"model": "m", "input": asked, "tools": [{"type": "function", "name": "clock"}]}
+    if stream:
+        with calling.openai.responses.stream(**body) as events:
+            response = events.get_final_response()
+    else:
+        response = calling.openai.responses.create(**body)
+    assert (response.output_text, response.output[1].name) == (said, "clock")
+
+
 def test_results_are_matched_to_calls_by_id(calling):
     functions = {"a": {"name": "clock", "arguments": "{}"}, "b": {"name": "weather", "arguments": '{"city": "Zürich"}'}}
     results = {"b": "warm", "a": "noon"}  # The script repeats the first that it is shown.
@@ -93,6 +119,47 @@ def test_results_are_matched_to_calls_by_id(calling):
         *({"type": "function_call_output", "call_id": key, "output": text} for key, text in results.items()),
     ]
     assert calling.openai.responses.create(model="m", input=items).output_text == "It is noon."
+
+
+def test_outputs_are_matched_to_calls_across_a_message(calling):
+    calls = [("a", "clock", "{}"), ("b", "weather", '{"city": "Zürich"}')]
+    items = [
+        *ASKED,
+        *({"type": "function_call", "call_id": key, "name": name, "arguments": text} for key, name, text in calls),
+        {"role": "assistant", "content": "Asking."},
+        *({"type": "function_call_output", "call_id": key, "output": f"For {key}"} for key in "ba"),
+    ]
+    prompt = shown(calling, "/v1/responses", input=items)
+    assert prompt.index("clock") < prompt.index("weather") < prompt.index("For a") < prompt.index("For b")
+
+
+def test_ollamas_results_are_matched_to_calls_by_name(calling):
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("clock", "weather", "clock")]
+    results = [("weather", "second"), ("clock", "first"), ("clock", "third")]
+    messages = [
+        *ASKED,
+        {"role": "assistant", "tool_calls": calls},
+        *({"role": "tool", "tool_name": name, "content": text} for name, text in results),
+    ]
+    prompt = shown(calling, "/api/chat", messages=messages)
+    assert prompt.index("first") < prompt.index("second") < prompt.index("third")
+
+
+def test_ollamas_tools_are_read_as_go_reads_them(calling):
+    schema = {"type": "object", "properties": {"Type": {"type": "array", "items": {"type": "string"}}}}
+    usual = {"type": "function", "function": {"name": "f", "description": "F.", "parameters": schema}}
+    properties = {"Type": {"Type": "array", "Items": {"TYPE": "string"}, "Enum": None, "Description": ""}}
+    capitals = {"Name": "f", "Description": "F.", "Parameters": {"Type": "object", "Properties": properties}}
+
+    def prompt(tool, call):
+        messages = [*ASKED, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "warm"}]
+        return shown(calling, "/api/chat", messages=messages, tools=[tool])
+
+    call = {"function": {"name": "f", "arguments": {"Type": []}}}
+    want = prompt(usual, call)
+    assert json.dumps(schema) in want
+    assert prompt(usual | {"type": ""}, call) == want
+    assert prompt({"Type": "", "Function": capitals}, {"Function": {"Name": "f", "Arguments": {"Type": []}}}) == want
 
 
 def test_a_named_call_from_a_model_that_knows_none(start):

@@ -15,6 +15,7 @@ def routes(dispatcher: Dispatcher, card: Card) -> APIRouter:
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
+        card.check_name(name)
         return {"id": name, "object": "model", "created": card.created, "owned_by": "mllama-gguf"}
 
     @router.get("/models")

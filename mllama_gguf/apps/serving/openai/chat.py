@@ -11,7 +11,7 @@ from mllama_gguf.apps.serving.card import Card
 from mllama_gguf.apps.serving.dispatch import Dispatcher, Piece, joined
 from mllama_gguf.apps.serving.failures import APIError
 from mllama_gguf.apps.serving.fields import MAX_MESSAGES, Fields, List, Logprobs
-from mllama_gguf.apps.serving.openai.common import Body, Choices, Conversation, Refusal, arguments_of, new_id
+from mllama_gguf.apps.serving.openai.common import Choices, Conversation, Refusal, arguments_of, new_id
 from mllama_gguf.apps.serving.requests import ChatMessage, ChatRequest, ImageSource
 
 
@@ -55,28 +55,32 @@ def _part(part: Text | Refusal | ImagePart) -> str | ImageSource:
 class ChatCompletion(Conversation, Choices, Logprobs):
     messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    add_generation_prompt: bool = True  # vLLM's clients turn it off to continue the final message.
 
-    ignored = Body.ignored | {"add_generation_prompt"}  # vLLM's clients send it with `continue_final_message`.
-    unsupported: ClassVar = {**Body.unsupported, "echo": (0,)}
+    unsupported: ClassVar = {**Conversation.unsupported, "echo": (0,), "max_output_tokens": ()}
 
     def chat_request(self, max_length: int) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise APIError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        continuing = self.continue_final_message or self.messages[-1].prefix
+        if not (self.add_generation_prompt or continuing):
+            message = "add_generation_prompt = false is supported only with continue_final_message."
+            raise APIError(400, message, param="add_generation_prompt", code="unsupported_parameter")
         limit = self.max_completion_tokens or (max_length if self.max_tokens == -1 else self.max_tokens)
         return ChatRequest(
             [message.chat_message() for message in self.messages],
             self.keywords(
                 max_new_tokens=limit, json_schema=self.response_format.wanted_schema(), logprobs=self.alternatives()
             ),
-            continuing=self.continue_final_message or self.messages[-1].prefix,
+            self.caller(),
+            continuing=continuing,
             answers=self.n,
         )
 
 
 async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Response:
     body = await dispatcher.parse(ChatCompletion.parse, request.state.body)
-    prepared = await dispatcher.prepare(body.chat_request(card.max_length), request.state.disconnected)
-    pieces = dispatcher.pieces(prepared)
+    prepared, pieces = await dispatcher.submit(body.chat_request(card.max_length), request.state.exchange)
 
     def choice(row: int, logprobs: object = None, *, ends: bool = False, **content: object) -> dict[str, Any]:
         own = prepared[row].answer
@@ -96,7 +100,7 @@ async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Respon
             | ({"index": index} if body.stream else {})
             for index, call in enumerate(calls)
         ]
-        return {"content": None, "tool_calls": listed}
+        return {"content": piece.text or None, "tool_calls": listed}
 
     async def deltas() -> AsyncIterator[dict[str, Any]]:
         for row in range(body.n):

@@ -10,8 +10,10 @@ from pydantic import BaseModel, Field
 from starlette.responses import StreamingResponse
 
 from mllama_gguf.apps.serving.card import Card
+from mllama_gguf.apps.serving.exchange import Usage
 from mllama_gguf.apps.serving.failures import APIError
-from mllama_gguf.apps.serving.fields import Factor, List, Penalty, Sampling
+from mllama_gguf.apps.serving.fields import Caller, Factor, Fields, List, Penalty, Sampling
+from mllama_gguf.apps.serving.openai import extensions
 from mllama_gguf.engine.request import Request
 from mllama_gguf.processing.tools import ToolCall
 
@@ -40,16 +42,15 @@ class ResponseFormat(BaseModel):
         return None if self.type == "text" else {"type": "object"} if schema is None else schema
 
 
-class Body(Sampling):
+class Body(Sampling, Caller):
     model: str = ""
     stream: bool = False
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None  # llama.cpp's name for it.
     logit_bias: dict[int, Penalty] = Field(default_factory=dict, fail_fast=True)
 
-    ignored = frozenset(
-        {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
-        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "keep_alive", "num_ctx", "num_gpu"}
+    ignored = extensions.IGNORED.union(
+        ["metadata", "store", "service_tier", "prediction", "prompt_cache_options", "prompt_cache_retention"]
     )
     unsupported: ClassVar = {
         **dict.fromkeys(["functions", "audio", "moderation", "web_search_options"], ()),
@@ -57,11 +58,7 @@ class Body(Sampling):
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
         "verbosity": ("medium",),
-        # Other servers' additions.
-        **dict.fromkeys(["grammar", "guided_choice", "guided_grammar", "guided_json", "guided_regex"], ()),
-        **dict.fromkeys(["format", "json_schema", "structured_outputs", "stop_token_ids", "chat_template"], ()),
-        **dict.fromkeys(["ignore_eos", "min_tokens", "mirostat", "think", "use_beam_search"], (0,)),
-        **dict.fromkeys(["best_of", "typical_p"], (1,)),
+        **extensions.UNSUPPORTED,
     }
 
     def keywords(self, **more: Any) -> dict[str, Any]:
@@ -78,6 +75,8 @@ class Conversation(Body):
     chat_template_kwargs: dict[str, Any] | None = None  # This field and the next are vLLM's.
     continue_final_message: bool = False
 
+    unsupported: ClassVar = {**Body.unsupported, "add_special_tokens": (False,)}
+
     @classmethod
     def without_effect(cls, given: Mapping[str, Any]) -> set[str]:
         return {"tools"} if given.get("tool_choice") == "none" else set()
@@ -90,8 +89,11 @@ class Conversation(Body):
         return request.answer.tool_calls[: None if self.parallel_tool_calls else 1]
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+    ignored = frozenset({"include_obfuscation"})
+    unsupported: ClassVar = {"continuous_usage_stats": (0,)}
 
 
 class Choices(Body):
@@ -103,17 +105,15 @@ class Choices(Body):
     stream_options: StreamOptions = StreamOptions()
 
     def head(self, card: Card, prefix: str, kind: str) -> dict[str, Any]:
-        return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": self.model or card.names[0]}
+        return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": card.name_for(self.model)}
 
     def usage(self, requests: Sequence[Request]) -> dict[str, Any]:
-        """A prompt counts once, however many answers it has."""
-        firsts, new = requests[:: self.n], sum(len(request.answer.tokens) for request in requests)
-        prompt = sum(len(request.prompt.ids) for request in firsts)
+        prompt, cached, new = Usage.of(requests, self.n)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
     def streamed(

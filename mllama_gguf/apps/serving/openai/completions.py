@@ -23,7 +23,11 @@ class Completion(Choices):
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
-    unsupported: ClassVar = {**Body.unsupported, "suffix": (), "tools": ()}
+    unsupported: ClassVar = {
+        **Body.unsupported,
+        **dict.fromkeys(["suffix", "tools", "max_completion_tokens"], ()),
+        "add_special_tokens": (True,),
+    }
 
     @property
     def prompts(self) -> Sequence[Any]:
@@ -42,13 +46,13 @@ class Completion(Choices):
             json_schema=self.response_format.wanted_schema(),
             logprobs=self.logprobs,
         )
-        return ChatRequest([], keywords, raw=self.prompts, answers=self.n)
+        return ChatRequest([], keywords, self.caller(), raw=self.prompts, answers=self.n)
 
 
 async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Response:
     body = await dispatcher.parse(Completion.parse, request.state.body)
-    prepared = await dispatcher.prepare(body.chat_request(dispatcher.preparer), request.state.disconnected)
-    pieces, offsets = dispatcher.pieces(prepared), dict[int, int]()  # Where each row's next token is in its text.
+    prepared, pieces = await dispatcher.submit(body.chat_request(dispatcher.preparer), request.state.exchange)
+    offsets = dict[int, int]()  # Where each row's next token is in its text.
 
     def prompt_text(row: int) -> str:
         given, tokenizer = body.prompts[row // body.n], prepared[row].answer.tokenizer

@@ -62,8 +62,8 @@ class TextOptions(Fields):
 
 
 class ReasoningOptions(Fields):
-    ignored = frozenset({"summary", "generate_summary"})
-    unsupported: ClassVar = {"effort": ("none",)}
+    ignored = frozenset({"summary", "generate_summary", "context"})
+    unsupported: ClassVar = {"effort": ("none",), "mode": ("standard",)}
 
 
 class ResponseBody(Conversation):
@@ -76,8 +76,15 @@ class ResponseBody(Conversation):
     include: List[str] = Field(default_factory=list)
     top_logprobs: TopLogprobs = 0
 
-    ignored = Body.ignored | {"stream_options", "max_tool_calls", *_STORED}  # The second is for built-in tools.
-    unsupported: ClassVar = {**Body.unsupported, "context_management": (), "n": (1,)}
+    # The last two are for built-in tools, and for `background`.
+    ignored = Body.ignored | {*_STORED, "stream_options", "storage_routing", "max_tool_calls", "background_options"}
+    unsupported: ClassVar = {
+        **Conversation.unsupported,
+        **dict.fromkeys(["context_management", "previous_input_messages"], ()),
+        **dict.fromkeys(["max_tokens", "max_completion_tokens", "response_format"], ()),  # Chat completions' names.
+        "enable_response_messages": (0,),
+        "n": (1,),
+    }
 
     @classmethod
     def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +103,7 @@ class ResponseBody(Conversation):
             logprobs=self.top_logprobs if wants_logprobs else None,
         )
         continuing, truncate = self.continue_final_message, self.truncation == "auto"
-        return ChatRequest(self._messages(), keywords, continuing=continuing, truncate=truncate)
+        return ChatRequest(self._messages(), keywords, self.caller(), continuing=continuing, truncate=truncate)
 
     def _messages(self) -> list[ChatMessage]:
         messages = [ChatMessage("system", [self.instructions])] if self.instructions else []

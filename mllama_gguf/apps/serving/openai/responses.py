@@ -20,8 +20,8 @@ Json = dict[str, Any]
 
 async def answer(request: Request, dispatcher: Dispatcher, card: Card) -> Response:
     body = await dispatcher.parse(ResponseBody.parse, request.state.body)
-    (prepared,) = await dispatcher.prepare(body.chat_request(), request.state.disconnected)
-    reply, pieces = _Reply(body, prepared, card), dispatcher.pieces([prepared])
+    (prepared,), pieces = await dispatcher.submit(body.chat_request(), request.state.exchange)
+    reply = _Reply(body, prepared, card)
     if not body.stream:
         return JSONResponse(reply.finished(*await joined(pieces)))
 
@@ -40,7 +40,7 @@ class _Reply:
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": body.model or card.names[0],
+            "model": card.name_for(body.model),
             "status": "in_progress",
             "output": [],
             "store": False,
@@ -63,7 +63,7 @@ class _Reply:
         return self._started | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": output or [self._message(status, [_part(whole)])],
+            "output": [self._message(status, [_part(whole)]), *output] if whole.text or not output else output,
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": request.cached_tokens, "cache_write_tokens": 0},
@@ -79,7 +79,7 @@ class _Reply:
         place, seen = {"item_id": self._message_id, "output_index": 0, "content_index": 0}, list[Piece]()
         try:
             async for piece in pieces:
-                if self._request.answer.tool_calls:  # Then this is the only piece.
+                if self._request.answer.tool_calls and not self._request.answer.text:  # Then this is the only piece.
                     continue
                 if not seen:
                     yield "response.output_item.added", {"output_index": 0, "item": self._message("in_progress", [])}
@@ -97,7 +97,7 @@ class _Reply:
             yield "response.output_text.done", place | {"text": whole.text, "logprobs": whole.logprobs}
             yield "response.content_part.done", place | {"part": _part(whole)}
         for index, item in enumerate(finished["output"]):
-            for each in [] if seen else _call_events(index, item):
+            for each in [] if item["type"] == "message" else _call_events(index, item):
                 yield each
             yield "response.output_item.done", {"output_index": index, "item": item}
         yield f"response.{finished['status']}", {"response": finished}
