@@ -37,12 +37,12 @@ class EncodedImage:
         self._source, self._name = source, name
         with self._open() as file:
             header = identify(file, name)
+            self.pixels = header.width * header.height
             with reading(name):
                 pages = len(tiff_frames(header, file, name)) if header.format == "TIFF" else 1
         if pages > 1:
             fault = f"is a TIFF of {pages} pages. Send each page as an image of its own."
             raise APIError(400, f"{name} {fault}", reason=f"An image {fault}")
-        self.pixels = header.width * header.height
         kind = "progressive JPEG" if header.info.get("progressive") else str(header.format)
         if self.pixels > MAX_PIXELS.get(kind, self.pixels):
             raise LimitError(f"{name} has {self.pixels:,} pixels, and the limit in {kind} is {MAX_PIXELS[kind]:,}.")

@@ -5,6 +5,7 @@ import hashlib
 import json
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -57,6 +58,9 @@ class ChatRequest:
     def images(self) -> list[ImageSource]:
         return [part for message in self.messages for part in message.parts if isinstance(part, ImageSource)]
 
+    def shown(self, tools: Tools | None) -> Tools | None:
+        return tools.beside_an_image() if tools and self.images else tools
+
 
 @dataclass(frozen=True)
 class Preparer:
@@ -75,15 +79,17 @@ class Preparer:
         keywords = {**self.defaults, "max_new_tokens": self.default("max_new_tokens", self.client.max_length)}
         keywords |= chat.keywords
         with blaming("tools"):
-            tools = pop_tools(keywords, continuing=chat.continuing)
+            offered = pop_tools(keywords, continuing=chat.continuing)
         # The images are opened apart from the prompt, so they must be in its order already.
         order = in_call_order([message.for_pipeline() for message in chat.messages])
         chat = replace(chat, messages=[chat.messages[index] for index in order])
         if (count := chat.answers * max(len(chat.raw), 1)) > MAX_BATCH:
             raise APIError(400, f"The request asks for {count} answers, and the limit is {MAX_BATCH}.", param="n")
         with blaming("messages or prompt"):
-            kept, prompts = self._fitted(chat, tools, keywords["max_new_tokens"])
+            kept, prompts = self._fitted(chat, offered, keywords["max_new_tokens"])
+        tools = kept.shown(offered)
         exchange.dropped = {
+            "tools": len(offered.functions) if offered and not tools else 0,
             "messages": len(chat.messages) - len(kept.messages),
             "context_tokens": len(chat.earlier) - len(kept.earlier),
             # A context has only the places of its images.
@@ -105,13 +111,23 @@ class Preparer:
         return requests, kept.images
 
     def _fitted(self, chat: ChatRequest, tools: Tools | None, new_tokens: int) -> tuple[ChatRequest, list[Prompt]]:
+        if chat.truncate:
+            with suppress(LimitError):
+                return chat, self._prompts(chat, tools)
+            chat = self._truncated(chat, tools, min(new_tokens, self.client.max_length // 4))
         try:
             return chat, self._prompts(chat, tools)
-        except LimitError:
-            if not chat.truncate:
-                raise
-        chat = self._truncated(chat, tools, min(new_tokens, self.client.max_length // 4))
-        return chat, self._prompts(chat, tools)
+        except PromptTooLong as error:
+            if tools := chat.shown(tools):
+                raise PromptTooLong(f"{error} The tools take {self._tool_tokens(tools)} of its tokens.") from None
+            raise
+
+    def _tool_tokens(self, tools: Tools) -> str:
+        try:
+            self.check_length(len(json.dumps(tools.listed)))
+        except PromptTooLong:
+            return f"more than {self.client.max_length}"
+        return str(self.client.tool_tokens(tools))
 
     def _truncated(self, chat: ChatRequest, tools: Tools | None, room: int) -> ChatRequest:
         """With the most of its latest turns that leave `room` for the answer, or else only the last.
@@ -156,7 +172,7 @@ class Preparer:
         images: list[Any] = [_PLACEHOLDER] * count
         if chat.raw:
             return [self._within_length(self._raw(each, images)) for each in chat.raw]
-        return [self._within_length(self._templated(chat, images, tools))]
+        return [self._within_length(self._templated(chat, images, chat.shown(tools)))]
 
     def _within_length(self, prompt: Prompt) -> Prompt:
         if len(prompt.ids) >= self.client.max_length:

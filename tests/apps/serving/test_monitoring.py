@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from mllama_gguf.apps.serving.failures import log
 from support import work_of
 from support.scenes import scene
+from support.tools import CLOCK
 
 SECRET = "hunter2"
 ASKED = {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 3, "logit_bias": {"64": 100}}
@@ -120,6 +121,8 @@ def test_what_the_model_is_not_shown_is_logged_each_time(babbling, logged):
         assert (level, fields["dropped_messages"]) == ("WARNING", "2")
         _, level, fields = logged(babbling, "/api/generate", usual | {"prompt": "And?", "context": context})
         assert (level, fields["dropped_images"]) == ("WARNING", "1")
+        _, level, fields = logged(babbling, CHAT, ASKED | image(seen["images"][0]) | {"tools": [CLOCK]})
+        assert (level, fields["dropped_tools"]) == ("WARNING", "1")
 
 
 def scraped(server):

@@ -1,15 +1,20 @@
 """A tool call and its follow-up turn, through the protocols' own clients."""
 
+import base64
 import json
+import re
 from unittest import mock
 
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from mllama_gguf.processing.tools import Tools
 from support import tiny
+from support.scenes import scene
 from support.tools import CALL, CITY, CLOCK, WEATHER, call_then_report, scripted
 
+CHAT = "/v1/chat/completions"
 ASKED = [{"role": "user", "content": "Weather?"}]
 FLAT = {"type": "function", "strict": False, **WEATHER["function"]}
 
@@ -160,6 +165,45 @@ def test_ollamas_tools_are_read_as_go_reads_them(calling):
     assert json.dumps(schema) in want
     assert prompt(usual | {"type": ""}, call) == want
     assert prompt({"Type": "", "Function": capitals}, {"Function": {"Name": "f", "Arguments": {"Type": []}}}) == want
+
+
+def test_tools_are_left_out_beside_an_image_unless_a_call_is_required(calling):
+    image = {"type": "image_url", "image_url": base64.b64encode(scene("red circle")).decode()}
+    body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "Weather?"}]}], "max_tokens": 1}
+    many = [{"type": "function", "function": WEATHER["function"] | {"name": f"f{n}"}} for n in range(28)]
+    assert shown(calling, CHAT, **body, tools=many) == shown(calling, CHAT, **body)
+    assert "Today's weather." in shown(calling, CHAT, **body, tools=[WEATHER], tool_choice="required")
+
+    # They are back once the image is among the turns that are dropped.
+    old = [{"role": "user", "images": [image["image_url"]]}, {"role": "assistant", "content": "x" * 1024}]
+    assert "Today's weather." in shown(calling, "/api/chat", messages=[*old, *ASKED], tools=[WEATHER])
+
+
+@pytest.mark.parametrize("path", [CHAT, "/api/chat"])
+def test_an_error_about_length_says_what_the_tools_take(calling, path):
+    def refusal(length):
+        tool = {"type": "function", "function": {"name": "f", "description": "x" * length}}
+        reply = calling.http.post(path, json={"messages": ASKED, "tools": [tool]})
+        assert reply.status_code == 413
+        return reply.text
+
+    whole, tools = map(int, re.search(r"has (\d+) tokens.*tools take (\d+)", refusal(1024)).groups())
+    assert whole - tools == calling.pipe(messages=ASKED, max_new_tokens=1).stats.prompt_tokens
+    assert "tools take more than 1024" in refusal(10**6)
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses"])
+def test_allowed_tools_and_strict_reach_the_answer(calling, path):
+    def spelled(kind, **fields):
+        return {"type": kind} | ({kind: fields} if path == CHAT else fields)
+
+    tools = [spelled("function", **WEATHER["function"], strict=True), spelled("function", name="clock")]
+    choice = spelled("allowed_tools", mode="auto", tools=[spelled("function", name="weather")])
+    body = {"messages" if path == CHAT else "input": ASKED, "tools": tools, "tool_choice": choice}
+    with mock.patch.object(Tools, "parse", wraps=Tools.parse) as parse:
+        prompt = shown(calling, path, **body)
+    parse.assert_called_once_with(tools, choice)
+    assert ("weather" in prompt, "clock" in prompt) == (True, False)
 
 
 def test_a_named_call_from_a_model_that_knows_none(start):
