@@ -61,6 +61,19 @@ def test_the_cached_count_and_the_work_tell_nothing_of_a_secret(babbling):
     assert len(set(map(seen, "2468"))) == 1  # Even for a client that cannot be told from the victim.
 
 
+def test_a_next_turn_costs_only_its_new_tokens(knowing):
+    def reply(path, **body):
+        return knowing.http.post(path, json={"stream": False, "options": {"temperature": 0}} | body).json()
+
+    asked = {"role": "user", "content": "What color is it?"}
+    first = reply("/api/chat", messages=[asked], user="chat")
+    pairs = [(first, reply("/api/chat", messages=[asked, first["message"], asked], user="chat"))]
+    first = reply("/api/generate", prompt=asked["content"], user="context")
+    pairs += [(first, reply("/api/generate", prompt=asked["content"], context=first["context"], user="context"))]
+    for first, second in pairs:
+        assert second["prompt_eval_cached_count"] == first["prompt_eval_count"] + first["eval_count"] - 1
+
+
 def test_one_at_a_time_anothers_prompt_does_not_decide_what_is_reused(start):
     with start(parallel=1) as server:
 

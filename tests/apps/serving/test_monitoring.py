@@ -3,14 +3,18 @@
 import base64
 import logging
 import queue
+import re
 import shlex
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from mllama_gguf.apps.cli.arguments import parse
+from mllama_gguf.apps.serving import log_to_stderr
 from mllama_gguf.apps.serving.failures import log
 from support import work_of
 from support.scenes import scene
@@ -123,6 +127,17 @@ def test_what_the_model_is_not_shown_is_logged_each_time(babbling, logged):
         assert (level, fields["dropped_images"]) == ("WARNING", "1")
         _, level, fields = logged(babbling, CHAT, ASKED | image(seen["images"][0]) | {"tools": [CLOCK]})
         assert (level, fields["dropped_tools"]) == ("WARNING", "1")
+
+
+@pytest.mark.parametrize(("flags", "levels"), [([], ["INFO", "WARNING"]), (["--log-level", "WARNING"], ["WARNING"])])
+def test_the_log_level(flags, levels, capsys, monkeypatch, request):
+    for logger in log, logging.getLogger("uvicorn"):
+        monkeypatch.setattr(logger, "handlers", [])
+    request.addfinalizer(partial(log.setLevel, log.level))
+    log_to_stderr(parse(["serve", "demo", *flags]).log_level)
+    for level in logging.DEBUG, logging.INFO, logging.WARNING:
+        log.log(level, "Marked")
+    assert re.findall(r"(\w+) Marked", capsys.readouterr().err) == levels
 
 
 def scraped(server):

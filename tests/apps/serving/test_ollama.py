@@ -12,6 +12,7 @@ from PIL import Image
 
 from mllama_gguf.apps.serving.failures import log
 from mllama_gguf.apps.serving.ollama_fields import Generate, _log_dropped
+from mllama_gguf.pipeline import client_of
 from support import llama, noise_for
 from support.scenes import QUESTION, scene
 
@@ -85,6 +86,14 @@ def test_the_repeat_penalty_has_a_window(babbling, load):
 
     plain, penalized = (load()("Hi", temperature=0, max_new_tokens=12, repetition_penalty=x).texts[0] for x in (1, 0.5))
     assert answer(0) == plain != penalized == answer(-1)
+
+
+def test_the_models_own_window_holds_unless_a_request_has_one(babbling):
+    def answer(**options):
+        return babbling.ollama.generate("m", "Hi", options=GREEDY | options).response
+
+    with mock.patch.dict(client_of(babbling.pipe).defaults, penalty_window=0):
+        assert answer() == answer(repeat_penalty=0.5) != answer(repeat_penalty=0.5, repeat_last_n=64)
 
 
 def test_logprobs_and_cached_counts(knowing, demo):
