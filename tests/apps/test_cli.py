@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -138,6 +139,14 @@ def test_a_second_image_is_not_the_question(capsys):
 def test_a_page(capsys, tmp_path):
     assert main([*ASK[:4], "--image", f"{write_document(tmp_path / 'scan.pdf')}#page=2"]) == 0
     assert capsys.readouterr().out == "A blue square.\n"
+
+
+@pytest.mark.parametrize("features", [None, "meta", "transformers"])
+def test_convert_passes_on_the_vision_features(features):
+    flags = ["--vision-features", features] if features else []
+    with mock.patch("mllama_gguf.mllama.convert.convert_checkpoint", return_value=Path(IMAGE)) as convert:
+        assert main(["convert", "demo", "out.gguf", *flags]) == 0
+    assert convert.call_args.kwargs.get("vision_features") == features
 
 
 def test_a_source_that_needs_one_more_step(capsys, tmp_path, monkeypatch):

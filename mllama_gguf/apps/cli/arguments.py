@@ -232,6 +232,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("out", metavar="OUT.gguf", help="the file to write. SOURCE may also be a safetensors folder or repository")
     add("--type", metavar="TYPE", help="F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0, Q3_K_M or Q2_K; else copy a GGUF")
     add("--vision-type", metavar="TYPE", help="for the vision tower (default: F16, or what a GGUF has)")
+    add(
+        "--vision-features",
+        choices=["meta", "transformers"],
+        help="which the weights were trained on (default: those of the transformers that saved them)",
+    )
     add("--overwrite", action="store_true", help="replace OUT.gguf if it exists")
 
     add = command(

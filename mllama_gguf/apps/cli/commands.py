@@ -48,7 +48,7 @@ def bench(args: argparse.Namespace) -> None:
 def convert(args: argparse.Namespace) -> None:
     from mllama_gguf.mllama.convert import convert_checkpoint
 
-    names = "type", "vision_type", "lora", "lora_scale", "overwrite", "projector", "layout"
+    names = "type", "vision_type", "vision_features", "lora", "lora_scale", "overwrite", "projector", "layout"
     with writing_files():
         path = convert_checkpoint(args.source, args.out, **given_flags(args, *names))
     show(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
