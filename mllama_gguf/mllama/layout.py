@@ -15,10 +15,11 @@ import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders.decoder import interleaved
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.tensors import StoredTensor
+from mllama_gguf.mllama.row_order import rows_are_interleaved
 
 # What each word of `layout=` settles. Names of tensors are never in doubt.
 _WORDS = {
@@ -125,18 +126,23 @@ def parse_layout(words: str | None) -> dict[str, bool]:
 
 
 def detect_layout(keys: Metadata, tensors: dict[str, StoredTensor], settled: dict[str, bool]) -> Layout:
+    """The user's words come first, then what the keys and weights show, and last what Ollama is likeliest to write."""
     old_names, later_key = _has_old_names(tensors), _LATER_KEY in keys.values
     raw = settled.get("raw_gates", False if old_names else _gates_are_raw(tensors))
+    if (rows := settled.get("interleaved_rows")) is None:
+        rows = later_key or rows_are_interleaved(tensors)
     # Ollama began to interleave the rows a day before it added that key, and left the gates raw.
-    guessed = not later_key and (raw is None or (raw and "interleaved_rows" not in settled))
+    guessed = not later_key and (rows is not False if raw is None else raw and rows is None)
     if guessed:
+        own = "raw-gates,interleaved-rows" if rows else "ollama-0.7.0"
         other = "ollama-0.7.1" if raw is None else "raw-gates,interleaved-rows"
-        warn_once(
+        warn_of_loss(
             f"{keys.path} does not show which version of Ollama wrote it, and is read as 0.7.0's. If answers about "
-            f"images are poor, pass layout='{other}'. If they are good, layout='ollama-0.7.0' ends this warning."
+            f"images are poor, pass layout='{other}'. If they are good, layout='{own}' ends this warning."
         )
+    guessed |= old_names and rows is None  # The converter of the two-file layout is not public.
     raw = not later_key if raw is None else raw
-    rows = settled.get("interleaved_rows", old_names or later_key or not raw)
+    rows = (old_names or not raw) if rows is None else rows
     # Ollama began to interleave the vision tower's rows when it began to apply its gates.
     return Layout("ollama", old_names, raw, rows, rows and not raw, guessed)
 

@@ -55,11 +55,11 @@ def test_an_override_mends_what_cannot_be_detected(load, tmp_path, tiny_logits, 
     assert relative_error(logits(load(path, layout=layout)), tiny_logits) < 1e-5
 
 
-def test_raw_gates_that_fill_float32_need_the_override(load, tmp_path, tiny_logits):
+def test_raw_gates_that_fill_float32_need_the_override(load, tmp_path, pipe):
     gates = {name: gate * np.float32(1.000001) for name, gate in stored_as(raw_gates=True, plain_rows=False).items()}
     path = rewrite(tiny.F16, tmp_path / "m", tensors=gates)
-    assert relative_error(logits(load(path)), tiny_logits) > 1e-3
-    assert relative_error(logits(load(path, layout="raw-gates")), tiny_logits) < 1e-5
+    assert relative_error(logits(load(path, kernels="torch")), logits(pipe)) > 1e-3
+    assert relative_error(logits(load(path, kernels="torch", layout="raw-gates")), logits(pipe)) < 1e-5
 
 
 def test_two_files_take_an_override(load, tmp_path, tiny_logits, halves):
