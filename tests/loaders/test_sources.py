@@ -105,6 +105,16 @@ def test_the_default_is_the_nearest_to_four_bits():
     assert choose(names, "ud-q4_k_xl", "here") == "m-UD-Q4_K_XL.gguf"
 
 
+@pytest.mark.parametrize("sidecar", ["mtp-m-Q4_K_M.gguf", "MTP/m-mtp-Q4_K_M.gguf", "eagle3-m-Q4_K_M.gguf"])
+def test_a_draft_head_beside_the_model_is_not_the_model(sidecar):
+    for model in "m-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "smtp-m.gguf":
+        assert choose([sidecar, model, "imatrix.gguf"], None, "here") == model
+    assert choose([sidecar, "m-Q4_K_M.gguf"], "Q4_K_M", "here") == "m-Q4_K_M.gguf"
+    assert choose([sidecar, "m-Q4_K_M.gguf"], sidecar.removeprefix("MTP/"), "here") == sidecar
+    with pytest.raises(FileNotFoundError, match="no GGUF model in Q4_K_M"):
+        choose([sidecar, "m-Q8_0.gguf"], "Q4_K_M", "here")
+
+
 def test_a_choice_is_never_a_guess_between_models():
     assert choose(["only.gguf", "mmproj.gguf"], None, "here") == "only.gguf"
     with pytest.raises(ValueError, match=r"several.*11B.Q4_K_M.gguf, 90B.Q4_K_M.gguf"):

@@ -10,6 +10,8 @@ SAVED = "diffusion_pytorch_model"  # The stem of what `save_pretrained` writes.
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE | re.ASCII)
 _PROJECTOR = re.compile(r"mmproj|projector", re.IGNORECASE)
+# Heads for speculative decoding, and importance matrices. A model that includes such a head has "MTP" in capitals.
+_SIDECAR = re.compile(r"(?<![A-Za-z0-9])(?:mtp|eagle3|dflash|dspark)-|^imatrix")
 _QUANTIZATION = re.compile(
     r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]{1,3})*|b?fp?(?:16|32)|(?:mx|nv)fp4)(?![a-z0-9])", re.IGNORECASE
 )
@@ -45,8 +47,10 @@ def choose(names: Iterable[str], tag: str | None, where: str, *, projector: bool
     if not files:
         advice = f" {CONVERT_ADVICE}." * (not projector and any(name.endswith(".safetensors") for name in names))
         raise FileNotFoundError(f"{where} has no {kind}.{advice}")
+    named = [name for name in files if _plain(tag or "") == _plain(PurePosixPath(name).name)]
+    files = named or [name for name in files if not _SIDECAR.search(PurePosixPath(name).name)] or files
     if tag and tag != "latest":
-        matches = [name for name in files if _plain(tag) in (_quantization(name), _plain(PurePosixPath(name).name))]
+        matches = named or [name for name in files if _plain(tag) == _quantization(name)]
         ending = re.compile(rf"[-._]{re.escape(tag)}\.gguf$", re.IGNORECASE)  # Such as UD-Q4_K_XL.
         matches = matches or [name for name in files if ending.search(_SHARD.sub("", name))]
         if not matches:
