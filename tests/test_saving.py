@@ -1,5 +1,6 @@
 """`save_pretrained`, and then `from_pretrained`."""
 
+import copy
 import errno
 import gc
 import importlib
@@ -10,15 +11,17 @@ from pathlib import Path
 from unittest import mock
 
 import gguf
+import numpy as np
 import peft
 import pytest
 import torch
 from accelerate import cpu_offload
 
-from mllama_gguf import GGUFError, MllamaModel, MllamaPipeline
+from mllama_gguf import GGUFError, MllamaModel, MllamaPipeline, load_text_encoder
 from mllama_gguf.apps.cli import main
 from support import llama, logits, noise_for, tiny
-from support.files import rewrite
+from support.encoders import write_encoder
+from support.files import arrays, rewrite
 from support.system import WINDOWS, remove
 
 WEIGHTS = "model/diffusion_pytorch_model.gguf"
@@ -101,6 +104,34 @@ def test_16_bits(load, tmp_path, dtype):
     pipe = load(tiny.Q4_K_M, dtype=dtype)
     pipe.save_pretrained(tmp_path)
     assert_equal(again(tmp_path, torch_dtype=dtype), pipe)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "casts"),
+    [
+        (torch.bfloat16, []),
+        (torch.float16, []),
+        (torch.float32, [torch.bfloat16, torch.float16]),
+        (torch.bfloat16, [torch.float32]),
+    ],
+)
+def test_casts_leave_the_files_bits_also_over_the_source(load, tmp_path, dtype, casts):
+    fine = {name: each.astype("f4") * np.float32(1.00001) for name, each in arrays(tiny.F16).items() if "k.1." in name}
+    load(rewrite(tiny.F16, tmp_path / "source", tensors=fine)).save_pretrained(folder := tmp_path / "saved")
+    before, pipe = (folder / WEIGHTS).read_bytes(), again(folder, dtype=dtype)
+    for each in casts:
+        pipe.to(each)
+    for each in pipe, copy.deepcopy(pipe):
+        each.save_pretrained(folder)
+        assert (folder / WEIGHTS).read_bytes() == before
+
+
+def test_what_was_changed_in_16_bits_is_saved_as_it_stands(load, pipe, tmp_path):
+    narrow = load(dtype=torch.bfloat16)
+    for each in narrow, pipe:
+        each.model.output_norm.weight[:3] = 2.5
+    narrow.save_pretrained(tmp_path)
+    assert_equal(again(tmp_path, kernels="torch"), pipe)
 
 
 def test_text_only_models(load, halves, tmp_path):
@@ -224,3 +255,16 @@ def test_the_saved_file_by_itself(load, halves, tmp_path, capsys):
         load(rewrite(file, tmp_path / "later.gguf", {"mllama-gguf.format_version": 2}))
     with pytest.raises(GGUFError, match="Leave out layout="):
         load(file, layout="two-files")
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "gemma2"])
+def test_a_text_encoder_in_16_bits_saves_what_it_does_in_32(tmp_path, family):
+    if family == "llama":
+        norm = {"output_norm.weight": torch.rand(llama.make(tmp_path / "even.gguf").config.hidden_size).numpy()}
+        rewrite(tmp_path / "even.gguf", tmp_path / "encoder.gguf", tensors=norm)
+    else:
+        write_encoder(tmp_path / "encoder.gguf", family)
+    for name in "float32", "bfloat16":
+        encoder, _ = load_text_encoder(tmp_path / "encoder.gguf", device="cpu", dtype=getattr(torch, name))
+        encoder.save_pretrained(tmp_path / name)
+    assert contents(tmp_path / "bfloat16") == contents(tmp_path / "float32")

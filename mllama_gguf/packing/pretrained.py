@@ -1,12 +1,16 @@
 """The two methods by which diffusers saves and loads a pipeline's component, for a model that stays packed."""
 
 import os
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from mllama_gguf.loaders import SourceLike, in_repository
 from mllama_gguf.packing.device_map import STRATEGIES
 from mllama_gguf.packing.save import Origin, SaveOptions, save
 from mllama_gguf.packing.state_dict import Rename
+from mllama_gguf.packing.unrounded import keep_before_cast
 
 # What a pipeline passes for diffusers' own way of reading weights.
 _WITHOUT_EFFECT = {"low_cpu_mem_usage", "use_safetensors", "use_flashpack", "offload_state_dict"}
@@ -23,6 +27,12 @@ class Pretrained:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("mllama_gguf."):
             cls.__module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
+
+    def _apply(self: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Every cast of the model comes through here: `to`, `half`, `bfloat16` and `type`."""
+        if (dtype := fn(torch.empty(0, dtype=torch.float32, device="cpu")).dtype).itemsize < 4:
+            keep_before_cast(self, dtype)
+        return super()._apply(fn, recurse)  # type: ignore[misc]
 
     @classmethod
     def from_pretrained(

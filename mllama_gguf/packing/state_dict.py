@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import StoredTensor
+from mllama_gguf.packing.unrounded import copied, is_rounded, keep, unrounded
 from mllama_gguf.quant.formats import row_length
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels
+from mllama_gguf.quant.quantizing import FLOATS
 
 Rename = Callable[[str], str]
 MakeLinear = Callable[[Tensor, GGMLQuantizationType, Tensor | None, Kernels, torch.dtype], nn.Module]
@@ -75,13 +77,21 @@ def fill(
         empty: replace(tensors[rename(name)], shape=tuple(empty.shape)) for name, empty in state_dict(model).items()
     }
     loaded: dict[Tensor, Tensor] = {}
+    sources: dict[Tensor, StoredTensor] = {}
     expanded = 0
 
     def floats(name: str, empty: Tensor) -> Tensor:
         if empty not in loaded:
-            values = stored[empty].floats().to(dtype_of(name) if empty.is_floating_point() else empty.dtype)
+            exact, dtype = stored[empty].floats(), dtype_of(name) if empty.is_floating_point() else empty.dtype
+            # A later cast would have to keep a quantized one in float32, at several times the size.
+            if stored[empty].qtype not in FLOATS or is_rounded(exact, dtype):
+                sources[empty] = copied(stored[empty])
+            values = exact.to(dtype)
             loaded[empty] = nn.Parameter(values, requires_grad=False) if isinstance(empty, nn.Parameter) else values
         return loaded[empty]
+
+    def keep_sources(module: nn.Module, own: Mapping[str, Tensor]) -> None:
+        keep(module, {name: sources[empty] for name, empty in own.items() if empty in sources})
 
     for path, module in list(model.named_modules(remove_duplicate=False)):
         own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
@@ -100,9 +110,11 @@ def fill(
                     layer.kernels = kernels
                 layer.weight = loaded.setdefault(own["weight"], layer.get_parameter("weight"))
                 model.set_submodule(path, layer)
+                keep_sources(layer, own)
                 continue
         for name, empty in own.items():
             setattr(module, name, floats(f"{path}.{name}".lstrip("."), empty))
+        keep_sources(module, own)
     if expanded > _LARGE:
         warn_once(f"The file's blocks cross the rows of some matrices, which are expanded to {expanded / 1e9:.1f} GB.")
     model.eval()
@@ -113,13 +125,12 @@ def stored_tensors(model: nn.Module, rename: Rename = str) -> dict[str, StoredTe
 
     The types and shapes hold for offloaded weights too, though those cannot be read.
     """
-    return {
-        rename(name): _stored(tensor.detach(), model.get_submodule(name.rpartition(".")[0]))
-        for name, tensor in state_dict(model).items()
-    }
+    return {rename(name): _stored(model, name, tensor.detach()) for name, tensor in state_dict(model).items()}
 
 
-def _stored(tensor: Tensor, owner: nn.Module) -> StoredTensor:
+def _stored(model: nn.Module, name: str, tensor: Tensor) -> StoredTensor:
+    path, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(path)
     if isinstance(owner, QuantLinear | QuantEmbedding) and tensor.dtype == torch.uint8:
         return StoredTensor(lambda: tensor.cpu().flatten(), owner.qtype, (len(tensor), row_length(tensor, owner.qtype)))
-    return StoredTensor.computed(partial(tensor.to, "cpu", torch.float32), tuple(tensor.shape) or (1,))
+    return StoredTensor.computed(partial(unrounded, owner, attribute, tensor), tuple(tensor.shape) or (1,))
