@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from mllama_gguf.diffusion.key_converters import Tensors, namings
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders import Metadata
 
 ASK = "Pass config=, with the folder or repository of its diffusers model, or a dict that has its _class_name"
@@ -202,7 +202,7 @@ def _marked(class_name: str, keys: Metadata, tensors: Mapping[str, Any]) -> dict
         return {"pos_embed_seq_len": places.shape[-2]}
     guess = "{} is read as {}. {} has the same shapes, and needs its config=."
     if class_name.startswith("Qwen") and ZERO_TIMESTEP not in tensors:
-        warn_once(guess.format(keys.path, "Qwen-Image", "Qwen-Image-Edit-2511"))
+        warn_of_loss(guess.format(keys.path, "Qwen-Image", "Qwen-Image-Edit-2511"))
     if "condition_embedder.image_embedder.norm1.weight" in tensors:
-        warn_once(guess.format(keys.path, "Wan 2.1's image-to-video model", "ChronoEdit"))
+        warn_of_loss(guess.format(keys.path, "Wan 2.1's image-to-video model", "ChronoEdit"))
     return {"zero_cond_t": True} if ZERO_TIMESTEP in tensors else {}

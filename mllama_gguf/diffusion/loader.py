@@ -12,6 +12,7 @@ import diffusers
 import torch
 from accelerate import init_empty_weights
 from diffusers import GGUFQuantizationConfig
+from torch.overrides import TorchFunctionMode
 
 from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks import checked_remover
@@ -100,7 +101,7 @@ def checked_model(file: GGUFFile, given: Mapping[str, Any] | None = None) -> tup
     keys, tensors = file.metadata, {_OVERLOOKED.get(name, name): each for name, each in tensors_of(file).items()}
     config = given or (_saved_config(keys) if CONFIG_KEY in keys.values else recognize(keys, tensors))
     tensors.pop(ZERO_TIMESTEP, None)
-    model = _empty_model(config, keys)
+    model = _empty_model(config, keys, len(tensors))
     ignored = [re.compile(pattern) for pattern in internals.ignored_on_load(model)]
     wanted, readings = state_dict(model), []
     for named in namings(config["_class_name"], tensors, model.config):
@@ -121,13 +122,31 @@ def checked_model(file: GGUFFile, given: Mapping[str, Any] | None = None) -> tup
     raise keys.error(f"this file, {architecture}, does not fit the {config['_class_name']}: {min(readings)[1]}{advice}")
 
 
-def _empty_model(config: Mapping[str, Any], keys: Metadata) -> Any:
+class _WeightLimit(TorchFunctionMode):
+    """Stops this thread from building a model that is far too deep for its file, whichever setting makes it so."""
+
+    def __init__(self, stored: int) -> None:
+        super().__init__()
+        # A converter splits a fused tensor in up to four. A near miss is built, for an error that names its tensors.
+        self.stored, self.left = stored, 4 * stored + 2048
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.left -= func is torch.empty  # By which torch's layers make each weight.
+        if self.left < 0:
+            raise ValueError(f"it has far more layers than the file's {self.stored} tensors could fill")
+        return func(*args, **kwargs or {})
+
+
+def _empty_model(config: Mapping[str, Any], keys: Metadata, stored: int) -> Any:
     if not isinstance(name := config.get("_class_name"), str) or (kind := packed_class(name)) is None:
         raise keys.error(f"its configuration's _class_name is {name!r:.80}, and no model of diffusers has that name")
     try:
-        with init_empty_weights(include_buffers=False):  # Those that no file holds must be computed.
+        with (
+            init_empty_weights(include_buffers=False),
+            _WeightLimit(stored),
+        ):  # Buffers that no file holds are computed.
             return kind.from_config({key: config[key] for key in config if key != "quantization_config"})
-    except (ValueError, TypeError, RuntimeError, LookupError, AssertionError, ArithmeticError) as error:
+    except (ValueError, TypeError, RuntimeError, LookupError, AssertionError, ArithmeticError, MemoryError) as error:
         raise keys.error(f"its configuration makes no {name}: {error!s:.300}") from error
 
 

@@ -6,6 +6,7 @@ import pickle
 import sys
 
 import diffusers
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from gguf import GGMLQuantizationType as Q
 from mllama_gguf import GGUFError, load_transformer, make_compilable
 from mllama_gguf.diffusion.families import recognize
 from mllama_gguf.diffusion.key_converters import tensors_of
-from mllama_gguf.diffusion.loader import checked_model
+from mllama_gguf.diffusion.loader import CONFIG_KEY, checked_model
 from mllama_gguf.loaders import FileOptions, StoredTensor, open_model
 from mllama_gguf.quant import QuantLinear
 from support import diffusion, relative_error, tiny
@@ -164,6 +165,31 @@ def test_what_does_not_fit_is_named_before_a_weight_is_read(
         monkeypatch.setattr(StoredTensor, method, lambda _: pytest.fail("A weight was read."))
     with pytest.raises(GGUFError, match=message):
         load(file, config if config.get("_class_name") == WAN else config_of(FLUX) | config)
+
+
+@pytest.mark.parametrize("setting", ["num_layers", "num_single_layers"])
+def test_a_saved_configuration_that_is_far_too_deep_is_not_built(original, tmp_path, monkeypatch, setting):
+    load(original).save_pretrained(tmp_path / "saved")
+    keys = {CONFIG_KEY: json.dumps(config_of(FLUX) | {setting: 100_000})}
+    file = rewrite(*(tmp_path / "saved").glob("*.gguf"), tmp_path / "deep.gguf", keys)
+    built = []
+    monkeypatch.setattr(torch.nn.Linear, "reset_parameters", lambda layer: built.append(layer))
+    with pytest.raises(GGUFError, match=r"deep.gguf: .*far more layers than the file's \d+ tensors"):
+        load_transformer(file)
+    assert len(built) < 2000
+
+
+def test_saving_from_16_bits_keeps_the_files_values(flux, tmp_path):
+    state, (packed, values) = flux.state_dict(), random_matrix(Q.Q8_0, *flux.x_embedder.weight.shape[:1], 32)
+    want = {name: torch.randn(each.shape) for name, each in state.items() if each.ndim == 1 or "proj_out" in name}
+    tensors = {name: each.numpy() for name, each in want.items()} | {"x_embedder.weight": (packed.numpy(), Q.Q8_0)}
+    file, config = write_model(tmp_path / "a.gguf", state, tensors=tensors), config_of(FLUX) | {"in_channels": 32}
+    config["out_channels"] = flux.out_channels
+    narrow = pickle.loads(pickle.dumps(load(file, config, dtype=torch.bfloat16)))
+    for index, model in enumerate([narrow, load(file, config).half()]):
+        model.save_pretrained(folder := tmp_path / str(index))
+        saved = {each.name: torch.tensor(each.data) for each in gguf.GGUFReader(*folder.glob("*.gguf")).tensors}
+        assert all(torch.equal(saved[name], each) for name, each in (want | {"x_embedder.weight": values}).items())
 
 
 def test_bad_keywords(original, tmp_path):
