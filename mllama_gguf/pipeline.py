@@ -53,7 +53,7 @@ class MllamaPipeline(MovablePipeline):
         max_length: int = MAX_LENGTH,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        """`defaults` are the sampling keywords and system message that Ollama stored with the model."""
+        """`defaults` are the sampling keywords and system message that were stored with the model."""
         super().__init__()
         check_count("max_length", max_length)
         self.register_modules(model=model, processor=processor)
@@ -131,7 +131,7 @@ class MllamaPipeline(MovablePipeline):
         model = fill_model(model, checkpoint, chosen).place(chosen, max_length, spread=True)
         if adapter:
             load_adapter(model, adapter, None, 1.0)
-        pipe = cls(model, processor, max_length, usable(checkpoint.defaults))
+        pipe = cls(model, processor, max_length, checkpoint.defaults())
         pipe._engine.draft = drafter
         return pipe
 
@@ -172,7 +172,7 @@ class MllamaPipeline(MovablePipeline):
             pipe = cls.from_single_file(source, max_length=max_length, max_tiles=max_tiles, draft=draft, **options)
         else:
             checkpoint = load_checkpoint(source, chosen.files)
-            pipe = cls(model, MllamaProcessor(checkpoint, max_tiles), max_length, usable(checkpoint.defaults))
+            pipe = cls(model, MllamaProcessor(checkpoint, max_tiles), max_length, checkpoint.defaults())
             pipe._engine.draft = load_draft(draft, checkpoint, chosen)
         if processor is not None:
             pipe.processor = processor
@@ -183,8 +183,8 @@ class MllamaPipeline(MovablePipeline):
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write a folder for `from_pretrained`: the weights as they stand, still packed, and the settings.
 
-        A failure leaves what the folder held. The device, dtype, kernels, draft and `max_tiles` are chosen anew
-        on loading.
+        A weight that was only cast to 16 bits keeps the file's bits. A failure leaves what the folder held. The
+        device, dtype, kernels, draft and `max_tiles` are chosen anew on loading.
 
         Args:
             save_directory: The folder, which is made if need be. An earlier save in it is replaced.
@@ -312,7 +312,7 @@ class MllamaPipeline(MovablePipeline):
     ) -> MllamaPipelineOutput:
         """Answer a prompt, a conversation, or a batch of either.
 
-        A model from Ollama's store brings its own defaults in place of those below, and its system message.
+        A model's own defaults, from its file or from Ollama's store, replace those below: see `config.defaults`.
         A progress bar shows the time to the first token, and then counts tokens.
         `set_progress_bar_config(disable=True)` hides it.
 

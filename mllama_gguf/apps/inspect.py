@@ -1,4 +1,4 @@
-"""What `mllama-gguf inspect` reports about a checkpoint. It reads the headers, and no matrix."""
+"""What `mllama-gguf inspect` reports about a checkpoint. It loads no model."""
 
 from dataclasses import asdict
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from gguf import GGMLQuantizationType
 
-from mllama_gguf.engine.params import usable
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.mllama.checkpoint import Checkpoint
@@ -61,7 +60,7 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, max_length: int) -> R
         ],
         "text": text and _fields(text, "rope_frequencies"),
         "vision": vision and _fields(vision, "alike_empty_tiles"),
-        "defaults": usable(checkpoint.defaults),
+        "defaults": checkpoint.defaults(),
         "device": str(options.device),
         "dtype": str(options.dtype).removeprefix("torch."),
         "types": _types(list(tensors.values()), options),

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from mllama_gguf.errors import InputError, warn_once
+from mllama_gguf.errors import InputError, warn_of_loss
 
 MAX_TOP_LOGPROBS = 20
 
@@ -49,7 +49,7 @@ class SamplingParams:
         """What the caller gives comes before what was stored with the model, and that before the defaults."""
         if unknown := [name for name in given if name not in KEYWORDS]:
             raise TypeError(f"MllamaPipeline got an unexpected keyword argument {unknown[0]!r}")
-        values = {name: value for name, value in {**stored, **given}.items() if name in KEYWORDS}
+        values = {name: value for name, value in {**stored, **given}.items() if name in _STORABLE}
         for name, read in ("stop", _stops), ("logit_bias", _biases), ("logits_processor", _processors):
             if (value := values.pop(name, None)) is not None:
                 values[name] = read(value)
@@ -61,13 +61,15 @@ class SamplingParams:
             value = getattr(self, name)
             if not isinstance(value, Real) or not holds(float(value)):
                 raise InputError(f"{name} must be a number {rule}, got {value!r}.")
-        if self.top_k is not None and (not isinstance(self.top_k, int | Integral) or self.top_k < 0):
-            raise InputError(f"top_k must be a whole number, 0 or more, got {self.top_k!r}.")
+        for name in "top_k", "penalty_window":
+            if (value := getattr(self, name)) is not None and (not isinstance(value, int | Integral) or value < 0):
+                raise InputError(f"{name} must be a whole number, 0 or more, got {value!r}.")
         if (top := self.logprobs) is not None and not (_is_whole(top) and 0 <= top <= MAX_TOP_LOGPROBS):
             raise InputError(f"logprobs must be a number of alternatives from 0 to {MAX_TOP_LOGPROBS}, got {top!r}.")
 
 
 KEYWORDS = frozenset(each.name for each in fields(SamplingParams)) - {"penalty_window", "ignore_eos", "cache_salt"}
+_STORABLE = KEYWORDS | {"penalty_window"}
 
 
 def _is_whole(value: object) -> bool:
@@ -101,14 +103,16 @@ def _processors(given: Any) -> list[LogitsProcessor]:
 
 
 def usable(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings stored with a model, less any that Ollama takes and we do not."""
+    """The settings stored with a model, less any whose value is unfit."""
     kept = {}
     for name, value in stored.items():
         try:
             SamplingParams.parse({name: value}, {})
+            if name == "system" and not isinstance(value, str | None):
+                raise InputError(f"system must be a string, got {value!r:.80}.")
             kept[name] = value
         except ValueError as error:
-            warn_once(f"A setting stored with the model is not applied: {error}")
+            warn_of_loss(f"A setting stored with the model is not applied: {error}")
     return kept
 
 

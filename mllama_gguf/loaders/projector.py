@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mllama_gguf.errors import GGUFError, warn_once
+from mllama_gguf.errors import GGUFError, warn_of_loss
 from mllama_gguf.loaders.files import GGUFFile, open_gguf
 from mllama_gguf.loaders.model_file import ModelFile, is_vision
 from mllama_gguf.loaders.sources import Source
@@ -75,7 +75,7 @@ def _find(text: ModelFile, check: Check, where: str) -> GGUFFile | str:
                 fault = fault or error
             continue
         if fault or (not own and any(model_name(other.name) != model_name(name) for other in candidates[index:])):
-            warn_once(f"Using {name}, of several projectors with {source.path}. projector= names another.")
+            warn_of_loss(f"Using {name}, of several projectors with {source.path}. projector= names another.")
         return file
     if fault:
         raise GGUFError(f"{fault} {_WITHOUT}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from gguf import GGUFValueType, GGUFWriter
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders.tensors import StoredTensor
 
 _WIDEST = {int: GGUFValueType.INT64, float: GGUFValueType.FLOAT64}
@@ -21,7 +21,7 @@ def write_gguf(
     writer = GGUFWriter(None, keys["general.architecture"], split_max_size=shard_bytes if split else 0)
     for key, value in keys.items():
         if isinstance(value, list) and value and isinstance(value[0], list):
-            warn_once(f"The key {key:.200} holds arrays within arrays, which llama.cpp cannot read. It is left out.")
+            warn_of_loss(f"The key {key:.200} holds arrays within arrays, which llama.cpp cannot read. It is left out.")
         elif key != "general.architecture" and value != []:  # The writer has no type to give an empty list.
             writer.add_key_value(key, value, _kind(value, wide=wide))
     for name, tensor in tensors.items():

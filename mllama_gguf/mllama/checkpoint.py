@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mllama_gguf.errors import GGUFError, warn_once
+from mllama_gguf.engine.params import usable
+from mllama_gguf.errors import GGUFError, warn_of_loss
 from mllama_gguf.loaders import (
     FileOptions,
     Metadata,
@@ -16,6 +17,7 @@ from mllama_gguf.loaders import (
     one_snapshot,
     open_model,
 )
+from mllama_gguf.loaders.defaults import read_defaults
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
@@ -34,7 +36,7 @@ class Checkpoint:
     why_no_images: str  # Without `vision`: what to tell someone who asks about an image.
     layout: Layout
     tensors: dict[str, StoredTensor]  # Canonical.
-    defaults: Mapping[str, Any]  # Keywords for generating that were stored with the model.
+    settings: Mapping[str, Any]  # Keywords for generating that were stored beside the file.
     adapter: Path | None = None  # A LoRA that was stored with it.
 
     @property
@@ -44,6 +46,10 @@ class Checkpoint:
     @property
     def architecture(self) -> str:
         return self.metadata.architecture
+
+    def defaults(self) -> dict[str, Any]:
+        """The model's own keywords for generating. It warns of any that cannot be applied."""
+        return usable(read_defaults(self.metadata, self.settings))
 
     def tensor_error(self, name: str, cause: str) -> GGUFError:
         """An error about a tensor, in the terms of the file that holds it or should."""
@@ -64,7 +70,7 @@ def read_checkpoint(text: ModelFile) -> Checkpoint:
     if architecture not in ("mllama", "llama"):
         raise keys.error(f"the architecture is {architecture!r:.80}, and only 'mllama' and 'llama' are supported")
     if settled and architecture == "llama":
-        warn_once(f"{keys.path} is a text-only model, to which layout= does not apply.")
+        warn_of_loss(f"{keys.path} is a text-only model, to which layout= does not apply.")
     if settled and text.is_saved:
         raise keys.error("this is a saved model, whose layout was settled before it was saved. Leave out layout=")
     if settled and is_converted(keys):

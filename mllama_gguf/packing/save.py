@@ -13,7 +13,7 @@ from accelerate.utils import convert_file_size_to_int
 from torch import nn
 
 from mllama_gguf.errors import GGUFError
-from mllama_gguf.loaders import FileOptions, Metadata, ModelFile, StoredTensor, atomic, open_model, saved
+from mllama_gguf.loaders import FileOptions, Metadata, ModelFile, StoredTensor, atomic, defaults, open_model, saved
 from mllama_gguf.loaders.sources.names import SAVED, is_saved_file
 from mllama_gguf.packing.offload import has_weights_away
 from mllama_gguf.packing.state_dict import Rename, stored_tensors
@@ -30,7 +30,7 @@ class Origin:
     @classmethod
     def read(cls, keys: Metadata) -> Self:
         wanted = "general.architecture", "general.name", "general.license", "general.file_type", "tokenizer."
-        return cls(keys.starting_with(*wanted, f"{keys.architecture}."))
+        return cls(keys.starting_with(*wanted, *defaults.PREFIXES, f"{keys.architecture}."))
 
     def with_keys(self, keys: Mapping[str, Any], *, replacing: str | tuple[str, ...] = ()) -> Self:
         """With `keys`, which take the place of all that start with `replacing`."""

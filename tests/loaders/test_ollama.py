@@ -9,6 +9,7 @@ from mllama_gguf import GGUFError, MllamaPipeline
 from mllama_gguf.apps.cli import main
 from mllama_gguf.loaders.sources import ollama
 from support import llama, logits, tiny
+from support.files import rewrite
 from support.store import add_model
 from support.system import links_to, remove, set_home
 
@@ -105,6 +106,38 @@ def test_stored_defaults_apply_until_overridden(load, store, capsys):
 
     assert main(["generate", "ollama:m", "--prompt", "Hello", "--seed", "0"]) == 0
     assert ", 9 new" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_stored_penalties_apply_within_their_window(load, store):
+    penalties, plain = {"presence_penalty": -3, "frequency_penalty": 0.25}, load()
+    add_model(store, "m/all", model=tiny.F16, params=penalties | {"repeat_last_n": -1, "typical_p": 1})
+    add_model(store, "m/none", model=tiny.F16, params=penalties | {"repeat_last_n": 0})
+    unpenalized = seeded(plain, max_new_tokens=12)
+    assert seeded(load("ollama:m:all"), max_new_tokens=12) == seeded(plain, max_new_tokens=12, **penalties)
+    assert seeded(plain, max_new_tokens=12, **penalties) != unpenalized
+    assert seeded(load("ollama:m:none"), max_new_tokens=12) == unpenalized
+
+
+def test_the_files_own_keys_come_after_the_stores(load, store, tmp_path):
+    keys = {"temp": 0.7, "top_k": 1, "top_p": 0.8, "min_p": 0.05, "penalty_repeat": 1.1, "penalty_last_n": 64}
+    file = rewrite(tiny.F16, tmp_path / "m", {f"general.sampling.{key}": value for key, value in keys.items()})
+    rest = {"top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.1, "penalty_window": 64}
+    pipe = load(file)
+    assert pipe.config.defaults == rest | {"temperature": 0.7, "top_k": 1}
+    assert seeded(pipe, max_new_tokens=6) == seeded(pipe, max_new_tokens=6, temperature=0)
+    pipe.model.save_pretrained(tmp_path / "saved")
+    assert MllamaPipeline.from_pretrained(tmp_path / "saved", device="cpu").config.defaults == pipe.config.defaults
+    add_model(store, "m/latest", model=file, params={"temperature": 0.2, "top_k": 0})
+    assert load("ollama:m").config.defaults == rest | {"temperature": 0.2}
+
+
+def test_a_files_unfit_settings_are_named_at_every_load(load, tmp_path):
+    keys = {"general.sampling.mirostat": 2, "general.sampling.temp": "hot", "mllama-gguf.defaults.system": 3}
+    file = rewrite(tiny.F16, tmp_path / "m", keys)
+    with pytest.warns(UserWarning, match="not applied") as seen:
+        assert [load(file).config.defaults for _ in range(2)] == [{}, {}]
+    assert len(seen) == 6
 
 
 def test_settings_without_a_counterpart_are_named(load, store):

@@ -17,7 +17,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders.sources.local import Candidate, Source
 from mllama_gguf.loaders.sources.names import choose, model_name, rank_projectors, shard_names
 
@@ -129,7 +129,7 @@ class Repository:
         except OSError as error:
             if self.options.force_download or not (cached := self._cached_names()):
                 raise
-            warn_once(f"{error} Using the files in the cache.")
+            warn_of_loss(f"{error} Using the files in the cache.")
             self.offline, self.failure = True, error
             return cached
 

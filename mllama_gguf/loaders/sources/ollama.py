@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mllama_gguf.errors import GGUFError, warn_once
+from mllama_gguf.errors import GGUFError, warn_of_loss
 from mllama_gguf.loaders.header import read_key
 from mllama_gguf.loaders.sources.local import Candidate, Source, links
 from mllama_gguf.paths import typed_path
@@ -25,11 +25,14 @@ _DEFAULT_PARTS = ("registry.ollama.ai", "library")
 _MEDIA_TYPE = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 # Ollama's parameters under the pipeline's names, and those that would change an answer but have no counterpart.
-_PARAMETERS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "stop")} | {
+_PARAMETERS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "stop")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty")},
     "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": "penalty_window",
     "num_predict": "max_new_tokens",
 }
-_UNSUPPORTED = ("frequency_penalty", "mirostat", "presence_penalty", "repeat_last_n", "seed", "typical_p")
+_UNSUPPORTED = {"mirostat": 0, "seed": -1, "typical_p": 1}  # With the value, beside 0, that turns each off.
 
 
 @dataclass(frozen=True)
@@ -61,14 +64,11 @@ class Manifest:
     def defaults(self) -> dict[str, Any]:
         stored = _read_json(_present(path)) if (path := self.blob("params")) else {}
         defaults = {ours: stored[name] for name, ours in _PARAMETERS.items() if stored.get(name) is not None}
-        for name in ("max_new_tokens", "top_k"):  # Up to 0, these mean no limit.
-            if isinstance(defaults.get(name), int) and defaults[name] <= 0:
-                del defaults[name]
         if path := self.blob("system"):
             defaults["system"] = _read_text(_present(path))
-        ignored = [name for name in _UNSUPPORTED if stored.get(name)] + ["MESSAGE"] * bool(self.blob("messages"))
-        if ignored:
-            warn_once(f"ollama:{_short_name(self.path)} has settings that are not applied: {', '.join(ignored)}.")
+        ignored = [name for name, off in _UNSUPPORTED.items() if stored.get(name) not in (None, 0, off)]
+        if ignored := ignored + ["MESSAGE"] * bool(self.blob("messages")):
+            warn_of_loss(f"ollama:{_short_name(self.path)} has settings that are not applied: {', '.join(ignored)}.")
         return defaults
 
 

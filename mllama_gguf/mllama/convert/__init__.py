@@ -11,7 +11,7 @@ from typing import Any
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType
 from tqdm.auto import tqdm
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders import FileOptions, SourceLike, atomic, one_snapshot
 from mllama_gguf.loaders.adapter import Adapter, Update
 from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
@@ -19,6 +19,7 @@ from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.writer import write_gguf
 from mllama_gguf.mllama.convert import mixes
+from mllama_gguf.mllama.convert.features import VisionFeatures, check_vision_features
 from mllama_gguf.mllama.convert.plan import (
     ConversionPlan,
     find,
@@ -44,6 +45,7 @@ def convert_checkpoint(
     *,
     type: str | None = None,
     vision_type: str | None = None,
+    vision_features: VisionFeatures | None = None,
     lora: SourceLike | None = None,
     lora_scale: float = 1.0,
     overwrite: bool = False,
@@ -58,6 +60,8 @@ def convert_checkpoint(
         type: F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0, Q3_K_M or Q2_K. Without it, a GGUF source's weights are
             copied untouched.
         vision_type: One of the same, for the vision tower. By default F16, or what a GGUF source has.
+        vision_features: Which the weights were trained on: "meta", or "transformers" for its versions from 4.56 on.
+            By default, those of the version that saved the checkpoint, or what a GGUF source has.
         lora: A PEFT adapter's folder or repository, or a GGUF adapter, to merge in.
         lora_scale: What the adapter's effect is multiplied by.
         overwrite: Replace `out` if it exists.
@@ -66,6 +70,7 @@ def convert_checkpoint(
     path, files = typed_path(out), FileOptions.parse(**options)
     mix = None if type is None else mixes.mix_named(type, "type")
     vision_mix = None if vision_type is None else mixes.mix_named(vision_type, "vision_type")
+    check_vision_features(vision_features)
     check_scale(lora_scale)
     if lora is None and lora_scale != 1:
         raise ValueError("A LoRA scale was given, but no adapter.")
@@ -77,17 +82,19 @@ def convert_checkpoint(
     with atomic.staging(path.parent) as stage:
         adapter = None if lora is None else read_adapter(lora, adapter_tensor, replace(files.hub, revision=None))
         if not isinstance(found := find(source, files, with_adapter=lora is not None), Folder):
-            plan = from_gguf(found, files)
+            plan = from_gguf(found, files, vision_features)
         elif mix is None:
             raise ValueError(f"A Hugging Face checkpoint needs a --type: one of {', '.join(mixes.MIXES)}.")
         elif files.projector is not None or files.layout is not None:
             raise ValueError(f"A projector or a layout is for a GGUF source, and {found.label} is not one.")
         else:
-            plan, vision_mix = from_folder(found), vision_mix or "F16"
+            plan, vision_mix = from_folder(found, vision_features), vision_mix or "F16"
         if plan.model.v is None and vision_type is not None:
             raise ValueError("A vision type was given, but the source has no vision tower.")
+        if plan.model.v is None and vision_features is not None:
+            raise ValueError("Vision features were given, but the source has no vision tower.")
         if plan.model.v is None and plan.model.text_config.cross_layers and files.projector is None:
-            warn_once(f"No projector was found for {source}, so {path.name} takes no images. --projector names one.")
+            warn_of_loss(f"No projector was found for {source}, so {path.name} takes no images. --projector names one.")
         if plan.adapter:
             if adapter:
                 raise ValueError(f"{source} has an adapter of its own. Convert it first, and then merge in the other.")
@@ -129,7 +136,7 @@ def _adopt(plan: ConversionPlan, adapter: Adapter, scale: float) -> dict[str, Up
             plan.tensors.update(with_gates_applied(name, ordered))
     template = adapter.folder and chat_template(adapter.folder)
     if template and template != plan.keys.get("tokenizer.chat_template"):
-        warn_once(f"{adapter.label} has its own chat template, which is used in place of the model's.")
+        warn_of_loss(f"{adapter.label} has its own chat template, which is used in place of the model's.")
         plan.keys["tokenizer.chat_template"] = template
     return {name: update._replace(scaling=update.scaling * scale) for name, update in updates.items()}
 
@@ -160,9 +167,9 @@ def _types(
         twice += tensor.qtype not in FLOATS and qtype not in FLOATS and (qtype != tensor.qtype or name in updates)
     if fallbacks:
         counts = ", ".join(f"{count} from {change}" for change, count in fallbacks.items())
-        warn_once(f"Some matrices have rows that their type's blocks do not divide, and fall back: {counts}.")
+        warn_of_loss(f"Some matrices have rows that their type's blocks do not divide, and fall back: {counts}.")
     if twice:
-        warn_once(f"{twice} matrices are quantized a second time, which adds error. The 16-bit model would not.")
+        warn_of_loss(f"{twice} matrices are quantized a second time, which adds error. The 16-bit model would not.")
     return types
 
 

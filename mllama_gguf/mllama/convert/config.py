@@ -1,4 +1,4 @@
-"""From transformers' `config.json`, in its old and new spellings, to GGUF's keys."""
+"""From transformers' `config.json` and the settings beside it, in their old and new spellings, to GGUF's keys."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders import Metadata
 from mllama_gguf.loaders.safetensors import already_quantized
 from mllama_gguf.mllama.tiling import DEVIATION, MEAN
@@ -44,6 +44,13 @@ _VISION: dict[str, tuple[str, Any]] = {
     "max_num_tiles": ("max_num_tiles", 4),
     "num_channels": ("num_channels", 3),
 }
+# In generation_config.json: the settings that the pipeline has, and the values at which the others do nothing.
+_GENERATION = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "max_new_tokens")}
+_GENERATION |= {f"{name}_penalty": f"{name}_penalty" for name in ("repetition", "presence", "frequency")}
+_GENERATION |= {"stop_strings": "stop"}
+_UNSUPPORTED = dict.fromkeys(["num_beams", "typical_p"], 1) | dict.fromkeys(["epsilon_cutoff", "eta_cutoff"], 0)
+_UNSUPPORTED |= dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"], 0)
+_UNSUPPORTED |= dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"], 0)
 
 
 class Config:
@@ -78,6 +85,9 @@ class Config:
             vision.values.setdefault("attention_heads", vision.values.get("num_attention_heads", 16))
             _expect(vision, "hidden_act", "gelu")
             keys["attention.cross_attention_layers"] = text.get_list("cross_attention_layers", int)
+            taps = vision.get_list("intermediate_layers_indices", int, [])
+            if any(type(tap) is not int for tap in taps) or taps != sorted(set(taps)):
+                raise vision.error(f"intermediate_layers_indices is {taps!r:.80}, and a GGUF file needs them to rise")
             keys |= {f"vision.{key}": value for key, value in _keys(vision, _VISION).items()}
         self.keys = {"general.architecture": self.architecture}
         self.keys |= {f"{self.architecture}.{key}": value for key, value in keys.items()}
@@ -100,11 +110,25 @@ class Config:
         return (1 / (kept + (1 - kept) / factor)).float()
 
 
+def generation_defaults(generation: Metadata) -> dict[str, Any]:
+    """What `generation_config.json` states, under the pipeline's keywords."""
+    values = _part(generation, None, {}).values
+    if ignored := [name for name, off in _UNSUPPORTED.items() if values.get(name) and values[name] != off]:
+        warn_of_loss(f"{generation.path} has settings that are not applied: {', '.join(ignored)}.")
+    defaults = {ours: values[name] for name, ours in _GENERATION.items() if name in values}
+    return defaults | {"temperature": 0} if values.get("do_sample") is False else defaults
+
+
 def check_preprocessor(preprocessor: Metadata) -> None:
+    """A GGUF file does not record how pixels are normalized, so every reader does it in Meta's way."""
+    advice = "If the weights were trained with Meta's normalization, remove that entry"
+    for key in "do_rescale", "do_normalize":
+        if preprocessor.values.get(key) is False:
+            raise preprocessor.error(f"{key} is false, which a GGUF file cannot record. {advice}")
     for key, ours in ("image_mean", MEAN), ("image_std", DEVIATION):
         theirs = preprocessor.get_list(key, float, list(ours))
         if len(theirs) != 3 or any(abs(a - b) > 1e-3 for a, b in zip(theirs, ours, strict=True)):
-            warn_once(f"{preprocessor.path} has its own {key}, which GGUF cannot record. Meta's will be used.")
+            raise preprocessor.error(f"{key} is {theirs!r:.80}, and a GGUF file can only have Meta's. {advice}")
 
 
 def _part(config: Metadata, key: str | None, defaults: dict[str, Any]) -> Metadata:

@@ -4,20 +4,24 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gguf import GGML_QUANT_SIZES
 
-from mllama_gguf.errors import GGUFError, warn_once
+from mllama_gguf.engine.params import usable
+from mllama_gguf.errors import GGUFError, warn_of_loss
 from mllama_gguf.loaders import FileOptions, Metadata, SourceLike, StoredTensor, adapter, in_repository
 from mllama_gguf.loaders.decoder import interleaved
+from mllama_gguf.loaders.defaults import with_defaults
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.safetensors import open_tensors, shard_names
 from mllama_gguf.loaders.sources import open_folder
 from mllama_gguf.loaders.sources.folder import Folder
+from mllama_gguf.mllama import model_index
 from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
-from mllama_gguf.mllama.convert.config import Config, check_preprocessor
+from mllama_gguf.mllama.convert.config import Config, check_preprocessor, generation_defaults
+from mllama_gguf.mllama.convert.features import VisionFeatures, feature_keys, trained_features
 from mllama_gguf.mllama.convert.vocabulary import vocabulary_keys
 from mllama_gguf.mllama.hf_layers import interleaved_head
 from mllama_gguf.mllama.layout import CROSS_ROWS, OUR_KEYS, VISION_ROWS, converted_layout, is_cross_gate
@@ -43,7 +47,12 @@ class ConversionPlan:
         return name if self.from_gguf else hf_name(name)
 
 
-def find(source: SourceLike, options: FileOptions, *, with_adapter: bool) -> Folder | SourceLike:
+class GGUFSource(NamedTuple):
+    source: SourceLike
+    index: model_index.Index | None = None  # Of the saved pipeline that it is part of.
+
+
+def find(source: SourceLike, options: FileOptions, *, with_adapter: bool) -> Folder | GGUFSource:
     """A Hugging Face checkpoint's folder, or else the source of a GGUF file."""
     path = typed_path(source)
     if os.path.isfile(path) and path.name.endswith((".safetensors", ".json")):  # noqa: PTH113
@@ -52,27 +61,31 @@ def find(source: SourceLike, options: FileOptions, *, with_adapter: bool) -> Fol
         source = path.parent
     folder = None if source == "demo" and not path.is_dir() else open_folder(source, None, options.hub)
     if folder is None:
-        return source
+        return GGUFSource(source)
     has_weights = any(name.startswith("model") and name.endswith(".safetensors") for name in folder.names)
-    if "model_index.json" in folder.names and "config.json" not in folder.names:
-        return in_repository(source, None, "model")
+    if model_index.NAME in folder.names and "config.json" not in folder.names:
+        index = model_index.Index.find(source, None, options.hub)
+        return GGUFSource(in_repository(source, None, model_index.MODEL_FOLDER), index)
     if not has_weights and any(name.lower().endswith(".gguf") for name in folder.names):
-        return in_repository(source, None, None)
+        return GGUFSource(in_repository(source, None, None))
     if adapter.CONFIG in folder.names and not has_weights:
         raise ValueError(f"{folder.label} is an adapter. Give its base model as the source, and this with --lora.")
     if adapter.CONFIG in folder.names and not with_adapter:
-        warn_once(f"{folder.label} also holds an adapter, which is left out. If it is not merged yet, add --lora.")
+        warn_of_loss(f"{folder.label} also holds an adapter, which is left out. If it is not merged yet, add --lora.")
     if "config.json" not in folder.names and not path.is_dir():
-        return source  # GGUF files may lie deeper in a repository.
+        return GGUFSource(source)  # GGUF files may lie deeper in a repository.
     if "config.json" not in folder.names:
         shard_names(folder, "model")  # Names pickled weights.
         raise FileNotFoundError(f"{folder.label} has no config.json.")
     return folder
 
 
-def from_gguf(source: SourceLike, options: FileOptions) -> ConversionPlan:
+def from_gguf(found: GGUFSource, options: FileOptions, features: VisionFeatures | None) -> ConversionPlan:
     unmapped = replace(options, disable_mmap=True)  # A map would stay resident.
-    checkpoint = load_checkpoint(source, unmapped, adapted=True)
+    checkpoint = load_checkpoint(found.source, unmapped, adapted=True)
+    if features and (vision := checkpoint.vision):
+        changed = Metadata(vision.metadata.path, vision.metadata.values | feature_keys(vision.metadata, features))
+        checkpoint = replace(checkpoint, vision=replace(vision, metadata=changed))
     model = _checked(checkpoint)
     keys = {key: value for key, value in checkpoint.metadata.values.items() if not key.startswith(_OF_THE_FILE)}
     tensors = dict(checkpoint.tensors)
@@ -87,6 +100,7 @@ def from_gguf(source: SourceLike, options: FileOptions) -> ConversionPlan:
         if size % GGML_QUANT_SIZES[patches.qtype][0]:  # It was packed as a matrix.
             patches = patches.map(lambda values: values)
         tensors["v.patch_embd.weight"] = replace(patches, shape=(patches.shape[0], 3, size, size))
+    keys = with_defaults(keys, usable(found.index.defaults) if found.index else checkpoint.defaults())
     return ConversionPlan(keys, tensors, model, from_gguf=True, adapter=checkpoint.adapter)
 
 
@@ -99,14 +113,18 @@ class _HfCheckpoint(Checkpoint):
         return self.metadata.tensor_error(hf_name(name), cause)
 
 
-def from_folder(folder: Folder) -> ConversionPlan:
+def from_folder(folder: Folder, features: VisionFeatures | None) -> ConversionPlan:
     """Everything that can be checked without the shards is checked before they are fetched."""
-    config = Config(Metadata(folder.fetch("config.json"), folder.json("config.json")))
+    config = Config(settings := _json(folder, "config.json"))
     shards, divisors = shard_names(folder, "model"), config.rope_divisors()
     keys = config.keys | {"general.name": Path(folder.label).resolve().name} | vocabulary_keys(folder, config)
+    keys = with_defaults(keys, usable(generation_defaults(_json(folder, "generation_config.json"))))
     if sees := config.architecture == "mllama":
         keys |= OUR_KEYS | {CROSS_ROWS: "plain", VISION_ROWS: "plain"}
-        check_preprocessor(Metadata(Path(folder.label, name := "preprocessor_config.json"), folder.json(name)))
+        keys |= feature_keys(Metadata(settings.path, keys), features or trained_features(settings))
+        check_preprocessor(_json(folder, "preprocessor_config.json"))
+        processor = _json(folder, "processor_config.json")  # transformers 5 keeps it here.
+        check_preprocessor(Metadata(processor.path, processor.get("image_processor", dict, {})))
 
     metadata, tensors = Metadata(Path(folder.label), keys), dict[str, StoredTensor]()
     for name, tensor in open_tensors(folder, shards, mapped=True).items():
@@ -129,6 +147,10 @@ def from_folder(folder: Folder) -> ConversionPlan:
     model = _checked(_HfCheckpoint(file, file if sees else None, "", layout, layout.canonical(tensors), {}))
     tensors = {name: with_rows_ordered(name, tensor, model, keys) for name, tensor in tensors.items()}
     return ConversionPlan(keys, tensors, model, from_gguf=False)
+
+
+def _json(folder: Folder, name: str) -> Metadata:
+    return Metadata(Path(folder.label, name), folder.json(name))
 
 
 def with_gates_applied(name: str, tensor: StoredTensor) -> dict[str, StoredTensor]:

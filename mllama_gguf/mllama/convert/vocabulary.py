@@ -1,12 +1,13 @@
 """From `tokenizer.json` and the files beside it to GGUF's keys."""
 
 import json
+import unicodedata
 from typing import Any
 
 import tokenizers
 from gguf import TokenType
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.mllama.convert.config import Config
 from mllama_gguf.processing.pre_tokenizers import SPLITTINGS, pre_tokenizer
@@ -34,7 +35,10 @@ def vocabulary_keys(folder: Folder, config: Config) -> dict[str, Any]:
     if not is_bpe or "ByteLevel" not in json.dumps(content["pre_tokenizer"]):
         raise ValueError(f"{where}: only byte-level BPE is supported, and not, for one, Llama 2's SentencePiece.")
     if normalizer and content["normalizer"].get("normalizers") != []:
-        warn_once(f"{where} normalizes text ({normalizer}), which GGUF cannot record. Some may get other tokens.")
+        fault = f"{where} normalizes text ({normalizer}), which GGUF cannot record"
+        if tokenizer.normalizer.normalize_str(composed := unicodedata.normalize("NFC", _PROBE)) != composed:
+            raise ValueError(f"{fault}. Ordinary text would get other tokens than the model was trained on.")
+        warn_of_loss(f"{fault}. Text that is not in that form already may get other tokens.")
 
     ids, added = tokenizer.get_vocab(), tokenizer.get_added_tokens_decoder()
     rows = config.keys[f"{config.architecture}.vocab_size"]

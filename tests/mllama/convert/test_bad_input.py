@@ -45,6 +45,11 @@ def one_of_two_shards(hf):
     (hf / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
 
+def lowercasing(hf):
+    tokenizer = json.loads((hf / "tokenizer.json").read_bytes()) | {"normalizer": {"type": "Lowercase"}}
+    (hf / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
 def refused(capsys, out, *arguments):
     assert main(["convert", str(arguments[0]), str(out), *map(str, arguments[1:])]) == 1
     assert not out.parent.exists()
@@ -77,6 +82,9 @@ def refused(capsys, out, *arguments):
         (content("config.json", None), "has no config.json"),
         (content("tokenizer.json", None), "has no tokenizer.json"),
         (content("tokenizer.json", b"{}"), "tokenizer.json is damaged"),
+        (lowercasing, r"normalizes text \(Lowercase\).*other tokens"),
+        (content("preprocessor_config.json", b'{"image_mean": [0.5, 0.5, 0.5]}'), "image_mean is .* only have Meta's"),
+        (content("processor_config.json", b'{"image_processor": {"do_normalize": false}}'), "do_normalize is false"),
     ],
 )
 def test_a_damaged_checkpoint(hf, out, capsys, damage, message):

@@ -46,20 +46,20 @@ def test_it_writes_what_ollama_reads(hf, out):
         np.testing.assert_allclose(got[name], values, rtol=1e-5, err_msg=name)
 
 
-def test_what_todays_transformers_saves(hf, out, load, tiny_logits):
+def test_what_todays_transformers_saves(hf, out, load, pipe):
     """In shards, with the newer names of tensors and of the rope's settings, and the template in its own file."""
     template = json.loads((hf / "tokenizer_config.json").read_bytes()).pop("chat_template")
     (hf / "tokenizer_config.json").write_text('{"eos_token": {"content": "<|eot_id|>"}}')
     (hf / "chat_template.jinja").write_text(template)
     (hf / "model.safetensors").unlink()
     model = tiny.seeded_model(tiny.F16)
-    model.config.vision_config.intermediate_layers_indices = [1, 2]
     model.save_pretrained(hf, max_shard_size="1MB", save_original_format=False)
     assert "rope_parameters" in (hf / "config.json").read_text()
     assert "model.language_model." in (hf / "model.safetensors.index.json").read_text()
-    pipe = load(convert_checkpoint(hf, out, type="F16"))
-    assert relative_error(logits(pipe), tiny_logits) < 1e-3  # Its image keys are in 16 bits.
-    assert pipe.processor.prompter.template == template
+    with pytest.warns(UserWarning, match="other vision features"):
+        converted = load(convert_checkpoint(hf, out, type="F16"), kernels="torch")
+    assert relative_error(logits(converted), logits(pipe)) < 2e-5
+    assert converted.processor.prompter.template == template
 
 
 @pytest.mark.parametrize(
@@ -82,10 +82,11 @@ def test_a_text_only_llama(tmp_path, out, load, settings):
     assert relative_error(pipe.model(ids).logits, theirs(ids).logits.detach()) < 2e-5
 
 
-def test_a_repository_gives_only_what_is_needed(hf, out, hub, load, tiny_logits):
+def test_a_repository_gives_only_what_is_needed(hf, out, hub, load, pipe, tiny_logits):
     extras = {"original/consolidated.pth": b"pickled", "other.gguf": b"GGUF"}
     hub.add("org/tune", {path.name: path for path in hf.iterdir()} | extras)
-    assert relative_error(logits(load(convert_checkpoint("org/tune", out, type="F16"))), tiny_logits) < 1e-3
+    converted = load(convert_checkpoint("org/tune", out, type="F16"), kernels="torch")
+    assert relative_error(logits(converted), logits(pipe)) < 2e-5
     assert not [path for path in out.parents[1].rglob("*") if path.name in ("consolidated.pth", "other.gguf")]
     hub.add("org/tune-GGUF", {"tune.F16.gguf": tiny.F16, "config.json": b'{"model_type": "mllama"}'})
     assert torch.equal(logits(load(convert_checkpoint("org/tune-GGUF", out, overwrite=True))), tiny_logits)
