@@ -49,7 +49,7 @@ class ConversionPlan:
 
 class GGUFSource(NamedTuple):
     source: SourceLike
-    index: model_index.Index | None = None  # Of the saved pipeline that it is part of.
+    saved: model_index.Index | None = None  # The settings of the pipeline that it is part of.
 
 
 def find(source: SourceLike, options: FileOptions, *, with_adapter: bool) -> Folder | GGUFSource:
@@ -100,7 +100,7 @@ def from_gguf(found: GGUFSource, options: FileOptions, features: VisionFeatures 
         if size % GGML_QUANT_SIZES[patches.qtype][0]:  # It was packed as a matrix.
             patches = patches.map(lambda values: values)
         tensors["v.patch_embd.weight"] = replace(patches, shape=(patches.shape[0], 3, size, size))
-    keys = with_defaults(keys, usable(found.index.defaults) if found.index else checkpoint.defaults())
+    keys = with_defaults(keys, usable(found.saved.defaults) if found.saved else checkpoint.defaults())
     return ConversionPlan(keys, tensors, model, from_gguf=True, adapter=checkpoint.adapter)
 
 
