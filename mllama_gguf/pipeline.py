@@ -73,7 +73,7 @@ class MllamaPipeline(MovablePipeline):
         if self.processor is not None:
             engine.tokenizer = self.processor.prompter.tokenizer
         if isinstance(network := network_of(self.model), MllamaModel):
-            network.share_engine(engine)
+            network.share_engine(engine, self.config.defaults)
 
     @classmethod
     def from_single_file(
@@ -178,6 +178,7 @@ class MllamaPipeline(MovablePipeline):
             pipe.processor = processor
         if saved:
             pipe.register_to_config(defaults=usable(saved.defaults))
+            pipe._connect()
         return pipe
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:

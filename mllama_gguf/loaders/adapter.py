@@ -17,9 +17,8 @@ from mllama_gguf.paths import typed_path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
-ROW_RECORD = re.compile(
-    r"\.lora_B\.(?:[^.]+\.)?(rows_v\d+_\w+)$"
-)  # An empty tensor, whose name gives an order of rows.
+# An empty tensor, whose name gives an order of rows.
+ROW_RECORD = re.compile(r"\.lora_B\.(?:[^.]+\.)?(rows_v\d+_\w+)$")
 # What a state dict keeps of the run that made it: wrappers for compiling and sharding, and the adapter's name.
 _WRAPPER = re.compile(r"^module\.|(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB]|\.modules_to_save)\.(?!weight$|bias$)[^.]+")

@@ -19,14 +19,14 @@ from mllama_gguf.processing.tools import Tools
 _OF_PROMPTS = "messages", "system", "raw", "chat_template_kwargs", "continue_final_message"
 
 
-def pop_tools(options: dict[str, Any], *, continuing: bool, with_image: bool = False) -> Tools | None:
+def pop_tools(options: dict[str, Any], *, continuing: bool) -> Tools | None:
     """Takes `tools` and `tool_choice` out of the pipeline's keywords. None if the model is shown no tool."""
     tools = Tools.parse(options.pop("tools", None), options.pop("tool_choice", None))
     if continuing and (options.get("json_schema") is not None or (tools and tools.required)):
         raise InputError(
             "An answer that follows a JSON schema, or must call a tool, cannot continue the final message."
         )
-    return tools.beside_an_image() if tools and with_image else tools
+    return tools
 
 
 @dataclass(frozen=True)

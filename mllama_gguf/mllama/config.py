@@ -68,7 +68,7 @@ class VisionConfig:
     ffn_width: int
     layers: int
     global_layers: int
-    taps: Sequence[int]  # The layers whose inputs join the final features.
+    taps: Sequence[int]  # The layers whose inputs join the final features. One past the last is its output.
     heads: int
     norm_eps: float
     tile_size: int
@@ -106,6 +106,6 @@ class VisionConfig:
             raise keys.error(f"{config.heads} vision heads do not fit a width of {config.width}")
         if config.tile_size % config.patch_size:
             raise keys.error(f"patches of {config.patch_size} pixels do not fit tiles of {config.tile_size}")
-        if not config.taps or config.taps[0] < 0 or config.taps[-1] >= config.layers:
+        if not config.taps or config.taps[0] < 0 or config.taps[-1] > config.layers:
             raise keys.error(f"the intermediate layers {config.taps[:32]} do not fit {config.layers} vision layers")
         return config

@@ -46,6 +46,8 @@ def _tower(tower: VisionTower, pixels: Tensor, aspect_id: Tensor, real_tiles: Te
         if index in tower.config.taps:
             taps.append(x)
         x = yield from _layer(layer, x, *biases)
+    if len(tower.blk) in tower.config.taps:
+        taps.append(x)
     x = tower.post_tile_position_embd(tower.post_ln(x), aspect_id)
     for layer in tower.global_blk:
         x = yield from _layer(layer, x, *biases)

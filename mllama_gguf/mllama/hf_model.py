@@ -46,9 +46,11 @@ class HfModel(EngineModel, ModelMixin):
         """`Trainer` shifts the labels for `label_smoothing_factor` only if this names a causal model that it knows."""
         return "MllamaForCausalLM" if self.text_config.cross_layers else "LlamaForCausalLM"
 
-    def share_engine(self, engine: Engine) -> None:
-        """`generate` runs on the oldest engine that still has this model."""
+    def share_engine(self, engine: Engine, defaults: Mapping[str, Any]) -> None:
+        """`generate` has the engine and the defaults of the oldest pipeline that still has this model."""
         self._engines[engine] = None
+        if self._shared_engine() is engine:
+            self.defaults = defaults
 
     def _shared_engine(self) -> Engine | None:
         return next((engine for engine in self._engines if network_of(engine.model) is self), None)

@@ -48,7 +48,9 @@ class MllamaModel(Pretrained, HfModel, ConfigMixin):
         """Load a GGUF file, with the pipeline's keywords but for `max_length`, `max_tiles` and `draft`."""
         chosen = LoadOptions.parse(**options)
         checkpoint = load_checkpoint(source, chosen.files)
-        return fill_model(checked_model(cls, checkpoint), checkpoint, chosen).place(chosen)
+        model = fill_model(checked_model(cls, checkpoint), checkpoint, chosen)
+        model.defaults = checkpoint.defaults()
+        return model.place(chosen)
 
     from_gguf, stored_name = from_single_file, staticmethod(file_name)
 

@@ -137,6 +137,8 @@ class VisionTower(Checkpointing):
             if index in self.config.taps:
                 taps.append(x)
             x = self.checkpointed(layer, mark_dynamic(x, 1), *biases)
+        if len(self.blk) in self.config.taps:
+            taps.append(x)
         x = self.post_tile_position_embd(self.post_ln(x), aspect_ids)
         for layer in self.global_blk:
             x = self.checkpointed(layer, mark_dynamic(x, 1), *biases)

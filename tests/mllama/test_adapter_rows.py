@@ -23,11 +23,17 @@ pytestmark = pytest.mark.filterwarnings("error:.*(does not record|adapter keys)"
 
 
 @pytest.fixture(scope="module")
-def over(load, tmp_path_factory):
-    """Loads the tiny model from a file with such rows."""
+def plain(tmp_path_factory):
+    """The tiny model as transformers saves it."""
     folder = tmp_path_factory.mktemp("plain")
     save_checkpoint(tiny.seeded_model(tiny.F16), tiny.CONFIGS[tiny.F16], tiny.TOKENIZER, folder)
-    files = {"interleaved": tiny.F16, "plain": convert_checkpoint(folder, folder / "plain.gguf", type="F16")}
+    return folder
+
+
+@pytest.fixture(scope="module")
+def over(load, plain):
+    """Loads the tiny model from a file with such rows."""
+    files = {"interleaved": tiny.F16, "plain": convert_checkpoint(plain, plain / "plain.gguf", type="F16")}
     return lambda order: load(files[order], kernels="torch")
 
 
@@ -71,7 +77,7 @@ def test_convert_merges_it_over_the_other_layout(load, checkpoints, tmp_path):
 
 
 @each_direction
-def test_a_trained_norm_follows_its_rows(over, source, target, tmp_path):
+def test_a_trained_norm_follows_its_rows(load, over, plain, source, target, tmp_path):
     trained, other = over(source), over(target)
     model = adapted(trained.model, target_modules=["up_proj"], modules_to_save=["cross_attn_k_norm"])
     for name, weight in model.named_parameters():
@@ -79,7 +85,10 @@ def test_a_trained_norm_follows_its_rows(over, source, target, tmp_path):
             weight.data.uniform_(0, 2)
     model.save_pretrained(tmp_path)
     peft.PeftModel.from_pretrained(other.model, tmp_path)
-    assert relative_error(logits(other), logits(trained)) < 2e-5
+    assert relative_error(logits(other), want := logits(trained)) < 2e-5
+    base = plain if target == "plain" else tiny.F16
+    merged = convert_checkpoint(base, tmp_path / "merged.gguf", type="F16", lora=tmp_path)
+    assert relative_error(logits(load(merged, kernels="torch")), want) < 5e-3  # It is rounded to F16.
 
 
 def test_a_hot_swap_takes_only_its_own_order(over, checkpoints):

@@ -110,10 +110,19 @@ def test_a_configuration_by_position_and_an_update_of_the_models(pipe, oracle):
     ids=" ".join,
 )
 def test_the_stored_defaults_apply_as_in_the_pipeline(pipe, stored):
-    pipe = MllamaPipeline(pipe.model, pipe.processor, defaults=stored | {"max_new_tokens": 12})
-    pipe.model.defaults = pipe.config.defaults
+    pipe = MllamaPipeline(copy.deepcopy(pipe.model), pipe.processor, defaults=stored | {"max_new_tokens": 12})
     ids = pipe.processor("Hi").input_ids
     assert pipe.model.generate(ids)[:, ids.shape[1] :].tolist() == pipe("Hi", raw=True).sequences
+
+
+def test_every_loader_gives_the_model_its_defaults(load, tmp_path):
+    llama.make(path := tmp_path / "llama.gguf", {"general.sampling.top_k": 3})
+    assert MllamaModel.from_single_file(path, device="cpu").generation_config.top_k == 3
+    pipe = load(path)
+    assert pipe.model.generation_config.top_k == 3
+    pipe.register_to_config(defaults={"top_k": 5})
+    pipe.save_pretrained(tmp_path / "saved")
+    assert MllamaPipeline.from_pretrained(tmp_path / "saved", device="cpu").model.generation_config.top_k == 5
 
 
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"temperature": 1.5}])

@@ -8,7 +8,6 @@ import pydantic
 import pytest
 import torch
 
-from mllama_gguf.mllama.client import pop_tools
 from mllama_gguf.pipeline import client_of
 from mllama_gguf.processing.messages import in_call_order, read_messages
 from mllama_gguf.processing.tools import Tools
@@ -117,9 +116,8 @@ def test_under_auto_they_are_left_out_beside_an_image(load):
     with pytest.warns(UserWarning, match="tools are left out"):
         result = pipe(["Hi", "Hi"], [image, None], **options)
     assert (result.texts, list(map(len, result.tool_calls))) == ([CALL, ""], [0, 1])
-    assert pop_tools({"tools": [WEATHER]}, continuing=False, with_image=True) is None
-    required = pop_tools({"tools": [WEATHER], "tool_choice": "required"}, continuing=False, with_image=True)
-    assert required.required == ["weather"]
+    assert Tools.parse([WEATHER], "auto").beside_an_image() is None
+    assert Tools.parse([WEATHER], "required").beside_an_image().required == ["weather"]
 
 
 def test_an_error_about_length_says_what_the_tools_take(load):

@@ -18,6 +18,7 @@ from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
 from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.loaders.writer import write_gguf
+from mllama_gguf.mllama.adapter_rows import with_hf_rows
 from mllama_gguf.mllama.convert import mixes
 from mllama_gguf.mllama.convert.features import VisionFeatures, check_vision_features
 from mllama_gguf.mllama.convert.plan import (
@@ -121,6 +122,7 @@ def _check_vacant(path: Path, overwrite: bool) -> None:
 
 def _adopt(plan: ConversionPlan, adapter: Adapter, scale: float) -> dict[str, Update]:
     """Put the adapter's whole tensors and its template into the plan, and return the updates for the rest."""
+    adapter = with_hf_rows(adapter, plan.model)
     if not plan.from_gguf and any(map(order_varies, adapter.in_file_order)):
         raise ValueError(
             f"{adapter.label} has the rows of q and k as in the GGUF file that it was trained over. Load it over that "

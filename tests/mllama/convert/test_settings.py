@@ -25,7 +25,7 @@ def keys_of(path):
     return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
 
-@pytest.mark.parametrize("taps", [[0, 1]])
+@pytest.mark.parametrize("taps", [[0, 1], [1, 2]])
 def test_the_file_computes_what_transformers_did(hf, out, load, taps):
     saved_by(hf, transformers.__version__, taps)
     theirs = tiny.seeded_model(tiny.F16)
