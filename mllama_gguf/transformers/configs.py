@@ -5,14 +5,8 @@ from typing import Any
 
 from mllama_gguf.loaders import Metadata, ModelFile
 from mllama_gguf.loaders.decoder import MAX_LAYERS, DecoderSizes, block_count, linear_rope_factor
+from mllama_gguf.loaders.defaults import read_defaults
 from mllama_gguf.transformers.checkpoint import Checkpoint, Settings
-
-_SAMPLING = {
-    "temperature": ("temp", float),
-    "top_k": ("top_k", int),
-    "top_p": ("top_p", float),
-    "min_p": ("min_p", float),
-}
 
 
 def embedding_rows(file: ModelFile, name: str = "token_embd.weight") -> int:
@@ -35,13 +29,11 @@ def generation(keys: Metadata, tokenizer: Any, stop_ids: Set[int], original: Set
     settings["eos_token_id"] = sorted(stop_ids, key=lambda stop: (stop != tokenizer.eos_token_id, stop)) or None
     if original:
         return settings | original
+    stored = ({"top_k": 0} if "general.sampling.top_k" in keys.values else {}) | read_defaults(keys, {})  # 0 is none.
     if keys.get("general.sampling.temp", float, 0.0) > 0:
-        recorded = {name: (f"general.sampling.{key}", kind) for name, (key, kind) in _SAMPLING.items()}
-        settings |= {name: keys.get(key, kind) for name, (key, kind) in recorded.items() if key in keys.values}
-        settings |= {"do_sample": True} | ({"top_k": 0} if settings.get("top_k", 0) < 0 else {})
-    if (penalty := "general.sampling.penalty_repeat") in keys.values:
-        settings["repetition_penalty"] = keys.positive(penalty)
-    return settings
+        settings |= {name: stored[name] for name in stored.keys() & {"temperature", "top_k", "top_p", "min_p"}}
+        settings["do_sample"] = True
+    return settings | {name: stored[name] for name in stored.keys() & {"repetition_penalty"}}
 
 
 def llama(checkpoint: Checkpoint) -> Settings:

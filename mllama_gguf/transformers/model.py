@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders import ModelFile, SourceLike, in_repository, one_snapshot, open_model
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
@@ -67,7 +67,7 @@ def _open(source: SourceLike, config: SourceLike | None, options: LoadOptions) -
     takes_images = any(each.image_tokens and not _lacking_token(text, each) for each in family.values())
     stock = (model_name(each.name) in ("", "model") for each in text.source.projectors())  # As LLaVA's is named.
     if options.files.projector is None and (takes_images or any(stock)):
-        warn_once(projector)  # A tokenizer would drop an image without a word.
+        warn_of_loss(projector)  # A tokenizer would drop an image without a word.
     return family[None], Checkpoint(text, None, original, dict(text.tensors))
 
 
