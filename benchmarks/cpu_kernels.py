@@ -18,10 +18,11 @@ from harness import Rows, alternate, at_least, at_most, main, repeat, seconds
 from mllama_gguf.quant import QuantLinear, int8, library
 from mllama_gguf.quant.attention import attention
 from mllama_gguf.quant.formats import FORMATS
+from mllama_gguf.quant.ggml_types import QuantType
 from random_weights import random_packed
 
 ROWS, LENGTH = 14336, 4096
-TYPES = tuple(qtype.name for qtype in FORMATS if qtype != Q.F32)
+TYPES = {qtype.name: qtype for qtype in FORMATS if qtype != Q.F32}
 READ_SHARES = dict.fromkeys(["Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_NL", "IQ4_XS"], 0.7)
 
 
@@ -29,7 +30,7 @@ def setting() -> dict:
     return {"torch": torch.__version__, "threads": torch.get_num_threads(), "kernels": library.instruction_set()}
 
 
-def matrices(qtype: Q, megabytes: int) -> Tensor:
+def matrices(qtype: QuantType, megabytes: int) -> Tensor:
     """uint8 `[layers, rows, bytes per row]`, too large for a processor's cache."""
     packed = torch.from_numpy(random_packed(np.random.default_rng(0), ROWS, LENGTH, qtype))
     return packed.repeat(megabytes * 10**6 // packed.nbytes + 1, 1, 1)
@@ -41,15 +42,15 @@ def milliseconds(layers: Sequence[Callable], x: Tensor) -> float:
 
 
 @torch.no_grad()
-def native(*, types: Sequence[Literal[*TYPES]] = TYPES, megabytes: int = 1000, rounds: int = 15) -> Rows:
+def native(*, types: Sequence[Literal[*TYPES]] = (*TYPES,), megabytes: int = 1000, rounds: int = 15) -> Rows:
     """Milliseconds for a 14336 x 4096 layer, and one token's rate against a loop that only reads the same bytes.
 
     Up to 16 tokens are a batch in decode. 256 are a prefill, which is bound by arithmetic and so takes only two layers.
     """
     yield setting()
     for name in types:
-        data = matrices(Q[name], megabytes)
-        layers = [QuantLinear(matrix, Q[name]) for matrix in data]
+        data = matrices(TYPES[name], megabytes)
+        layers = [QuantLinear(matrix, TYPES[name]) for matrix in data]
         read = partial(seconds, library.read, data, 4)  # Four streams a thread are quicker than one.
         times = alternate({name: partial(milliseconds, layers, torch.randn(1, 1, LENGTH)), "reading": read}, rounds)
         one_token, reading = float(times[name]), 1e3 * float(times["reading"]) / len(data)
@@ -72,7 +73,9 @@ def plain(
     for name in types:
         torch.compiler.reset()
         ways = {
-            way: [QuantLinear(matrix.clone(), Q[name], kernels=kernels) for matrix in matrices(Q[name], megabytes)]
+            way: [
+                QuantLinear(matrix.clone(), TYPES[name], kernels=kernels) for matrix in matrices(TYPES[name], megabytes)
+            ]
             for way, kernels in {"Native, ms": "auto", "Compiled": "torch", "Eager": "torch"}.items()
         }
         ways["Compiled"] = [torch.compile(layer, fullgraph=True) for layer in ways["Compiled"]]

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUFValueType, GGUFWriter, quant_shape_to_byte_shape
 from gguf import GGMLQuantizationType as Q
+from gguf import GGUFValueType, GGUFWriter, quant_shape_to_byte_shape
+
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, QuantType
 
 Entry = tuple[str, tuple[int, ...], Q]  # A tensor's name, shape and type.
 
@@ -16,7 +18,7 @@ Entry = tuple[str, tuple[int, ...], Q]  # A tensor's name, shape and type.
 SCALES = {Q.Q4_K: {0: 1 / 260, 2: 7.5 / 260}, Q.Q6_K: {208: 1 / 1370}, Q.Q8_0: {0: 1 / 74}, Q.Q4_0: {0: 1 / 4.6}}
 
 
-def random_packed(rng: np.random.Generator, rows: int, length: int, qtype: Q) -> np.ndarray:
+def random_packed(rng: np.random.Generator, rows: int, length: int, qtype: QuantType) -> np.ndarray:
     """uint8 `[rows, bytes per row]`, with a deviation near `1 / sqrt(length)`.
 
     Block formats that `SCALES` lacks get random scales too, which serves only for timing one layer.
@@ -25,7 +27,7 @@ def random_packed(rng: np.random.Generator, rows: int, length: int, qtype: Q) ->
     if qtype.name in ("F16", "F32"):
         values = rng.standard_normal((rows, length), dtype=np.float32) * np.float32(deviation)
         return values.astype({"F16": np.float16, "F32": np.float32}[qtype.name]).view(np.uint8)
-    weights, size = GGML_QUANT_SIZES[qtype]
+    weights, size = BLOCK_SIZES[qtype]
     blocks = rng.integers(0, 256, (rows * length // weights, size), dtype=np.uint8)
     for offset, scale in SCALES.get(qtype, {}).items():
         blocks[:, offset : offset + 2] = np.array([scale * deviation], dtype=np.float16).view(np.uint8)

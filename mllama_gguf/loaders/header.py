@@ -12,9 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from mllama_gguf.errors import GGUFError
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, TYPES, QuantType
 
 MAX_ENTRIES = 1 << 14  # Of keys, and of tensors. The 90B has 1,500 tensors.
 MAX_ITEMS = 1 << 21  # In all arrays together. Llama 3 has 665,000.
@@ -43,7 +44,7 @@ _CUT_SHORT = "the file is cut short. Download it again"
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]  # In torch's order, the reverse of the file's.
-    qtype: GGMLQuantizationType
+    qtype: QuantType
     offset: int  # From the start of the file.
     nbytes: int
 
@@ -176,10 +177,10 @@ def _unique(pairs: Iterator[tuple[str, Any]], what: str) -> dict[str, Any]:
 
 
 def _locate(name: str, shape: tuple[int, ...], type_number: int, offset: int) -> TensorInfo:
-    if type_number not in GGML_QUANT_SIZES:
+    if type_number not in TYPES:
         raise GGUFError(f"{name} has the unknown type {type_number}")
-    qtype = GGMLQuantizationType(type_number)
-    weights, size = GGML_QUANT_SIZES[qtype]
+    qtype = TYPES[type_number]
+    weights, size = BLOCK_SIZES[qtype]
     is_marker = shape == (0,) and name.endswith("__")  # By such an empty tensor, ComfyUI tells variants apart.
     if not shape or (0 in shape and not is_marker) or shape[-1] % weights:
         raise GGUFError(f"{name} has the shape {shape}, which is impossible for {qtype.name}")

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.quant.formats import dequantize
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, QuantType
 
 
 def empty_bytes(count: int) -> Tensor:
@@ -43,7 +44,7 @@ def mapped_bytes(path: Path, offset: int, count: int) -> Tensor:
 @dataclass(frozen=True)
 class StoredTensor:
     read: Callable[[], Tensor]  # Gives uint8, flat.
-    qtype: GGMLQuantizationType
+    qtype: QuantType
     shape: tuple[int, ...]
 
     @classmethod
@@ -52,13 +53,13 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        weights, size = GGML_QUANT_SIZES[self.qtype]
+        weights, size = BLOCK_SIZES[self.qtype]
         return math.prod(self.shape) // weights * size
 
     @property
     def has_whole_rows(self) -> bool:
         """Whether each row begins a block, as in any shape that a file itself gives."""
-        return self.shape[-1] % GGML_QUANT_SIZES[self.qtype][0] == 0
+        return self.shape[-1] % BLOCK_SIZES[self.qtype][0] == 0
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "StoredTensor":
         return self.computed(lambda: change(self.floats()), self.shape)

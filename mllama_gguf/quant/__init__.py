@@ -5,7 +5,8 @@ Importing this defines the CPU kernels' operators, which is all that an exported
 
 from mllama_gguf.quant import attention, decoder, int8  # noqa: F401
 from mllama_gguf.quant.formats import dequantize
+from mllama_gguf.quant.ggml_types import ExtraType
 from mllama_gguf.quant.layers import QuantEmbedding, QuantLinear
 from mllama_gguf.quant.quantizing import quantize
 
-__all__ = ["QuantEmbedding", "QuantLinear", "dequantize", "quantize"]
+__all__ = ["ExtraType", "QuantEmbedding", "QuantLinear", "dequantize", "quantize"]

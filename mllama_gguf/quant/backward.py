@@ -3,18 +3,18 @@
 from typing import Any
 
 import torch
-from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.quant import gpu, native, plain
 from mllama_gguf.quant.formats import dequantize, row_length
+from mllama_gguf.quant.ggml_types import QuantType, quant_type
 
 # Weights expanded at a time.
 _CPU_SLICE = 1 << 22
 _ACCELERATOR_SLICE = 1 << 26
 
 
-def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType, *, by_triton: bool) -> Tensor:
+def linear(x: Tensor, packed: Tensor, qtype: QuantType, *, by_triton: bool) -> Tensor:
     """`x @ dequantize(packed).T`, off the CPU kernels."""
     if x.requires_grad and torch.is_grad_enabled():
         return _Linear.apply(x, packed, qtype.value, "triton" if by_triton else "torch")
@@ -26,7 +26,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, packed: Tensor, qtype: int, kernels: str) -> Tensor:
-        return linear(x.detach(), packed, GGMLQuantizationType(qtype), by_triton=kernels == "triton")
+        return linear(x.detach(), packed, quant_type(qtype), by_triton=kernels == "triton")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -42,7 +42,7 @@ class _Linear(torch.autograd.Function):
 
 def _gradient(grad: Tensor, packed: Tensor, qtype: int, kernels: str) -> Tensor:
     """`grad @ dequantize(packed)`."""
-    kind = GGMLQuantizationType(qtype)
+    kind = quant_type(qtype)
     # Any 8 rows keep the next slice aligned.
     step = max((_CPU_SLICE if grad.is_cpu else _ACCELERATOR_SLICE) // row_length(packed, kind) // 8, 1) * 8
 
@@ -63,7 +63,7 @@ _opaque_gradient = torch.library.custom_op("mllama_gguf::linear_backward", _grad
 
 @_opaque_gradient.register_fake
 def _(grad: Tensor, packed: Tensor, qtype: int, kernels: str) -> Tensor:
-    return grad.new_empty(*grad.shape[:-1], row_length(packed, GGMLQuantizationType(qtype)))
+    return grad.new_empty(*grad.shape[:-1], row_length(packed, quant_type(qtype)))
 
 
 def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -76,7 +76,7 @@ def _native_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-    return linear(grad, ctx.saved_tensors[0], GGMLQuantizationType(ctx.qtype), by_triton=False), None, None, None
+    return linear(grad, ctx.saved_tensors[0], quant_type(ctx.qtype), by_triton=False), None, None, None
 
 
 native.linear.register_autograd(_native_backward, setup_context=_keep_weights)

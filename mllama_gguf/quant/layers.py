@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mllama_gguf.errors import warn_once
 from mllama_gguf.quant import backward, gpu, library, native
 from mllama_gguf.quant.formats import dequantize, matrix_shape
+from mllama_gguf.quant.ggml_types import QuantType, quant_type
 
 Kernels = Literal["auto", "torch"]
 
@@ -19,7 +20,7 @@ def check_kernels(kernels: str) -> None:
         raise ValueError(f"kernels must be 'auto' or 'torch', got {kernels!r}.")
 
 
-def use_native(kernels: Kernels, qtype: GGMLQuantizationType = GGMLQuantizationType.F16) -> bool:
+def use_native(kernels: Kernels, qtype: QuantType = GGMLQuantizationType.F16) -> bool:
     """Whether the CPU kernels are wanted and can run."""
     return kernels == "auto" and not library.why_unavailable(qtype)
 
@@ -27,7 +28,7 @@ def use_native(kernels: Kernels, qtype: GGMLQuantizationType = GGMLQuantizationT
 @torch.compiler.assume_constant_result
 def _warn_if_slow_on_cpu(qtype: int) -> bool:
     """Dynamo runs this while it traces, and keeps it out of the graph. Returns whether it is slow."""
-    if reason := library.why_unavailable(GGMLQuantizationType(qtype)):
+    if reason := library.why_unavailable(quant_type(qtype)):
         warn_once(f"mllama_gguf is using plain PyTorch operators, far slower than its CPU kernels: {reason}.")
     elif library.instruction_set() == "portable":
         warn_once("mllama_gguf is using its slower, portable kernels: this CPU has neither AVX2 nor NEON dot products.")
@@ -61,12 +62,10 @@ class QuantLinear(nn.Linear):
     native: bool
     _slow_on_cpu = False
 
-    def __init__(
-        self, packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None = None, kernels: Kernels = "auto"
-    ) -> None:
+    def __init__(self, packed: Tensor, qtype: QuantType, bias: Tensor | None = None, kernels: Kernels = "auto") -> None:
         nn.Module.__init__(self)  # nn.Linear's own would allocate a dense weight.
         check_kernels(kernels)
-        self.qtype = GGMLQuantizationType(qtype)
+        self.qtype = quant_type(qtype)
         self.out_features, self.in_features = matrix_shape(packed, self.qtype)
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"The bias must have the shape ({self.out_features},), got {tuple(bias.shape)}.")
@@ -112,8 +111,8 @@ class QuantEmbedding(nn.Embedding):
     dtype_marker: Tensor
     kernels: Kernels = "torch"  # The loader sets it.
 
-    def __init__(self, packed: Tensor, qtype: GGMLQuantizationType) -> None:
-        self.qtype = GGMLQuantizationType(qtype)
+    def __init__(self, packed: Tensor, qtype: QuantType) -> None:
+        self.qtype = quant_type(qtype)
         super().__init__(*matrix_shape(packed, self.qtype), device="meta")
         self.weight = nn.Parameter(packed, requires_grad=False)
         # `.to(dtype)` leaves uint8 alone, so an empty tensor carries the compute type.

@@ -12,6 +12,7 @@ from torch import Tensor
 from mllama_gguf import internals
 from mllama_gguf.quant import structs
 from mllama_gguf.quant.formats.codebooks import TABLES
+from mllama_gguf.quant.ggml_types import QuantType
 
 INSTRUCTION_SETS = ("vnni", "avx2", "neon", "portable")  # The first that runs here is used.
 
@@ -58,7 +59,7 @@ def instruction_set() -> str:
 
 
 @functools.cache
-def why_unavailable(qtype: GGMLQuantizationType = GGMLQuantizationType.F16) -> str | None:
+def why_unavailable(qtype: QuantType = GGMLQuantizationType.F16) -> str | None:
     """What keeps the kernels from running this type here, if anything."""
     try:
         covered = _library().mllama_supports(_kernels(instruction_set()), qtype)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from mllama_gguf.quant import library, structs
 from mllama_gguf.quant.formats import matrix_shape
+from mllama_gguf.quant.ggml_types import ExtraType, QuantType, quant_type
 
-_FLOATS = GGMLQuantizationType.F16, GGMLQuantizationType.BF16
+_FLOATS = GGMLQuantizationType.F16, GGMLQuantizationType.BF16, ExtraType.F8_E4M3
 _FEW_TOKENS = 32  # Up to here, expanding floats for torch's matmul costs more than it can gain.
 _GEMV_TOKENS = 4  # Up to here, floats are quicker by GEMV than by GEMM.
 _SLICE = 1 << 22  # Weights expanded at a time.
 _WIDENED_TOKENS = 512  # At a time, so that the float32 copies of 16-bit activations stay small.
-_TYPES = {qtype.value: qtype for qtype in GGMLQuantizationType}
 
 
 def expect(name: str, tensors: list[Tensor], shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
@@ -25,10 +25,8 @@ def expect(name: str, tensors: list[Tensor], shape: tuple[int, ...], dtype: torc
 
 def _checked_shape(packed: Tensor, qtype: int) -> tuple[int, int]:
     """The rows and their length, of a matrix that the kernels can multiply. Anything else is an error."""
-    if qtype not in _TYPES:
-        raise ValueError(f"{qtype} is not the number of a GGML type.")
-    shape = matrix_shape(packed, _TYPES[qtype])
-    if reason := library.why_unavailable(_TYPES[qtype]):
+    shape = matrix_shape(packed, kind := quant_type(qtype))
+    if reason := library.why_unavailable(kind):
         raise RuntimeError(f"The native kernels cannot run: {reason}.")
     return shape
 
@@ -72,7 +70,7 @@ def _expand(packed: Tensor, qtype: int, out: Tensor) -> None:
     library.run("mllama_expand", structs.Matmul(torch.get_num_threads(), *fields))
 
 
-def input_gradient(grad: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+def input_gradient(grad: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     """`grad @ dequantize(packed)`, in float32. All of `packed` is expanded."""
     rows, length = _checked_shape(packed, qtype.value)
     expect("A gradient", [grad], (*grad.shape[:-1], rows), grad.dtype)

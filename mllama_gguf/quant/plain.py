@@ -2,11 +2,11 @@
 
 import torch
 import torch.nn.functional as F
-from gguf import GGMLQuantizationType
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mllama_gguf.quant.formats import dequantize, expand
+from mllama_gguf.quant.ggml_types import QuantType
 
 _FEW_TOKENS = 16  # A fused GEMV unpacks the matrix once for each.
 
@@ -23,7 +23,7 @@ def has_few_tokens(x: Tensor, limit: int) -> bool:
     return torch.compiler.is_compiling() and x.ndim > 2 and statically_known_true(x.shape[-2] == 1)
 
 
-def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+def linear(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     """`x @ dequantize(packed).T`."""
     if not torch.compiler.is_compiling():
         return _by_slices(x, packed, qtype)
@@ -33,11 +33,11 @@ def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
-def _gemm(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+def _gemm(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     return F.linear(x, dequantize(packed, qtype, x.dtype))
 
 
-def _gemv(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+def _gemv(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     """A compiler fuses unpacking into a sum, though not into a matmul, so here no weight is written out.
 
     Each weight is scaled, so that a row adds up in one vector. To sum a group first and scale that takes a sum across
@@ -52,7 +52,7 @@ def _gemv(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     return out.to(torch.get_autocast_dtype(x.device.type) if autocast else x.dtype)
 
 
-def _by_slices(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+def _by_slices(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     # Each slice reads all of `x`, so a slice is never the smaller of the two.
     step = max(max(_CPU_SLICE if x.is_cpu else _ACCELERATOR_SLICE, x.numel()) // x.shape[-1], 1)
     first = _gemm(x, packed[:step], qtype)

@@ -14,11 +14,11 @@ import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Q
 
-from mllama_gguf.quant import gpu
+from mllama_gguf.quant import QuantEmbedding, QuantLinear, gpu
 from mllama_gguf.quant.gpu import choice, trial
 from mllama_gguf.quant.quantizing import WRITABLE
 from support import relative_error
-from support.blocks import expanded, random_bytes, random_matrix
+from support.blocks import BEYOND_GGUF, expanded, random_bytes, random_matrix
 
 each_type = pytest.mark.parametrize("qtype", sorted(gpu.TYPES), ids=lambda qtype: qtype.name)
 ops = torch.ops.mllama_gguf
@@ -139,6 +139,18 @@ def test_kernels_that_do_not_build_are_not_used(device, monkeypatch):
 
 def test_other_types_use_plain_operators(device):
     assert_falls_back(device, Q.IQ3_S, "there are none for IQ3_S")
+
+
+@pytest.mark.parametrize("qtype", BEYOND_GGUF, ids=lambda qtype: qtype.name)
+def test_layers_of_what_gguf_cannot_expand_use_plain_operators(device, qtype):
+    assert_falls_back(device, qtype, f"there are none for {qtype.name}")
+    packed, weights = (each.to(device) for each in random_matrix(qtype, 6, 256))
+    embedding, linear = QuantEmbedding(packed, qtype), QuantLinear(packed, qtype, kernels="torch")
+    embedding.kernels = linear.kernels = "auto"
+    x = embedding(torch.arange(6, device=device)).requires_grad_()
+    assert torch.equal(x, weights)
+    linear(x).backward(grad := torch.randn(6, 6, device=device))
+    assert relative_error(x.grad, grad @ weights) < 1e-6
 
 
 def test_without_triton(device, monkeypatch):

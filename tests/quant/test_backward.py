@@ -4,7 +4,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
 
-from mllama_gguf.quant import QuantLinear, backward, native
+from mllama_gguf.quant import ExtraType, QuantLinear, backward, native
 from support import relative_error
 from support.blocks import random_matrix
 from support.training import saved_bytes
@@ -23,13 +23,33 @@ def test_it_keeps_only_the_packed_bytes(kernels, backend, tokens, dynamo, monkey
     assert saved_bytes(lambda: run(x)) == 0
 
 
-@pytest.mark.parametrize(("qtype", "rows", "length"), [(Q.F16, 1, 1), (Q.F16, 300, 75), (Q.Q4_K, 513, 256)])
+@pytest.mark.parametrize(
+    ("qtype", "rows", "length"),
+    [
+        (Q.F16, 1, 1),
+        (Q.F16, 300, 75),
+        (Q.Q4_K, 513, 256),
+        (Q.Q1_0, 9, 384),
+        (ExtraType.Q2_0, 9, 448),
+        (ExtraType.F8_E4M3, 9, 75),
+    ],
+)
 def test_on_each_build(each_build, qtype, rows, length):
     packed, weight = random_matrix(qtype, rows, length)
     for tokens in 0, 1, 7, 400:
         grad = torch.randn(tokens, rows)
         error = (native.input_gradient(grad, packed, qtype) - grad.double() @ weight.double()).abs()
         assert (error <= 1e-6 * (grad.abs() @ weight.abs())).all()
+
+
+@pytest.mark.parametrize("kernels", ["torch", "auto"])
+@pytest.mark.parametrize("qtype", ExtraType, ids=lambda qtype: qtype.name)
+def test_a_type_that_gguf_does_not_list_trains_in_one_graph(qtype, kernels, dynamo):
+    (packed, weight), x = random_matrix(qtype, 9, 64), torch.randn(3, 64, requires_grad=True)
+    out = torch.compile(QuantLinear(packed, qtype, None, kernels), fullgraph=True, backend="aot_eager")(x)
+    out.backward(grad := torch.randn(3, 9))
+    assert relative_error(out.detach(), x.detach() @ weight.T) < {"torch": 1e-6, "auto": 1e-2}[kernels]
+    assert relative_error(x.grad, grad @ weight) < 1e-6
 
 
 @pytest.mark.parametrize("kernels", ["torch", "auto"])

@@ -5,9 +5,10 @@ from gguf import GGMLQuantizationType as Q
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from mllama_gguf.quant import dequantize
-from mllama_gguf.quant.formats import bits
-from support.blocks import TYPES, expanded, random_bytes
+from mllama_gguf.quant import ExtraType, dequantize
+from mllama_gguf.quant.formats import FORMATS, bits
+from support import ggml
+from support.blocks import BEYOND_GGUF, TYPES, expanded, random_bytes
 
 each_type = pytest.mark.parametrize("qtype", TYPES, ids=lambda qtype: qtype.name)
 
@@ -15,6 +16,17 @@ each_type = pytest.mark.parametrize("qtype", TYPES, ids=lambda qtype: qtype.name
 def assert_same_bits(got, want):
     assert torch.equal(got.isnan(), want.isnan())
     assert torch.equal(got[~want.isnan()].view(torch.int32), want[~want.isnan()].view(torch.int32))
+
+
+def test_every_format_is_among_the_tested_types():
+    assert set(TYPES) == set(FORMATS)
+
+
+@pytest.mark.parametrize("qtype", BEYOND_GGUF, ids=lambda qtype: qtype.name)
+def test_what_gguf_cannot_expand_equals_ggml(qtype):
+    data, want = ggml.sample(qtype)
+    assert_same_bits(dequantize(torch.from_numpy(data), qtype), torch.from_numpy(want))
+    assert_same_bits(expanded(data, qtype), torch.from_numpy(want))
 
 
 @each_type
@@ -31,7 +43,7 @@ def test_every_16_bit_pattern(qtype, compiled, dynamo):
     assert_same_bits(function(torch.from_numpy(data), qtype), expanded(data, qtype))
 
 
-@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, ExtraType.F8_E4M3], ids=lambda qtype: qtype.name)
 def test_the_table_that_an_accelerators_graph_computes(qtype, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)

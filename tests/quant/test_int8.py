@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf.quant import int8, library
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES
 from support import relative_error, threads
-from support.blocks import BLOCK_TYPES, random_matrix
+from support.blocks import NATIVE_TYPES, random_matrix
 from support.driver import Driver
 
 # Rounding normal values to 8 bits costs about 0.008 on each side, and more on AVX2, where pairs share their range.
@@ -56,9 +56,9 @@ def reference_attention(q, k, v, bias, group_of):
     return F.scaled_dot_product_attention(q, k, v, bias.double()[:, None, group_of]).transpose(1, 2)
 
 
-@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, *BLOCK_TYPES], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize("qtype", NATIVE_TYPES, ids=lambda qtype: qtype.name)
 def test_linear_equals_gguf_for_every_type(each_int8_build, qtype):
-    length = {1: 301, 32: 288, 64: 320, 256: 512}[GGML_QUANT_SIZES[qtype][0]]
+    length = {1: 301, 32: 288, 64: 320, 128: 384, 256: 512}[BLOCK_SIZES[qtype][0]]
     (packed, weight), x = random_matrix(qtype, 51, length), torch.randn(1, 19, length)
     assert relative_error(linear(x, packed, qtype), x.double() @ weight.double().T) < ROUNDING
     # One token is its own mean, which meets the weights as floats.

@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf.quant import library, native
-from support import relative_error, threads
-from support.blocks import BLOCK_TYPES, expanded, random_bytes, random_matrix, with_scales
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, ExtraType
+from support import ggml, relative_error, threads
+from support.blocks import BEYOND_GGUF, BLOCK_TYPES, NATIVE_TYPES, expanded, random_bytes, random_matrix, with_scales
 
-each_type = pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, *BLOCK_TYPES], ids=lambda qtype: qtype.name)
+each_type = pytest.mark.parametrize("qtype", NATIVE_TYPES, ids=lambda qtype: qtype.name)
 each_block_type = pytest.mark.parametrize("qtype", BLOCK_TYPES, ids=lambda qtype: qtype.name)
 GEMM = 35  # More tokens than any build gives to the GEMV of a block format.
 
@@ -42,8 +42,8 @@ def test_matmul_equals_gguf(each_build, qtype):
 
 @each_type
 def test_rows_that_end_inside_a_block_of_256(each_build, qtype):
-    unit = GGML_QUANT_SIZES[qtype][0]
-    for length in {1: (1, 39, 588), 32: (32, 576, 736), 64: (64, 448), 256: (768,)}[unit]:
+    unit = BLOCK_SIZES[qtype][0]
+    for length in {1: (1, 39, 588), 32: (32, 576, 736), 64: (64, 448), 128: (128, 640), 256: (768,)}[unit]:
         for tokens in 1, 3, 9, GEMM:
             assert_equals_gguf(qtype, 7, length, tokens)
 
@@ -57,7 +57,7 @@ def test_long_rows_and_many_tokens(each_build, qtype, rows, length, tokens):
     assert_equals_gguf(qtype, rows, length, tokens)
 
 
-@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16], ids=lambda qtype: qtype.name)
+@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, ExtraType.F8_E4M3], ids=lambda qtype: qtype.name)
 def test_floats_by_slices_of_torchs_matmul(each_build, monkeypatch, qtype):
     monkeypatch.setattr(library, "multiplies_floats_best", lambda: False)
     monkeypatch.setattr(native, "_SLICE", 20 * 588)
@@ -105,6 +105,24 @@ def test_every_half_precision_value(each_build):
     halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     out = native.linear(torch.ones(1), halves[:, None].view(torch.uint8), Q.F16)
     torch.testing.assert_close(out, halves.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("qtype", BEYOND_GGUF, ids=lambda qtype: qtype.name)
+def test_both_passes_equal_ggml(each_build, qtype):
+    """A row is one block. One with a scale that is not finite would spoil the row before it, so it is left out."""
+    packed, want = map(torch.from_numpy, ggml.sample(qtype))
+    finite = want.isfinite().all(1)
+    packed, want = packed[finite], want[finite]
+    # 127 rounds to itself with a scale of 1.
+    assert torch.equal(native.linear(127 * torch.eye(want.shape[1]), packed, qtype), 127 * want.T)
+    assert torch.equal(native.input_gradient(torch.eye(len(want)), packed, qtype), want)
+
+
+@pytest.mark.parametrize("tokens", [1, GEMM])
+def test_every_8_bit_float(each_build, tokens):
+    packed, want = map(torch.from_numpy, ggml.sample(ExtraType.F8_E4M3))
+    out = native.linear(torch.ones(tokens, 1), packed, ExtraType.F8_E4M3)
+    torch.testing.assert_close(out, want.T.expand(tokens, -1), rtol=0, atol=0, equal_nan=True)
 
 
 @each_type

@@ -1,4 +1,4 @@
-"""Random packed matrices, with `gguf`'s values for them."""
+"""Random packed matrices, with an outside reference's values for them."""
 
 import functools
 
@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Q
 
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, ExtraType
+
 # Where each block format has its half-precision scales.
 _HALVES = {
-    **{Q[name]: [0] for name in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS")},
+    **{Q[name]: [0] for name in ("Q1_0", "Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS")},
     **{Q[name]: [0] for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")},
     **{Q[name]: [0, 2] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")},
+    ExtraType.Q2_0: [0],
     Q.Q2_K: [80, 82],
     Q.Q3_K: [108],
     Q.Q6_K: [208],
@@ -22,17 +25,18 @@ _HALVES = {
     Q.NVFP4: [],
 }
 BLOCK_TYPES = sorted(_HALVES)
-TYPES = [Q.F32, Q.F16, Q.BF16, *BLOCK_TYPES]
+NATIVE_TYPES = [Q.F16, Q.BF16, ExtraType.F8_E4M3, *BLOCK_TYPES]
+TYPES = [Q.F32, *NATIVE_TYPES]
 
 
 def random_bytes(qtype, rows, length, seed=0):
-    weights, size = gguf.GGML_QUANT_SIZES[qtype]
+    weights, size = BLOCK_SIZES[qtype]
     return np.random.RandomState(seed).randint(0, 256, (rows, length // weights * size), dtype=np.uint8)
 
 
 def with_scales(data, qtype, seed=0):
     """Block bytes with their scales made finite and small."""
-    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[qtype][1])
+    blocks = data.reshape(-1, BLOCK_SIZES[qtype][1])
     if qtype == Q.IQ1_M:  # The top nibble of its scale.
         blocks[:, 55] = blocks[:, 55] & 0x8F | 0x10
     if qtype == Q.MXFP4:
@@ -43,8 +47,26 @@ def with_scales(data, qtype, seed=0):
     return data
 
 
+def _in_order(data, levels):
+    """Blocks of a float16 scale and 16 bytes of fields, each of which picks one of the `levels`."""
+    blocks, bits = data.reshape(-1, 18), len(levels).bit_length() - 1
+    digits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").reshape(len(blocks), -1, bits)
+    values = np.float32(levels)[digits @ 2 ** np.arange(bits)] * blocks[:, :2].copy().view(np.float16)
+    return torch.from_numpy(values.reshape(*data.shape[:-1], -1))
+
+
+# `gguf` cannot expand these. `test_formats.py` holds each function to ggml's own results.
+BEYOND_GGUF = {
+    Q.Q1_0: functools.partial(_in_order, levels=[-1, 1]),
+    ExtraType.Q2_0: functools.partial(_in_order, levels=[-1, 0, 1, 2]),
+    ExtraType.F8_E4M3: lambda data: torch.tensor(data).view(torch.float8_e4m3fn).float(),
+}
+
+
 def expanded(data, qtype):
     with np.errstate(all="ignore"):
+        if qtype in BEYOND_GGUF:
+            return BEYOND_GGUF[qtype](data)
         return torch.from_numpy(gguf.dequantize(data, qtype).copy())
 
 
@@ -54,7 +76,10 @@ def _random_matrix(qtype, rows, length, seed):
         data = with_scales(random_bytes(qtype, rows, length, seed), qtype, seed)
     else:
         values = np.random.RandomState(seed).randn(rows, length).astype(np.float32)
-        data = gguf.quantize(values, qtype).view(np.uint8)
+        if qtype == ExtraType.F8_E4M3:
+            data = torch.from_numpy(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        else:
+            data = gguf.quantize(values, qtype).view(np.uint8)
     return torch.from_numpy(data), expanded(data, qtype)
 
 

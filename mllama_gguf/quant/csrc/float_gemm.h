@@ -1,4 +1,4 @@
-// GEMM for F16 and BF16 weights, in float32. A thread widens a panel of rows, one in each lane, and multiplies all the
+// GEMM for the float types, in float32. A thread widens a panel of rows, one in each lane, and multiplies all the
 // tokens by it. A token's result does not depend on the others.
 
 constexpr int kPanelVectors = kRegisters / 8, kPanelRows = kPanelVectors * kLanes;
@@ -101,6 +101,9 @@ bool by_panels(const Matmul& p) {
 }
 
 inline bool float_gemm(const Matmul& p) {
-  const auto gemm = p.transposed ? by_panels<F32, true> : p.type == kF16 ? by_panels<F16> : by_panels<BF16>;
+  const auto gemm = p.transposed      ? by_panels<F32, true>
+                    : p.type == kF16  ? by_panels<F16>
+                    : p.type == kBF16 ? by_panels<BF16>
+                                      : by_panels<F8_E4M3>;
   return in_parts(p, kMostFloatTokens, kPanelTokens, gemm);
 }

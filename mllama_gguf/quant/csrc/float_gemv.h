@@ -1,4 +1,4 @@
-// GEMV for F16 and BF16 weights, in float32: widen each row and multiply a few tokens by it at once. A token's
+// GEMV for the float types, in float32: widen each row and multiply a few tokens by it at once. A token's
 // result does not depend on the others.
 
 // One row of a float format times N tokens.

@@ -15,6 +15,17 @@ struct BF16 {
   static INLINE Floats widen(const void* at) { return Floats(widen_words(at) << 16); }
 };
 
+// In the places of a float16's, its fields mean 256 times less.
+struct F8_E4M3 {
+  static constexpr int bytes = 1;
+  static INLINE Floats widen(const void* at) {
+    // The sign also lands on the exponent's top bit, which only NaN must have. Its seven ones alone carry into that.
+    const LanePairs moved = sign_extend(read<LaneBytes>(at)) << 7;
+    const LanePairs halves = moved ^ ((moved + 0x80) & 0x4000);
+    return 256 * widen_halves(&halves);
+  }
+};
+
 // Fewer than kLanes values, and zeros after them.
 template <class F>
 INLINE Floats widen_last(const void* at, int64_t count) {

@@ -1,5 +1,38 @@
 // Unpackers for the uniform and K formats.
 
+// Some formats decode their scales 16 bytes at a time, whatever kWidth is.
+typedef uint32_t FourWords __attribute__((vector_size(16)));
+typedef uint8_t SixteenBytes __attribute__((vector_size(16)));
+
+// Q1_0 and Q2_0: each of the file's blocks is a float16 scale, and 16 bytes with the weights' fields in their order.
+template <int Bits>
+struct InOrder : Format<Bits * 36, 32, 15, 128 / Bits> {
+  static constexpr int zero = 1;  // So the quant of a lone bit is 0 or 2.
+
+  INLINE explicit InOrder(const uint8_t* block) : InOrder::Format(block) {
+    const auto twice = [&](int i) { return read<uint16_t>(this->own(64 * i)) * 0x10001u; };
+    const FourWords halves = from_lanes<FourWords>(twice);
+    UNROLL for (int i = 0; i < this->spans; i += kLanes) {
+      write(this->scales + i, widen_halves(reinterpret_cast<const char*>(&halves) + 2 * i));
+    }
+    this->centre(zero);
+  }
+
+  // The 32 bits from weight `at`'s on.
+  INLINE uint32_t word(int at) const { return read<uint32_t>(this->own(at) + 2 + at % this->unit * Bits / 8); }
+
+  INLINE Bytes quants(int at) const {
+    if constexpr (Bits == 1) return spread(word(at / 32 * 32), at) & 2;
+    const Words words = from_lanes<Words>([&](int i) { return word(at + i / 4 * 16); });
+    const Words bytes = words >> from_lanes<Words>([](int i) { return i % 4 * 8; }) & 255;
+    const Words nibbles = bytes | bytes << 12;
+    return Bytes(nibbles | nibbles << 6) & 3;
+  }
+};
+
+using Q1_0 = InOrder<1>;
+using Q2_0 = InOrder<2>;
+
 struct Q4_0 : Nibbles<Q4_0, 8 * 18, 15, 32, 2> {
   static constexpr int zero = 8;
   INLINE explicit Q4_0(const uint8_t* block) : Nibbles(block) { gather(scales, 0), centre(zero); }
@@ -64,10 +97,6 @@ struct TQ2_0 : Format<66, 32, 15> {
   }
   INLINE Bytes quants(int at) const { return field(block + at / 128 * 32 + at % 32, 2, at / 32 % 4 * 2); }
 };
-
-// The K formats decode their scales 16 bytes at a time, whatever kWidth is.
-typedef uint32_t FourWords __attribute__((vector_size(16)));
-typedef uint8_t SixteenBytes __attribute__((vector_size(16)));
 
 struct Q2_K : Format<84, 16, 15> {
   INLINE explicit Q2_K(const uint8_t* block) : Format(block) {

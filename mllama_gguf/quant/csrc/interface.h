@@ -31,7 +31,7 @@ inline void free_aligned(void* data) { std::free(data); }
 // quant/structs.py reads the structures below. Raise this after a change to one, so that an old build is refused.
 constexpr int kInterfaceVersion = 4;
 
-constexpr int64_t kF32 = 0, kF16 = 1;  // GGML's numbers.
+constexpr int64_t kF32 = 0, kF16 = 1, kBF16 = 30;  // GGML's numbers.
 
 // out[tokens, rows] = x[tokens, length] times the transpose of packed[rows, length]. `type` is GGML's number.
 struct Matmul {
@@ -40,7 +40,7 @@ struct Matmul {
   const float* x;
   float* out;
   int64_t rows, length, tokens;
-  int64_t gemv;  // For F16 and BF16, whose GEMV and GEMM sum in different orders: whether to use the first.
+  int64_t gemv;  // For the float types, whose GEMV and GEMM sum in different orders: whether to use the first.
   int64_t transposed;  // Whether `packed` is float32 [length, rows] instead, as in a backward pass.
 };
 

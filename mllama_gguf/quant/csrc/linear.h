@@ -48,6 +48,9 @@ inline Routines routines_for(int64_t type) {
     case 35: return kOfBlocks<TQ2_0>;
     case 39: return kOfBlocks<MXFP4>;
     case 40: return kOfBlocks<NVFP4>;
+    case 41: return kOfBlocks<Q1_0>;
+    case 42: return kOfBlocks<Q2_0>;
+    case 43: return kOfFloats<F8_E4M3>;
     default: return {};
   }
 }

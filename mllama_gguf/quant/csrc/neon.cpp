@@ -24,6 +24,9 @@ INLINE Floats widen_bytes(const void* at) {
 }
 INLINE Floats widen_halves(const void* at) { return vcvt_f32_f16(read<float16x4_t>(at)); }
 INLINE Words widen_words(const void* at) { return vmovl_u16(read<uint16x4_t>(at)); }
+INLINE LanePairs sign_extend(LaneBytes bytes) {
+  return LanePairs(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(&bytes)))));
+}
 INLINE Floats gather_halves(const uint8_t* at, int stride) {
   const auto half = [&](int lane) { return read<uint16_t>(at + lane * stride); };
   return vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t{half(0), half(1), half(2), half(3)}));

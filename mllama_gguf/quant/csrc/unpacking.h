@@ -87,3 +87,35 @@ struct Unpacker<F, std::void_t<decltype(F::start(0))>> {
     rows.set_factors(i, w);
   }
 };
+
+// Exchanges the bits of `mask` with those `distance` above them.
+INLINE StackInts swap_bits(StackInts words, int mask, int distance) {
+  const StackInts differences = (words ^ words >> distance) & mask;
+  return words ^ differences ^ differences << distance;
+}
+
+// Each lane loads its own span. Two swaps put the k-th of every four weights into byte k of its word, so that one
+// shift and one mask give those four.
+template <int Bits>
+struct Unpacker<InOrder<Bits>> {
+  using F = InOrder<Bits>;
+  const EachRow<F> rows;
+
+  INLINE explicit Unpacker(Blocks blocks) : rows(blocks) {}
+
+  INLINE void get(int i, WeightsOf<F>& w) const {
+    UNROLL for (int first = 0; first < 32; first += 32 / Bits) {
+      StackInts words = stack([&](int row) LAMBDA {
+        return Ints(from_loads<Words>([&](int lane) { return rows[row].word(32 * (i * kLanes + lane) + first); }));
+      });
+      words = swap_bits(words, Bits == 1 ? 0x0000cccc : 0x0000f0f0, 16 - 2 * Bits);
+      words = swap_bits(words, Bits == 1 ? 0x00aa00aa : 0x00cc00cc, 8 - Bits);
+      UNROLL for (int j = 0; j < 8 / Bits; ++j) {
+        const int before = 4 * j * Bits, shift = before % 8 + before / 8 * Bits;
+        const StackBytes fields = StackBytes(words >> shift) & uint8_t((1 << Bits) - 1);
+        w.quants[first / 4 + j] = Bits == 1 ? fields + fields : fields;
+      }
+    }
+    rows.set_factors(i, w);
+  }
+};

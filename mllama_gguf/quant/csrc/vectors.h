@@ -35,6 +35,8 @@ typedef uint32_t Words __attribute__((vector_size(kWidth)));
 typedef int32_t Ints __attribute__((vector_size(kWidth)));
 typedef uint64_t Longs __attribute__((vector_size(kWidth)));
 typedef float Floats __attribute__((vector_size(kWidth)));
+typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
+typedef uint16_t LanePairs __attribute__((vector_size(2 * kLanes)));
 
 // At any alignment.
 template <class T>
@@ -63,6 +65,12 @@ INLINE Vector from_lanes(Lane lane) {
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// A template, so that an instruction set can overload it. GCC makes several instructions of this.
+template <class Vector>
+INLINE LanePairs sign_extend(Vector bytes) {
+  return __builtin_convertvector(bytes, LanePairs);
+}
 
 INLINE float sum_lanes(Floats values) {
   typedef float Four __attribute__((vector_size(16)));

@@ -9,6 +9,9 @@ INLINE Floats widen_bytes(const void* at) {
 }
 INLINE Floats widen_halves(const void* at) { return _mm256_cvtph_ps(read<__m128i>(at)); }
 INLINE Words widen_words(const void* at) { return Words(_mm256_cvtepu16_epi32(read<__m128i>(at))); }
+INLINE LanePairs sign_extend(LaneBytes bytes) {
+  return LanePairs(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(&bytes))));
+}
 INLINE Floats splat_half(const void* at) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(at))); }
 INLINE Bytes repeat16(const void* at) { return Bytes(_mm256_broadcastsi128_si256(read<__m128i>(at))); }
 INLINE Bytes shuffle(Bytes table, Bytes codes) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(codes))); }

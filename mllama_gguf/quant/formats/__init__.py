@@ -6,16 +6,20 @@ Each format's function maps uint8 blocks `[..., bytes]` to their `Groups`, or fo
 from collections.abc import Callable
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.quant.formats import bits, codebooks, k_quants, uniform
 from mllama_gguf.quant.formats.groups import Groups
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, ExtraType, QuantType, quant_type
 
-FORMATS: dict[GGMLQuantizationType, Callable[[Tensor], Groups | Tensor]] = {
+FORMATS: dict[QuantType, Callable[[Tensor], Groups | Tensor]] = {
     GGMLQuantizationType.F32: bits.f32,
     GGMLQuantizationType.F16: bits.f16,
     GGMLQuantizationType.BF16: bits.bf16,
+    ExtraType.F8_E4M3: bits.f8_e4m3,
+    GGMLQuantizationType.Q1_0: uniform.q1_0,
+    ExtraType.Q2_0: uniform.q2_0,
     GGMLQuantizationType.Q4_0: uniform.q4_0,
     GGMLQuantizationType.Q4_1: uniform.q4_1,
     GGMLQuantizationType.Q5_0: uniform.q5_0,
@@ -42,38 +46,38 @@ FORMATS: dict[GGMLQuantizationType, Callable[[Tensor], Groups | Tensor]] = {
 }
 
 
-def row_length(packed: Tensor, qtype: GGMLQuantizationType) -> int:
+def row_length(packed: Tensor, qtype: QuantType) -> int:
     """How many weights a row of `packed` holds. Raises if it is not whole blocks of a supported type."""
     if qtype not in FORMATS:
         supported = ", ".join(known.name for known in FORMATS)
         raise ValueError(f"Cannot dequantize the type {getattr(qtype, 'name', qtype)}. Supported: {supported}.")
-    weights, size = GGML_QUANT_SIZES[qtype]
+    weights, size = BLOCK_SIZES[qtype]
     if packed.dtype != torch.uint8 or packed.ndim == 0 or packed.shape[-1] % size:
         raise ValueError(
-            f"Packed {GGMLQuantizationType(qtype).name} weights are uint8 rows of {size}-byte blocks, "
+            f"Packed {quant_type(qtype).name} weights are uint8 rows of {size}-byte blocks, "
             f"got {packed.dtype} of shape {tuple(packed.shape)}."
         )
     return packed.shape[-1] // size * weights
 
 
-def matrix_shape(packed: Tensor, qtype: GGMLQuantizationType) -> tuple[int, int]:
+def matrix_shape(packed: Tensor, qtype: QuantType) -> tuple[int, int]:
     """The rows of a packed matrix, and the weights in each."""
     if packed.ndim != 2 or 0 in packed.shape:
         raise ValueError(f"Packed weights have the shape [rows, bytes per row], got {tuple(packed.shape)}.")
     return packed.shape[0], row_length(packed, qtype)
 
 
-def expand(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype) -> Tensor:
+def expand(packed: Tensor, qtype: QuantType, dtype: torch.dtype) -> Tensor:
     """`dequantize`, with a row's weights still on the several axes along which they were unpacked."""
     length = row_length(packed, qtype)
-    weights, size = GGML_QUANT_SIZES[qtype]
+    weights, size = BLOCK_SIZES[qtype]
     blocks = FORMATS[qtype](packed.unflatten(-1, (length // weights, size)))
     return blocks.weights(dtype) if isinstance(blocks, Groups) else blocks.to(dtype)
 
 
-def dequantize(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantize(packed: Tensor, qtype: QuantType, dtype: torch.dtype = torch.float32) -> Tensor:
     """Expand uint8 `[..., bytes per row]`, in the file's layout, to `[..., weights per row]`.
 
-    In float32 the result equals `gguf.dequantize` bit for bit. Other types are that result, rounded once.
+    In float32 the result equals ggml's bit for bit. Other types are that result, rounded once.
     """
     return expand(packed, qtype, dtype).flatten(packed.ndim - 1)

@@ -101,10 +101,10 @@ def _copy_on(device: torch.device, table: Tensor) -> Tensor:
         return table.to(device)
 
 
-def _16_bit_float(bits: Tensor, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+def _small_float(bits: Tensor, width: int, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     """Looking one up is far quicker than computing it, and takes far fewer operators to trace."""
     if needs_own_table(bits):
-        table = materialized(compute(torch.arange(1 << 16, dtype=torch.int32, device=bits.device)))
+        table = materialized(compute(torch.arange(1 << width, dtype=torch.int32, device=bits.device)))
     return look_up(table, bits)
 
 
@@ -119,7 +119,7 @@ def _computed_half(bits: Tensor) -> Tensor:
 
 def half(bits: Tensor) -> Tensor:
     """A half-precision float from its bits in an int32."""
-    return _16_bit_float(bits, _EVERY_F16, _computed_half)
+    return _small_float(bits, 16, _EVERY_F16, _computed_half)
 
 
 def scaled(value: Tensor | float, power: Tensor) -> Tensor:
@@ -147,8 +147,22 @@ def f16(data: Tensor) -> Tensor:
 
 def bf16(data: Tensor) -> Tensor:
     """The top half of a float32."""
-    return _16_bit_float(integer(data), _EVERY_BF16, _single)
+    return _small_float(integer(data), 16, _EVERY_BF16, _single)
 
 
 def f32(data: Tensor) -> Tensor:
     return _single(integer(data[..., 2:]), integer(data[..., :2]))
+
+
+def _computed_e4m3(bits: Tensor) -> Tensor:
+    """In the places of a half's, its fields mean 256 times less."""
+    size = bits & 127
+    return torch.where(size == 127, torch.nan, 256 * _computed_half((bits >> 7 << 15) | (size << 7)))
+
+
+_EVERY_F8_E4M3 = _computed_e4m3(torch.from_numpy(np.arange(1 << 8, dtype=np.int32)))
+
+
+def f8_e4m3(data: Tensor) -> Tensor:
+    """1 bit of sign, 4 of exponent, 3 of fraction. It has no infinity, and is NaN where the last seven are all set."""
+    return _small_float(integer(data), 8, _EVERY_F8_E4M3, _computed_e4m3)

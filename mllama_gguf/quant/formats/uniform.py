@@ -7,6 +7,18 @@ from mllama_gguf.quant.formats.bits import LANES, f16, in_order, planes, signed
 from mllama_gguf.quant.formats.groups import Groups
 
 
+def q1_0(blocks: Tensor) -> Groups:
+    """128 weights: f16 d, 1-bit q[128], in order. A weight is d if its bit is set, or else -d."""
+    d, qs = blocks.split([2, 16], dim=-1)
+    return Groups(in_order(qs, 1).mul_(2).sub_(1), f16(d))
+
+
+def q2_0(blocks: Tensor) -> Groups:
+    """64 weights: f16 d, 2-bit q[64], in order. A weight is d * (q - 1)."""
+    d, qs = blocks.split([2, 16], dim=-1)
+    return Groups(in_order(qs, 2).sub_(1), f16(d))
+
+
 def q4_0(blocks: Tensor) -> Groups:
     """32 weights: f16 d, 4-bit q[32]. A weight is d * (q - 8). The low nibbles come first."""
     d, qs = blocks.split([2, 16], dim=-1)

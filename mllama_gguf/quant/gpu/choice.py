@@ -2,11 +2,11 @@
 
 import torch
 import torch.nn.functional as F
-from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.quant import plain
 from mllama_gguf.quant.formats import dequantize
+from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.gpu import trial
 
 _SLICE = 1 << 26  # Weights expanded at a time. All of the 11B's matrices but the output fit.
@@ -20,7 +20,7 @@ def most_tokens(dtype: torch.dtype) -> int:
     return 64 if dtype == torch.bfloat16 else 16
 
 
-def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+def linear(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     """`x @ dequantize(packed).T`. Its gradient is in `quant/backward.py`."""
     few = plain.has_few_tokens(x, most_tokens(x.dtype))
     if few and trial.works("product", x.dtype, x.device, qtype.value):
@@ -32,7 +32,7 @@ def linear(x: Tensor, packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
-def expanded(packed: Tensor, qtype: GGMLQuantizationType, dtype: torch.dtype) -> Tensor:
+def expanded(packed: Tensor, qtype: QuantType, dtype: torch.dtype) -> Tensor:
     """`dequantize(packed, qtype, dtype)`."""
     if not packed.numel() or not trial.works("expand", dtype, packed.device, qtype.value):
         return dequantize(packed, qtype, dtype)

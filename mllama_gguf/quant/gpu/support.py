@@ -7,6 +7,7 @@ import torch
 from gguf import GGMLQuantizationType
 
 from mllama_gguf.errors import warn_once
+from mllama_gguf.quant.ggml_types import QuantType
 
 _NAMES = "F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
 TYPES = frozenset(GGMLQuantizationType[name] for name in _NAMES.split())
@@ -19,7 +20,7 @@ def is_gpu(device: torch.device) -> bool:
     return device.type in DEVICE_TYPES
 
 
-def why_unavailable(qtype: GGMLQuantizationType, device: torch.device) -> str | None:
+def why_unavailable(qtype: QuantType, device: torch.device) -> str | None:
     if not is_gpu(device):
         return f"there are none for {device.type}"
     if importlib.util.find_spec("triton") is None:
@@ -27,7 +28,7 @@ def why_unavailable(qtype: GGMLQuantizationType, device: torch.device) -> str | 
     return None if qtype in TYPES else f"there are none for {qtype.name}"
 
 
-def warn_if_unavailable(qtype: GGMLQuantizationType, device: torch.device) -> bool:
+def warn_if_unavailable(qtype: QuantType, device: torch.device) -> bool:
     """Returns whether they are."""
     if (reason := why_unavailable(qtype, device)) and device.type != "meta":
         warn_once(

@@ -13,6 +13,7 @@ from torch import Tensor
 from mllama_gguf.errors import cause_of, warn_once
 from mllama_gguf.internals import outside_tracing
 from mllama_gguf.quant.formats import dequantize
+from mllama_gguf.quant.ggml_types import quant_type
 from mllama_gguf.quant.gpu.support import warn_if_unavailable
 
 _ROWS, _LENGTH = 18, 1280  # No tile divides either.
@@ -30,7 +31,7 @@ def works(operator: str, dtype: torch.dtype, device: torch.device, *qtypes: int)
 
 @functools.cache
 def _verdict(operator: str, dtype: torch.dtype, device: torch.device, *qtypes: int) -> bool:
-    types = list(map(GGMLQuantizationType, qtypes))
+    types = list(map(quant_type, qtypes))
     if any(warn_if_unavailable(qtype, device) for qtype in types or [GGMLQuantizationType.F16]):
         return False
     try:

@@ -7,10 +7,11 @@ from torch import Tensor
 from mllama_gguf.errors import warn_once
 from mllama_gguf.quant import library
 from mllama_gguf.quant.formats import dequantize
+from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.quantizing import search
 from mllama_gguf.quant.quantizing.packing import ENCODINGS
 
-FLOATS = {
+FLOATS: dict[QuantType, torch.dtype] = {
     GGMLQuantizationType.F32: torch.float32,
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
@@ -20,13 +21,13 @@ _SEARCHABLE = 1e12  # Past any block format, and short of overflowing the sums o
 _SLICE = 1 << 20  # Weights at a time, so that what is made from them stays in the processor's cache.
 
 
-def as_floats(packed: Tensor, qtype: GGMLQuantizationType) -> Tensor:
-    """Like `dequantize`, but floats are only viewed, in their own type. That is free, and must not be traced."""
+def as_floats(packed: Tensor, qtype: QuantType) -> Tensor:
+    """Like `dequantize`, but `FLOATS` are only viewed, in their own type. That is free, and must not be traced."""
     return packed.view(FLOATS[qtype]) if qtype in FLOATS else dequantize(packed, qtype)
 
 
 @torch.no_grad()
-def quantize(weight: Tensor, qtype: GGMLQuantizationType) -> Tensor:
+def quantize(weight: Tensor, qtype: QuantType) -> Tensor:
     """Pack floats `[..., weights per row]` as uint8 `[..., bytes per row]`, in the file's layout.
 
     Each block's scales are searched for the least squared error, in which large weights count for more. The work is
