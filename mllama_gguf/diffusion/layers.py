@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Self
 
 import torch
 from diffusers.quantizers.gguf import GGUFQuantizer
-from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
 from mllama_gguf.internals import as_subclass, copy_hooks, own_parameters
 from mllama_gguf.quant.formats import dequantize, row_length
+from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels
 
 
@@ -21,7 +21,7 @@ class _Marker(nn.Parameter):
     offloading rebuild a parameter from its class and drop its attributes.
     """
 
-    quant_type: ClassVar[GGMLQuantizationType]
+    quant_type: ClassVar[QuantType]
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> "_Marker":
         return as_subclass(cls, data, requires_grad)  # Parameter's own refuses a marker as `data`.
@@ -42,11 +42,11 @@ class _Marker(nn.Parameter):
 
 
 @functools.cache
-def _marker_class(qtype: GGMLQuantizationType) -> type[_Marker]:
+def _marker_class(qtype: QuantType) -> type[_Marker]:
     return type("GGUFParameter", (_Marker,), {"quant_type": qtype})
 
 
-def _marked(packed: Tensor, qtype: GGMLQuantizationType) -> _Marker:
+def _marked(packed: Tensor, qtype: QuantType) -> _Marker:
     return _marker_class(qtype)(packed)
 
 
@@ -54,7 +54,7 @@ class AdoptedLinear(QuantLinear):
     """A `QuantLinear` with what the LoRA loaders of diffusers and peft look for."""
 
     def __init__(
-        self, packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
+        self, packed: Tensor, qtype: QuantType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
     ) -> None:
         super().__init__(packed, qtype, bias, "torch")
         use_kernels(self, kernels)

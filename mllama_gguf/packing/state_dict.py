@@ -16,11 +16,12 @@ from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.packing.unrounded import copied, is_rounded, keep, unrounded
 from mllama_gguf.quant.formats import row_length
+from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels
 from mllama_gguf.quant.quantizing import FLOATS
 
 Rename = Callable[[str], str]
-MakeLinear = Callable[[Tensor, GGMLQuantizationType, Tensor | None, Kernels, torch.dtype], nn.Module]
+MakeLinear = Callable[[Tensor, QuantType, Tensor | None, Kernels, torch.dtype], nn.Module]
 
 _LARGE = 1 << 28  # Bytes of expanded matrices that are worth a warning.
 
@@ -52,7 +53,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def quant_linear(
-    packed: Tensor, qtype: GGMLQuantizationType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
+    packed: Tensor, qtype: QuantType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
 ) -> QuantLinear:
     use_kernels(layer := QuantLinear(packed, qtype, bias, "torch"), kernels)
     return layer

@@ -6,6 +6,8 @@ import re
 import gguf
 import numpy as np
 
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, ExtraType
+
 
 @functools.cache
 def _contents(source):
@@ -30,7 +32,11 @@ def write(out, keys, tensors, alignment=32, **options):
     for name, entry in tensors.items():
         if entry is not None:
             data, qtype = entry if isinstance(entry, tuple) else (entry, None)
-            writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=qtype)
+            shape = None
+            if isinstance(qtype, ExtraType):  # From uint8, the writer would look for the shape in its own table.
+                weights, size = BLOCK_SIZES[qtype]
+                data, shape = data.view(np.int8), (*data.shape[:-1], data.shape[-1] // size * weights)
+            writer.add_tensor(name, np.ascontiguousarray(data), shape, qtype)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -36,6 +36,7 @@ from mllama_gguf.mllama.lora import fitted
 from mllama_gguf.mllama.names import adapter_tensor
 from mllama_gguf.packing.lora import check_scale
 from mllama_gguf.paths import naming, typed_path
+from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.quantizing import FLOATS, WRITABLE
 
 
@@ -145,16 +146,16 @@ def _adopt(plan: ConversionPlan, adapter: Adapter, scale: float) -> dict[str, Up
 
 def _types(
     plan: ConversionPlan,
-    stored: Mapping[str, GGMLQuantizationType],
+    stored: Mapping[str, QuantType],
     mix: str | None,
     vision_mix: str | None,
     updates: Mapping[str, Update],
-) -> dict[str, GGMLQuantizationType]:
+) -> dict[str, QuantType]:
     """`stored` has the types in the source, from before an adapter replaced any tensor."""
     types, fallbacks, twice = {}, Counter[str](), 0
     for name, tensor in plan.tensors.items():
         if len(tensor.shape) == 1:
-            wanted = GGMLQuantizationType.F32
+            wanted: QuantType = GGMLQuantizationType.F32
         elif is_vision(name) and vision_mix:
             wanted = mixes.vision_type(name, vision_mix)
         elif not is_vision(name) and mix:
@@ -178,7 +179,7 @@ def _types(
 def _write(
     path: Path,
     plan: ConversionPlan,
-    types: Mapping[str, GGMLQuantizationType],
+    types: Mapping[str, QuantType],
     updates: Mapping[str, Update],
     mix: str | None,
 ) -> None:

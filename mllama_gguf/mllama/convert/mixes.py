@@ -2,10 +2,11 @@
 
 import re
 
-from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Q
+from gguf import LlamaFileType
 
 from mllama_gguf.mllama.config import TextConfig
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, QuantType
 
 # What most of a file's matrices have.
 MIXES = {
@@ -20,7 +21,7 @@ MIXES = {
     "Q2_K": Q.Q2_K,
 }
 # For rows that 256 does not divide: a format with blocks of 32 that is at least as exact.
-_FALLBACKS = {Q.Q2_K: Q.Q4_0, Q.Q3_K: Q.Q4_0, Q.Q4_K: Q.Q5_0, Q.Q5_K: Q.Q5_1, Q.Q6_K: Q.Q8_0}
+_FALLBACKS: dict[QuantType, Q] = {Q.Q2_K: Q.Q4_0, Q.Q3_K: Q.Q4_0, Q.Q4_K: Q.Q5_0, Q.Q5_K: Q.Q5_1, Q.Q6_K: Q.Q8_0}
 
 
 def mix_named(name: str, keyword: str) -> str:
@@ -59,6 +60,6 @@ def vision_type(name: str, mix: str) -> Q:
     return MIXES[mix]
 
 
-def fitting(qtype: Q, length: int) -> Q:
+def fitting(qtype: QuantType, length: int) -> QuantType:
     """`qtype`, or its fallback for rows of this length."""
-    return next(each for each in (qtype, _FALLBACKS.get(qtype, Q.F16), Q.F16) if not length % GGML_QUANT_SIZES[each][0])
+    return next(each for each in (qtype, _FALLBACKS.get(qtype, Q.F16), Q.F16) if not length % BLOCK_SIZES[each][0])

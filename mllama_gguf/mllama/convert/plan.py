@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from gguf import GGML_QUANT_SIZES
 
 from mllama_gguf.engine.params import usable
 from mllama_gguf.errors import GGUFError, warn_of_loss
@@ -29,6 +28,7 @@ from mllama_gguf.mllama.model import MllamaModel, checked_model
 from mllama_gguf.mllama.names import gguf_name, hf_name
 from mllama_gguf.mllama.processor import MllamaProcessor
 from mllama_gguf.paths import typed_path
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES
 
 # They describe the files that were read, and not the model.
 _OF_THE_FILE = "split.", "mllama-gguf.", "general.alignment", "general.parameter_count"
@@ -97,7 +97,7 @@ def from_gguf(found: GGUFSource, options: FileOptions, features: VisionFeatures 
     if checkpoint.vision and model.v:
         keys |= {"mllama.vision.num_channels": 3} | checkpoint.vision.metadata.starting_with("mllama.vision.")
         size, patches = model.v.config.patch_size, tensors["v.patch_embd.weight"]
-        if size % GGML_QUANT_SIZES[patches.qtype][0]:  # It was packed as a matrix.
+        if size % BLOCK_SIZES[patches.qtype][0]:  # It was packed as a matrix.
             patches = patches.map(lambda values: values)
         tensors["v.patch_embd.weight"] = replace(patches, shape=(patches.shape[0], 3, size, size))
     keys = with_defaults(keys, usable(found.saved.defaults) if found.saved else checkpoint.defaults())

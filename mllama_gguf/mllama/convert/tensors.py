@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.loaders.adapter import Update
 from mllama_gguf.loaders.tensors import empty_bytes
 from mllama_gguf.quant import QuantLinear, quantize
+from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.quantizing import FLOATS, as_floats
 
 _SLICE = 1 << 22  # Weights.
@@ -20,7 +20,7 @@ _SLICE = 1 << 22  # Weights.
 def encoded(
     name: str,
     tensor: StoredTensor,
-    qtype: GGMLQuantizationType,
+    qtype: QuantType,
     update: Update | None,
     advance: Callable[[int], object],
 ) -> StoredTensor:
@@ -35,9 +35,7 @@ def encoded(
     return StoredTensor(read, qtype, tensor.shape)
 
 
-def _encode(
-    tensor: StoredTensor, qtype: GGMLQuantizationType, update: Update | None, advance: Callable[[int], object]
-) -> Tensor:
+def _encode(tensor: StoredTensor, qtype: QuantType, update: Update | None, advance: Callable[[int], object]) -> Tensor:
     packed, length = tensor.packed(), math.prod(tensor.shape[1:])
     if len(tensor.shape) == 1:
         packed, length = packed.view(1, -1), tensor.shape[0]
@@ -56,7 +54,7 @@ def _encode(
     return out
 
 
-def _check_finite(packed: Tensor, qtype: GGMLQuantizationType, length: int) -> None:
+def _check_finite(packed: Tensor, qtype: QuantType, length: int) -> None:
     # A bad scale spoils its row's sum, which the kernels find at the speed of memory.
     values = packed.view(FLOATS[qtype]) if qtype in FLOATS else QuantLinear(packed, qtype)(torch.ones(length))
     if not torch.stack(values.aminmax()).isfinite().all():
