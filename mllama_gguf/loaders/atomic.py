@@ -19,6 +19,7 @@ from mllama_gguf.paths import naming, real_path
 
 _STAGE, _LOCK, _SET_ASIDE = ".writing-", ".lock", ".replaced-"
 _PAUSES = 0.01, 0.05, 0.2, 0.75  # Seconds.
+_POLL = 0.005  # Seconds between tries of a lock.
 
 
 @contextlib.contextmanager
@@ -69,7 +70,7 @@ def _locked(path: Path) -> Iterator[bool]:
     with path.open("ab") as file:
         try:
             with contextlib.suppress(OSError):  # A file system without locks refuses the sweep's too.
-                held = lock_descriptor(file.fileno(), blocking=False) and path.exists()
+                held = _lock(file, path)
             yield held
         finally:
             if sys.platform == "win32":  # It deletes no open file, which also protects another process's lock.
@@ -79,9 +80,25 @@ def _locked(path: Path) -> Iterator[bool]:
                     path.unlink()
 
 
-def lock_beside(path: Path) -> contextlib.AbstractContextManager[bool]:
-    """A lock that stands for `path`, on a hidden file that `sweep` removes after a kill."""
-    return _locked(path.with_name(f"{_STAGE}{zlib.crc32(os.fsencode(path.name.lower())):08x}{_LOCK}"))
+def _lock(file: BinaryIO, path: Path) -> bool:
+    """Its last holder may have removed the file since it was opened, and another process made a new one."""
+    try:
+        return lock_descriptor(file.fileno(), blocking=False) and os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextlib.contextmanager
+def lock_beside(path: Path, timeout: float = 0) -> Iterator[bool]:
+    """Whether a lock that stands for `path` was got in so many seconds. `sweep` removes its file after a kill."""
+    lock = path.with_name(f"{_STAGE}{zlib.crc32(os.fsencode(path.name.lower())):08x}{_LOCK}")
+    deadline = time.monotonic() + timeout
+    while True:
+        with _locked(lock) as held:
+            if held or time.monotonic() >= deadline:
+                yield held
+                return
+        time.sleep(_POLL)
 
 
 def sweep(folder: Path) -> None:
@@ -89,7 +106,7 @@ def sweep(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for lock in list(folder.glob(_STAGE + "[0-9a-f]" * 8 + _LOCK)):
             with contextlib.suppress(OSError), lock.open("r+b") as file:
-                if lock_descriptor(file.fileno(), blocking=False):
+                if _lock(file, lock):
                     with contextlib.suppress(FileNotFoundError):
                         shutil.rmtree(lock.with_suffix(""))
                     if sys.platform == "win32":
