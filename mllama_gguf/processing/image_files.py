@@ -11,9 +11,10 @@ from typing import Any, BinaryIO
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from mllama_gguf.errors import InputError, LimitError, warn_once
+from mllama_gguf.errors import InputError, LimitError, warn_of_loss
 from mllama_gguf.internals import pillow_size_check
-from mllama_gguf.processing.pages import page_index, tiff_frames
+from mllama_gguf.processing.jpeg_sectors import zeroed_sector
+from mllama_gguf.processing.pages import page_index, tiff_pages
 from mllama_gguf.processing.upright import strip_bounds
 
 MAX_PIXELS = 1 << 28  # 268 million. Phones take up to 200 million.
@@ -83,12 +84,11 @@ def decode(file: BinaryIO, name: str, page: int | None = None) -> Image.Image:
     image = identify(file, name)
     # Some formats check the size again as they load.
     with reading(name), pillow_size_check(partial(_check_file_size, name)):
-        frames = tiff_frames(image, file, name) if image.format == "TIFF" else [0]
-        frame = frames[page_index(name, page, len(frames))]
+        if image.format == "TIFF":
+            return _tiff_page(tiff_pages(image, file, name).open(file, name, page), name)
+        page_index(name, page, 1)
         if image.format == "PNG":
             _fix_png(image)
-        elif image.format == "TIFF":
-            return _tiff_page(file, name, frame)
         try:
             image.load()
         except OSError as error:
@@ -97,6 +97,7 @@ def decode(file: BinaryIO, name: str, page: int | None = None) -> Image.Image:
         else:
             if image.format in _JPEGS:
                 _check_padded_jpeg(image, file, name)
+                _check_zeroed_jpeg(image, file, name)
             return image
         del image
         return _unended_jpeg(file, name)
@@ -112,10 +113,8 @@ def _open(file: BinaryIO, name: str) -> ImageFile.ImageFile:
     return image
 
 
-def _tiff_page(file: BinaryIO, name: str, frame: int) -> Image.Image:
+def _tiff_page(image: Any, name: str) -> Image.Image:
     """With square pixels, which a fax of 204 x 98 dpi does not have."""
-    image: Any = _open(file, name)  # Anew, since a damaged frame leaves Pillow in any state.
-    image.seek(frame)
     check_size(image.size, name)
     dpi = [image.tag_v2.get(tag) for tag in (ExifTags.Base.XResolution, ExifTags.Base.YResolution)]
     if image.tag_v2.get(ExifTags.Base.Orientation) in (5, 6, 7, 8):  # It turns itself as it loads.
@@ -166,6 +165,15 @@ def _check_padded_jpeg(image: Image.Image, file: BinaryIO, name: str) -> None:
         _ended_jpeg(_unpadded(file.read()).removesuffix(_END_OF_JPEG), name)
 
 
+def _check_zeroed_jpeg(image: Image.Image, file: BinaryIO, name: str) -> None:
+    file.seek(0)
+    if not image.info.get("progressive") and (start := zeroed_sector(data := file.read())):
+        try:
+            _unended_jpeg(io.BytesIO(data[: start + 16]), name)  # Some cameras leave other data after the pixels.
+        except InputError:
+            raise InputError(f"{name} is damaged: from byte {start:,}, some of its data is lost to zeros.") from None
+
+
 def _unended_jpeg(file: BinaryIO, name: str) -> Image.Image:
     """Some cameras leave out the end marker."""
     file.seek(0)
@@ -173,7 +181,7 @@ def _unended_jpeg(file: BinaryIO, name: str) -> Image.Image:
     if b"\xff\xdd\x00\x04" in data and _ends_grey(image):  # Before a restart marker, libjpeg skips the filler.
         raise _truncated(name)
     if image.info.get("progressive"):
-        warn_once(f"{name} is a progressive JPEG with no end marker, so it may lack its finest detail.")
+        warn_of_loss(f"{name} is a progressive JPEG with no end marker, so it may lack its finest detail.")
     return image
 
 

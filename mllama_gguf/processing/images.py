@@ -15,7 +15,8 @@ from mllama_gguf.errors import InputError
 from mllama_gguf.paths import typed_path
 from mllama_gguf.processing.download import download, is_url
 from mllama_gguf.processing.image_files import check_size, decode, reading
-from mllama_gguf.processing.pages import is_pdf, pdf_page, split_page
+from mllama_gguf.processing.pages import split_page
+from mllama_gguf.processing.pdf import is_pdf, pdf_page
 from mllama_gguf.processing.upright import UprightImage
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any] | torch.Tensor

@@ -1,27 +1,27 @@
-"""The pages of PDFs and TIFFs. `scan.pdf#page=2` names one, as it does in a browser."""
+"""The names of pages, and where a TIFF keeps each. `scan.pdf#page=2` names one, as it does in a browser."""
 
-import importlib.util
 import io
 import itertools
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import Any, BinaryIO
+from contextlib import suppress
+from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
-from PIL import Image
+from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import TiffImageFile
 
-from mllama_gguf.errors import InputError, LimitError, warn_once
+from mllama_gguf.errors import InputError, LimitError, warn_of_loss
 from mllama_gguf.paths import typed_path
+from mllama_gguf.processing.file_version import FileVersion, file_version
 
 MAX_PAGES = 9999
-PDF_EXTRA = 'pip install "mllama-gguf[pdf]"'
+KEPT_DOCUMENTS = 4  # Of each kind, so that reading all of a file's pages parses it once.
 
 _PAGE = re.compile(r"(.+)#page=([0-9]{1,9})", re.DOTALL)
-_SUBFILE_TYPE, _NOT_A_PAGE = 254, 0b101  # TIFF's tag, and its bits for a preview and for a mask.
+_NOT_A_PAGE = 0b101  # The bits of NewSubfileType for a preview and for a mask.
 _PIXEL_TAGS = (273, 279), (324, 325)  # The offsets and lengths of a TIFF's strips, and of its tiles.
-_PDFIUM = threading.Lock()  # It may not be called from two threads, even for two documents.
+_BIG_TIFF = 43  # The version whose offsets have 64 bits.
 
 
 def split_page(name: str) -> tuple[str, int | None]:
@@ -37,30 +37,73 @@ def page_index(name: str, page: int | None, count: int) -> int:
     if page is None and count > 1:
         is_named = "://" in name or os.path.isfile(typed_path(name))  # noqa: PTH113
         hint = " Add #page=2 to its name for the second." * is_named
-        warn_once(f"{name} has several pages, and only the first is read.{hint}")
+        warn_of_loss(f"{name} has several pages, and only the first is read.{hint}")
     if page is not None and not 1 <= page <= count:
         raise InputError(f"{name} has no page {page}: it has {count}, counted from 1.")
     return 0 if page is None else page - 1
 
 
+def check_page_count(name: str, count: int) -> None:
+    if count > MAX_PAGES:
+        raise LimitError(f"{name} has more than the limit of {MAX_PAGES:,} pages. Split it.")
+
+
+class TiffPages(NamedTuple):
+    frames: list[tuple[int, int]]  # Each page's number among Pillow's frames, and the offset of its tags.
+    is_cut: bool  # Each page points to the next, and the last of these to something that is none.
+
+    def damage(self, name: str) -> str:
+        return f"{name} is damaged or cut short, and cannot be read after page {len(self.frames)}."
+
+    def open(self, file: BinaryIO, name: str, page: int | None) -> TiffImageFile:
+        """With only its tags read."""
+        if self.is_cut and page is None:
+            warn_of_loss(self.damage(name))
+        elif self.is_cut and page and page > len(self.frames):
+            raise InputError(self.damage(name))
+        frame, offset = self.frames[page_index(name, page, len(self.frames))]
+        image = TiffImageFile(cast("BinaryIO", _StartingAt(file, offset)))
+        # The writers of single images often overstate their lengths.
+        if frame and _end_of_pixels(image) > file.seek(0, io.SEEK_END):
+            raise OSError("it is truncated")
+        return image
+
+
+_tiffs: dict[FileVersion, TiffPages] = {}  # The last one read comes last.
+_tiffs_lock = threading.Lock()
+
+
+def tiff_pages(image: Image.Image, file: BinaryIO, name: str) -> TiffPages:
+    if (version := file_version(file)) is None:
+        return _walk(image, name)
+    with _tiffs_lock:
+        pages = _tiffs.pop(version, None) or _walk(image, name)
+        if version.is_settled():
+            _tiffs[version] = pages
+        if len(_tiffs) > KEPT_DOCUMENTS:
+            del _tiffs[next(iter(_tiffs))]
+    return pages
+
+
 def tiff_frames(image: Image.Image, file: BinaryIO, name: str) -> list[int]:
-    """Those that are pages, up to a damaged one. Scanners and microscopes also store previews."""
-    frames, length = list[int](), file.seek(0, io.SEEK_END)
-    for frame in itertools.count():
-        try:
-            image.seek(frame)
-            is_page = not int(image.getexif().get(_SUBFILE_TYPE, 0)) & _NOT_A_PAGE
-            if frames and is_page and _end_of_pixels(image) > length:
-                raise OSError("it is truncated")
-        except EOFError:
-            break
-        except Exception as error:  # On a damaged file, Pillow fails in any way.
-            warn_once(f"{name} cannot be read after page {len(frames) or 1}, so the rest is left out: {error}")
-            break
-        if is_page:
-            frames.append(frame)
-        _check_count(name, max(len(frames), frame // 8))
-    return frames or [0]
+    """Those that are pages."""
+    return [frame for frame, _ in tiff_pages(image, file, name).frames]
+
+
+def _walk(tiff: Any, name: str) -> TiffPages:
+    """Scanners and microscopes also store previews. A page that cannot be decoded keeps its number."""
+    tiff.seek(frame := 0)
+    frames, first = list[tuple[int, int]](), (0, tiff.tag_v2.offset)
+    while tiff.tell() == frame and ExifTags.Base.ImageWidth in tiff.tag_v2:
+        kind = tiff.tag_v2.get(ExifTags.Base.NewSubfileType)
+        if not (isinstance(kind, int) and kind & _NOT_A_PAGE):
+            frames.append((frame, tiff.tag_v2.offset))
+        check_page_count(name, max(len(frames), frame // 8))
+        if not tiff.tag_v2.next:
+            return TiffPages(frames or [first], is_cut=False)
+        with suppress(Exception):  # On a damaged file, Pillow fails in any way.
+            tiff.seek(frame := frame + 1)
+    return TiffPages(frames or [first], is_cut=True)
 
 
 def _end_of_pixels(tiff: Any) -> int:
@@ -68,53 +111,21 @@ def _end_of_pixels(tiff: Any) -> int:
     return max(map(sum, itertools.chain(*parts)), default=0)
 
 
-def is_pdf(file: BinaryIO) -> bool:
-    """Readers allow some bytes before its mark, as mail and web servers leave. An image may hold it in a comment."""
-    file.seek(0)
-    if b"%PDF-" not in (start := file.read(1024 + len(b"%PDF-"))):
-        return False
-    Image.init()
-    return not any(accepts and accepts(start[:16].ljust(16)) for _, accepts in Image.OPEN.values())
+class _StartingAt:
+    """A TIFF whose header points to the tags at `offset`. Pillow would reach them by reading those of all before."""
 
+    def __init__(self, file: BinaryIO, offset: int) -> None:
+        file.seek(0)
+        start = file.read(8)
+        order: Literal["little", "big"] = "little" if start.startswith(b"II") else "big"
+        width = 8 if _BIG_TIFF in start[2:4] else 4
+        self._file, self._header = file, start[:width] + offset.to_bytes(width, order)
+        file.seek(0)
 
-def can_read_pdfs() -> bool:
-    return importlib.util.find_spec("pypdfium2") is not None
+    def read(self, size: int = -1) -> bytes:
+        start, data = self._file.tell(), self._file.read(size)
+        header = self._header[start : start + len(data)]
+        return header + data[len(header) :]
 
-
-def count_pdf_pages(file: BinaryIO, name: str) -> int:
-    with _opened(file, name) as document:
-        return len(document)
-
-
-def pdf_page(file: BinaryIO, name: str, page: int | None, canvases: Sequence[tuple[int, int]]) -> Image.Image:
-    """As large as any of the `canvases`, each a width and a height, can hold it."""
-    with _opened(file, name) as document:
-        document.init_forms()  # Or what was typed into a form is not drawn.
-        with closing(document[page_index(name, page, len(document))]) as chosen:
-            width, height = chosen.get_size()
-            scale = max(min(across / width, down / height) for across, down in canvases)
-            # PDFium rounds each side up, and one pixel too many would take another grid.
-            with closing(chosen.render(scale * (1 - 1e-6), rev_byteorder=True)) as bitmap:
-                return bitmap.to_pil().copy()
-
-
-@contextmanager
-def _opened(file: BinaryIO, name: str) -> Iterator[Any]:
-    if not can_read_pdfs():
-        raise InputError(f"{name} is a PDF, which needs an extra: {PDF_EXTRA}")
-    import pypdfium2
-
-    with _PDFIUM:
-        try:
-            with closing(pypdfium2.PdfDocument(file)) as document:
-                _check_count(name, len(document))
-                yield document
-        except pypdfium2.PdfiumError as error:
-            if getattr(error, "err_code", None) in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
-                raise InputError(f"{name} is a locked PDF. Save a copy without its password.") from None
-            raise InputError(f"{name} is a damaged PDF: {error}") from None
-
-
-def _check_count(name: str, count: int) -> None:
-    if count > MAX_PAGES:
-        raise LimitError(f"{name} has more than the limit of {MAX_PAGES:,} pages. Split it.")
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)

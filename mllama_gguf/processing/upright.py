@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 
 STRIP_PIXELS = 1 << 22
 
@@ -92,7 +92,7 @@ class UprightImage:
         try:
             return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB")
         except ImageCms.PyCMSError:
-            warn_once("A CMYK image's colour profile cannot be read, so its colours are approximate.")
+            warn_of_loss("A CMYK image's colour profile cannot be read, so its colours are approximate.")
             return None
 
 
@@ -101,7 +101,7 @@ def _orientation(image: Image.Image) -> Any:
     try:
         return image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, struct.error):
-        warn_once("An image's EXIF data is damaged, so it is not turned upright.")
+        warn_of_loss("An image's EXIF data is damaged, so it is not turned upright.")
         return None
 
 

@@ -17,7 +17,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from mllama_gguf.processing import image_files, images, upright
 from support import noise
-from support.documents import open_image
+from support.documents import open_image, zeroed
 from support.sites import trickling
 
 PIXELS = np.array(noise((7, 5)))
@@ -281,6 +281,19 @@ def test_a_jpeg_that_is_padded_after_a_cut(quality):
     grey = encoded(Image.new("RGB", (64, 48), "grey"), "JPEG", progressive=True, restart_marker_rows=1)
     for whole in data + bytes(500), grey:
         assert np.array_equal(open_image(whole), Image.open(io.BytesIO(whole)))
+
+
+@pytest.mark.parametrize("kind", JPEGS)
+def test_a_jpeg_that_lost_a_sector(kind):
+    data = encoded(noise((128, 96)), "JPEG", **JPEGS[kind])
+    for start in range(1024, len(data) - 600, 1536):
+        with pytest.raises(ValueError, match=r"damaged|truncated"):
+            open_image(zeroed(data, start))
+    blank = encoded(Image.new("L", (512, 512), 128), "JPEG", optimize=True)
+    other = b"other" + bytes(600) + b"data"
+    for whole in blank, data + other, data[:-2] + other + data[-2:], encoded(noise((8, 8)), "JPEG", comment=other):
+        assert bytes(512) in whole
+        assert np.array_equal(open_image(whole), Image.open(io.BytesIO(whole)).convert("RGB"))
 
 
 def test_a_progressive_jpeg_with_no_end_marker_may_lack_a_scan():

@@ -17,19 +17,29 @@ def open_image(image):
         return upright.whole()
 
 
-def write_document(path, shapes=SHAPES):
+def write_document(path, shapes=SHAPES, **options):
     first, *rest = (Image.open(io.BytesIO(scene(shape))) for shape in shapes)
-    first.save(path, save_all=True, append_images=rest)
+    first.save(path, save_all=True, append_images=rest, **options)
     return path
 
 
-def drawn_pdf(width, height, content=b"1 0 0 rg 0 0 100 100 re f", page_keys=b"", trailer=b""):
-    """One page of vectors, in points. PDFium finds the objects without their table."""
+def zeroed(data, start):
+    """As a disk that lost a sector leaves it."""
+    return data[:start] + bytes(512) + data[start + 512 :]
+
+
+def pdf_stream(data, keys=b""):
+    return b"<< /Length %d %s >>\nstream\n%s\nendstream" % (len(data), keys, data)
+
+
+def drawn_pdf(width, height, content=b"1 0 0 rg 0 0 100 100 re f", page_keys=b"", trailer=b"", root=b"", more=()):
+    """One page of vectors, in points. PDFium finds the objects without their table. `more` count from 5."""
     objects = [
-        b"<< /Type /Catalog /Pages 2 0 R >>",
+        b"<< /Type /Catalog /Pages 2 0 R %s >>" % root,
         b"<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
         b"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 %d %d] /Contents 4 0 R %s >>" % (width, height, page_keys),
-        b"<< /Length %d >>\nstream\n%s\nendstream" % (len(content), content),
+        pdf_stream(content),
+        *more,
     ]
     body = b"".join(b"%d 0 obj\n%s\nendobj\n" % each for each in enumerate(objects, start=1))
     return b"%%PDF-1.4\n%strailer\n<< /Root 1 0 R %s >>\n%%%%EOF\n" % (body, trailer)

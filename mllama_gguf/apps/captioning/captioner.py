@@ -48,6 +48,7 @@ class Task:
     banned: Sequence[str]
     lora: str | None
     lora_scale: float
+    keeps_cut_off: bool  # Whether an answer that reaches the limit of tokens is a caption, or a failure.
 
 
 class Captioner:
@@ -90,7 +91,7 @@ class Captioner:
             if path.exists() and not path.is_file():  # Reading a pipe would wait for ever.
                 raise ValueError("It is not a regular file.")
             return self._prompt(self._task.template.filled(path), self._task.folder / name)
-        except (ValueError, OSError, MemoryError) as error:
+        except Exception as error:  # However a decoder fails, the other images go on.
             return Outcome(name, error=cause(error, path))
 
     def _answer(self, preparing: Mapping[str, Future[Prompt | Outcome]]) -> list[Outcome]:
@@ -118,6 +119,11 @@ class Captioner:
         if request.guide and not _is_whole_json(text, reason):
             limit = "--max-new-tokens or --max-length" if reason == "length" else "--stop"
             return Outcome(name, error=f"Its JSON was cut off by {limit}.")
+        if reason == "length" and not self._task.keeps_cut_off:
+            is_full = request.answer.limit < request.params.max_new_tokens
+            limit = "--max-length" if is_full else "--max-new-tokens"
+            advice = f"Raise {limit}, or if the model repeats itself, --repetition-penalty."
+            return Outcome(name, error=f"Its text was cut off after {request.answer.limit:,} tokens. {advice}")
         return Outcome(name, self._formatted(text), reason, empty=not text.strip())
 
     def _generator(self, name: str) -> torch.Generator | None:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from mllama_gguf.apps.captioning.captioner import Captioner, Task
 from mllama_gguf.apps.captioning.outcome import Outcome
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 
 MAX_ATTEMPTS = 4  # For a batch whose workers die. Ray itself would try for ever.
 
@@ -118,7 +118,7 @@ def caption_on_cluster(
 def _received(reply: str) -> list[Outcome]:
     outcomes, messages, fatal = json.loads(reply)
     for message in messages:
-        warn_once(message)
+        warn_of_loss(message)
     if fatal:
         raise OSError(fatal)
     return [Outcome(*each) for each in outcomes]

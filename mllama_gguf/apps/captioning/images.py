@@ -6,11 +6,12 @@ import stat
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from mllama_gguf.apps.captioning.outcome import cause
-from mllama_gguf.processing import pages
+from mllama_gguf.processing import pages, pdf
 from mllama_gguf.processing.image_files import identify, reading
 from mllama_gguf.processing.suffixes import SUFFIXES
 
@@ -24,7 +25,7 @@ UNREAD_SUFFIXES = frozenset(
 class Found(NamedTuple):
     name: str  # From the top folder, with forward slashes. A page's is as in scan.pdf#page=2.
     same_stem: list[str]  # The others in its directory whose caption's file could have the same name.
-    error: str | None = None  # Then it is a directory that cannot be listed, or a document that cannot be opened.
+    error: str | None = None  # Then it is a directory that cannot be listed, or a document or page that is not found.
 
 
 def caption_stems(name: str) -> list[str]:
@@ -41,13 +42,11 @@ def caption_stems(name: str) -> list[str]:
 def find(folder: Path, only: str | None = None, unread: Callable[[str], object] = lambda _: None) -> Iterator[Found]:
     """In a fixed order, without what is hidden. Links are followed, and each directory comes once.
 
-    `only` is the name of one file in `folder` to look no further than. `unread` is called with the name of each file
-    that has one of `UNREAD_SUFFIXES`, or is a PDF that needs the extra.
+    `only` is the name of one file or page in `folder` to look no further than. `unread` is called with the name of
+    each file that has one of `UNREAD_SUFFIXES`, or is a PDF that needs the extra.
     """
     if only is not None:
-        names = [name for name in _listing(folder)[0] if _is_read(name) and name.startswith(_stem(only))]
-        found = _entries(folder, PurePosixPath(), list(dict.fromkeys([only, *names])))
-        yield from (each for each in found if pages.split_page(each.name)[0] == only)
+        yield from _named(folder, only)
         return
     seen, ahead, linked = set(), [PurePosixPath()], list[PurePosixPath]()
     while ahead or linked:  # A directory's own name is preferred to a link's.
@@ -67,35 +66,66 @@ def find(folder: Path, only: str | None = None, unread: Callable[[str], object] 
         yield from _entries(folder, place, list(filter(_is_read, names)))
 
 
+def _named(folder: Path, only: str) -> list[Found]:
+    """Its neighbours are opened too, if one's caption could have the same name."""
+    file, page = pages.split_page(only)
+    fold, root = _folding(folder / file), _root(file)
+    near = [name for name in _listing(folder)[0] if _is_read(name) and _root(name) == root and fold(name) != fold(file)]
+    found = [
+        each for each in _entries(folder, PurePosixPath(), [file, *near]) if pages.split_page(each.name)[0] == file
+    ]
+    if page is None:
+        return found
+    if found[-1].error and page >= len(found):
+        return found[-1:]
+    return [found[pages.page_index(str(folder / file), page, len(found))]]
+
+
 def _entries(folder: Path, place: PurePosixPath, names: list[str]) -> Iterator[Found]:
     """For these files of one directory."""
     entries: list[Found] = []
     for name in (str(place / name) for name in names):
         try:
-            entries += [Found(each, []) for each in _pages(folder / name, name)]
-        except (ValueError, OSError) as error:
+            entries += _pages(folder / name, name)
+        except Exception as error:  # However a parser fails, the other files go on.
             entries.append(Found(name, [], cause(error, folder / name)))
-    sharing = defaultdict[str, list[str]](list)
+    fold, sharing = _folding(folder / place / names[0]) if names else str, defaultdict[str, list[str]](list)
     for name in (entry.name for entry in entries if not entry.error):
-        for stem in caption_stems(name):
+        for stem in map(fold, caption_stems(name)):
             sharing[stem].append(name)
     for entry in entries:
-        others = (other for stem in caption_stems(entry.name) for other in sharing[stem] if other != entry.name)
+        others = (other for stem in caption_stems(entry.name) for other in sharing[fold(stem)] if other != entry.name)
         yield entry._replace(same_stem=list(dict.fromkeys(others)))
 
 
-def _pages(path: Path, name: str) -> list[str]:
-    """The names of a document's pages. An image, and a TIFF of one page, has just its own."""
+def _pages(path: Path, name: str) -> list[Found]:
+    """A document's pages, and then the first that it has lost. An image, and a TIFF of one page, is just itself."""
     if not is_document(name) or not path.is_file():  # Opening a pipe would wait.
-        return [name]
+        return [Found(name, [])]
+    count, lost = 1, []
     with path.open("rb") as file:
         if _is_pdf(name):
-            count = pages.count_pdf_pages(file, str(path))
-        else:
-            image = identify(file, str(path))
+            count = pdf.count_pdf_pages(file, str(path))
+        elif (image := identify(file, str(path))).format == "TIFF":
             with reading(str(path)):
-                count = len(pages.tiff_frames(image, file, str(path))) if image.format == "TIFF" else 1
-    return [pages.page_name(name, page) for page in range(1, count + 1)] if count > 1 or _is_pdf(name) else [name]
+                tiff = pages.tiff_pages(image, file, str(path))
+            count = len(tiff.frames)
+            lost = [Found(pages.page_name(name, count + 1), [], tiff.damage("The file"))] * tiff.is_cut
+    names = [pages.page_name(name, page) for page in range(1, count + 1)] if count > 1 or _is_pdf(name) else [name]
+    return [Found(each, []) for each in names] + lost
+
+
+def _folding(file: Path) -> Callable[[str], str]:
+    """What makes two names equal if the file's disk takes them for one, as it does A.txt and a.txt on Windows."""
+    with suppress(OSError):
+        if file.samefile(file.with_suffix(file.suffix.swapcase())):
+            return str.casefold
+    return str
+
+
+def _root(name: str) -> str:
+    """What all files whose captions could collide have in common."""
+    return _stem(name).casefold().partition(".page-")[0]
 
 
 def is_document(name: str) -> bool:
@@ -107,7 +137,7 @@ def _is_pdf(name: str) -> bool:
 
 
 def _is_read(name: str) -> bool:
-    return PurePosixPath(name).suffix.lower() in SUFFIXES and (not _is_pdf(name) or pages.can_read_pdfs())
+    return PurePosixPath(name).suffix.lower() in SUFFIXES and (not _is_pdf(name) or pdf.can_read_pdfs())
 
 
 def _stem(name: str) -> str:

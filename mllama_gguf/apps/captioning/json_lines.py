@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from filelock import lock_descriptor
 from mllama_gguf.apps.captioning.images import Found
 from mllama_gguf.apps.captioning.ledger import Ledger
 from mllama_gguf.apps.captioning.outcome import Outcome
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders.atomic import lock_beside, replacing, sweep
 from mllama_gguf.paths import naming, real_path
 from mllama_gguf.processing.pages import page_name, split_page
@@ -23,7 +23,7 @@ from mllama_gguf.processing.pages import page_name, split_page
 LINES_VERSION, PAGE_VERSION = 1, 2  # A page's line has its `page`, which a reader of the first version would overlook.
 
 _WINDOWS = sys.platform == "win32"
-_LINE_START = b'{"file_name": '
+_LINE_START, _LINE_ENDS = b'{"file_name": ', (b"\n", b"\r")
 
 
 class JsonLines:
@@ -42,7 +42,6 @@ class JsonLines:
         self._places: dict[str, tuple[int, int]] = {}  # By `_key`: the offset and length of each one's last line.
         if not dry:
             path.parent.mkdir(parents=True, exist_ok=True)
-            sweep(path.parent)
             self._open()
         elif not self._created:
             self._index()
@@ -80,7 +79,7 @@ class JsonLines:
                 case {"version": version} if version not in (LINES_VERSION, PAGE_VERSION):
                     raise ValueError(f"Line {number} of {self._path} is of another version than 1 or 2.")
                 case _ if (key := _key_of(record)) is not None:
-                    self._places[key] = offset, len(line)
+                    self._places[key] = offset, len(line) + (not line.endswith(_LINE_ENDS))  # It gets one below.
                 case None if _is_cut_short(line):
                     if not self._dry:
                         self._set_aside(number, offset, line)
@@ -90,7 +89,7 @@ class JsonLines:
                         f"Line {number} of {self._path} is not a caption, which is one JSON object in UTF-8 with a "
                         "file_name and a text. Mend it, or name another file."
                     )
-        if not (self._dry or line.endswith((b"\n", b"\r"))):
+        if not (self._dry or line.endswith(_LINE_ENDS)):
             self._append(b"\n")
 
     def _set_aside(self, number: int, offset: int, line: bytes) -> None:
@@ -100,7 +99,7 @@ class JsonLines:
             file.flush()
             os.fsync(file.fileno())
         self._file.truncate(offset)
-        warn_once(f"Line {number} of {self._path} was cut short, and has been moved to {aside}.")
+        warn_of_loss(f"Line {number} of {self._path} was cut short, and has been moved to {aside}.")
 
     def _append(self, data: bytes) -> int:
         """Write all of the data or none, and return its offset."""
@@ -116,6 +115,10 @@ class JsonLines:
             raise
         self._seen = _stamp(os.fstat(self._file.fileno()))
         return offset
+
+    def sweep(self, directories: Iterable[str]) -> None:
+        """Remove what killed runs were writing."""
+        sweep(self._path.parent)
 
     def conflict(self, image: Found) -> str | None:
         if self.has(image.name) and (why := self._ledger.conflict(_key(image.name), image.name)):
@@ -176,6 +179,7 @@ class JsonLines:
                 yield line
 
     def close(self) -> None:
+        self._ledger.warn_of_doubts()
         if self._dry or self._file.closed:  # An edit may have left a line that is not a caption.
             return
         needs_compacting = bool(self._replaced or self._moves())
@@ -226,4 +230,4 @@ def _parsed(line: bytes) -> Any:
 def _is_cut_short(line: bytes) -> bool:
     """Whether it could be the start of one line that was being written."""
     begins = _LINE_START.startswith(line[: len(_LINE_START)]) and line.count(_LINE_START) <= 1
-    return begins and not line.endswith((b"\n", b"\r")) and not line.rstrip().endswith(b"}")
+    return begins and not line.endswith(_LINE_ENDS) and not line.rstrip().endswith(b"}")

@@ -5,37 +5,14 @@ A caption is found by its image's name, and two folders often have the same name
 
 import functools
 import hashlib
-import json
-import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mllama_gguf.errors import warn_once
-from mllama_gguf.paths import naming
+from mllama_gguf.apps.captioning.outcome import listed
+from mllama_gguf.apps.captioning.records import Records
+from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.processing.pages import split_page
-
-RECORD_VERSION = 1
-
-
-def read_records(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines that `append_record` wrote."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            with suppress(ValueError):  # A kill cut it short, before its caption was written.
-                match json.loads(line):
-                    case {"version": 1, "caption": str()} as record:
-                        yield record
-
-
-def append_record(path: Path, caption: str, fields: dict[str, str], *, sync: bool = False) -> None:
-    line = json.dumps({"version": RECORD_VERSION, "caption": caption} | fields)
-    with naming(path), path.open("ab") as file:
-        file.write(b"\n" + line.encode())  # The line end comes first, so nothing joins a line that was cut short.
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
 
 
 class _Entry(NamedTuple):
@@ -45,40 +22,41 @@ class _Entry(NamedTuple):
 
 
 class Ledger:
-    """A hidden file of JSON Lines, which is only ever appended to. A caption's last line counts."""
-
     def __init__(self, path: Path, images: Path, captions: Path) -> None:
-        self._path, self._images, self._captions = path, images, captions
-        self._entries: dict[str, _Entry] = {}
-        self._told_of_changes = False
-        for record in read_records(path):
-            self._entries[record["caption"]] = _Entry(*(str(record.get(name)) for name in _Entry._fields))
+        self._images, self._captions = images, captions
+        self._entries = Records(path, lambda record: _Entry(*(str(record.get(name)) for name in _Entry._fields)))
+        self._unrecorded: dict[str, str] = {}  # By their captions, the images that `warn_of_doubts` will name.
+        self._changed: dict[str, str] = {}
 
     def conflict(self, caption: str, image: str) -> str | None:
         """Why an existing caption is not this image's. A folder that was moved or copied still has its captions."""
         if (entry := self._entries.get(caption)) is None:
             if not self._captions.is_relative_to(self._images):
-                warn_once(
-                    f"{self._captions} has captions that do not record their images. By their names, they are taken "
-                    f"to be of those in {self._images}."
-                )
+                self._unrecorded[caption] = image
         elif entry.folder != str(self._images):
             if self._digest(image) != entry.sha256:
                 return f"Its place in {self._captions} holds the caption of another image, from {entry.folder}."
-        # It may only have been cropped or scaled, as training sets are.
-        elif not self._told_of_changes and self._stamp(image) != entry.stamp and self._digest(image) != entry.sha256:
-            self._told_of_changes = True
-            warn_once(
-                f"Some images, such as {image}, are not those that their captions in {self._captions} were made "
-                "from. Only --overwrite replaces those captions."
-            )
+        elif self._stamp(image) != entry.stamp and self._digest(image) != entry.sha256:
+            self._changed[caption] = image  # It may only have been cropped or scaled, as training sets are.
         return None
 
     def add(self, caption: str, image: str) -> None:
-        entry = _Entry(str(self._images), self._digest(image), self._stamp(image))
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        append_record(self._path, caption, entry._asdict())
-        self._entries[caption] = entry
+        self._entries.add(caption, _Entry(str(self._images), self._digest(image), self._stamp(image))._asdict())
+        self._unrecorded.pop(caption, None)
+        self._changed.pop(caption, None)
+
+    def warn_of_doubts(self) -> None:
+        """Names the images whose captions this run kept, though they may be of other pictures."""
+        if self._unrecorded:
+            warn_of_loss(
+                f"{self._captions} has captions that do not record their images. By their names, they are taken "
+                f"to be of these in {self._images}: {listed(self._unrecorded.values())}."
+            )
+        if self._changed:
+            warn_of_loss(
+                f"These images have changed since their captions in {self._captions} were made, and only --overwrite "
+                f"replaces those: {listed(self._changed.values())}."
+            )
 
     def _stamp(self, image: str) -> str:
         with suppress(OSError):

@@ -1,7 +1,11 @@
 """What became of one image."""
 
+from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+
+from mllama_gguf.terminal import printable
 
 
 class Outcome(NamedTuple):
@@ -16,4 +20,11 @@ def cause(error: Exception, image: Path) -> str:
     """The message, for a list that has named the image already."""
     if isinstance(error, OSError) and error.strerror:
         return f"{Path(error.filename or image).name}: {error.strerror}.".removeprefix(f"{image.name}: ")
-    return str(error).replace(str(image), "It") or "It does not fit in memory."
+    if isinstance(error, MemoryError):
+        return "It does not fit in memory."
+    message = str(error) if isinstance(error, ValueError | OSError) else f"{image} cannot be read: {error!r}"
+    return message.replace(str(image), "It")
+
+
+def listed(names: Collection[str], most: int = 100) -> str:
+    return printable(", ".join(islice(names, most))) + f" and {len(names) - most:,} more" * (len(names) > most)

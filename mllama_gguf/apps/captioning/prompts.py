@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mllama_gguf.errors import LimitError, warn_once
+from mllama_gguf.errors import LimitError, warn_of_loss
 
 PRESETS = {
     "caption": (
@@ -34,7 +34,7 @@ class Template:
     def __post_init__(self) -> None:
         if unknown := [name for name in _PLACEHOLDER.findall(self.text) if name not in _VARIABLES]:
             known = ", ".join(f"{{{name}}}" for name in _VARIABLES)
-            warn_once(f"The prompt's {{{unknown[0]}}} stays as it is. The variables are {known}.")
+            warn_of_loss(f"The prompt's {{{unknown[0]}}} stays as it is. The variables are {known}.")
 
     @property
     def reads_tags(self) -> bool:
@@ -49,7 +49,7 @@ class Template:
 
     def _tags(self, path: Path) -> str:
         if not path.is_file():
-            warn_once(f"Some images have no {self.tags_extension} file beside them, and get an empty {{tags}}.")
+            warn_of_loss(f"There is no file {path}, so its image gets an empty {{tags}}.")
             return ""
         if path.stat().st_size > MAX_TAGS_BYTES:
             raise LimitError(f"{path.name} is larger than the limit of {MAX_TAGS_BYTES >> 10} KiB for tags.")

@@ -71,7 +71,7 @@ def _figure(folder: Path, caption: Outcome) -> str:
     notes = ["The caption was cut off at the limit of tokens."] * (caption.finish_reason == "length")
     try:
         image = f'<img loading="lazy" alt="" src="data:image/jpeg;base64,{_thumbnail(folder / caption.name)}">'
-    except (ValueError, OSError):
+    except (ValueError, OSError, MemoryError):
         image, notes = "", [*notes, "The image cannot be read."]
     text = f'<b>{html.escape(caption.name)}</b><p dir="auto">{html.escape(caption.text)}</p>'
     troubles = "".join(f"<p class=trouble>{note}</p>" for note in notes)

@@ -13,38 +13,42 @@ from tqdm.auto import tqdm
 
 from mllama_gguf.apps.captioning.images import find, is_document
 from mllama_gguf.apps.captioning.json_lines import JsonLines
-from mllama_gguf.apps.captioning.outcome import Outcome, cause
+from mllama_gguf.apps.captioning.outcome import Outcome, cause, listed
 from mllama_gguf.apps.captioning.report import check_report, write_report
 from mllama_gguf.apps.captioning.text_files import TextFiles
-from mllama_gguf.errors import InputError, warn_once
-from mllama_gguf.processing.pages import PDF_EXTRA, page_name, split_page
+from mllama_gguf.errors import InputError, warn_of_loss
+from mllama_gguf.processing.pages import page_name, split_page
+from mllama_gguf.processing.pdf import PDF_EXTRA
 from mllama_gguf.processing.suffixes import SUFFIXES
 from mllama_gguf.terminal import printable
 
 Output = TextFiles | JsonLines  # It is the only record of progress, so a run can resume after any kind of stop.
 Work = Callable[[Iterator[Sequence[str]]], Generator[list[Outcome], None, None]]  # Captions batches of names.
 
-_PER_FILE_ERRORS = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
+_PER_FILE_ERRORS = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EILSEQ
 _PER_FOLDER_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS
-_UNREAD_SHOWN, _CUT_OFF_SHOWN = 5, 100  # Names in the summary.
+_UNREAD_SHOWN = 5  # Names in the summary.
 
 
 class Run:
     def __init__(self, folder: Path, output: Output, overwrite: bool, report: Path | None, only: str | None) -> None:
-        """Looks through the folder, or `only` its file of that name, so that what is wrong is known before loading."""
+        """Looks through the folder, or `only` that file or page, so that what is wrong is known before loading."""
         self._only = only
         self._folder, self._output, self._overwrite, self._report = folder, output, overwrite, report
         self.failures: dict[str, Outcome] = {}
         self._cut_off: dict[str, None] = {}  # In their order.
         self._unread: list[str] = []
+        self._directories: set[str] = set()
         self._written = self._empty = 0
         self._counts, last_pages = Counter[str](), dict[str, int]()
         for name, state in self._scan(self._unread.append):
             self._counts[state] += 1
+            self._directories.add(name.rpartition("/")[0])
             file, page = split_page(name)
             if overwrite and is_document(file) and (page or state != "failed"):
                 last_pages[file] = page or 1
-        self._warn_of_stale_pages(last_pages)
+        if only is None or split_page(only)[1] is None:
+            self._warn_of_stale_pages(last_pages)
         if not self._counts:
             raise FileNotFoundError(
                 f"{folder} holds no image: no name ends in {', '.join(sorted(SUFFIXES))}.{self._left_out()}"
@@ -66,8 +70,8 @@ class Run:
         for file, last in last_pages.items():
             stale += itertools.takewhile(self._output.has, map(partial(page_name, file), itertools.count(last + 1)))
         if stale:
-            names = _listed([f"{name} in {self._output.place(name)}" for name in stale], _CUT_OFF_SHOWN)
-            warn_once(f"These pages are gone, and their captions stay until you delete them: {names}.")
+            names = listed([f"{name} in {self._output.place(name)}" for name in stale])
+            warn_of_loss(f"These pages are gone, and their captions stay until you delete them: {names}.")
 
     def _fail(self, outcome: Outcome) -> None:
         if outcome.name not in self.failures:
@@ -75,6 +79,7 @@ class Run:
             tqdm.write(printable(f"Skipped {outcome.name}: {outcome.error}"), file=sys.stderr)
 
     def caption(self, work: Work, batch_size: int) -> None:
+        self._output.sweep(self._directories)
         if not self._counts["wanted"]:
             return
         names = (name for name, state in self._scan() if state == "wanted")
@@ -111,7 +116,7 @@ class Run:
         counts = f"{self._written:,} captioned, {kept:,} had a caption, {len(self.failures):,} skipped."
         counts += f" The model's answer was empty for {self._empty:,}." * bool(self._empty)
         if self._cut_off:
-            names = _listed(list(self._cut_off), _CUT_OFF_SHOWN)
+            names = listed(self._cut_off)
             counts += f" {len(self._cut_off):,} cut off by --max-new-tokens or --max-length: {names}."
         return counts + self._left_out()
 
@@ -119,7 +124,7 @@ class Run:
         if not self._unread:
             return ""
         hint = f" For PDFs, {PDF_EXTRA}" * any(name.lower().endswith(".pdf") for name in self._unread)
-        return f" Left out, as kinds of file that are not read: {_listed(self._unread, _UNREAD_SHOWN)}.{hint}"
+        return f" Left out, as kinds of file that are not read: {listed(self._unread, _UNREAD_SHOWN)}.{hint}"
 
     def plan(self) -> Iterator[str]:
         """What `caption` would do, in lines."""
@@ -146,7 +151,3 @@ class Run:
                     yield Outcome(name, self._output.read(name), "length" if name in self._cut_off else None)
                 except OSError as error:
                     yield Outcome(name, f"({cause(error, self._folder / name)})")
-
-
-def _listed(names: list[str], most: int) -> str:
-    return printable(", ".join(names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)

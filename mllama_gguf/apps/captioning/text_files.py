@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from mllama_gguf.apps.captioning.images import Found, caption_stems
@@ -38,7 +39,11 @@ class TextFiles:
         check_writable(folder)
         self._folder, self._extension, self._overwrite = folder, extension, overwrite
         self._ledger = None if folder == images else Ledger(folder / ".captions.images", images, folder)
-        self._swept: set[Path] = set()
+
+    def sweep(self, directories: Iterable[str]) -> None:
+        """Remove what killed runs were writing for the images of those directories."""
+        for directory in directories:
+            sweep(self._folder / directory)
 
     def place(self, image: str) -> str:
         """The name of its caption's file."""
@@ -68,9 +73,6 @@ class TextFiles:
     def write(self, outcome: Outcome) -> bool:
         """False if another run or a person wrote the caption meanwhile."""
         path = self._path(outcome.name)
-        if path.parent not in self._swept:
-            self._swept.add(path.parent)
-            sweep(path.parent)
         try:
             with replacing(path) as file:
                 file.write(outcome.text.encode(errors="replace") + b"\n")
@@ -91,4 +93,5 @@ class TextFiles:
             return file.read(_MOST_SHOWN).decode("utf-8-sig", "replace").rstrip("\n")
 
     def close(self) -> None:
-        """Nothing is open."""
+        if self._ledger:
+            self._ledger.warn_of_doubts()

@@ -26,10 +26,17 @@ _EXCLUSIVE = (
 
 
 def _place(given: str) -> tuple[Path, str | None]:
-    """The folder, and the name of one file in it if that was given."""
-    if not (path := typed_path(given)).exists() and path.suffix:
-        raise FileNotFoundError(f"There is no file or folder {given}.")
-    return (path.parent.resolve(), path.name) if path.is_file() else (existing_folder(given), None)
+    """The folder, and the name of one file or page in it if that was given."""
+    from mllama_gguf.processing.pages import page_name, split_page
+
+    file, page = (given, None) if typed_path(given).exists() else split_page(given)
+    if not (path := typed_path(file)).exists() and path.suffix:
+        raise FileNotFoundError(f"There is no file or folder {file}.")
+    if not path.is_file():
+        return existing_folder(given), None
+    if path.suffix.lower() not in SUFFIXES:
+        raise NotADirectoryError(f"{file} is not a folder, and does not end in {', '.join(sorted(SUFFIXES))}.")
+    return path.parent.resolve(), path.name if page is None else page_name(path.name, page)
 
 
 def check_caption(args: argparse.Namespace) -> None:
@@ -48,8 +55,6 @@ def caption(args: argparse.Namespace) -> int:
     from mllama_gguf.apps.captioning import Captioner, Run, cluster
 
     folder, only = _place(args.folder)
-    if only and Path(only).suffix.lower() not in SUFFIXES:
-        raise NotADirectoryError(f"{args.folder} is not a folder, and does not end in {', '.join(sorted(SUFFIXES))}.")
     task = _task(args, folder)
     if args.ray and not args.dry_run:
         cluster.check_address(args.ray)
@@ -75,6 +80,7 @@ def _task(args: argparse.Namespace, folder: Path) -> "Task":
 
     preset = None if args.prompt is not None else args.preset or "caption"
     sources = ["projector"] if args.draft == "lookup" else ["projector", "draft"]
+    defaults = {"temperature": 0} | ({"max_new_tokens": args.max_length} if preset == "ocr" else {})
     return Task(
         source=_for_any_directory(args.source),
         loading={
@@ -88,7 +94,7 @@ def _task(args: argparse.Namespace, folder: Path) -> "Task":
         template=Template(PRESETS[preset] if preset else args.prompt, args.tags_extension),
         system=args.system,
         template_variables=args.chat_template_kwargs,
-        sampling={"temperature": 0} | sampling(args),
+        sampling=defaults | sampling(args),
         seed=args.seed,
         prefix=args.prefix,
         suffix=args.suffix,
@@ -96,6 +102,8 @@ def _task(args: argparse.Namespace, folder: Path) -> "Task":
         banned=args.ban,
         # Trainers read only the first line.
         one_line=(args.one_line or preset in ("caption", "tags")) and args.json_schema is None,
+        # People set a limit to get short captions, but never to get half a page.
+        keeps_cut_off=args.max_new_tokens is not None and preset != "ocr",
     )
 
 

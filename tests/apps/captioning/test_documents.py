@@ -1,13 +1,17 @@
 """Every page of PDFs and TIFFs, in order, and resumed by page."""
 
 import json
+import re
+import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from mllama_gguf.processing import pages
-from support.documents import ANSWERS, LOCKED, write_document
+from mllama_gguf.apps.captioning.prompts import PRESETS
+from mllama_gguf.processing import pages, pdf
+from support.documents import ANSWERS, LOCKED, drawn_pdf, write_document, zeroed
 from support.scenes import QUESTION, scene
 
 each_kind = pytest.mark.parametrize("name", ["scan.pdf", "scan.TIF"])
@@ -89,24 +93,100 @@ def test_bad_documents_are_listed_and_skipped(caption, folder, monkeypatch):
 
 
 def test_without_the_extra_pdfs_are_left_out(caption, folder, monkeypatch):
-    monkeypatch.setattr(pages, "can_read_pdfs", lambda: False)
+    monkeypatch.setattr(pdf, "can_read_pdfs", lambda: False)
     path = write_document(folder / "scan.pdf")
     assert 'not read: scan.pdf. For PDFs, pip install "mllama-gguf[pdf]"' in caption()
     assert "mllama-gguf[pdf]" in caption(images=path, status=1)
 
 
-def test_a_tiff_that_is_cut_keeps_its_first_page(caption, tmp_path, recwarn):
-    data = (path := write_document(tmp_path / "scan.tif")).read_bytes()
+def test_a_tiff_that_is_cut_keeps_its_first_page_and_lists_the_rest(caption, tmp_path):
+    data = (path := write_document(tmp_path / "scan.tif", compression="tiff_lzw")).read_bytes()
     path.write_bytes(data[: len(data) // 2])
-    assert "cannot be read after page 1" in caption(images=path) + "".join(str(each.message) for each in recwarn)
+    for counts in "1 captioned, 0 had a caption, 1 skipped", "0 captioned, 1 had a caption, 1 skipped":
+        printed = caption(images=path, status=1)
+        assert "Skipped scan.tif#page=2: The file is damaged or cut short, and cannot be read after page 1" in printed
+        assert counts in printed
     assert texts(tmp_path) == {"scan.txt": ANSWERS[0]}
-    assert "0 captioned, 1 had a caption, 0 skipped" in caption(images=path)
+
+
+@each_kind
+def test_a_damaged_page_is_listed_and_the_next_is_read(caption, tmp_path, name):
+    data = (path := write_document(tmp_path / name)).read_bytes()
+    if name == "scan.pdf":
+        path.write_bytes(zeroed(data, data.index(b"\xff\xd8\xff", data.index(b"\xff\xd9"))))
+    else:
+        plain, unknown = (struct.pack("<HHII", 259, 3, 1, compression) for compression in (1, 999))
+        path.write_bytes(data.replace(plain, unknown, 2).replace(unknown, plain, 1))
+    for _ in range(2):
+        assert f"Skipped {name}#page=2: It " in caption(images=path, status=1)
+    assert texts(tmp_path) == {"scan.page-0001.txt": ANSWERS[0], "scan.page-0003.txt": ANSWERS[2]}
+
+
+def test_no_file_ends_a_run(caption, folder, monkeypatch):
+    def fail(*_):
+        raise ZeroDivisionError("division by zero")
+
+    (folder / "0.pdf").write_bytes(drawn_pdf(100, 100, page_keys=b"/CropBox [100 0 200 100]"))
+    assert "4 captioned, 0 had a caption, 0 skipped" in caption()
+    for step in "images.pdf_page", "pdf.count_pdf_pages":
+        monkeypatch.setattr(f"mllama_gguf.processing.{step}", fail)
+        printed = caption("--overwrite", status=1)
+        assert "It cannot be read: ZeroDivisionError" in printed
+        assert "3 captioned, 0 had a caption, 1 skipped" in printed
+
+
+@each_kind
+def test_one_page(caption, tmp_path, name):
+    path = write_document(tmp_path / name)
+    assert "1 captioned, 0 had a caption" in caption(images=f"{path}#page=2")
+    assert texts(tmp_path) == {"scan.page-0002.txt": ANSWERS[1]}
+    assert "are gone" not in caption("--overwrite", images=f"{path}#page=1")
+    assert "has no page 4: it has 3" in caption(images=f"{path}#page=4", status=1)
+
+
+def test_a_file_named_alone_does_not_take_a_pages_caption(caption, tmp_path):
+    caption(images=(path := write_document(tmp_path / "scan.pdf")))
+    (image := tmp_path / "scan.page-0001.png").write_bytes(scene("yellow square"))
+    for named, other in (image, "scan.pdf#page=1"), (f"{path}#page=1", image.name):
+        for flags in [], ["--overwrite"], ["--append"]:
+            assert f"It would share scan.page-0001.txt with {other}" in caption(*flags, images=named, status=1)
+    assert list(texts(tmp_path).values()) == ANSWERS
+
+
+def test_names_collide_in_any_case_on_a_disk_that_ignores_it(caption, folder, monkeypatch):
+    monkeypatch.setattr(Path, "samefile", lambda one, other: str(one).lower() == str(other).lower())
+    (folder / "A.webp").write_bytes(scene("yellow square"))
+    for images in folder, folder / "a.png":
+        assert "a.png: It would share a.txt with A.webp" in caption("--overwrite", images=images, status=1)
+
+
+def test_pages_that_are_put_in_order_stay_whole_without_a_final_newline(caption, tmp_path):
+    path, flags = write_document(tmp_path / "scan.tif"), ("--jsonl", out := tmp_path / "out.jsonl")
+    caption(*flags, images=path)
+    first, second, third = (whole := out.read_bytes()).splitlines()
+    for edited in [first, third], [third, second, first]:
+        out.write_bytes(b"\n".join(edited))
+        caption(*flags, images=path)
+        assert out.read_bytes() == whole
+
+
+def test_ocr_may_fill_the_context_and_a_page_that_is_still_cut_fails(caption, tmp_path, monkeypatch):
+    monkeypatch.setitem(PRESETS, "ocr", QUESTION)
+    path, flags = write_document(tmp_path / "scan.tif", ["red circle"]), ("--preset", "ocr")
+    printed = caption(*flags, "--max-new-tokens", 2, images=path, prompt=None, status=1)
+    assert "Skipped scan.tif: Its text was cut off after 2 tokens. Raise --max-new-tokens" in printed
+    endless = "--logit-bias", '{"0": 100}', "--max-length", 600
+    printed = caption(*flags, *endless, images=path, prompt=None, status=1)
+    assert 512 < int(re.search(r"cut off after (\d+) tokens. Raise --max-length", printed)[1]) < 600
+    assert not texts(tmp_path)
+    caption(*flags, images=path, prompt=None)
+    assert texts(tmp_path) == {"scan.txt": ANSWERS[0]}
 
 
 @each_kind
 @pytest.mark.parametrize("as_lines", [False, True])
 def test_overwriting_names_the_pages_that_are_gone(caption, tmp_path, monkeypatch, name, as_lines):
-    monkeypatch.setattr("mllama_gguf.apps.captioning.run.warn_once", (warned := []).append)
+    monkeypatch.setattr("mllama_gguf.apps.captioning.run.warn_of_loss", (warned := []).append)
     flags = ["--overwrite", *["--jsonl", tmp_path / "out.jsonl"] * as_lines]
     caption(*flags, images=write_document(tmp_path / name))
     caption(*flags, images=write_document(tmp_path / name, ["red circle"]))

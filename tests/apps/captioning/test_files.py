@@ -160,7 +160,7 @@ def test_variables_are_filled_once(folder):
     assert template.filled(folder / "a.png") == 'a|a.png|set|{name}, <|image|>|{other}|{"a": 1}'
 
 
-@pytest.mark.filterwarnings("ignore:Some images have no")
+@pytest.mark.filterwarnings("ignore:There is no file")
 def test_it_asks_what_the_pipeline_would(folder, caption, load):
     (folder / "a.txt").write_text("cat, <|eot_id|>")
     (folder / "b.v2.txt").write_text("x " * 400)

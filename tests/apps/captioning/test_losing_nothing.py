@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from mllama_gguf.apps.captioning import Captioner, JsonLines
-from mllama_gguf.errors import warn_once
+from mllama_gguf.loaders import atomic
 from support import tiny
 from support.scenes import scene
 from support.system import needs_links, posix_only
@@ -40,13 +40,16 @@ def test_another_folders_images_of_the_same_names(folder, caption, tmp_path, fla
     assert visible(out.parent) == before
 
     (folder / "a.png").write_bytes(scene("yellow square"))
-    assert "such as a.png, are not those that their captions" in caption(flag, out)
+    (folder / "b.v2.JPG").write_bytes(scene("yellow square"))
+    for _ in range(2):
+        assert "only --overwrite replaces those: a.png, b.v2.JPG." in caption(flag, out)
 
     next(out.parent.rglob(".*.images")).unlink()  # As the first release leaves it.
-    warn_once.cache_clear()
-    printed = caption(flag, out)
-    assert "do not record their images" in printed
-    assert "0 captioned, 3 had a caption" in printed
+    for _ in range(2):
+        printed = caption(flag, out)
+        assert "do not record their images" in printed
+        assert "0 captioned, 3 had a caption" in printed
+    assert "warning" not in caption(flag, out, "--overwrite")
 
 
 def test_json_that_was_cut_off_is_a_failure_and_is_done_again(folder, caption):
@@ -55,6 +58,51 @@ def test_json_that_was_cut_off_is_a_failure_and_is_done_again(folder, caption):
     assert not list(folder.rglob("*.txt"))
     assert "3 captioned" in caption(*flags, source=tiny.F16)
     assert json.loads((folder / "a.txt").read_bytes()) == {"shape": "round"}
+
+
+def test_a_caption_is_not_cut_off_by_a_limit_that_nobody_set(folder, caption):
+    printed = caption("--logit-bias", '{"0": 100}', images=folder / "a.png", status=1)
+    assert "Skipped a.png: Its text was cut off after 512 tokens. Raise --max-new-tokens" in printed
+    assert not (folder / "a.txt").exists()
+
+
+def test_every_image_without_its_tags_is_named(folder, caption):
+    (folder / "a.txt").write_text("tags")
+    printed = caption("--extension", "caption", "--max-new-tokens", 1, prompt="{tags}")
+    assert [f"{name}.txt, so its image gets an empty" in printed for name in ("a", "b.v2", "ç d")] == [
+        False,
+        True,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("flags", [[], ["--append"]])
+def test_what_a_kill_left_is_removed_even_where_all_is_done(folder, caption, flags):
+    for _ in range(2):
+        for directory in folder, folder / "deep" / "er":
+            (directory / ".writing-0123abcd").mkdir()
+            (directory / ".writing-0123abcd" / "draft").touch()
+            (directory / ".writing-0123abcd.lock").touch()
+        caption(*flags, "--dry-run")
+        assert len(list(folder.rglob(".writing-*"))) == 4
+        caption(*flags)
+        assert not list(folder.rglob(".writing-*"))
+
+
+@posix_only
+def test_a_lock_whose_file_was_replaced_meanwhile_is_not_held(tmp_path):
+    def after_another_took_it(*args, **options):
+        (path,) = tmp_path.iterdir()
+        path.unlink()
+        path.touch()
+        return lock(*args, **options)
+
+    lock = atomic.lock_descriptor
+    with mock.patch.object(atomic, "lock_descriptor", after_another_took_it):
+        with atomic.lock_beside(tmp_path / "a") as held:
+            assert not held
+        atomic.sweep(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_files_that_are_left_out_are_reported(folder, caption):
@@ -90,9 +138,10 @@ def test_lines_that_cannot_be_read_are_refused_and_kept(caption, tmp_path, data,
 
 
 def test_a_last_line_that_is_cut_short_is_set_aside(caption, tmp_path):
-    (path := tmp_path / "c.jsonl").write_bytes(f"{MINE[0]}\n{MINE[1][:-1]}".encode())
-    assert f"Line 2 of {path} was cut short, and has been moved to {path}.cut-off" in caption("--jsonl", path)
-    assert Path(f"{path}.cut-off").read_text() == f"{MINE[1][:-1]}\n"
+    for times in 1, 2:
+        (path := tmp_path / "c.jsonl").write_bytes(f"{MINE[0]}\n{MINE[1][:-1]}".encode())
+        assert f"Line 2 of {path} was cut short, and has been moved to {path}.cut-off" in caption("--jsonl", path)
+        assert Path(f"{path}.cut-off").read_text() == f"{MINE[1][:-1]}\n" * times
 
 
 @pytest.mark.parametrize("in_place", [True, pytest.param(False, marks=posix_only)])

@@ -1,17 +1,21 @@
 """The flags that shape captions for training, adding to tags, and the dry run."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 
-from mllama_gguf.apps.captioning import Captioner
+from mllama_gguf.apps.captioning import AppendedFiles, Captioner
 from mllama_gguf.apps.captioning.banned_words import BannedWords
+from mllama_gguf.apps.captioning.outcome import Outcome
 from mllama_gguf.engine.answer import Answer
 from mllama_gguf.loaders import Metadata
 from mllama_gguf.processing.tokenizer import Tokenizer
 from support import llama, tiny
+from support.scenes import scene
 from toy.vocabulary import train_tokenizer
 
 
@@ -122,7 +126,57 @@ def test_a_suffix_keeps_its_full_stop_among_tags(caption, folder, monkeypatch):
     (folder / "a.txt").write_text("A sentence.\n")
     for printed in "3 captioned", "0 captioned":
         assert printed in caption("--append", "--preset", "tags", "--suffix", ", v1.5, etc.", prompt=None)
-    assert (folder / "a.txt").read_text() == "A sentence. hat, v1.5, etc.\n"
+    assert (folder / "a.txt").read_text() == "A sentence., hat, v1.5, etc.\n"
+
+
+@pytest.mark.parametrize("preset", ["tags", "caption"])
+def test_a_last_tag_that_ends_in_punctuation_stays_a_tag(caption, tmp_path, monkeypatch, preset):
+    monkeypatch.setattr(Captioner, "_formatted", lambda *_: "hat")
+    lines = [
+        "1girl, love live!",
+        "c.c.",
+        "1girl, ?",
+        "1girl, new super mario bros.",
+        "Smile, ;",
+        "Zelda, Monsters Inc.",
+    ]
+    for number, line in enumerate(lines):
+        (tmp_path / f"{number}.png").write_bytes(scene("red circle"))
+        (tmp_path / f"{number}.txt").write_text(f"{line}\n")
+    for printed in "9 captioned", "0 captioned":
+        assert printed in caption("--append", "--preset", preset, "--max-new-tokens", 1, prompt=None, images=tmp_path)
+    assert [path.read_text() for path in sorted(tmp_path.glob("*.txt"))] == [f"{line}, hat\n" for line in lines]
+
+
+def test_a_run_does_not_add_what_another_added_meanwhile(caption, folder, monkeypatch):
+    def other_run_comes_first(*_):
+        monkeypatch.undo()
+        assert "2 captioned" in caption("--append")
+        return "Sampled otherwise."
+
+    (folder / "a.txt").write_text("tags\n")
+    caption("--append", images=folder / "b.v2.JPG")
+    monkeypatch.setattr(Captioner, "_formatted", other_run_comes_first)
+    assert "0 captioned, 3 had a caption" in caption("--append")
+    assert (folder / "a.txt").read_text() == "tags\nA red circle.\n"
+
+
+def test_runs_that_add_at_once_add_each_text_once(tmp_path):
+    def run(prompt):
+        given = dict.fromkeys(["prefix", "beginning", "suffix", "system"], "")
+        task = mock.Mock(folder=tmp_path, template=mock.Mock(text=prompt), one_line=True, **given)
+        output = AppendedFiles(tmp_path, ".txt", task, as_tags=True)
+        for name in names:
+            together.wait(60)
+            output.write(Outcome(f"{name}.png", f"{prompt} {threading.get_ident()}"))
+
+    names, prompts = "abcde", ["hat", "hat", "sky", "sea"]
+    together = threading.Barrier(len(prompts))
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        list(threads.map(run, prompts))
+    for name in names:
+        assert sorted(re.findall("[a-z]+", (tmp_path / f"{name}.txt").read_text())) == ["hat", "sea", "sky"]
+    assert not list(tmp_path.glob(".writing-*"))
 
 
 def test_a_kill_before_the_file_changes_loses_no_addition(caption, folder):
