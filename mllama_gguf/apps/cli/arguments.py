@@ -86,7 +86,7 @@ def _add_lora(add: _Add) -> None:
     add("--lora-scale", type=float, metavar="X", help="multiply the adapter's effect (default: 1)")
 
 
-def _add_sampling(add: _Add, *, temperature: str = "the one that Ollama stored, or 0.6", tokens: str = "512") -> None:
+def _add_sampling(add: _Add, *, temperature: str = "the model's own, or 0.6", tokens: str = "512") -> None:
     add("--system", metavar="TEXT", help="a system message")
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the file's chat template")
     add("--temperature", type=float, metavar="T", help=f"0 is greedy (default: {temperature})")
@@ -190,7 +190,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = command(
         "caption", caption, "caption, tag or transcribe every image and page under a folder", check=check_caption
     )
-    add("folder", metavar="PATH", help="a folder, searched with its subfolders; or one image, PDF or TIFF")
+    add("folder", metavar="PATH", help="a folder, searched with its subfolders; or one image, PDF, TIFF or scan.pdf#page=2")
     add("--preset", choices=["caption", "tags", "ocr"], help="what to ask (default: caption)")
     add("--prompt", metavar="TEXT", help="your own question, with the variables {name}, {filename}, {folder}, {tags}")
     add("--prefix", default="", metavar="TEXT", help="trigger words to begin each caption with")
@@ -209,7 +209,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--batch-size", type=_whole(1, 256), default=4, metavar="N", help="images at once (default: 4)")
     add("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or auto")
     add("--workers", type=_whole(1, 4096), metavar="N", help="with --ray (default: one for each GPU, or else machine)")
-    _add_sampling(add, temperature="0")
+    _add_sampling(add, temperature="0", tokens="512; for ocr, what --max-length leaves")
 
     add = command(
         "inspect",
