@@ -1,4 +1,4 @@
-"""The private names of torch, diffusers, accelerate, peft and Pillow that the package uses, but for `dynamo.py`'s.
+"""The private names of Python, torch, diffusers, accelerate, peft and Pillow that we use, but for `dynamo.py`'s.
 
 A new release of one of them may move any of these, so each has a test. Nothing heavy is imported until it is needed.
 """
@@ -16,6 +16,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+
+# Python
+
+
+def holds(lock: Any) -> bool:
+    """Whether this thread has the `threading.RLock`."""
+    return lock._is_owned()
+
 
 # torch's modules and tensors
 
@@ -103,6 +111,17 @@ def has_own_cuda_graphs(module: nn.Module) -> bool:
     from torch._inductor import config
 
     return getattr(backend, "config", {}).get("triton.cudagraphs", config.triton.cudagraphs)
+
+
+@contextmanager
+def guarding_hooks() -> Iterator[None]:
+    """What is compiled inside is compiled anew when a module gets its first hook, which dynamo would otherwise skip."""
+    config: Any = torch._dynamo.config
+    before, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    try:
+        yield
+    finally:
+        config.skip_nnmodule_hook_guards = before
 
 
 def wrap_compiled_call(module: nn.Module, wrap: Callable[[Any], Any]) -> None:

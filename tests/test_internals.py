@@ -4,6 +4,8 @@ import ctypes
 import re
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import diffusers
@@ -18,6 +20,12 @@ from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks.hidream import route
 from mllama_gguf.dynamo import mark_dynamic, room_for_variants
 from mllama_gguf.quant import library, structs
+
+
+def test_who_holds_a_lock():
+    with (lock := threading.RLock()), ThreadPoolExecutor(1) as other:
+        assert (internals.holds(lock), other.submit(internals.holds, lock).result()) == (True, False)
+    assert not internals.holds(lock)
 
 
 def test_modules():
@@ -66,6 +74,16 @@ def test_whether_a_module_has_cuda_graphs(options, fullgraph):
     assert not internals.has_own_cuda_graphs(module)
     module.compile(fullgraph=fullgraph, **options)
     assert internals.has_own_cuda_graphs(wrapper) == internals.has_own_cuda_graphs(module) == ("mode" in options)
+
+
+def test_a_hook_that_comes_after_compiling(dynamo):
+    inner, x = nn.Identity(), torch.ones(1)
+    compiled = torch.compile(lambda x: inner(x) + 1, backend="eager")
+    with internals.guarding_hooks():
+        assert compiled(x) == 2
+    inner.register_forward_hook(lambda _, __, out: -out)
+    assert compiled(x) == 0
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
 
 
 def test_an_assertion_in_a_graph(dynamo):

@@ -12,10 +12,11 @@ import torch
 
 from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.engine.request import Draft, Request
+from mllama_gguf.engine.staleness import CHANGED
 from mllama_gguf.engine.step_lock import StepLock
 from mllama_gguf.engine.worker import Worker
-from mllama_gguf.errors import warn_once
-from mllama_gguf.internals import network_of, uncompiled
+from mllama_gguf.errors import GGUFError, warn_once
+from mllama_gguf.internals import guarding_hooks, network_of, uncompiled
 from mllama_gguf.packing.memory import SPREAD, with_advice
 from mllama_gguf.packing.offload import execution_device, offload_when_idle
 from mllama_gguf.processing.tokenizer import Tokenizer
@@ -27,7 +28,6 @@ _ADVICE = (
     "Ran out of memory while answering. The cache has been freed, and the pipeline can be called again. Ask for "
     f"fewer images or a lower max_new_tokens. On a GPU, {SPREAD}, or lower max_memory (--max-memory)."
 )
-_CHANGED = "The model's weights, adapters, dtype or device changed during this answer, so it cannot go on. Ask again."
 
 
 class Engine:
@@ -67,14 +67,16 @@ class Engine:
     def abort(self, requests: Sequence[Request]) -> None:
         """End what is left of a call."""
         requests[0].call.aborted.set()
-        with self.step_lock.if_free() as free:  # Otherwise the step that is under way removes them.
-            if free:
-                self._remove_done()
-                if all(request.paused for request in self._requests):
-                    offload_when_idle(self.model)
+        if not self.step_lock.is_mine:
+            self.step_lock.run_if_free(self._tidy)  # Otherwise the step that is under way removes them.
+
+    def _tidy(self) -> None:
+        self._remove_done()
+        if all(request.paused for request in self._requests):
+            offload_when_idle(self.model)
 
     def run_until(self, satisfied: Callable[[], object]) -> None:
-        if self.step_lock.is_mine:
+        if self._stepping and self.step_lock.is_mine:
             raise RuntimeError("A pipeline cannot be called from inside its own step, as by a hook or a processor.")
         if Engine._generating_process not in (None, os.getpid()) and torch.get_num_threads() > 1:
             warn_once(
@@ -83,9 +85,7 @@ class Engine:
             torch.set_num_threads(1)
         Engine._generating_process = os.getpid()
         while not satisfied():
-            with self.step_lock.unless(satisfied) as mine:
-                if mine:
-                    self.step()
+            self.step_lock.run_unless(satisfied, self.step)
 
     @contextmanager
     def between_calls(self) -> Iterator[None]:
@@ -94,8 +94,8 @@ class Engine:
             while not self._stepping and not all(each.call.is_stream or each.done for each in self._requests):
                 self.step(admit=False)
             yield
-            if not self._stepping:
-                self._notice_changes()
+            if not self._stepping and self.worker and self.worker.watch.changed():
+                self.invalidate()
 
     def reset(self) -> None:
         """Free the caches. Open streams recompute what they need."""
@@ -107,7 +107,7 @@ class Engine:
     def after_fork(self) -> None:
         """A child lacks the threads that held the step lock, were halfway through a step, or waited for a call."""
         self.step_lock, self._stepping = StepLock(), False
-        self._take_in()
+        self._take_in(len(self._arrivals))
         self._requests = [request for request in self._requests if request.call.is_stream]
         self._drop_worker()
 
@@ -115,40 +115,50 @@ class Engine:
         """The model has changed: free the caches, and fail the answers that are under way. The others start anew."""
         with self.step_lock.exclusive():
             for request in self._requests:
-                if (request.answer.tokens or request.logits is not None) and not request.done:
-                    request.fail(RuntimeError(_CHANGED))
+                if request.has_begun and not request.done:
+                    request.fail(RuntimeError(CHANGED))
             self._drop_worker()
 
     def step(self, *, admit: bool = True) -> None:
         """Take in what has arrived, run the model once, and deliver the events. The caller has the step lock."""
-        self._stepping = True
         running: list[Request] = []
+        with_gradients = torch.is_grad_enabled()
 
         def free() -> None:
             running.extend(self.worker.scheduler.running if self.worker else ())
             self._drop_worker()
 
         try:
+            self._stepping = True
             # The pipeline makes room around a compiled model when it is assigned, but a copy of that model loses it.
-            with torch.no_grad(), room_for_variants():
+            with torch.no_grad(), room_for_variants(), guarding_hooks():
                 with_advice(lambda: self._step(admit), _ADVICE, free)
         except torch.OutOfMemoryError as error:
             if not running:
                 raise
             self._ran_out_of_memory(running, error)
+        except GGUFError as error:  # The model's file has changed.
+            self._take_in(len(self._arrivals))
+            for request in self._requests:
+                if not request.done:
+                    request.fail(error)
+            self._drop_worker()
+        except BaseException:  # Ctrl-C may have struck `no_grad` itself.
+            torch.set_grad_enabled(with_gradients)
+            raise
         finally:
             self._stepping = False
         self._remove_done()
 
     def _step(self, admit: bool) -> None:
-        self._notice_changes(only_decoder=self._only_decodes(), by_value=admit and bool(self._arrivals))
+        arrivals = list(self._arrivals) if admit else []  # One that comes later has to be checked for too.
+        if self._is_stale([request for call in arrivals for request in call]):
+            self.invalidate()
         self._remove_done()
-        known = len(self._requests)
-        if admit:
-            self._take_in()
+        self._take_in(len(arrivals))
         if not self._requests:
             return
-        if len(self._requests) > known or not self.worker:
+        if arrivals or not self.worker:
             model, device = self._callable_model(), execution_device(self.model)
             if self.worker and (self.worker.runner.network, self.worker.runner.device) != (network_of(model), device):
                 self.invalidate()
@@ -156,18 +166,22 @@ class Engine:
             self.worker.runner.model = model  # It may have been compiled since.
         self.worker.step(self._requests, min(self.max_running, self._ceiling))
 
-    def _take_in(self) -> None:
-        while self._arrivals:
+    def _take_in(self, calls: int) -> None:
+        for _ in range(calls):
             self._requests += self._arrivals[0]
             self._arrivals.popleft()
 
-    def _only_decodes(self) -> bool:
-        """Then the next step reads only the decoder. A stream's reader must be told of a change to any part."""
-        return not self._arrivals and all(each.is_decoding and not each.call.is_stream for each in self._requests)
-
-    def _notice_changes(self, *, only_decoder: bool = False, by_value: bool = False) -> None:
-        if self.worker and (self.worker.watch.changed(only_decoder) or (by_value and self.worker.watch.was_trained())):
-            self.invalidate()
+    def _is_stale(self, arrivals: list[Request]) -> bool:
+        """Anything may have changed before a request arrives. Between steps, only a stream's reader has had a turn."""
+        if not self.worker:
+            return False
+        watch = self.worker.watch
+        if arrivals:
+            with_images = any(each.prompt.images for each in arrivals)
+            return watch.changed() or watch.was_patched() or watch.was_written(with_images=with_images)
+        if any(each.call.is_stream for each in self._requests):
+            return watch.changed() or watch.seems_written()
+        return watch.changed(only_decoder=all(each.is_decoding for each in self._requests))
 
     def _ran_out_of_memory(self, running: list[Request], error: Exception) -> None:
         """A request fails only if it runs out alone, from empty caches. So none fails for another's sake."""
@@ -190,9 +204,10 @@ class Engine:
 
     def _drop_worker(self) -> None:
         """A new worker prefills the running requests again."""
-        self.worker, self._resetting = None, False
+        self._resetting = True  # So that after Ctrl-C, the next step finishes this.
         for request in self._requests:
             request.slots, request.images = [], {}
+        self.worker, self._resetting = None, False
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The cross-attention KV cache: each image's keys and values, held once for all the requests that see it."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from mllama_gguf.quant import library
 
 @dataclass(eq=False)
 class CachedImage:
-    digest: bytes
+    key: Hashable  # From `Request.image_key`.
     pixels: TiledImage | None  # Until it is encoded.
     slots: "np.ndarray[Any, Any] | None" = None  # Once it is: one for each token.
     encoding: Encoding | None = None  # In between.
@@ -30,15 +31,15 @@ class ImageCache:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.pool: KVPool | None = None  # The first encoding decides its dtype.
-        self._images: dict[bytes, CachedImage] = {}
+        self._images: dict[Hashable, CachedImage] = {}
         self._idle: OrderedDict[CachedImage, None] = OrderedDict()
 
-    def find(self, image: TiledImage) -> CachedImage | None:
-        return self._images.get(image.digest)
+    def find(self, key: Hashable) -> CachedImage | None:
+        return self._images.get(key)
 
-    def acquire(self, image: TiledImage) -> CachedImage:
+    def acquire(self, key: Hashable, image: TiledImage) -> CachedImage:
         """It may still have to be encoded."""
-        cached = self._images.setdefault(image.digest, CachedImage(image.digest, image))
+        cached = self._images.setdefault(key, CachedImage(key, image))
         self._idle.pop(cached, None)
         cached.users += 1
         return cached
@@ -74,6 +75,6 @@ class ImageCache:
 
     def _remove(self, cached: CachedImage) -> None:
         cached.encoding = None
-        del self._images[cached.digest]
+        del self._images[cached.key]
         if self.pool and cached.slots is not None:
             self.pool.free(cached.slots.tolist())

@@ -1,7 +1,7 @@
 """The self-attention KV cache, which is also the prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from mllama_gguf.engine.pool import PADDING_SLOT, KVPool
@@ -13,6 +13,7 @@ class Key(NamedTuple):
     content: int | bytes  # A token's id, or an image's digest.
     # Prefill and decode may round differently. A prompt takes either kind of KV, and an answer only its own kind.
     generated: bool
+    scope: Hashable = None  # Equal tokens in different scopes share nothing: see `scopes.py`.
 
 
 class KVCache:
@@ -40,7 +41,7 @@ class KVCache:
         """The slots of the longest start of `keys` that is cached after the tokens in `held`."""
         slot, found = held[-1] if held else _ROOT, []
         for key in keys:
-            slot = self._next.get((slot, key)) or self._next.get((slot, Key(key.content, True)), _ROOT)
+            slot = self._next.get((slot, key)) or self._next.get((slot, Key(key.content, True, key.scope)), _ROOT)
             if slot == _ROOT:
                 break
             found.append(slot)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -91,6 +91,8 @@ class Request:
     furthest: int = 0  # The most slots that it has had. Getting those back after a preemption is no cache hit.
     latest_chunk: int = -1  # The number, among all prefills' chunks, of its own latest.
     ran_out_of_memory: bool = False
+    scopes: list[Hashable] = field(default_factory=list)  # Under a cache salt: each prompt token's, then the answer's.
+    hooks: Hashable = None  # Those that it has run under.
 
     @cached_property
     def content(self) -> Content:
@@ -108,6 +110,17 @@ class Request:
     @property
     def is_decoding(self) -> bool:
         return bool(self.answer.tokens) and self.pending == 1
+
+    @property
+    def may_encode(self) -> bool:
+        """Whether an image of its own may yet pass through the tower."""
+        waits = (image.slots is None for image in self.images.values())
+        return bool(self.prompt.images) and (not self.is_decoding or any(waits))
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its caller may have seen something of its answer."""
+        return bool(self.answer.tokens) or self.logits is not None
 
     @property
     def done(self) -> bool:
@@ -129,8 +142,16 @@ class Request:
         self.logits = None
 
     def fail(self, error: Exception) -> None:
-        self.error = error
-        self.call.deliver(TokenEvent(self, error=error))
+        try:
+            self.error = error
+            self.call.deliver(TokenEvent(self, error=error))
+        except BaseException:  # After Ctrl-C it must not pass for done, or its caller would wait forever.
+            self.error = None
+            raise
+
+    def run_under(self, hooks: Hashable) -> None:
+        """Hooks must see every token and image, and what they change must serve no other call."""
+        self.hooks, self.reuses_prefix, self.stays_cached = hooks, False, False
 
     def token(self, position: int) -> int:
         generated = position - len(self.prompt.ids)
@@ -138,7 +159,14 @@ class Request:
 
     def key(self, position: int) -> Key:
         generated = position >= len(self.prompt.ids)
-        return Key(self.token(position) if generated else self.content[position], generated)
+        return Key(self.token(position) if generated else self.content[position], generated, self.scope(position))
+
+    def scope(self, position: int) -> Hashable:
+        return self.scopes[min(position, len(self.prompt.ids))] if self.scopes else None
+
+    def image_key(self, index: int) -> Hashable:
+        """For the image cache, from a place in the prompt."""
+        return self.prompt.images[index].digest, (self.call, self.hooks) if self.hooks else self.params.cache_salt
 
     def images_ahead(self, position: int) -> list[int]:
         """The places in the prompt of the images that some token from `position` on sees."""

@@ -1,6 +1,6 @@
 """Chooses each step, and decides which requests get memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,6 +8,7 @@ from mllama_gguf.engine.budgets import Budgets
 from mllama_gguf.engine.image_cache import CachedImage, ImageCache
 from mllama_gguf.engine.kv_cache import KVCache
 from mllama_gguf.engine.request import Call, Request
+from mllama_gguf.engine.scopes import Scopes
 
 Kind = Literal["decode", "prefill", "encode"]
 
@@ -55,6 +56,7 @@ class Scheduler:
     def __init__(self, kv_cache: KVCache, image_cache: ImageCache, budgets: Budgets) -> None:
         self.kv_cache, self.image_cache, self._budgets = kv_cache, image_cache, budgets
         self.running: list[Request] = []
+        self._scopes = Scopes(kv_cache)
         self._spent, self._clock, self._contested = dict.fromkeys(_KINDS, 0.0), 0.0, False
         self._chunks = 0
 
@@ -78,6 +80,11 @@ class Scheduler:
 
     def remove_done(self) -> None:
         for request in [request for request in self.running if request.done]:
+            self._scopes.remember(request)
+            self._stop(request)
+
+    def preempt(self, chosen: Callable[[Request], object]) -> None:
+        for request in list(filter(chosen, self.running)):
             self._stop(request)
 
     def _fairest(self, candidates: dict[Kind, Step]) -> Step:
@@ -153,13 +160,15 @@ class Scheduler:
         wanted = [index for index in ahead if prompt.spans[index].stop == prompt.spans[ahead[0]].stop]
         if wanted != list(request.images):
             self._release_images(request)
-            request.images = {index: self.image_cache.acquire(prompt.images[index]) for index in wanted}
+            for index in wanted:
+                request.images[index] = self.image_cache.acquire(request.image_key(index), prompt.images[index])
 
     def _admit(self, requests: list[Request], max_running: int) -> None:
         running = set(self.running)
         for request in requests:
             if request in running or request.paused or request.done:
                 continue
+            self._scopes.assign(request)
             while not self._only(request) and not (len(self.running) < max_running and self._fits(request)):
                 if not (paused := self._paused(request)):
                     return
@@ -172,11 +181,10 @@ class Scheduler:
         if text - self.kv_cache.count_in_use(found) > self._budgets.text.limit:
             return False
 
-        def tiles_ahead(each: Request, position: int) -> dict[bytes, int]:
-            images = (each.prompt.images[index] for index in each.images_ahead(position))
-            return {image.digest: len(image.tiles) for image in images}
+        def tiles_ahead(each: Request, position: int) -> dict[Hashable, int]:
+            return {each.image_key(at): len(each.prompt.images[at].tiles) for at in each.images_ahead(position)}
 
-        own, others = tiles_ahead(request, len(found)), dict[bytes, int]()
+        own, others = tiles_ahead(request, len(found)), dict[Hashable, int]()
         for each in self.running if own else ():
             others |= tiles_ahead(each, len(each.slots))
         adds = bool(others) and not own.keys() <= others.keys()  # One request's images fit however large they are.

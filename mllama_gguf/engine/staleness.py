@@ -3,47 +3,88 @@
 import itertools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from mllama_gguf.engine.checksums import Checksums
+from mllama_gguf.engine.hooks import HookFinder, Hooks, patched_forward
 from mllama_gguf.internals import children, own_parameters, versions
-from mllama_gguf.packing.offload import is_hooked
+from mllama_gguf.packing.mapped_files import check_files, files_of
+from mllama_gguf.packing.offload import has_weights_away, in_group, is_hooked
 
-_SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+CHANGED = (
+    "The model's weights, adapters, hooks, dtype or device changed during this answer, so it cannot go on. Ask again."
+)
 
 
 class ModelWatch:
-    """It sees replaced modules and weights, changes in place, moves, casts, and peft's switches, modes and scales.
+    """`changed` sees replaced modules and weights, recorded writes, moves, casts, and peft's switches and scales.
 
-    torch keeps no record of a write through `.data`, by a fused optimizer, or to a model that was loaded in inference
-    mode. `was_trained` sees those in weights that need a gradient, and in adapters that were made for training.
+    The methods that read the weights' values come after it. They raise `GGUFError` if a mapped file has changed.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, draft: object) -> None:
+        self._models = [each for each in (model, draft) if isinstance(each, nn.Module)]
+        self._files = [file for each in self._models for file in files_of(each)]
+        self._check_files()
+
         modules = list(model.modules())
         # Under a hook weights come and go, and their addresses mean nothing. A device map's own hook moves none.
         hooked = filter(is_hooked, modules[1:] if getattr(model, "hf_device_map", None) else modules)
-        moving = {weight for module in hooked for weight in module.parameters()}
+        self._moving = {weight for module in hooked for weight in module.parameters()}
+        # Groups that are offloaded to the disk leave uninitialised tensors in their place.
+        self._unreadable = self._moving if any(map(in_group, modules)) and has_weights_away(model) else set()
+        by_name = [module for module in modules if isinstance(module, nn.ModuleDict | nn.ParameterDict)]
+        self._adapters = {weight for module in by_name for weight in module.parameters()}  # peft keeps them so.
+        self._modules = modules
+        self._code = self._read_code()
+
         decoder = dict.fromkeys([model, *model.decoder_modules()])
-        self._decoder = _Snapshot(list(decoder), moving)
-        self._rest = _Snapshot([module for module in modules if module not in decoder], moving)
-        made = [f".{name}." for name, config in getattr(model, "peft_config", {}).items() if not config.inference_mode]
-        self._trainable = {each for path, each in model.named_parameters() if any(name in f"{path}." for name in made)}
-        self._checksums = self._read_values()
+        tower = [module for module in modules if module not in decoder]
+        self._decoder, self._tower = _Snapshot(list(decoder), self._moving), _Snapshot(tower, self._moving)
+        self._decoder_hooks, self._tower_hooks = HookFinder(list(decoder)[1:], [model]), HookFinder(tower, [])
+        self._decoder_values = self._checksums(self._decoder)
+        self._tower_values: Checksums | None = None
+        self._written = False  # It stays set, since a write that is undone may have reached the caches.
 
     def changed(self, only_decoder: bool = False) -> bool:
-        return self._decoder.is_stale() or (not only_decoder and self._rest.is_stale())
+        return self._written or self._decoder.is_stale() or (not only_decoder and self._tower.is_stale())
 
-    def was_trained(self) -> bool:
-        """This reads every trainable weight, so it is for the arrival of a request."""
-        return self._read_values() != self._checksums
+    def was_patched(self) -> bool:
+        """Whether a module has another class, or a class or the whole model another `forward`."""
+        return self._read_code() != self._code
 
-    def _read_values(self) -> list[int]:
-        weights = *self._decoder.weights, *self._rest.weights
-        trained = [each for each in weights if each.requires_grad or each in self._trainable]
-        trained = [each.detach() for each in trained if each.is_floating_point() and not each.is_meta]
-        sums = [each.view(_SAME_SIZE[each.itemsize]).sum().to(trained[0].device) for each in trained]
-        return torch.stack(sums).tolist() if sums else []
+    def hooks(self, *, with_images: bool) -> Hooks:
+        return Hooks(self._decoder_hooks.find(), self._tower_hooks.find() if with_images else ())
+
+    def follow_tower(self) -> None:
+        """Before it encodes an image. Until then its weights need not even be read from the disk."""
+        self._tower_values = self._tower_values or self._checksums(self._tower)
+
+    def was_written(self, *, with_images: bool) -> bool:
+        """This reads every adapter, so it is not for each step."""
+        self._check_files()
+        parts = self._decoder_values, self._tower_values if with_images else None
+        self._written |= any(part.differ() for part in parts if part)
+        return self._written
+
+    def seems_written(self) -> bool:
+        """From a sample of each norm and adapter of the decoder."""
+        self._check_files()
+        self._written |= self._decoder_values.samples_differ()
+        return self._written
+
+    def _read_code(self) -> list[object]:
+        kinds = list(map(type, self._modules))
+        return [kinds, [kind.forward for kind in dict.fromkeys(kinds)], patched_forward(self._modules[0])]
+
+    def _checksums(self, part: "_Snapshot") -> Checksums:
+        weights = [weight for weight in part.weights if weight not in self._unreadable]
+        return Checksums(weights, self._adapters, self._moving)
+
+    def _check_files(self) -> None:
+        if any(file.has_changed() for file in self._files):
+            for model in self._models:
+                check_files(model)
 
 
 class _Snapshot:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mllama_gguf.engine.budgets import Budgets
+from mllama_gguf.engine.hooks import Hooks
 from mllama_gguf.engine.image_cache import CachedImage, ImageCache
 from mllama_gguf.engine.kv_cache import KVCache
 from mllama_gguf.engine.pool import KVPool
@@ -20,17 +21,20 @@ from mllama_gguf.engine.sampling import Sample, sample
 from mllama_gguf.engine.scheduler import Chunk, Scheduler, Step
 from mllama_gguf.engine.speculation.lookahead import DraftedRow
 from mllama_gguf.engine.speculation.speculator import Speculator
-from mllama_gguf.engine.staleness import ModelWatch
-from mllama_gguf.internals import network_of
+from mllama_gguf.engine.staleness import CHANGED, ModelWatch
+from mllama_gguf.internals import forward_hook_tables, network_of
 from mllama_gguf.packing.memory import is_out_of_memory
 
 Outcome = tuple[Request, Sample | Tensor | Exception]  # Logits are for a caller that samples.
+
+_INTERRUPTED = "Another call was interrupted while it added a token to this answer, so it cannot go on. Ask again."
 
 
 class Worker:
     """A step first computes, which changes nothing that lasts, and then commits. So a failure needs no undoing."""
 
     def __init__(self, model: Any, device: torch.device, max_length: int, draft: Draft) -> None:
+        self.watch = ModelWatch(network_of(model), draft)
         self.runner = ModelRunner(model, device)
         network = self.runner.network
         budgets = Budgets.of(network, model.dtype, device, max_length)
@@ -38,7 +42,7 @@ class Worker:
         self.image_cache = ImageCache(budgets.images)
         self.scheduler = Scheduler(self.kv_cache, self.image_cache, budgets)
         self.speculator = Speculator(draft, max_length, self.runner, self.kv_cache)
-        self.watch, self._pace = ModelWatch(network_of(model)), Pace()
+        self._hooks, self._pace = Hooks(), Pace()
         self._step_bytes = {
             with_images: sum(weight.nbytes for weight in network.decoding_weights(with_images=with_images))
             for with_images in (False, True)
@@ -53,6 +57,7 @@ class Worker:
     def step(self, requests: list[Request], max_running: int) -> None:
         """`requests` are all that the engine has, in their order."""
         start = time.perf_counter()
+        self._follow_hooks(requests)
         with self._bookkeeping():
             step = self.scheduler.schedule(requests, max_running)
         if step is None:
@@ -60,6 +65,31 @@ class Worker:
         self._report(step, requests)
         with self._repeatable([chunk.request for chunk in step.chunks]):
             self._run(step, start)
+        if any(self._hooks):  # A hook that removes itself is part of the answer, and no change to the model.
+            self._hooks = self._find_hooks(requests)
+
+    def _find_hooks(self, requests: list[Request]) -> Hooks:
+        hooks = self.watch.hooks(with_images=any(request.may_encode for request in requests))
+        if self.runner.model is self.runner.network:
+            return hooks
+        of_wrapper = itertools.chain.from_iterable(forward_hook_tables([self.runner.model]))
+        return hooks._replace(decoder=tuple({*hooks.decoder, *of_wrapper}))
+
+    def _follow_hooks(self, requests: list[Request]) -> None:
+        """Whatever a hook may see neither uses the caches nor stays in them, so what they hold is always right."""
+        if (hooks := self._find_hooks(requests)) != self._hooks:
+            in_decoder = hooks.decoder != self._hooks.decoder
+            for request in requests:
+                if in_decoder and request.call.max_unread and request.has_begun and not request.done:
+                    request.fail(RuntimeError(CHANGED))
+            with self._bookkeeping():
+                self.scheduler.preempt(lambda each: each.may_encode or (in_decoder and not each.is_decoding))
+                self.speculator.lookahead.discard(requests)
+            self.remove_done()
+            self._hooks = hooks
+        for request in requests if any(hooks) else ():
+            if hooks.decoder or request.may_encode:
+                request.run_under(hooks)
 
     def _run(self, step: Step, start: float) -> None:
         work = self._image_work(step.image)
@@ -75,17 +105,31 @@ class Worker:
         elif step.kind == "prefill":
             self._pace.record("prefill", self.runner.network.prefill_work(step.chunks[0].positions), seconds)
         for request, outcome in outcomes:
-            if isinstance(outcome, Exception):
-                request.fail(outcome)
-            elif isinstance(outcome, Tensor):
-                request.logits = outcome
-                request.call.deliver(TokenEvent(request))
+            length = request.length
+            try:
+                self._deliver(request, outcome)
+            except BaseException as error:  # Its caller might miss a piece, or wait forever for its last.
+                if request.length > length or request.logits is not None:
+                    request.fail(error if isinstance(error, Exception) else RuntimeError(_INTERRUPTED))
+                raise
+
+    def _deliver(self, request: Request, outcome: Sample | Tensor | Exception) -> None:
+        if isinstance(outcome, Exception):
+            request.fail(outcome)
+        elif isinstance(outcome, Tensor):
+            request.logits = outcome
+            request.call.deliver(TokenEvent(request))
+        else:
+            text, finish_reason = request.answer.add(outcome.token), request.answer.finish_reason
+            request.logprobs += [outcome.logprobs] if outcome.logprobs else []
+            if finish_reason and self._was_written_during(request.call):
+                request.fail(RuntimeError(CHANGED))
             else:
-                text = request.answer.add(outcome.token)
-                request.logprobs += [outcome.logprobs] if outcome.logprobs else []
-                request.call.deliver(
-                    TokenEvent(request, outcome.token, text, outcome.logprobs, request.answer.finish_reason)
-                )
+                request.call.deliver(TokenEvent(request, outcome.token, text, outcome.logprobs, finish_reason))
+
+    def _was_written_during(self, call: Call) -> bool:
+        """An answer's last check. A stream's reader has had its turn between any two steps, so that one is thorough."""
+        return self.watch.was_written(with_images=False) if call.is_stream else self.watch.seems_written()
 
     @contextmanager
     def _bookkeeping(self) -> Iterator[None]:
@@ -107,6 +151,7 @@ class Worker:
             raise
 
     def _encode(self, image: CachedImage, waiting: list[Chunk]) -> list[Outcome]:
+        self.watch.follow_tower()
         try:
             layers = self.runner.encode(image)
         except Exception as error:
@@ -212,6 +257,6 @@ class Worker:
             if request.call is call and not request.answer.tokens:
                 prefill += self.runner.network.prefill_work(range(len(request.slots), request.length))
                 for index in request.images_ahead(len(request.slots)):
-                    image = request.prompt.images[index]
-                    images[image.digest] = self.image_cache.find(image) or CachedImage(image.digest, image)
+                    key = request.image_key(index)
+                    images[key] = self.image_cache.find(key) or CachedImage(key, request.prompt.images[index])
         return {"prefill": prefill, "encode": sum(map(self._image_work, images.values()))}

@@ -16,6 +16,41 @@ from mllama_gguf.quant import library
 
 Mapped = mmap.mmap | ctypes.Array[ctypes.c_uint8]  # The map closes when the last tensor on it is freed.
 
+
+class MappedFile:
+    """The file behind a map, under whatever name it has since been given."""
+
+    def __init__(self, file: BinaryIO, data: Mapped) -> None:
+        start = np.frombuffer(data, np.uint8).ctypes.data
+        self.path, self.addresses = file.name, range(start, start + len(data))
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._as_mapped = self._stamp()
+
+    def has_changed(self) -> bool:
+        """Whether it was written in place, as by `cp`. To rename or delete it changes nothing."""
+        return self._stamp() != self._as_mapped
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+_mapped = set[MappedFile]()
+
+
+def mapped_files() -> list[MappedFile]:
+    """Those of all the maps that are open."""
+    return list(_mapped)
+
+
+def map_file(file: BinaryIO) -> Mapped:
+    data = _map(file)
+    _mapped.add(mapped := MappedFile(file, data))
+    weakref.finalize(data, _mapped.discard, mapped).atexit = False
+    return data
+
+
 if sys.platform == "win32":
     import _winapi
     import msvcrt
@@ -31,9 +66,9 @@ if sys.platform == "win32":
         if (handle := create(os.fspath(path), access, _SHARE_ALL, None, _winapi.OPEN_EXISTING, 0, None)) == -1:
             code = ctypes.get_last_error()
             raise OSError(None, ctypes.FormatError(code).rstrip("."), os.fspath(path), code)
-        return os.fdopen(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT), "rb")
+        return open(path, "rb", opener=lambda *_: msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT))
 
-    def map_file(file: BinaryIO) -> Mapped:
+    def _map(file: BinaryIO) -> Mapped:
         """torch has no read-only tensors, so the library turns a write to a read-only view into a private copy."""
         for access in mmap.ACCESS_READ, mmap.ACCESS_COPY:  # Wine 8 can do that only to the second kind.
             data = mmap.mmap(file.fileno(), 0, access=access)
@@ -54,7 +89,7 @@ else:
     def open_to_map(path: Path) -> BinaryIO:
         return path.open("rb")
 
-    def map_file(file: BinaryIO) -> Mapped:
+    def _map(file: BinaryIO) -> Mapped:
         if sys.platform != "linux":
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         # Linux otherwise refuses to map a file larger than its memory.

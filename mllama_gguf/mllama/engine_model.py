@@ -3,16 +3,17 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mllama_gguf.dynamo import mark_dynamic
-from mllama_gguf.engine.batch import KeyValues
+from mllama_gguf.engine.batch import ForwardBatch, KeyValues
 from mllama_gguf.engine.model import CacheSizes, Encoding
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.encoding_steps import encoding_steps
 from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.mllama.tiling import image_inputs
 from mllama_gguf.packing.device_map import Partition
+from mllama_gguf.packing.mapped_files import check_files
 from mllama_gguf.packing.offload import device_of
 from mllama_gguf.processing.prompt import TiledImage
 
@@ -20,6 +21,18 @@ TOWER = "mm", "v"  # The parts that run once for each image.
 
 
 class EngineModel(Mllama):
+    # `forward` reads weights through these two. A graph cannot look at a file, and the engine does so itself.
+
+    def image_features(self, *args: Any) -> Tensor:
+        if not torch.compiler.is_compiling():
+            check_files(self)
+        return super().image_features(*args)
+
+    def decoder(self, batch: ForwardBatch, *args: Any) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+        if not (batch.text.layers or torch.compiler.is_compiling()):
+            check_files(self)
+        return super().decoder(batch, *args)
+
     @property
     def vocab_size(self) -> int:
         return self.text_config.vocab_size

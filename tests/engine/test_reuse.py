@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mllama_gguf.engine.pool import Budget
-from support import logits_of_each_step, noise_for, relative_error, tiny, work_of
-from support.engine import budgets, finish, start
+from support import logits_of_each_step, noise_for, relative_error, tiny
+from support.engine import budgets, finish, start, work_of
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6}
 A, B, C = noise_for(1, 1), noise_for(2, 2), noise_for(1, 1, seed=1)

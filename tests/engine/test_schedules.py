@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mllama_gguf.engine.pool import Budget
-from support import noise_for, only, relative_error, threads, tiny, work_of
-from support.engine import budgets, finish, solo, start, step
+from support import noise_for, only, relative_error, threads, tiny
+from support.engine import budgets, finish, solo, start, step, work_of
 
 A, B, C = noise_for(1, 1), noise_for(2, 2), noise_for(1, 2, seed=1)
 SHARED = "The same long start. " * 5  # More than one of the attention kernel's blocks of keys.

@@ -17,8 +17,8 @@ from mllama_gguf.engine.pool import Budget
 from mllama_gguf.engine.speculation.estimates import MAX_ROWS
 from mllama_gguf.engine.speculation.lookup import Lookup
 from mllama_gguf.pipeline import client_of
-from support import llama, noise_for, only, tiny, work_of
-from support.engine import budgets, finish, request, solo, start, step
+from support import llama, noise_for, only, tiny
+from support.engine import budgets, finish, request, solo, start, step, work_of
 from support.files import arrays
 from support.speculation import guessing, key, row_costs, text_only_draft
 

@@ -15,8 +15,8 @@ from mllama_gguf.engine.client import EngineClient
 from mllama_gguf.engine.engine import Engine
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.pipeline import client_of
-from support import adapters, noise_for, work_of
-from support.engine import budgets
+from support import adapters, noise_for
+from support.engine import budgets, work_of
 
 LETTERS = {"temperature": 0, "max_new_tokens": 12, "logit_bias": dict.fromkeys(range(64, 90), 50)}
 IMAGE = noise_for(1, 1)
@@ -135,7 +135,7 @@ def test_a_change_waits_for_the_calls_of_other_threads(pipe, adapter):
 
     def until_the_change_waits(_):
         under_way.set()
-        while not pipe._engine.step_lock._urgent:
+        while not pipe._engine.step_lock._urgent.locked():
             time.sleep(0.01)
 
     with work_of(pipe, until_the_change_waits), ThreadPoolExecutor(1) as pool:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from mllama_gguf.engine.request import Request
-from mllama_gguf.engine.speculation.estimates import Guess
+from mllama_gguf.engine.speculation.estimates import Acceptance, Guess
 from mllama_gguf.engine.speculation.lookup import Lookup
 
 
 class DraftState:
-    def __init__(self, request: Request) -> None:
-        self.request, self._lookup = request, Lookup(request)
+    def __init__(self, request: Request, acceptance: Acceptance) -> None:
+        self.request, self.acceptance, self._lookup = request, acceptance, Lookup(request)
         self.guide = request.guide.fork() if request.guide else None
         self.restart()
 
@@ -34,6 +34,9 @@ class DraftState:
     def is_full(self) -> bool:
         """An answer's last token needs no logits after it, so it is never drafted."""
         return self._start + len(self.tokens) + 1 >= self.request.answer.limit
+
+    def rate(self, guess: Guess) -> float:
+        return self.acceptance.rate(guess.kind, guess.prior)
 
     def judged(self) -> Iterator[tuple[Guess, bool]]:
         """Whether each guess was right, as far as the answer has since followed the draft."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -26,8 +26,12 @@ _CONFIDENCES = 10  # Kinds of guess.
 @dataclass
 class _Context:
     prompt: list[int]  # Less the tokens that the draft model lacks.
+    scopes: list[Hashable]  # Of those, and then the answer's.
     tokens: list[int] = field(default_factory=list)  # Those that have their KV, drafted ones among them.
     slots: list[int] = field(default_factory=list)
+
+    def keys(self, tokens: Sequence[int], start: int) -> Iterator[Key]:
+        return (Key(token, True, self.scopes[min(at, len(self.prompt))]) for at, token in enumerate(tokens, start))
 
 
 class DraftModel:
@@ -65,10 +69,16 @@ class DraftModel:
         image = request.answer.tokenizer.image_id
         return [token for token in tokens if token < self.vocabulary and token != image]
 
+    def _context(self, request: Request) -> _Context:
+        ids = request.prompt.ids
+        readable = set(prompt := self._readable(ids, request))
+        positions = [position for position, token in enumerate(ids) if token in readable]
+        return _Context(prompt, list(map(request.scope, [*positions, len(ids)])))
+
     def _catch_up(self, request: Request, draft: Sequence[int]) -> tuple[Tensor | None, int]:
         """Compute what KV is missing. Returns the last token's logits if it got that far, and the tokens computed."""
         if request not in self._contexts:
-            self._contexts[request] = _Context(self._readable(request.prompt.ids, request))
+            self._contexts[request] = self._context(request)
         context, cache = self._contexts[request], self._cache
         tokens = context.prompt + self._readable([*request.answer.tokens, *draft], request)
         if not tokens:
@@ -78,7 +88,7 @@ class DraftModel:
         while context.tokens[:kept] != tokens[:kept]:  # Rejected tokens are at the end.
             kept -= 1
         cache.release(context.slots, keep=kept)
-        cache.acquire(context.slots, cache.match(context.slots, (Key(token, True) for token in tokens[kept:-1])))
+        cache.acquire(context.slots, cache.match(context.slots, context.keys(tokens[kept:-1], kept)))
 
         positions = range(len(context.slots), min(len(context.slots) + _CHUNK, len(tokens)))
         new, reserved = tokens[positions.start : positions.stop], cache.reserve(len(positions))
@@ -89,7 +99,7 @@ class DraftModel:
             rows = [Row(new, list(positions), slots)]
         logits = self._runner.run(rows, cache.pool)[-1]
         if request.stays_cached:
-            cache.commit(context.slots, (Key(token, True) for token in new), reserved, share=True)
+            cache.commit(context.slots, context.keys(new, positions.start), reserved, share=True)
         else:
             cache.commit_privately(context.slots, reserved)
         context.tokens = tokens[: positions.stop]

@@ -64,10 +64,12 @@ class Planner:
 
     def _restarted(self, request: Request) -> DraftState:
         if request not in self._drafts:
-            self._drafts[request] = DraftState(request)
+            # The rates show in an answer's speed, and tell of the answers and schemas that they were learnt from.
+            acceptance = self._acceptance if request.params.cache_salt is None else Acceptance()
+            self._drafts[request] = DraftState(request, acceptance)
         draft = self._drafts[request]
         for guess, hit in draft.judged():
-            self._acceptance.record(guess.kind, hit)
+            draft.acceptance.record(guess.kind, hit)
         draft.restart()
         return draft
 
@@ -94,7 +96,7 @@ class Planner:
         if draft.chance < _HOPELESS or draft.is_full:
             return False
         guesses, overall = draft.free_guesses(), []
-        if self._model and self._model_pays(draft, max(map(self._rate, guesses), default=0.0), price):
+        if self._model and self._model_pays(draft, max(map(draft.rate, guesses), default=0.0), price):
             ruled_out = draft.guide.ruled_out(draft.continued, self._model.vocabulary) if draft.guide else None
             guess = self._model.guess(draft.request, draft.tokens, ruled_out)
             draft.model_steps, draft.model_is_behind = draft.model_steps + 1, guess is None
@@ -102,10 +104,10 @@ class Planner:
                 guesses.append(guess)
                 overall.append(Guess(guess.token, *_ANY_MODEL))
         draft.guesses.append(guesses + overall)
-        best = max(guesses, key=self._rate, default=None)
+        best = max(guesses, key=draft.rate, default=None)
         if best is None or best.token in draft.request.answer.stop_ids or best.token >= self._vocabulary:
             return False
-        draft.chances.append(draft.chance * self._rate(best))
+        draft.chances.append(draft.chance * draft.rate(best))
         draft.tokens.append(best.token)
         return True
 
@@ -116,8 +118,5 @@ class Planner:
         probing = self._idle_steps > _PROBE_EVERY
         if probing and draft.model_steps < 2:  # The first catches up, so only the second shows what a step takes.
             return True
-        gain = draft.chance * self._acceptance.rate(*_ANY_MODEL) - max(draft.chance * free_rate, price.row)
+        gain = draft.chance * draft.acceptance.rate(*_ANY_MODEL) - max(draft.chance * free_rate, price.row)
         return gain > price.model_step and (probing or self._model_gain > 1)
-
-    def _rate(self, guess: Guess) -> float:
-        return self._acceptance.rate(guess.kind, guess.prior)
