@@ -1,10 +1,10 @@
 """Notices writes of which torch keeps no record: through `.data`, by a fused optimizer, or in inference mode."""
 
 import itertools
-import zlib
 from collections.abc import Container, Iterable, Sequence
 
 import torch
+import xxhash
 from torch import Tensor
 
 from mllama_gguf.internals import outside_tracing
@@ -14,7 +14,7 @@ _GROUP_BYTES = 1 << 25  # Off the CPU, so many are copied and summed at a time.
 
 
 class Checksums:
-    """Of some weights. They keep what was at each address, so look first whether a weight has moved."""
+    """Of some weights. It goes on reading the memory that each had, so it does not notice one that moves."""
 
     def __init__(self, weights: Iterable[Tensor], adapters: Container[Tensor], moving: Container[Tensor]) -> None:
         """Norms, gates, biases, `adapters` and trainable weights are read whole.
@@ -62,7 +62,8 @@ class _Memory:
 
     def checksums(self) -> list[int]:
         sums = list(map(weighted_sum, self._groups))  # All are launched before the host waits for any.
-        return [*map(zlib.crc32, self._buffers), *map(int, sums)]
+        # zlib's CRC takes nearly four times as long: 58 ms for an adapter of 200 MB.
+        return [*map(xxhash.xxh3_64_intdigest, self._buffers), *map(int, sums)]
 
 
 def weighted_sum(parts: Sequence[Tensor]) -> Tensor:

@@ -148,7 +148,8 @@ class Engine:
             raise
         finally:
             self._stepping = False
-        self._remove_done()
+        if self._resetting or any(request.done for request in self._requests):
+            self._remove_done()
 
     def _step(self, admit: bool) -> None:
         arrivals = list(self._arrivals) if admit else []  # One that comes later has to be checked for too.
@@ -179,9 +180,9 @@ class Engine:
         if arrivals:
             with_images = any(each.prompt.images for each in arrivals)
             return watch.changed() or watch.was_patched() or watch.was_written(with_images=with_images)
-        if any(each.call.is_stream for each in self._requests):
-            return watch.changed() or watch.seems_written()
-        return watch.changed(only_decoder=all(each.is_decoding for each in self._requests))
+        if watch.changed(only_decoder=not any(each.may_encode for each in self._requests)):
+            return True
+        return any(each.call.is_stream for each in self._requests) and watch.seems_written()
 
     def _ran_out_of_memory(self, running: list[Request], error: Exception) -> None:
         """A request fails only if it runs out alone, from empty caches. So none fails for another's sake."""

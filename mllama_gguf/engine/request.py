@@ -114,8 +114,9 @@ class Request:
     @property
     def may_encode(self) -> bool:
         """Whether an image of its own may yet pass through the tower."""
-        waits = (image.slots is None for image in self.images.values())
-        return bool(self.prompt.images) and (not self.is_decoding or any(waits))
+        if not self.is_decoding:
+            return bool(self.prompt.images)
+        return any(image.slots is None for image in self.images.values())
 
     @property
     def has_begun(self) -> bool:

@@ -122,14 +122,16 @@ class Worker:
         else:
             text, finish_reason = request.answer.add(outcome.token), request.answer.finish_reason
             request.logprobs += [outcome.logprobs] if outcome.logprobs else []
-            if finish_reason and self._was_written_during(request.call):
+            if finish_reason and self._changed_during(request.call):
                 request.fail(RuntimeError(CHANGED))
             else:
                 request.call.deliver(TokenEvent(request, outcome.token, text, outcome.logprobs, finish_reason))
 
-    def _was_written_during(self, call: Call) -> bool:
+    def _changed_during(self, call: Call) -> bool:
         """An answer's last check. A stream's reader has had its turn between any two steps, so that one is thorough."""
-        return self.watch.was_written(with_images=False) if call.is_stream else self.watch.seems_written()
+        if call.is_stream:
+            return self.watch.changed() or self.watch.was_written(with_images=False)
+        return self.watch.seems_written()
 
     @contextmanager
     def _bookkeeping(self) -> Iterator[None]:

@@ -177,27 +177,32 @@ def swap_rows(weight):
 
 
 WRITES = {
-    "hotswap": lambda model, folders: hotswap_adapter(model, str(folders[1]), "default", torch_device="cpu"),
+    "hotswap": lambda model, folder: hotswap_adapter(model, str(folder), "default", torch_device="cpu"),
     "fused optimizer": lambda model, _: optimizer_step(model),
     "adapter": lambda model, _: model.blk[0].attn_v.lora_B.default.weight.data.mul_(-1),
     "two rows of an adapter": lambda model, _: swap_rows(model.blk[0].attn_v.lora_A.default.weight),
     "norm": lambda model, _: model.blk[0].attn_norm.weight.data.mul_(2),
-    "gate": lambda model, _: model.blk[1].cross_attn_attn_gate.data.zero_(),
+    "gate": lambda model, _: model.blk[1].cross_attn_attn_gate.data.neg_(),
     "packed matrix": lambda model, _: model.blk[0].ffn_up.weight.data.zero_(),
     "the tower's norm": lambda model, _: model.v.post_ln.weight.data.mul_(2),
 }
 
 
+@pytest.fixture(scope="module")
+def adapted(load, swappable):
+    pipe = load()
+    return pipe, peft.PeftModel.from_pretrained(pipe.model, swappable[0])
+
+
 @pytest.mark.parametrize(
     ("write", "streaming"), [*((write, False) for write in WRITES), *((write, True) for write in list(WRITES)[:5])]
 )
-def test_a_write_is_noticed(load, swappable, write, streaming):
-    pipe = load()
-    model = peft.PeftModel.from_pretrained(pipe.model, swappable[0])
+def test_a_write_is_noticed(adapted, swappable, write, streaming):
+    pipe, model = adapted
     before = answer(pipe)
     if streaming:
         next(stream := pipe.stream("What?", A, **LONG))
-    WRITES[write](model, swappable)
+    WRITES[write](model, swappable[not streaming])
     if streaming:
         with pytest.raises(RuntimeError, match=CHANGED):
             list(stream) if write == "two rows of an adapter" else next(stream)

@@ -107,17 +107,17 @@ def test_requests_that_run_together_share_an_image_only_under_one_salt(pipe):
 @pytest.mark.parametrize(
     ("said", "options", "quoted"),
     [
-        (f"It is red.{END}", {}, "It is red."),
-        ("It is red.", {"max_new_tokens": 7}, "It is r"),
-        ("It is red. STOP", {"stop": "STOP"}, "It is red. "),
-        (f"It is red.\n\n{END}", {}, "It is red."),
+        (f"Red.{END}", {}, "Red."),
+        ("Red.", {"max_new_tokens": 3}, "Red"),
+        ("Red##", {"stop": "##"}, "Red"),
+        (f"Red\n\n{END}", {}, "Red"),
     ],
     ids=["ended", "cut", "stopped", "trimmed"],
 )
 def test_a_next_turn_costs_what_it_does_without_a_salt(pipe, said, options, quoted):
     def conversation(salt):
         text, results = turn("<|image|>What?"), []
-        for question in "Why?", "And?", "So?":
+        for question in "ABC":
             request = ask(pipe, text, A, salt=salt, **saying(pipe, said) | options)
             results.append((request.cached_tokens, request.seen[0].tolist()))
             text += quoted + END + turn(question)
