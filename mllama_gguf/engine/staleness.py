@@ -74,7 +74,7 @@ class ModelWatch:
         return self._written
 
     def _read_code(self) -> list[object]:
-        kinds = list(map(type, self._modules))
+        kinds = [type(module) for module in self._modules]
         return [kinds, [kind.forward for kind in dict.fromkeys(kinds)], patched_forward(self._modules[0])]
 
     def _checksums(self, part: "_Snapshot") -> Checksums:

@@ -21,7 +21,7 @@ class MappedFile:
     """The file behind a map, under whatever name it has since been given."""
 
     def __init__(self, file: BinaryIO, data: Mapped) -> None:
-        start = np.frombuffer(data, np.uint8).ctypes.data
+        start = ctypes.addressof(ctypes.c_uint8.from_buffer(data))
         self.path, self.addresses = file.name, range(start, start + len(data))
         self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False

@@ -133,9 +133,9 @@ def test_what_changes_no_weight_disturbs_no_stream(pipe):
 def test_a_change_waits_for_the_calls_of_other_threads(pipe, adapter):
     want, under_way = pipe("Hi", **LETTERS).texts[0], threading.Event()
 
-    def until_the_change_waits(_):
+    def until_the_change_waits(calls):
         under_way.set()
-        while not pipe._engine.step_lock._urgent.locked():
+        while len(calls) == 1 and not pipe._engine.step_lock._urgent.locked():
             time.sleep(0.01)
 
     with work_of(pipe, until_the_change_waits), ThreadPoolExecutor(1) as pool:
