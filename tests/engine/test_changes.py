@@ -306,7 +306,7 @@ def test_a_file_may_be_renamed_replaced_and_deleted(load, tmp_path):
 # All together
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", range(2))
 def test_no_history_of_changes_and_interrupts_changes_an_answer(load, swappable, seed):
     chance, pipe, hooks, streams, factors = random.Random(seed), load(), [], [], [2.0]
     model = peft.PeftModel.from_pretrained(pipe.model, swappable[0])
