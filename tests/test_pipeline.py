@@ -8,7 +8,8 @@ from accelerate import cpu_offload
 from diffusers import DiffusionPipeline, ModelMixin
 
 from mllama_gguf import MllamaPipeline
-from support import noise_for, tiny, work_of
+from support import noise_for, tiny
+from support.engine import work_of
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
 IMAGE = noise_for(1, 2)
@@ -84,10 +85,10 @@ def test_a_half_read_stream_neither_blocks_nor_is_disturbed(pipe):
 
 
 def test_closing_a_stream_stops_the_model(pipe):
-    want, calls = answer(pipe), []
+    want = answer(pipe)
     with pipe.stream("What?", IMAGE, temperature=0) as stream:
         next(stream)
-    with pipe.model.register_forward_hook(lambda *_: calls.append(1)):
+    with work_of(pipe) as calls:
         assert not list(stream)
         assert not calls
         assert answer(pipe) == want

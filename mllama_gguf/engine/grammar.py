@@ -82,10 +82,12 @@ class JsonGuide:
         kept = min(len(self._followed), len(answer))
         while self._followed[:kept] != answer[:kept]:
             kept -= 1
-        if kept < len(self._followed):
-            self._matcher.rollback(len(self._followed) - kept)
+        # Each record is written before its call, since Ctrl-C may strike as the call returns.
+        if dropped := len(self._followed) - kept:
+            del self._followed[kept:]
+            self._matcher.rollback(dropped)
+        self._followed += answer[kept:]
         self._matcher.consume_tokens(answer[kept:])
-        self._followed = list(answer)
         self._check()
 
     def _check(self) -> None:

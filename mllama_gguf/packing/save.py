@@ -15,6 +15,7 @@ from torch import nn
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import FileOptions, Metadata, ModelFile, StoredTensor, atomic, defaults, open_model, saved
 from mllama_gguf.loaders.sources.names import SAVED, is_saved_file
+from mllama_gguf.packing.mapped_files import check_files
 from mllama_gguf.packing.offload import has_weights_away
 from mllama_gguf.packing.state_dict import Rename, stored_tensors
 from mllama_gguf.paths import typed_path
@@ -94,6 +95,7 @@ def save(
         )
     if not options.is_main_process:
         return
+    check_files(model)
     tensors = stored_tensors(model, rename)
     for name, values in origin.constants.items():
         vector = partial(torch.tensor, values, dtype=torch.float32, device="cpu")

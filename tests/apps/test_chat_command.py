@@ -12,8 +12,9 @@ import pytest
 from mllama_gguf.apps.cli import main
 from mllama_gguf.apps.cli.chat import Chat
 from mllama_gguf.apps.cli.typed_paths import dropped_images, split_source
-from support import tiny, work_of
+from support import tiny
 from support.documents import write_document
+from support.engine import work_of
 from support.scenes import QUESTION, scene
 from support.system import heed_ctrl_c, posix_only
 

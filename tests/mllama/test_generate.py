@@ -17,7 +17,8 @@ from mllama_gguf.engine.params import SamplingParams
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.engine.speculation.planner import Planner
 from mllama_gguf.engine.speculation.speculator import Speculator
-from support import llama, noise_for, only, tiny, work_of
+from support import llama, noise_for, only, tiny
+from support.engine import work_of
 
 BOS = "<|begin_of_text|>"
 TEXTS = [f"{BOS}<|image|>Hi", f"{BOS}One: <|image|>Two: <|image|>Which?"]

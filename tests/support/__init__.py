@@ -60,21 +60,3 @@ def logits_of_each_step(pipe, prompt, image, **options):
 
 def only(token, scores):
     return torch.where(torch.arange(scores.shape[1], device=scores.device) == token, scores, -torch.inf)
-
-
-@contextmanager
-def work_of(pipe, then=lambda calls: None):
-    """What the model is given: "image" for each one encoded, or a number of tokens."""
-    calls = []
-
-    def record(module, args, kwargs):
-        if batch := kwargs.get("batch"):  # A prefill of one token has it twice.
-            calls.append(sum(len(set(row)) for row in batch.positions.tolist()))
-        elif "pixel_values" in kwargs:
-            calls.append("image")
-        else:
-            return
-        then(calls)
-
-    with pipe.model.register_forward_pre_hook(record, with_kwargs=True):
-        yield calls

@@ -190,7 +190,11 @@ def make_parser() -> argparse.ArgumentParser:
     add = command(
         "caption", caption, "caption, tag or transcribe every image and page under a folder", check=check_caption
     )
-    add("folder", metavar="PATH", help="a folder, searched with its subfolders; or one image, PDF, TIFF or scan.pdf#page=2")
+    add(
+        "folder",
+        metavar="PATH",
+        help="a folder, searched with its subfolders; or one image, PDF, TIFF or scan.pdf#page=2",
+    )
     add("--preset", choices=["caption", "tags", "ocr"], help="what to ask (default: caption)")
     add("--prompt", metavar="TEXT", help="your own question, with the variables {name}, {filename}, {folder}, {tags}")
     add("--prefix", default="", metavar="TEXT", help="trigger words to begin each caption with")

@@ -5,7 +5,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from support import work_of
+from support.engine import work_of
 
 SECRET = "My code is 4071. Keep it safe."
 

@@ -12,7 +12,8 @@ import openai
 import pytest
 import torch
 
-from support import tiny, work_of
+from support import tiny
+from support.engine import work_of
 from support.scenes import scene
 
 HI = [{"role": "user", "content": "Hi"}]

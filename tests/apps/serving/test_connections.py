@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from support import work_of
+from support.engine import work_of
 
 HALF = b"POST /api/chat HTTP/1.1\r\nHost: localhost\r\n"
 ASKED = {"prompt": "Hi", "max_tokens": 5, "logit_bias": {"64": 100}}

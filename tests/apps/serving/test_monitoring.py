@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from mllama_gguf.apps.cli.arguments import parse
 from mllama_gguf.apps.serving import log_to_stderr
 from mllama_gguf.apps.serving.failures import log
-from support import work_of
+from support.engine import work_of
 from support.scenes import scene
 from support.tools import CLOCK
 
