@@ -9,6 +9,10 @@ class GGUFError(ValueError):
     """A file is damaged, or is not a supported model."""
 
 
+class FileChanged(GGUFError):
+    """A loaded model's file was written in place."""
+
+
 class InputError(ValueError):
     """A prompt, an image or a setting is unfit. The server blames its client for these, and for no other error."""
 

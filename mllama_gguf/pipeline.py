@@ -59,7 +59,8 @@ class MllamaPipeline(MovablePipeline):
         self.register_modules(model=model, processor=processor)
         self.register_to_config(max_length=max_length, defaults=dict(defaults or {}))
         self.hf_device_map = getattr(model, "hf_device_map", None)  # diffusers refuses to move or offload over one.
-        self._engine = Engine(model, processor and processor.prompter.tokenizer, max_length)
+        tokenizer: Any = processor and processor.prompter.tokenizer
+        self._engine = Engine(model, tokenizer, max_length)
         self._connect()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

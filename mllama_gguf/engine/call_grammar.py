@@ -25,6 +25,8 @@ ARGUMENTS: /"(parameters|arguments)"/ SPACE ":"
 THEN_NAME: "," GAP "\"name\": \""
 THEN_ARGUMENTS: "," GAP /"(parameters|arguments)": ?/
 CLOSE: GAP "}"
+FLAT_PYTHON: /([^()"']|"([^"\\]|\\.)*"|'([^'\\]|\\.)*')*/
+KEYWORDS: FLAT_PYTHON ("(" FLAT_PYTHON ")" FLAT_PYTHON)* ")"
 
 text_and_function[lazy]: TEXT? "<function="
 text_and_tool_call[lazy]: TEXT? "<tool_call>"
@@ -55,7 +57,8 @@ def call_grammar(tools: Tools, tokenizer: Tokenizer) -> str:
         rules["name_first"].append(f"name{index} THEN_ARGUMENTS {arguments} CLOSE")
         rules["name_last"].append(f"{arguments} THEN_NAME name{index} CLOSE")
         rules["tagged"].append(f'{_literal(f"{name}>")} {arguments} "</function>"')
-        rules["python"].append(f'python{index} "**" {arguments} ")"')  # A schema can be followed only in JSON.
+        in_python = f'"**" {arguments} ")"' if name in tools.strict else "KEYWORDS"  # Only JSON can follow a schema.
+        rules["python"].append(f"python{index} {in_python}")
 
     tag, opens, closes = (tokenizer.special.get(each) for each in (PYTHON_TAG, "<tool_call>", "</tool_call>"))
     added = _any_of(tokenizer.added_text_ids() - {tag, opens} - tokenizer.stop_ids)

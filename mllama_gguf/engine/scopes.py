@@ -38,15 +38,25 @@ class Scopes:
     def assign(self, request: Request) -> None:
         if request.params.cache_salt is None or request.scopes:
             return
-        scopes: list[Hashable] = []
+        scopes, cached = list[Hashable](), list[int]()
         for message in _messages(request):
-            quoted: list[Hashable] = []
-            if (wording := _wording(request, message)) in self._answers:
-                self._answers.move_to_end(wording)
-                pairs = zip(self._answers[wording], message.content, strict=False)
-                quoted = [key.scope for key, _ in takewhile(lambda pair: pair[0].content == pair[1], pairs)]
-            scopes += quoted + [message.digest] * (len(message.content) - len(quoted))
+            keys = [Key(each, False, message.digest) for each in message.content]
+            before = cached if len(cached) == len(scopes) else None
+            # A conversation that was cached without its answers keeps its own keys, though another gets those answers.
+            if before is None or len(self._kv_cache.match(before, keys)) < len(keys):
+                quoted = self._quoted(request, message)
+                keys[: len(quoted)] = quoted
+            cached += [] if before is None else self._kv_cache.match(before, keys)
+            scopes += (key.scope for key in keys)
         request.scopes = [*scopes, object()]
+
+    def _quoted(self, request: Request, message: _Message) -> list[Key]:
+        """The keys of as much of the message as is an earlier answer's very tokens."""
+        if (wording := _wording(request, message)) not in self._answers:
+            return []
+        self._answers.move_to_end(wording)
+        pairs = zip(self._answers[wording], message.content, strict=False)
+        return [key for key, _ in takewhile(lambda pair: pair[0].content == pair[1], pairs)]
 
     def remember(self, request: Request) -> None:
         """Its answer has ended, and it still holds its slots."""
@@ -72,7 +82,7 @@ class Scopes:
 def _messages(request: Request) -> Iterator[_Message]:
     """The last is the one that the answer completes, and may be empty."""
     stops, content = request.answer.tokenizer.stop_ids, request.content
-    ends = [end for end, token in enumerate(content, 1) if token in stops]
+    ends = [end for end, token in enumerate(content, 1) if token in stops or end == request.prompt.tools_end]
     before = _digest(request.params.cache_salt)
     for start, end in zip([0, *ends], [*ends, len(content)], strict=True):
         yield (message := _Message(before, content[start:end], _digest(before, content[start:end])))

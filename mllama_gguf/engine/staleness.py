@@ -99,9 +99,8 @@ class _Snapshot:
         self.weights = [member for member in self._members if isinstance(member, Tensor)]
         self._versioned = [weight for weight in self.weights if not weight.is_inference()]
         self._resident = [weight for weight in self.weights if weight not in moving]
-        self._floats = [own for own in tables if own.get("weight") is not None and own["weight"].is_floating_point()][
-            :1
-        ]
+        floats = [own for own in tables if own.get("weight") is not None and own["weight"].is_floating_point()]
+        self._floats = floats[:1]
         self._adapted = [module for module in modules if "lora_A" in children(module)]
         self._dropouts = [module for module in modules if isinstance(module, nn.Dropout)]
         self._state = self._read()

@@ -59,6 +59,7 @@ class Adapter:
     copies: dict[str, StoredTensor] = field(default_factory=dict)
     in_file_order: set[str] = field(default_factory=set)  # Those whose rows are as in a GGUF file, not transformers.
     row_records: set[str] = field(default_factory=set)  # What it says of that file's order. See `ROW_RECORD`.
+    is_recent: bool = False  # Whether a peft that records its version trained it over a named model.
     left_out: list[str] = field(default_factory=list)  # Warnings for whoever applies it.
 
     def mismatch(self, cause: str) -> ValueError:
@@ -82,7 +83,8 @@ class Adapter:
         if CONFIG not in folder.names:
             raise FileNotFoundError(f"{folder.label} has no {CONFIG}, so it is not a PEFT adapter.")
         config = _checked_config(folder)
-        adapter = cls(folder.label, str(config.get("base_model_name_or_path") or ""), folder)
+        base = str(config.get("base_model_name_or_path") or "")
+        adapter = cls(folder.label, base, folder, is_recent=bool(base and config.get("peft_version")))
         shards = shard_names(folder, (name or WEIGHTS).removesuffix(".safetensors"))
         adapter.left_out.extend(_other_weights(folder, shards, is_named=bool(name)))
         factors: dict[str, dict[str, Tensor]] = {}

@@ -21,7 +21,7 @@ _KEYS: dict[str, tuple[str, type]] = {
     "system": (f"{_OURS}system", str),
 }
 _UNSUPPORTED = f"{_GGUF}mirostat", f"{_GGUF}xtc_probability"  # 0 turns each off.
-_LEAST = {"top_k": 1, "max_new_tokens": 1, "penalty_window": 0}  # In llama.cpp and Ollama, less means no limit.
+_LEAST = {"max_new_tokens": 1, "penalty_window": 0}  # In llama.cpp and Ollama, less means no limit.
 
 
 def read_defaults(keys: Metadata, beside: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,7 +29,8 @@ def read_defaults(keys: Metadata, beside: Mapping[str, Any]) -> dict[str, Any]:
     if ignored := [key for key in _UNSUPPORTED if keys.values.get(key)]:
         warn_of_loss(f"{keys.path} has settings that are not applied: {', '.join(ignored)}.")
     own = {name: _as_typed(keys.values[key]) for name, (key, _) in _KEYS.items() if key in keys.values}
-    return {name: value for name, value in {**own, **beside}.items() if not _is_off(name, value)}
+    stored = {name: value for name, value in {**own, **beside}.items() if not _is_off(name, value)}
+    return stored | ({"top_k": max(top_k, 0)} if isinstance(top_k := stored.get("top_k"), int) else {})  # 0 is none.
 
 
 def with_defaults(keys: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -52,6 +52,7 @@ OUR_KEYS = {
 }
 # "plain" or "interleaved", for the q and k projections. Only an adapter needs to know.
 CROSS_ROWS, VISION_ROWS = "mllama-gguf.cross_rows", "mllama-gguf.vision_rows"
+TAP_SHIFT = "mllama.vision.intermediate_layers_shift"  # What converting added to the indices, so it is added once.
 _ORDERS = {"plain": False, "interleaved": True}
 
 

@@ -13,6 +13,7 @@ from mllama_gguf.loaders.decoder import deinterleaved, interleaved
 from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.mllama.adapter_rows import UNRECORDED, with_hf_rows
 from mllama_gguf.mllama.hf_layers import hf_paths, interleaved_head, order_varies
+from mllama_gguf.mllama.layout import TAP_SHIFT
 from mllama_gguf.mllama.model import MllamaModel
 from mllama_gguf.mllama.names import file_name, hf_name
 from mllama_gguf.packing import lora
@@ -31,6 +32,7 @@ def fitted(adapter: Adapter, model: MllamaModel, keys: Mapping[str, Any]) -> dic
     """The adapter's updates, with their rows in the model's order. `keys` record that order."""
     if adapter.architecture not in (None, model.config.model_type):
         raise adapter.mismatch(f"its architecture is {adapter.architecture!r:.80}, not {model.config.model_type!r}")
+    from_transformers = adapter.is_recent and not (adapter.in_file_order or adapter.row_records)
     adapter, parameters, updates = with_hf_rows(adapter, model), _parameters(model), {}
     losses = list(adapter.left_out)
     shapes: dict[str, tuple[int, ...]]
@@ -48,6 +50,12 @@ def fitted(adapter: Adapter, model: MllamaModel, keys: Mapping[str, Any]) -> dic
             updates[name] = update._replace(up=interleaved(update.up, size)) if size else update
     if any(map(order_varies, adapter.in_file_order & parameters.keys())):
         losses.append(f"{adapter.label} {UNRECORDED}")
+    sees = any(is_vision(name) or "cross_attn" in name for name in shapes)
+    if from_transformers and sees and model.v is not None and not keys.get(TAP_SHIFT):
+        losses.append(
+            f"{adapter.label} seems to have been trained in transformers 4.56 or later, on other vision features than "
+            "this file's. If so, use it over the result of `mllama-gguf convert --vision-features transformers`."
+        )
     for loss in dict.fromkeys(losses):
         warn_of_loss(loss)
     return updates

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterator, Mapping
 
 import torch.nn.functional as F
-from gguf import GGML_QUANT_SIZES
 from torch import Tensor
 
 from mllama_gguf.loaders.decoder import deinterleaved
 from mllama_gguf.loaders.tensors import StoredTensor
 from mllama_gguf.quant.formats import dequantize
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES
 
 _HEADS, _COLUMNS = 8, 1024  # The corner of each matrix that is read: a tenth of the 11B's q and k.
 _MAX_HEAD_SIZE = 512
@@ -44,7 +44,7 @@ def _pairs(tensors: Mapping[str, StoredTensor]) -> Iterator[tuple[StoredTensor, 
 
 def _channel_lengths(matrix: StoredTensor, head_size: int) -> Tensor:
     """`[head_size]`: the mean length of each channel's rows."""
-    weights, size = GGML_QUANT_SIZES[matrix.qtype]
+    weights, size = BLOCK_SIZES[matrix.qtype]
     corner = matrix.packed()[: _HEADS * head_size, : _COLUMNS // weights * size]
     return dequantize(corner, matrix.qtype).norm(dim=1).view(-1, head_size).mean(0)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from mllama_gguf.errors import GGUFError
+from mllama_gguf.errors import FileChanged
 from mllama_gguf.internals import accelerate_hook
 from mllama_gguf.loaders.memory_map import MappedFile, mapped_files
 
@@ -18,7 +18,7 @@ def check_files(model: nn.Module) -> None:
     """It walks the model only if some mapped file has changed."""
     for file in filter(MappedFile.has_changed, mapped_files()):
         if file in files_of(model):
-            raise GGUFError(
+            raise FileChanged(
                 f"{file.path} has changed since it was loaded, and the model reads its weights from it. Load it again. "
                 "To replace a file that is in use, rename the new one over it."
             )

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.util
 import io
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -20,6 +21,8 @@ from mllama_gguf.processing.pdf_images import has_damaged_image
 PDF_EXTRA = 'pip install "mllama-gguf[pdf]"'
 
 _MAX_KEPT_BYTES = 32 << 20  # PDFium holds all that it has read of a document until that closes.
+_SYNTAX_BYTES = 512  # PDFium parses objects in reads of this size, and reads a stream's data whole.
+_NEXT_STREAM = re.compile(rb"endobj.*\bstream[\r\n](?!.*endstream)", re.DOTALL)  # A read ran on into another's data.
 
 
 def is_pdf(file: BinaryIO) -> bool:
@@ -45,7 +48,7 @@ def pdf_page(file: BinaryIO, name: str, page: int | None, canvases: Sequence[tup
     with _opened(file, name) as (document, stream), closing(document[page_index(name, page, len(document))]) as chosen:
         if document.get_formtype() == _pdfium().raw.FORMTYPE_XFA_FULL:
             raise InputError(f"{name} is an XFA form, whose pages are only a stand-in. Print it to a PDF first.")
-        if stream.met_zeros and next(chosen.get_objects(), None) is None:
+        if stream.lost_object or (stream.met_zeros and next(chosen.get_objects(), None) is None):
             raise InputError(f"{name} is damaged: page {page or 1} has lost its contents.")
         if has_damaged_image(chosen):
             raise InputError(f"{name} has a damaged image on page {page or 1}.")
@@ -75,14 +78,20 @@ class _Stream(io.RawIOBase):
 
     def __init__(self, file: Any) -> None:
         self.file, self.bytes_read = file, 0
-        self.met_zeros = False  # Where an object should be. PDFium leaves such a one out, and reports nothing.
+        # PDFium leaves out an object that a lost sector has zeroed, and reports nothing.
+        self.lost_object = False  # Zeros stood where one should begin.
+        self.met_zeros = False  # They stood within one. An image may hold them too.
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self.file.seek(offset, whence)
 
     def readinto(self, buffer: Any) -> int:
         self.bytes_read += (count := self.file.readinto(buffer))
-        self.met_zeros |= count >= 16 and not (any(buffer[:16]) and any(buffer[-16:]))
+        if count == _SYNTAX_BYTES:
+            self.lost_object |= not any(buffer[:16])
+            self.met_zeros |= not any(buffer[-16:]) and not _NEXT_STREAM.search(bytes(buffer))
+        elif count >= 16:
+            self.met_zeros |= not (any(buffer[:16]) and any(buffer[-16:]))
         return count
 
 
@@ -98,7 +107,7 @@ def _opened(file: BinaryIO, name: str) -> Iterator[tuple[Any, _Stream]]:
     with _lock, _naming_errors(name):
         version = file_version(file)
         document, stream = _kept.pop(version) if version in _kept else _parse(file)
-        stream.file, stream.met_zeros = file, False
+        stream.file, stream.lost_object, stream.met_zeros = file, False, False
         try:
             check_page_count(name, len(document))
             yield document, stream

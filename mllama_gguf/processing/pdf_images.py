@@ -25,7 +25,7 @@ def _is_whole(image: Any, data: bytes) -> bool:
     filters = image.get_filters()
     if filters[:1] in (["FlateDecode"], ["Fl"]) and not _inflates(data):
         return False
-    if math.prod(image.get_px_size()) > MAX_PIXELS:
+    if not 0 < math.prod(image.get_px_size()) <= MAX_PIXELS:
         return True
     if not (bitmap := pypdfium2.raw.FPDFImageObj_GetBitmap(image)):  # Its header cannot be read.
         return False
@@ -34,7 +34,7 @@ def _is_whole(image: Any, data: bytes) -> bool:
 
 
 def _inflates(data: bytes) -> bool:
-    """Some writers end the stream with a flush, or leave out its checksum."""
+    """Some writers end the stream with a flush, or leave its checksum out or zero."""
     inflater, checksum = zlib.decompressobj(-zlib.MAX_WBITS), zlib.adler32(b"")
     try:
         for start in range(2, len(data), _PIECE):  # After zlib's header.
@@ -43,7 +43,7 @@ def _inflates(data: bytes) -> bool:
         return False
     if not inflater.eof:
         return data.rstrip(b"\r\n").endswith(b"\0\0\xff\xff")
-    return len(inflater.unused_data) < 4 or inflater.unused_data.startswith(checksum.to_bytes(4))
+    return len(inflater.unused_data) < 4 or inflater.unused_data.startswith((checksum.to_bytes(4), bytes(4)))
 
 
 def _is_whole_jpeg(data: bytes) -> bool:

@@ -30,6 +30,7 @@ class Prompt:
     ids: list[int]
     images: list[TiledImage]
     spans: list[range]  # For each image, the positions that see it.
+    tools_end: int = 0  # Meta's template lists tools inside the first question. Up to here counts as a whole message.
 
     def content(self) -> Content:
         content: Content = list(self.ids)

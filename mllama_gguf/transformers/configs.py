@@ -29,7 +29,7 @@ def generation(keys: Metadata, tokenizer: Any, stop_ids: Set[int], original: Set
     settings["eos_token_id"] = sorted(stop_ids, key=lambda stop: (stop != tokenizer.eos_token_id, stop)) or None
     if original:
         return settings | original
-    stored = ({"top_k": 0} if "general.sampling.top_k" in keys.values else {}) | read_defaults(keys, {})  # 0 is none.
+    stored = read_defaults(keys, {})
     if keys.get("general.sampling.temp", float, 0.0) > 0:
         settings |= {name: stored[name] for name in stored.keys() & {"temperature", "top_k", "top_p", "min_p"}}
         settings["do_sample"] = True

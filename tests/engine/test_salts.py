@@ -193,3 +193,9 @@ def test_a_draft_model_tells_nothing_either(load, tmp_path):
 def test_a_salt_changes_no_answer(pipe):
     want, got = (ask(pipe, turn("<|image|>What?"), A, salt=salt, max_new_tokens=5).seen for salt in (None, ""))
     assert torch.equal(torch.stack(got), torch.stack(want))
+
+
+def test_a_new_chat_with_the_same_opening_leaves_a_long_one_cached(pipe):
+    long = f"{turn('Hi')}Hello{END}{turn('Why?')}"
+    ask(pipe, long), ask(pipe, turn("Hi"), **saying(pipe, f"Hello{END}"))
+    assert cost(pipe, long)[1] == [1]

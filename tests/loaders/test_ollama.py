@@ -129,7 +129,7 @@ def test_the_files_own_keys_come_after_the_stores(load, store, tmp_path):
     pipe.model.save_pretrained(tmp_path / "saved")
     assert MllamaPipeline.from_pretrained(tmp_path / "saved", device="cpu").config.defaults == pipe.config.defaults
     add_model(store, "m/latest", model=file, params={"temperature": 0.2, "top_k": 0})
-    assert load("ollama:m").config.defaults == rest | {"temperature": 0.2}
+    assert load("ollama:m").config.defaults == rest | {"temperature": 0.2, "top_k": 0}
 
 
 def test_a_files_unfit_settings_are_named_at_every_load(load, tmp_path):
@@ -144,7 +144,7 @@ def test_settings_without_a_counterpart_are_named(load, store):
     params = {"num_predict": -1, "top_k": 0, "mirostat": 2, "presence_penalty": 0, "stop": ["<|eot_id|>"]}
     add_model(store, "m/latest", model=tiny.F16, params=params, messages=[{"role": "user", "content": "Hi"}])
     with pytest.warns(UserWarning, match=r"m:latest has settings that are not applied: mirostat, MESSAGE\."):
-        assert load("ollama:m").config.defaults == {"stop": ["<|eot_id|>"]}
+        assert load("ollama:m").config.defaults == {"stop": ["<|eot_id|>"], "top_k": 0}
 
 
 def test_an_unknown_name_lists_the_mllama_models(load, store, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from mllama_gguf import convert_checkpoint
 from support import adapters, logits, relative_error, tiny
 
 WEIGHTS = "adapter_model.safetensors"
@@ -73,3 +74,17 @@ def test_keys_from_a_plain_state_dict(pipe, tmp_path, renamed):
     save_file(tensors, tmp_path / "adapter_model.renamed.safetensors")
     pipe.load_lora_weights(tmp_path, weight_name="adapter_model.renamed.safetensors")
     assert relative_error(logits(pipe), want) < 1e-4
+
+
+def test_an_adapter_from_a_later_transformers_is_named_unless_the_file_has_its_features(load, tmp_path, recwarn):
+    adapters.make(folder := tmp_path / "lora", target_modules=["q_proj"])
+    config = json.loads((path := folder / "adapter_config.json").read_text())
+    path.write_text(json.dumps(config | {"base_model_name_or_path": "org/base"}))
+    with pytest.warns(UserWarning, match="other vision features"):
+        (pipe := load()).load_lora_weights(folder)
+    pipe.save_lora_weights(tmp_path / "ours")
+    shifted = convert_checkpoint(tiny.F16, tmp_path / "shifted.gguf", type="F16", vision_features="transformers")
+    recwarn.clear()
+    load(shifted).load_lora_weights(folder)
+    load().load_lora_weights(tmp_path / "ours")
+    assert not [each for each in recwarn if "vision features" in str(each.message)]

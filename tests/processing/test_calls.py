@@ -153,6 +153,8 @@ def test_a_strict_call_is_held_to_its_schema_in_each_form(form):
         ("Well. <function=weather>{}</function>", False),
         ('{"name": "weather"}', False),
         ("[weather(city=3)]", False),
+        ("""[clock(zone="a)", at=(1, 2)), clock(zone='b')]""", True),
+        ("[clock(), weather(city=3)]", False),
         (f'{TAG}{{"name": "weather"}}', False),
         (f"{CALL} is how.", False),
         (CALL + " " * 200, False),

@@ -19,7 +19,17 @@ from mllama_gguf.processing import pages, pdf
 from mllama_gguf.processing.image_files import decode
 from mllama_gguf.processing.images import open_upright
 from support import noise
-from support.documents import ANSWERS, LOCKED, SHAPES, drawn_pdf, open_image, pdf_stream, write_document, zeroed
+from support.documents import (
+    ANSWERS,
+    LOCKED,
+    SHAPES,
+    drawn_pdf,
+    open_image,
+    pdf_stream,
+    with_xref,
+    write_document,
+    zeroed,
+)
 from support.scenes import QUESTION, scene
 
 
@@ -228,9 +238,29 @@ def test_whichever_sector_a_scan_loses_each_page_is_right_or_an_error(tmp_path, 
     assert open_image(drawn_pdf(9, 9, b"")).getextrema() == ((255, 255),) * 3
 
 
+def test_a_lost_image_is_an_error_beside_other_content_and_a_blank_page_is_none():
+    keys = b"/Subtype /Image /Width 2000 /Height 2000 /ColorSpace /DeviceGray /BitsPerComponent 8"
+    resources, size = b"/Resources << /XObject << /Scan 5 0 R >> >>", 2000 * 2000
+    for image in (
+        pdf_stream(zlib.compress(b"\xff" * size), keys + b" /Filter /FlateDecode"),
+        pdf_stream(bytes(size), keys),
+    ):
+        blank = drawn_pdf(64, 64, b"q Q" + b" " * 600, resources, more=[image])
+        assert open_image(with_xref(blank)).getextrema() == ((255, 255),) * 3
+        data = drawn_pdf(64, 64, b" " * 600 + b"0 0 1 1 re f 64 0 0 64 0 0 cm /Scan Do", resources, more=[image])
+        data = with_xref(data)
+        assert open_image(data).size
+        with pytest.raises(ValueError, match="damaged"):
+            open_image(zeroed(data, data.index(b"5 0 obj")))
+
+
 def test_a_pdfs_image_is_whole_without_its_checksum_or_last_block():
     pixels, packer = noise((64, 64)).tobytes(), zlib.compressobj()
-    for data in zlib.compress(pixels)[:-4], packer.compress(pixels) + packer.flush(zlib.Z_SYNC_FLUSH):
+    for data in (
+        (bare := zlib.compress(pixels)[:-4]),
+        bare + bytes(4),
+        packer.compress(pixels) + packer.flush(zlib.Z_SYNC_FLUSH),
+    ):
         with open_upright(scanned_pdf(data, b"/FlateDecode"), [(64, 64)]) as page:
             assert page.whole().tobytes() == pixels
 

@@ -1,6 +1,7 @@
 """PDFs and TIFFs whose pages the demo model knows."""
 
 import io
+import re
 
 from PIL import Image
 
@@ -52,3 +53,12 @@ LOCKED = drawn_pdf(
     trailer=b"/ID [<00> <00>] /Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <%s> /U <%s> >>"
     % (b"1" * 64, b"2" * 64),
 )
+
+
+def with_xref(data):
+    """A `drawn_pdf` with the table of its objects, as real files have."""
+    body, _, trailer = data.partition(b"trailer\n")
+    starts = [match.start() for match in re.finditer(rb"(?m)^\d+ 0 obj$", body)]
+    table = b"xref\n1 %d\n%s" % (len(starts), b"".join(b"%010d 00000 n \n" % start for start in starts))
+    trailer = trailer.replace(b"<<", b"<< /Size %d" % (len(starts) + 1), 1)
+    return body + table + b"trailer\n" + trailer.replace(b"%%EOF", b"startxref\n%d\n%%%%EOF" % len(body))

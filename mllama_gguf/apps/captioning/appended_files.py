@@ -22,6 +22,7 @@ from mllama_gguf.paths import real_path
 
 _RECORD = ".captions.appended"
 _LOCK_SECONDS = 60
+_ARTICLE = re.compile(r"\b(?:an?|the) ", re.IGNORECASE)
 
 
 class AppendedFiles(TextFiles):
@@ -124,7 +125,9 @@ class AppendedFiles(TextFiles):
 
 def _is_prose(line: str) -> bool:
     """A last mark alone does not tell, since tags have them too: "c.c.", "love live!", "super mario bros."."""
-    return line.lstrip("\ufeff")[0].isupper() and line.endswith(".") and len(line.rpartition(",")[2].split()) > 2
+    phrases = line.lstrip("\ufeff").split(",")
+    is_wordy = len(line.split()) >= 3 * len(phrases)
+    return line.endswith((".", "!", "?")) and is_wordy and bool(phrases[0][:1].isupper() or _ARTICLE.search(line))
 
 
 def _tags(text: str) -> set[str]:

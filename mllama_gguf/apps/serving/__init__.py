@@ -24,6 +24,7 @@ from mllama_gguf.apps.serving.metrics import Metrics
 from mllama_gguf.apps.serving.requests import Preparer
 from mllama_gguf.apps.serving.server import Server
 from mllama_gguf.apps.serving.sockets import listen
+from mllama_gguf.packing.mapped_files import check_files
 
 __all__ = [
     "Access",
@@ -48,6 +49,7 @@ def make_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, object]:
+        check_files(dispatcher.preparer.client.network)
         return {"status": "ok", "requests": gate.requests, "generating": dispatcher.generating}
 
     @app.get("/metrics")

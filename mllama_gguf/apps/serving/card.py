@@ -40,6 +40,7 @@ def usual_names(config: TextConfig, quantization: str) -> list[str]:
 @dataclass(frozen=True)
 class Card:
     names: list[str]
+    source_name: str  # It is known by this too, though other names are listed.
     created: int
     size: int
     size_on_gpus: int
@@ -66,6 +67,7 @@ class Card:
         names += usual_names(model.text_config, quantization) if model.v is not None else []
         return cls(
             names=list(dict.fromkeys(names)),
+            source_name=name,
             created=int(time.time()),
             size=sum(weight.nbytes for weight in model.parameters()),
             size_on_gpus=sum(weight.nbytes for weight in model.parameters() if weight.is_cuda),
@@ -79,7 +81,7 @@ class Card:
 
     def is_named(self, name: str) -> bool:
         """As Ollama compares names: in any case, and with or without `:latest`."""
-        return any(tagged(name).lower() == tagged(own).lower() for own in self.names)
+        return any(tagged(name).lower() == tagged(own).lower() for own in (*self.names, self.source_name))
 
     def name_for(self, asked: str) -> str:
         """What a reply calls the model, which answers whatever name it is `asked` by."""

@@ -11,7 +11,7 @@ import pydantic
 import torch
 from starlette.responses import Response
 
-from mllama_gguf.errors import GGUFError, InputError, LimitError
+from mllama_gguf.errors import FileChanged, GGUFError, InputError, LimitError
 
 log = logging.getLogger("mllama_gguf.serving")
 
@@ -55,6 +55,8 @@ class APIError(Exception):
                 return cls(413, str(error), reason=f"Past a limit: {part}.")
             case InputError():
                 return cls(400, str(error), reason=f"Invalid {part}.")
+            case FileChanged():
+                return cls(503, "The model's file has changed, so the server must be restarted.", reason=str(error))
             case GGUFError():  # An image for a model that takes none.
                 return cls(400, str(error))
             case MemoryError() | torch.OutOfMemoryError() | FloatingPointError():

@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import itertools
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -87,7 +88,8 @@ class Preparer:
             raise APIError(400, f"The request asks for {count} answers, and the limit is {MAX_BATCH}.", param="n")
         with blaming("messages or prompt"):
             kept, prompts = self._fitted(chat, offered, keywords["max_new_tokens"])
-        tools = kept.shown(offered)
+        if tools := kept.shown(offered):
+            prompts = [self._with_tools_end(prompt, kept, tools) for prompt in prompts]
         exchange.dropped = {
             "tools": len(offered.functions) if offered and not tools else 0,
             "messages": len(chat.messages) - len(kept.messages),
@@ -121,6 +123,14 @@ class Preparer:
             if tools := chat.shown(tools):
                 raise PromptTooLong(f"{error} The tools take {self._tool_tokens(tools)} of its tokens.") from None
             raise
+
+    def _with_tools_end(self, prompt: Prompt, chat: ChatRequest, tools: Tools) -> Prompt:
+        """It is where the prompt parts from one with another first question. So a new chat finds the tools cached."""
+        opening = list(itertools.takewhile(lambda message: message.role in ("system", "developer"), chat.messages))
+        if (other := replace(chat, messages=[*opening, ChatMessage("user", ["?"])], continuing=False)).images:
+            return prompt
+        pairs = enumerate(zip(prompt.ids, self._templated(other, [], tools).ids, strict=False))
+        return replace(prompt, tools_end=next((at for at, (own, its) in pairs if own != its), 0))
 
     def _tool_tokens(self, tools: Tools) -> str:
         try:
@@ -158,7 +168,12 @@ class Preparer:
             except LimitError:
                 return False
 
-        return after(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
+        # The tools come back when the last image goes, so a later cut may be the longer.
+        imageless = bisect.bisect_left(cuts, True, key=lambda cut: not after(cut).images)
+        for alike in cuts[:imageless], cuts[imageless:]:
+            if (index := bisect.bisect_left(alike, True, key=fits)) < len(alike):
+                return after(alike[index])
+        return after(cuts[-1])
 
     def check_length(self, characters: int, tokens: int = 0) -> None:
         """What cannot fit is refused before the tokenizer spends minutes on it."""

@@ -42,7 +42,7 @@ class Speculator:
             return chunks
         room = self._kv_cache.pool.budget.limit - self._kv_cache.in_use - len(chunks)
         drafts = self._planner.plan(requests, len(chunks), room)
-        # Asked last, since it looks at every layer, and each time, since hooks come and go unnoticed.
+        # Asked last, since it looks at every layer.
         if drafts and not self._runner.is_batch_invariant(with_images=any(each.request.images for each in chunks)):
             if not self._asked_for:
                 return chunks

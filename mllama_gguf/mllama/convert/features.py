@@ -10,11 +10,11 @@ from typing import Any, Literal, get_args
 
 from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders import Metadata
+from mllama_gguf.mllama.layout import TAP_SHIFT
 
 VisionFeatures = Literal["meta", "transformers"]
 
 _INDICES = "mllama.vision.intermediate_layers_indices"
-_SHIFT = "mllama.vision.intermediate_layers_shift"  # What was added to the checkpoint's indices, so it is added once.
 _WITH_LAST_OUTPUT, _FIRST_WITH_OUTPUTS = (4, 55), (4, 56)
 
 
@@ -46,5 +46,5 @@ def trained_features(config: Metadata) -> VisionFeatures:
 def feature_keys(keys: Metadata, features: VisionFeatures) -> dict[str, Any]:
     """What to change among a vision tower's `keys`, for it to give these features."""
     shift = int(features == "transformers")
-    change = shift - keys.get(_SHIFT, int, 0)
-    return {_INDICES: [index + change for index in keys.get_list(_INDICES, int)], _SHIFT: shift} if change else {}
+    change = shift - keys.get(TAP_SHIFT, int, 0)
+    return {_INDICES: [index + change for index in keys.get_list(_INDICES, int)], TAP_SHIFT: shift} if change else {}

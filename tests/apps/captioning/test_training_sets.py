@@ -140,12 +140,14 @@ def test_a_last_tag_that_ends_in_punctuation_stays_a_tag(caption, tmp_path, monk
         "Smile, ;",
         "Zelda, Monsters Inc.",
     ]
-    for number, line in enumerate(lines):
+    sentences = ["ohwx, A woman sits on a bench.", "A cat lies on a sofa, fast asleep.", "what a lovely day it is!"]
+    for number, line in enumerate(lines + sentences):
         (tmp_path / f"{number}.png").write_bytes(scene("red circle"))
         (tmp_path / f"{number}.txt").write_text(f"{line}\n")
-    for printed in "9 captioned", "0 captioned":
+    for printed in "12 captioned", "0 captioned":
         assert printed in caption("--append", "--preset", preset, "--max-new-tokens", 1, prompt=None, images=tmp_path)
-    assert [path.read_text() for path in sorted(tmp_path.glob("*.txt"))] == [f"{line}, hat\n" for line in lines]
+    want = [f"{line}, hat\n" for line in lines] + [f"{line}{',' * (preset == 'tags')} hat\n" for line in sentences]
+    assert [path.read_text() for path in sorted(tmp_path.glob("*.txt"))] == want
 
 
 def test_a_run_does_not_add_what_another_added_meanwhile(caption, folder, monkeypatch):

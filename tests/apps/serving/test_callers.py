@@ -5,7 +5,9 @@ from unittest import mock
 import httpx
 import pytest
 
+from support import tiny
 from support.engine import work_of
+from support.tools import WEATHER
 
 SECRET = "My code is 4071. Keep it safe."
 
@@ -83,3 +85,15 @@ def test_one_at_a_time_anothers_prompt_does_not_decide_what_is_reused(start):
             return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
         assert guess([5, 6, 7], secret=[5, 6]) == guess([8, 6, 7], secret=[5, 6])
+
+
+def test_a_new_chat_finds_the_tools_cached_and_nothing_of_the_question(start):
+    in_the_question = (
+        "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>"
+        "{{ tools | tojson if loop.first }}{{ m.content }}<|eot_id|>{% endfor %}<|start_header_id|>assistant"
+    )
+    with start(max_length=512) as server:
+        server.pipe.processor.chat_template = in_the_question
+        whole = ask(server.http, SECRET, tools=[WEATHER])["prompt_tokens"]
+        counts = {cached(server.http, text, tools=[WEATHER]) for text in ("Hi", "My code is 4", "My code is 5")}
+    assert counts == {whole - len(tiny.TOKENIZER.encode(f"{SECRET}<|eot_id|><|start_header_id|>assistant").ids)}

@@ -145,7 +145,7 @@ def test_what_asks_nothing_is_accepted(babbling):
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
         ({"documents": [{"text": "a"}]}, "documents"),
         ({"dry_multiplier": 0.8}, "dry_multiplier"),
-        ({"stream_options": {"continuous_usage_stats": True}}, "continuous_usage_stats"),
+        ({"samplers": ["top_k"]}, "samplers"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"response_format": {"json_schema": {"schema": {}}}}, "response_format.type"),

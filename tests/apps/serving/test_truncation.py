@@ -65,3 +65,11 @@ def test_a_context_loses_whole_turns(babbling):
         context = babbling.ollama.generate("m", f"{number:030}", context=context, options=OPTIONS).context
     assert 150 < len(context) <= 257
     assert context[:2] == [bos, tiny.TOKENIZER.token_to_id("<|start_header_id|>")]
+
+
+def test_the_turn_with_an_image_stays_if_the_tools_would_not_fit_without_it(babbling):
+    shown = [{"role": "user", "content": "", "images": [scene("red circle", 0)]}, {"role": "assistant", "content": ""}]
+    tools = [{"type": "function", "function": {"name": "f", "description": "x" * 300}}]
+    messages = [*turns(5)[:-1], *shown, *[{"role": role, "content": ""} for role in ("user", "assistant") * 6][:-1]]
+    reply = babbling.ollama.chat("m", messages, tools=tools, options=OPTIONS)
+    assert (reply.message.content, reply.prompt_eval_count) == chat(babbling, messages)

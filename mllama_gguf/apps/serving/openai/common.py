@@ -92,8 +92,7 @@ class Conversation(Body):
 class StreamOptions(Fields):
     include_usage: bool = False
 
-    ignored = frozenset({"include_obfuscation"})
-    unsupported: ClassVar = {"continuous_usage_stats": (0,)}
+    ignored = frozenset({"include_obfuscation", "continuous_usage_stats"})
 
 
 class Choices(Body):

@@ -18,7 +18,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["grammar", "guided_choice", "guided_grammar", "guided_json", "guided_regex"], ()),
     **dict.fromkeys(["format", "json_schema", "structured_outputs", "structural_tag", "guided_whitespace_pattern"], ()),
     # Sampling.
-    **dict.fromkeys(["bad_words", "allowed_token_ids", "logits_processors", "repeat_last_n", "lora"], ()),
+    **dict.fromkeys(["bad_words", "allowed_token_ids", "logits_processors", "repeat_last_n", "lora", "samplers"], ()),
     **dict.fromkeys(["use_beam_search", "think", "mirostat", "dry_multiplier", "xtc_probability"], (0,)),
     **dict.fromkeys(["dynatemp_range", "no_repeat_ngram_size", "top_a"], (0,)),
     **dict.fromkeys(["best_of", "typical_p", "tfs_z"], (1,)),
