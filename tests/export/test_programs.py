@@ -24,7 +24,20 @@ runpy.run_path(sys.argv[0])
 
 
 def test_the_fast_kernels_generate_as_eager(exported, load):
-    exports.assert_generates_as_eager(exported, load(tiny.Q4_K_M))
+    pipe, prompts, images = load(tiny.Q4_K_M), ["And what about this one, then?", "Hi"], [noise_for(2, 2), None]
+    want = pipe(prompts, images, temperature=0, max_new_tokens=6).sequences
+    assert exports.greedy_tokens(exported, pipe, prompts, images, 6) == want
+
+
+@pytest.mark.parametrize("grid", [(1, 1), (1, 2)])
+def test_a_small_image_differs_from_eager_only_by_rounding(exported, load, grid):
+    """int8 rounds by an image's statistics, and an export's take in an empty tile. So a near tie may go either way."""
+    pipe, image, seen = load(tiny.Q4_K_M), noise_for(*grid), []
+    record = [lambda _, scores: seen.append(scores[0].clone()) or scores]
+    (answer,) = pipe("Hello", image, temperature=0, max_new_tokens=6, logits_processor=record).sequences
+    steps = exports.steps_of(exported, pipe, ["Hello"], [image])
+    got = [next(steps), *(steps.send([token]) for token in answer[:-1])]
+    assert relative_error(torch.cat(got), torch.stack(seen)) < 5e-2
 
 
 @pytest.mark.slow

@@ -145,6 +145,7 @@ def test_every_way_to_ask_for_cuda_graphs_is_seen():
     assert without_cuda_graphs({"mode": None, "options": None}) == {"mode": None, "options": None}
 
 
+@pytest.mark.slow
 def test_float16_survives_activations_far_past_its_range(load, tmp_path, request):
     louder = {"ffn_gate": 300, "ffn_up": 300, "ffn_down": 30}
     tensors = {

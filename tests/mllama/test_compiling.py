@@ -92,6 +92,7 @@ def test_compiling_the_pipeline_itself_says_what_to_do(demo, fullgraph):
     assert demo("Hi", max_new_tokens=1).texts
 
 
+@pytest.mark.slow
 def test_several_compiled_models_do_not_use_up_the_limit(load, dynamo):
     for dtype in torch.float32, torch.bfloat16:
         pipe = load(dtype=dtype)

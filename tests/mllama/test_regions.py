@@ -56,6 +56,7 @@ def test_every_size_dynamic(pipe, graphs):
     assert all(map(region_calls, graphs)) == (torch.__version__ >= "2.14.1")
 
 
+@pytest.mark.slow
 def test_models_with_different_epsilons(load, graphs):
     for eps in 1e-5, 0.1:
         pipe = load()
@@ -80,6 +81,7 @@ def test_settings_that_take_no_regions_get_a_flat_graph(load, graphs, options):
 
 
 @with_regions
+@pytest.mark.slow
 def test_a_hook_may_still_break_the_graph(load, graphs):
     pipe, seen = load(), []
     hook = torch.compiler.disable(lambda *_: seen.append(1))

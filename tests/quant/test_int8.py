@@ -190,6 +190,7 @@ def test_strided_unaligned_16_bit_and_empty_inputs(each_int8_build):
     assert linear(x[:, :0], packed).shape == (1, 0, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("_kernel_build", ["emulated neon"], indirect=True)
 def test_i8mm_gives_the_bits_of_dot_products(_kernel_build, monkeypatch):
     """The emulator's own processor, which the other tests get, has i8mm."""

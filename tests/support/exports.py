@@ -23,11 +23,15 @@ def sample(folder, program, part):
     return {name: torch.from_numpy(np.load(folder / file["npy"])) for name, file in files.items()}
 
 
-def greedy_tokens(folder, pipe, prompts, images, count):
-    """Each answer's tokens, with every one chosen from the export's own logits."""
+def steps_of(folder, pipe, prompts, images):
     written = manifest.read(folder)
     call = target_named(written["target"]).load(folder, written)
-    steps = drive(call, pipe.model, Sizes(**written["sizes"]), client_of(pipe).prompts(prompts, images))
+    return drive(call, pipe.model, Sizes(**written["sizes"]), client_of(pipe).prompts(prompts, images))
+
+
+def greedy_tokens(folder, pipe, prompts, images, count):
+    """Each answer's tokens, with every one chosen from the export's own logits."""
+    written, steps = manifest.read(folder), steps_of(folder, pipe, prompts, images)
     tokens = [next(steps).argmax(-1).tolist()]
     while len(tokens) < count:
         tokens.append(steps.send(tokens[-1]).argmax(-1).tolist())
