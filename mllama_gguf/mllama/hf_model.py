@@ -40,7 +40,12 @@ class HfModel(EngineModel, ModelMixin):
 
     def __init__(self, text: TextConfig, vision: VisionConfig | None) -> None:
         super().__init__(text, vision)
-        self._engines, self._peft_hook = _Engines(), peft_names.shared_hook()
+        self._engines = _Engines()
+        peft_names.install_hook()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        peft_names.install_hook()  # This may be another process.
 
     def _get_name(self) -> str:
         """`Trainer` shifts the labels for `label_smoothing_factor` only if this names a causal model that it knows."""

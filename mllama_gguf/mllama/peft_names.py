@@ -7,8 +7,7 @@ model's tuners, and none of peft's classes.
 
 import copy
 import re
-import weakref
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,22 +26,10 @@ from mllama_gguf.packing.save import file_keys
 _NOT_ALL_LINEAR = "output", "v.patch_embd"  # peft leaves out the head, and transformers' patch embedding is a Conv2d.
 
 
-class _Hook:
-    """It is registered with torch while this object lives. Each model holds it, and so does a model's copy."""
-
-    def __init__(self) -> None:
-        weakref.finalize(self, nn.modules.module.register_module_module_registration_hook(_on_child_module).remove)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return shared_hook, ()
-
-
-_LIVE = weakref.WeakSet[_Hook]()
-
-
-def shared_hook() -> _Hook:
-    _LIVE.add(hook := next(iter(_LIVE), None) or _Hook())
-    return hook
+@cache
+def install_hook() -> None:
+    """It stays. A finalizer could remove it while torch runs its hooks, or while dynamo builds a guard on them."""
+    nn.modules.module.register_module_module_registration_hook(_on_child_module)
 
 
 def _on_child_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
