@@ -1,7 +1,7 @@
 """Lets peft take transformers' layer names for our model, in a `LoraConfig` and in an adapter's weights.
 
 peft matches a configuration against the modules' paths, and asks the model nothing. But its tuner first takes the model
-as a child, which torch announces to a hook. That hook exists only while one of our models does, and changes only that
+as a child, which torch announces to a hook. That hook comes with the first of our models, and changes only such a
 model's tuners, and none of peft's classes.
 """
 

@@ -33,10 +33,10 @@ def stored_as(*, raw_gates, plain_rows):
     [(True, True, NO_KEY), (True, False, {}), (False, False, NO_KEY)],
     ids=["0.7.0", "the builds after it", "0.7.1 without the key"],
 )
-def test_each_kind_is_detected(load, tmp_path, tiny_logits, raw_gates, plain_rows, keys):
+def test_each_kind_is_detected(load, tmp_path, pipe, raw_gates, plain_rows, keys):
     path = rewrite(tiny.F16, tmp_path / "m", keys, stored_as(raw_gates=raw_gates, plain_rows=plain_rows))
     with warning_if(raw_gates and keys):
-        assert relative_error(logits(load(path)), tiny_logits) < 1e-5
+        assert relative_error(logits(load(path, kernels="torch")), logits(pipe)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,11 @@ def test_each_kind_is_detected(load, tmp_path, tiny_logits, raw_gates, plain_row
         (False, True, {}, "tanh-gates,plain-rows"),
     ],
 )
-def test_an_override_mends_what_cannot_be_detected(load, tmp_path, tiny_logits, raw_gates, plain_rows, keys, layout):
+def test_an_override_mends_what_cannot_be_detected(load, tmp_path, pipe, raw_gates, plain_rows, keys, layout):
     path = rewrite(tiny.F16, tmp_path / "m", keys, stored_as(raw_gates=raw_gates, plain_rows=plain_rows))
     with warning_if(raw_gates and keys):
-        assert relative_error(logits(load(path)), tiny_logits) > 1e-2
-    assert relative_error(logits(load(path, layout=layout)), tiny_logits) < 1e-5
+        assert relative_error(logits(load(path, kernels="torch")), logits(pipe)) > 1e-2
+    assert relative_error(logits(load(path, kernels="torch", layout=layout)), logits(pipe)) < 1e-5
 
 
 def test_raw_gates_that_fill_float32_need_the_override(load, tmp_path, pipe):
