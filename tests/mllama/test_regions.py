@@ -42,6 +42,7 @@ def test_layers_of_a_kind_share_their_regions(pipe, graphs):
 
 @pytest.mark.parametrize("kernels", ["torch", "auto"])
 @with_regions
+@pytest.mark.slow
 def test_types_of_one_size_stay_apart(load, graphs, kernels):
     pipe = load(kernels=kernels)
     for layer, qtype in zip(pipe.model.v.blk, [Q.Q4_0, Q.IQ4_NL, Q.Q4_0], strict=True):

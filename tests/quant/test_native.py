@@ -189,6 +189,7 @@ def test_threads_and_concurrent_callers_change_nothing(each_build, qtype, tokens
             assert torch.equal(torch.stack(list(pool.map(lambda x: native.linear(x, packed, qtype), inputs))), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("_kernel_build", ["emulated neon"], indirect=True)
 def test_an_arm_processor_without_dot_products_gets_the_portable_kernels(_kernel_build):
     program = _kernel_build[1].process.args[-2]
