@@ -4,6 +4,9 @@ import functools
 import traceback
 import warnings
 
+# For what the pipeline's model and processor do not imitate.
+USE_LOAD_MODEL = "mllama_gguf.load_model gives transformers' own model and processor for the same file."
+
 
 class GGUFError(ValueError):
     """A file is damaged, or is not a supported model."""
@@ -19,6 +22,10 @@ class InputError(ValueError):
 
 class LimitError(InputError):
     """Some input is past a stated limit of size or count."""
+
+
+def not_imitated(owner: object, name: str) -> AttributeError:
+    return AttributeError(f"{type(owner).__name__} has no attribute {name!r}. {USE_LOAD_MODEL}")
 
 
 @functools.cache

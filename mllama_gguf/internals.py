@@ -225,6 +225,16 @@ def ignored_on_load(model: Any) -> list[str]:
     return list(model._keys_to_ignore_on_load_unexpected or ())
 
 
+def unsplit_blocks(model: Any) -> list[str]:
+    """The names of the classes that a device map keeps on one device."""
+    return sorted(model._no_split_modules)
+
+
+def has_own_adapter(model: Any) -> bool:
+    """From transformers' `add_adapter` or `load_adapter`, and not from a wrapper of peft's."""
+    return model._hf_peft_config_loaded
+
+
 def repeated_blocks(model: Any) -> list[str]:
     """The names of the classes that `compile_repeated_blocks` compiles."""
     return list(model._repeated_blocks)

@@ -20,15 +20,18 @@ FORMER_MODULES = (
     "weights",
     "weights.pretrained",
 )
-_ENCODERS = "T5", "UMT5", "Qwen3", "Qwen2VL", "Gemma2", "Gemma3"
+_ENCODERS = "T5", "UMT5", "Qwen3", "Qwen2VL", "Qwen3VL", "Gemma2", "Gemma3"
 _HOMES = {
     "MllamaProcessor": "mllama_gguf.mllama.processor",
     "LlamaTextEncoder": "mllama_gguf.transformers.llama_encoder",
     "TekkenTokenizer": "mllama_gguf.transformers.tokenizer",
+    "TextOnlyTokenizer": "mllama_gguf.transformers.text_only",
+    **dict.fromkeys(["Qwen2_5_VLProcessor", "Qwen3VLProcessor"], "mllama_gguf.transformers.no_videos"),
     **{f"{family}TextEncoder": "mllama_gguf.transformers.encoders" for family in _ENCODERS},
     "ModelMixin": "diffusers",
     "PreTrainedModel": "transformers",
     "PreTrainedTokenizerFast": "transformers",
+    "ProcessorMixin": "transformers",
 }
 
 

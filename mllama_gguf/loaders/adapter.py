@@ -29,6 +29,8 @@ _VARIANTS = "use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "l
 # The others, such as PiSSA, alter the base.
 PLAIN_STARTS = "True", "False", "gaussian", "eva", "orthogonal", "mica", "nora"
 _EMBEDDINGS = {"token_embd.weight": "embed_tokens|token_embd", "output.weight": r"lm_head|\boutput\b"}
+# peft saves these beside an adapter on either. From a packed model they are frozen bytes.
+_PACKED_COPIES = tuple(f"{name}{inner}.weight" for name in ("embed_tokens", "lm_head") for inner in ("", ".base_layer"))
 
 
 class TensorName(NamedTuple):
@@ -88,7 +90,7 @@ class Adapter:
         shards = shard_names(folder, (name or WEIGHTS).removesuffix(".safetensors"))
         adapter.left_out.extend(_other_weights(folder, shards, is_named=bool(name)))
         factors: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in adapter._tensors(open_tensors(folder, shards, mapped=False)).items():
+        for name, tensor in adapter._tensors(open_tensors(folder, shards, mapped=False, packed=_PACKED_COPIES)).items():
             if match := _FACTOR.fullmatch(name):
                 if not (values := tensor.floats()).isfinite().all():
                     raise ValueError(f"{folder.label}: the tensor {name:.200} holds a NaN or an infinity.")

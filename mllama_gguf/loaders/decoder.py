@@ -10,6 +10,7 @@ from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.tensors import StoredTensor
 
 MAX_LAYERS = 256  # The deepest published models have about 120.
+ROPE = "rope_freqs.weight"  # It is part of the configuration, and no weight.
 
 
 class DecoderSizes(NamedTuple):
@@ -25,6 +26,8 @@ class DecoderSizes(NamedTuple):
         prefix = keys.architecture
         if keys.get(f"{prefix}.expert_count", int, 0):
             raise keys.error("this is a mixture of experts, which is not supported")
+        if keys.get(f"{prefix}.attention.temperature_scale", float, 0.0):
+            raise keys.error("its attention is scaled by position, as in Ministral 3, which is not supported")
         width, heads = keys.size(f"{prefix}.embedding_length"), keys.size(f"{prefix}.attention.head_count")
         kv_heads = keys.size(f"{prefix}.attention.head_count_kv", heads)
         head_size = keys.size(f"{prefix}.attention.key_length", 1 if width % heads else width // heads, limit=4096)
@@ -54,7 +57,7 @@ def rope_frequencies(keys: Metadata, tensors: Mapping[str, StoredTensor], head_s
     base = keys.positive(f"{rope}.freq_base", base)
     frequencies = 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size)
     frequencies /= linear_rope_factor(keys)
-    if divisors := tensors.get("rope_freqs.weight"):  # The only record of Llama 3's scaling.
+    if divisors := tensors.get(ROPE):  # The only record of Llama 3's scaling.
         if divisors.shape != frequencies.shape:
             raise keys.error(f"rope_freqs.weight has the shape {divisors.shape}, expected ({head_size // 2},)")
         frequencies /= divisors.floats()

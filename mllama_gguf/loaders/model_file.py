@@ -38,11 +38,18 @@ def is_vision(tensor_name: str) -> bool:
     return tensor_name.startswith(("v.", "mm."))
 
 
-def open_model(source: SourceLike, options: FileOptions, *, adapted: bool = False, encoder: bool = False) -> ModelFile:
+def open_model(
+    source: SourceLike,
+    options: FileOptions,
+    *,
+    adapted: bool = False,
+    encoder: bool = False,
+    transformers: bool = False,
+) -> ModelFile:
     """Fetch what is not here, and read the header. The weights are left for whoever asks for them.
 
     A model that was stored with an adapter is refused, unless the caller says with `adapted` that it applies one.
-    So is a saved text encoder, without `encoder`.
+    So is a saved text encoder, without `encoder`, and a saved model from `load_model`, without `transformers`.
     """
     # First, so that a mistake in it is not found out after a long download.
     projector = resolve(options.projector, options.hub, projector=True) if options.projector else None
@@ -61,4 +68,6 @@ def open_model(source: SourceLike, options: FileOptions, *, adapted: bool = Fals
         raise keys.error("this is a LoRA adapter, not a model")
     if keys.values.get(saved.ENCODER_KEY) and not encoder:
         raise keys.error("this is a saved text encoder, which has no output matrix. Only load_text_encoder takes it")
+    if saved.MODEL_KEY in keys.values and not transformers:
+        raise keys.error("this was saved from transformers' model, under its names. Only load_model takes it")
     return ModelFile(file.paths, keys, file.tensors, found, options, projector, is_saved)

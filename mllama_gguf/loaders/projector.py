@@ -38,12 +38,12 @@ def open_projector(text: ModelFile, check: Check, where: str = "") -> GGUFFile |
         raise type(error)(f"Cannot get the model's projector. {str(error).rstrip('.')}. {_WITHOUT}") from error
 
 
-def check_width(projector: GGUFFile, output: str, text: GGUFFile) -> None:
-    """For a `Check`: the matrix named `output` must give features of the text model's width."""
+def check_width(projector: GGUFFile, output: str, text: GGUFFile, axis: int = 0) -> None:
+    """For a `Check`: along `axis`, the matrix named `output` must have the text model's width."""
     keys, model = projector.metadata, text.metadata
     if output not in projector.tensors:
         raise keys.tensor_error(output, "is missing")
-    width, wanted = projector.tensors[output].shape[0], model.size(f"{model.architecture}.embedding_length")
+    width, wanted = projector.tensors[output].shape[axis], model.size(f"{model.architecture}.embedding_length")
     if width != wanted:
         raise keys.error(
             f"this projector is for another model: it gives a width of {width}, and {model.path.name} has {wanted}"

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 ARCHITECTURE = "mllama-gguf"
 VERSION_KEY, _ARCHITECTURE_KEY = "mllama-gguf.format_version", "mllama-gguf.architecture"
 ENCODER_KEY = "mllama-gguf.encoder"  # True if the output matrix was left out.
+MODEL_KEY = "mllama-gguf.model_version"  # Only if the model came from `load_model`.
 
 
 def model_keys(keys: Metadata) -> Metadata:

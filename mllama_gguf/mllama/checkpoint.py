@@ -22,6 +22,7 @@ from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
 from mllama_gguf.mllama.layout import Layout, converted_layout, detect_layout, is_converted, parse_layout, saved_layout
+from mllama_gguf.packing.save import Origin
 
 _PUBLISHED = (
     "The 11B Instruct's is on the Hub, as "
@@ -50,6 +51,12 @@ class Checkpoint:
     def defaults(self) -> dict[str, Any]:
         """The model's own keywords for generating. It warns of any that cannot be applied."""
         return usable(read_defaults(self.metadata, self.settings))
+
+    def origin(self) -> Origin:
+        keys = self.layout.row_keys() if self.architecture == "mllama" else {}
+        if self.vision:
+            keys |= self.vision.metadata.starting_with("mllama.vision.")
+        return Origin.read(self.metadata, self.tensors).with_keys(keys)
 
     def tensor_error(self, name: str, cause: str) -> GGUFError:
         """An error about a tensor, in the terms of the file that holds it or should."""

@@ -12,6 +12,7 @@ from diffusers import ModelMixin
 from torch import Tensor, nn
 
 from mllama_gguf.engine.engine import Engine
+from mllama_gguf.errors import USE_LOAD_MODEL, not_imitated
 from mllama_gguf.internals import network_of
 from mllama_gguf.loaders import Metadata
 from mllama_gguf.mllama import peft_names
@@ -23,6 +24,12 @@ from mllama_gguf.mllama.training import recompute
 from mllama_gguf.packing.offload import device_of
 from mllama_gguf.packing.save import file_keys
 from mllama_gguf.processing.tokenizer import Tokenizer
+
+# What other libraries and their users look for on a `PreTrainedModel`.
+_NOT_IMITATED = frozenset(
+    {"model", "language_model", "vision_model", "lm_head", "can_generate", "input_modalities", "get_decoder"}
+    | {"add_adapter", "load_adapter", "resize_token_embeddings", "set_attn_implementation", "tie_weights"}
+)
 
 
 class _Engines(weakref.WeakKeyDictionary[Engine, None]):
@@ -46,6 +53,11 @@ class HfModel(EngineModel, ModelMixin):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         peft_names.install_hook()  # This may be another process.
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _NOT_IMITATED:
+            raise not_imitated(self, name)
+        return super().__getattr__(name)
 
     def _get_name(self) -> str:
         """`Trainer` shifts the labels for `label_smoothing_factor` only if this names a causal model that it knows."""
@@ -109,7 +121,7 @@ class HfModel(EngineModel, ModelMixin):
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> NoReturn:
         """peft looks for this method on a `CAUSAL_LM`."""
         raise TypeError(
-            "transformers' own loop cannot drive this model, whose KV cache is the engine's. Use generate()."
+            f"transformers' own loop cannot drive this model, whose KV cache is the engine's. {USE_LOAD_MODEL}"
         )
 
     def get_input_embeddings(self) -> nn.Module:
@@ -140,7 +152,7 @@ class HfModel(EngineModel, ModelMixin):
         offload: bool = False,
     ) -> None:
         if every_n_layers != 1 or offload:
-            raise ValueError("Checkpointing does not support every_n_layers or offload.")
+            raise ValueError(f"Checkpointing does not support every_n_layers or offload. {USE_LOAD_MODEL}")
         self.gradient_checkpointing_enable(activation_checkpointing_kwargs)
 
     activation_checkpointing_disable = gradient_checkpointing_disable

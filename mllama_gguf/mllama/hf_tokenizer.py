@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
-from mllama_gguf.errors import InputError, warn_of_loss
+from mllama_gguf.errors import USE_LOAD_MODEL, InputError, not_imitated, warn_of_loss
 from mllama_gguf.loaders.atomic import replacing
 from mllama_gguf.mllama.prompter import Prompter
 from mllama_gguf.paths import typed_path
@@ -18,7 +18,6 @@ from mllama_gguf.processing.tokenizer import Tokenizer
 from mllama_gguf.processing.tools import Tools
 
 _OF_PADDING = frozenset(each.name for each in fields(Padding))
-_LOAD_MODEL = "For a text-only Llama or SmolVLM, load_model gives transformers' own tokenizer and processor."
 
 
 class FixedSettings:
@@ -26,10 +25,13 @@ class FixedSettings:
 
     settings: ClassVar[tuple[str, ...]]
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise not_imitated(self, name)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.settings and not name.startswith("_"):
             raise AttributeError(
-                f"Cannot set {name!r} on {type(self).__name__}, only {', '.join(self.settings)}. {_LOAD_MODEL}"
+                f"Cannot set {name!r} on {type(self).__name__}, only {', '.join(self.settings)}. {USE_LOAD_MODEL}"
             )
         super().__setattr__(name, value)
 
@@ -177,7 +179,7 @@ def padding_of(tokenizer: HfTokenizer, options: Mapping[str, Any]) -> Padding:
 
 def _check_keywords(options: Iterable[str]) -> None:
     if unknown := sorted(set(options) - _OF_PADDING):
-        raise TypeError(f"Tokenizing got an unexpected keyword argument {unknown[0]!r}. {_LOAD_MODEL}")
+        raise TypeError(f"Tokenizing got an unexpected keyword argument {unknown[0]!r}. {USE_LOAD_MODEL}")
 
 
 def texts(text: object) -> list[str]:
@@ -215,7 +217,7 @@ class Chats(NamedTuple):
         if add_generation_prompt and continue_final_message:
             raise InputError("Give add_generation_prompt or continue_final_message, not both.")
         if others.pop("return_assistant_tokens_mask", False):
-            raise InputError("return_assistant_tokens_mask is not supported. Tokenize the prompt alone for its length.")
+            raise InputError(f"return_assistant_tokens_mask is not supported. {USE_LOAD_MODEL}")
         _check_keywords((processor_kwargs or {}).keys() - {"add_special_tokens"})
         others |= processor_kwargs or {}
         others.pop("add_special_tokens", None)  # The template writes them.

@@ -14,6 +14,7 @@ from mllama_gguf.engine.engine import MAX_LENGTH
 from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.internals import parse_to
 from mllama_gguf.loaders import ModelFile, SourceLike, StoredTensor
+from mllama_gguf.loaders.decoder import ROPE
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint, read_checkpoint
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
@@ -22,10 +23,7 @@ from mllama_gguf.mllama.names import file_name
 from mllama_gguf.mllama.vision import VisionLayer
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.packing.pretrained import Pretrained
-from mllama_gguf.packing.save import Origin
 from mllama_gguf.packing.state_dict import fill, key_errors
-
-_ROPE = "rope_freqs.weight"  # It is part of the configuration, and no weight.
 
 
 class MllamaModel(Pretrained, HfModel, ConfigMixin):
@@ -108,7 +106,7 @@ def fill_model(model: Model, checkpoint: Checkpoint, options: LoadOptions) -> Mo
         warn_once(f"{checkpoint.metadata.path} embeds each empty tile differently, so small images are slower.")
         model.v.config = replace(model.v.config, alike_empty_tiles=False)
         model.register_to_config(vision=asdict(model.v.config))
-    model.origin = _origin(checkpoint)
+    model.origin = checkpoint.origin()
     return model
 
 
@@ -117,12 +115,4 @@ def _weights(model: MllamaModel, checkpoint: Checkpoint) -> dict[str, StoredTens
     one = StoredTensor.computed(lambda: torch.ones(1, dtype=torch.float32), (1,))
     ungated = [path for path, layer in model.named_modules() if isinstance(layer, VisionLayer) and not layer.gated]
     gates = {f"{path}.{gate}": one for path in ungated for gate in ("attn_gate", "ffn_gate")}
-    return {name: tensor for name, tensor in checkpoint.tensors.items() if name != _ROPE} | gates
-
-
-def _origin(checkpoint: Checkpoint) -> Origin:
-    keys = checkpoint.layout.row_keys() if checkpoint.architecture == "mllama" else {}
-    if checkpoint.vision:
-        keys |= checkpoint.vision.metadata.starting_with("mllama.vision.")
-    constants = {_ROPE: checkpoint.tensors[_ROPE].floats().tolist()} if _ROPE in checkpoint.tensors else {}
-    return replace(Origin.read(checkpoint.metadata).with_keys(keys), constants=constants)
+    return {name: tensor for name, tensor in checkpoint.tensors.items() if name != ROPE} | gates

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.engine.batch import ForwardBatch, KeyValues, KVView, image_token_mask, uncached_batch
+from mllama_gguf.errors import USE_LOAD_MODEL
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
 from mllama_gguf.mllama.float16 import normed, widened
@@ -190,4 +191,4 @@ def _wanted(x: Tensor, of_each_row: Tensor | None, of_all: int | Tensor) -> Tens
 def _refuse(keywords: Mapping[str, Any]) -> None:
     for name, value in keywords.items():
         if name != "use_cache" and not (name in _UNUSED and (value is None or value is False)):
-            raise TypeError(f"MllamaModel.forward() does not support the keyword argument {name!r}")
+            raise TypeError(f"MllamaModel.forward() does not support the keyword argument {name!r}. {USE_LOAD_MODEL}")

@@ -2,14 +2,14 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from accelerate import dispatch_model
+from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.hooks import remove_hook_from_module
-from accelerate.utils import get_max_memory
+from accelerate.utils import get_balanced_memory, get_max_memory, set_module_tensor_to_device
 from torch import nn
 
 from mllama_gguf.errors import warn_once
@@ -21,6 +21,7 @@ Place = str | int  # A CUDA GPU's number, "cpu", "disk", or the name of another 
 
 STRATEGIES = ("auto", "balanced", "sequential")
 _HOST = ("cpu", "disk")
+_CACHES = ["batch", "cache", "past_key_values"]  # The keywords for one: ours, and transformers'.
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,47 @@ class Placement:
         fits = set(offloaded_parts(roomy)) <= set(partition.tower)
         return roomy if fits else tight | {part: roomy[part] for part in partition.tower if part in sizes}
 
+    def plan_blocks(self, model: nn.Module, blocks: Collection[str]) -> dict[str, Place]:
+        """As transformers does, for a model that has no `Partition`. `blocks` are classes that are never split."""
+        wanted = self.wanted
+        if isinstance(wanted, str):
+            budgets, unsplit = dict(self.budgets), {"no_split_module_classes": list(blocks)}
+            if wanted != "sequential" and self.main_device.type != "cpu":
+                budgets = get_balanced_memory(model, budgets, **unsplit)
+            wanted = infer_auto_device_map(model, budgets, **unsplit)
+        paths = {path for path, _ in [*model.named_modules(), *model.named_buffers()]} | model.state_dict().keys()
+        if stray := [name for name in wanted if name not in paths]:
+            raise ValueError(f"device_map names {stray[0]!r}, which this {type(model).__name__} does not have.")
+        # A tower reads the device of its first convolution's weight, which offloading would make "meta".
+        convolutions = [path for path, module in model.named_modules() if isinstance(module, nn.Conv2d | nn.Conv3d)]
+        away = [path for path in convolutions if _nearest(wanted, path) in _HOST]
+        return dict(_disjoint(model, {**wanted, **dict.fromkeys(away, _main_place(wanted))}))
+
+
+def _main_place(plan: Mapping[str, Place]) -> Place:
+    return next((place for place in plan.values() if place not in _HOST), "cpu")
+
+
+def _nearest(wanted: Mapping[str, Place], path: str) -> Place:
+    """The place of `path`, or else of the smallest module that holds it."""
+    if not (holders := [name for name in wanted if not name or f"{path}.".startswith(f"{name}.")]):
+        raise ValueError(f"device_map gives no device to {path!r}. The key '' stands for all that are left.")
+    return wanted[max(holders, key=len)]
+
+
+def _disjoint(module: nn.Module, wanted: Mapping[str, Place], prefix: str = "") -> Iterator[tuple[str, Place]]:
+    """The same map, with no entry inside another."""
+    for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+        place = _nearest(wanted, prefix + name)
+        yield prefix + name, _main_place(wanted) if place in _HOST else place  # Only whole modules are offloaded.
+    for name, child in module.named_children():
+        if any(other.startswith(f"{prefix}{name}.") for other in wanted):
+            yield from _disjoint(child, wanted, f"{prefix}{name}.")
+        elif child.state_dict() or "" in wanted or prefix + name in wanted:
+            yield prefix + name, _nearest(wanted, prefix + name)
+        else:  # Such as a rotary embedding, which has no weight.
+            yield prefix + name, _main_place(wanted)
+
 
 def plan_if_too_large(model: nn.Module, partition: Partition, device: torch.device) -> dict[str, Place] | None:
     """For a model that does not fit the default GPU, the plan of `device_map="auto"`, with a warning."""
@@ -152,11 +194,13 @@ def dispatch(model: nn.Module, plan: dict[str, Place]) -> None:
     """What is offloaded stays on the file's map, so "disk" writes nothing."""
     if len(places := set(plan.values())) == 1 and "disk" not in places:
         plan = {"": next(iter(places))}  # Then diffusers still lets it be moved.
-    main = next((place for place in plan.values() if place not in _HOST), "cpu")
+    main, modules = _main_place(plan), dict(model.named_modules())
+    for name in plan.keys() - modules.keys():  # accelerate moves only modules.
+        set_module_tensor_to_device(model, name, plan[name])
     away = tuple(f"{part}." for part, place in plan.items() if place in _HOST and place != main)
     offloaded = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(away)}
     # The cache is written in place, so no hook may hand a layer a copy of it.
-    options: dict[str, Any] = {"state_dict": offloaded, "offload_index": {}, "skip_keys": ["batch"]}
+    options: dict[str, Any] = {"state_dict": offloaded, "offload_index": {}, "skip_keys": _CACHES}
     log = logging.getLogger("accelerate.big_modeling")
     log.addFilter(_is_news)
     try:
@@ -164,8 +208,8 @@ def dispatch(model: nn.Module, plan: dict[str, Place]) -> None:
     finally:
         log.removeFilter(_is_news)
     if away and places <= {main, *_HOST}:  # Nothing moves between GPUs, and hooks would rule out fusing and graphs.
-        for part in (part for part, place in plan.items() if place == main):
-            drop_hook_remains(remove_hook_from_module(model.get_submodule(part), recurse=True))
+        for part in (part for part, place in plan.items() if place == main and part in modules):
+            drop_hook_remains(remove_hook_from_module(modules[part], recurse=True))
 
 
 def _is_news(record: logging.LogRecord) -> bool:

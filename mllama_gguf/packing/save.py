@@ -14,6 +14,7 @@ from torch import nn
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import FileOptions, Metadata, ModelFile, StoredTensor, atomic, defaults, open_model, saved
+from mllama_gguf.loaders.decoder import ROPE
 from mllama_gguf.loaders.sources.names import SAVED, is_saved_file
 from mllama_gguf.packing.mapped_files import check_files
 from mllama_gguf.packing.offload import has_weights_away
@@ -29,9 +30,10 @@ class Origin:
     constants: Mapping[str, list[float]] = field(default_factory=dict)  # Vectors that are no weights.
 
     @classmethod
-    def read(cls, keys: Metadata) -> Self:
+    def read(cls, keys: Metadata, tensors: Mapping[str, StoredTensor] | None = None) -> Self:
         wanted = "general.architecture", "general.name", "general.license", "general.file_type", "tokenizer."
-        return cls(keys.starting_with(*wanted, *defaults.PREFIXES, f"{keys.architecture}."))
+        constants = {ROPE: tensors[ROPE].floats().tolist()} if tensors and ROPE in tensors else {}
+        return cls(keys.starting_with(*wanted, *defaults.PREFIXES, f"{keys.architecture}."), constants)
 
     def with_keys(self, keys: Mapping[str, Any], *, replacing: str | tuple[str, ...] = ()) -> Self:
         """With `keys`, which take the place of all that start with `replacing`."""
@@ -122,7 +124,7 @@ def save(
 def _check_saved(path: Path, check: Callable[[ModelFile], object]) -> None:
     try:
         # Not mapped: an error would keep the map, and Windows could not delete the file.
-        check(open_model(path, FileOptions(disable_mmap=True), encoder=True))
+        check(open_model(path, FileOptions(disable_mmap=True), encoder=True, transformers=True))
     except GGUFError as error:
         raise ValueError(f"Cannot save a model whose layers were changed: {str(error).partition(': ')[2]}") from None
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import tokenizers
 from gguf import TokenType
@@ -16,7 +16,7 @@ BOS, IMAGE, PYTHON_TAG = "<|begin_of_text|>", "<|image|>", "<|python_tag|>"
 END_OF_TURN, START_HEADER, END_HEADER = "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"
 _LLAMA_3_TOKENS = (BOS, END_OF_TURN, START_HEADER, END_HEADER)
 # Files often list only one of the tokens that end an answer.
-_STOPS = ("<|end_of_text|>", "<|eom_id|>", END_OF_TURN, "<|endoftext|>", "<|im_end|>")
+_STOPS = ("<|end_of_text|>", "<|eom_id|>", END_OF_TURN, "<|endoftext|>", "<|im_end|>", "<end_of_turn>")
 # Added tokens that are a conversation's markup or padding, though the file does not call them control tokens.
 _MARKUP = re.compile(
     r"<[|\N{FULLWIDTH VERTICAL LINE}].*>|</?(s|unk|pad|think|tool_call|tool_response)>|\[(PAD\d*|/?INST)\]", re.DOTALL
@@ -62,15 +62,13 @@ class Tokenizer:
         self._bpe = _build(keys, ordinary, splitting)
 
         self.image_id = self.special.get(IMAGE) if keys.get("general.architecture", str) == "mllama" else None
-        self.bos_id = self.special[BOS] if self.is_llama_3 else self.named_id(keys, "bos")
-        self.eos_id = self.named_id(keys, "eos")
+        self.bos_id = self.special[BOS] if self.is_llama_3 else named_id(keys, "bos")
+        self.eos_id = named_id(keys, "eos")
         self.end_of_turn_id = self.special[END_OF_TURN] if self.image_id else self.eos_id
         self.pad_id = self.special.get("<|finetune_right_pad_id|>", self.special.get(END_OF_TURN, self.eos_id or 0))
         # Ollama's converter writes false for Llama 3, which was trained with one.
         self.adds_bos = self.is_llama_3 or keys.get("tokenizer.ggml.add_bos_token", bool, splitting.adds_bos)
-        stops = [*map(self.special.get, _STOPS), self.eos_id, self.named_id(keys, "eot"), self.named_id(keys, "eom")]
-        stops += keys.get_list("tokenizer.ggml.eos_token_ids", int, [])
-        self.stop_ids = frozenset(stop for stop in stops if stop is not None)
+        self.stop_ids = stop_ids(keys, self.special)
 
     def standalone(self, keys: Metadata) -> tokenizers.Tokenizer:
         """All of this as one of the library's tokenizers, for transformers to wrap. `keys` are those it came from."""
@@ -107,14 +105,6 @@ class Tokenizer:
             warn_once(f"{keys.path} does not name its pre-tokenizer. Guessing as llama.cpp does may cost accuracy.")
         return SPLITTINGS[name]
 
-    def named_id(self, keys: Metadata, role: str) -> int | None:
-        if (key := f"tokenizer.ggml.{role}_token_id") not in keys.values:
-            return None
-        if not 0 <= (token := keys.get(key, int)) < len(self.tokens):
-            warn_once(f"{keys.path}: {key} is {token}, outside the vocabulary, and is ignored.")
-            return None
-        return token
-
     def encode(self, text: str) -> list[int]:
         """Ids of ordinary tokens only, even where the text spells a special one."""
         return _encode_around(text, self._added_pattern, self._added, self._encode_words)
@@ -147,6 +137,22 @@ class Tokenizer:
         if token in self.special or token in self._added or not _BYTES.keys() >= set(token):
             return token.encode()
         return bytes(_BYTES[character] for character in token)
+
+
+def named_id(keys: Metadata, role: str) -> int | None:
+    if (key := f"tokenizer.ggml.{role}_token_id") not in keys.values:
+        return None
+    if not 0 <= (token := keys.get(key, int)) < len(keys.get_list("tokenizer.ggml.tokens", str)):
+        warn_once(f"{keys.path}: {key} is {token}, outside the vocabulary, and is ignored.")
+        return None
+    return token
+
+
+def stop_ids(keys: Metadata, special: Mapping[str, int]) -> frozenset[int]:
+    """The tokens that end an answer."""
+    stops = [*map(special.get, _STOPS), *(named_id(keys, role) for role in ("eos", "eot", "eom"))]
+    stops += keys.get_list("tokenizer.ggml.eos_token_ids", int, [])
+    return frozenset(stop for stop in stops if stop is not None)
 
 
 def _build(keys: Metadata, vocabulary: dict[str, int], splitting: Splitting) -> tokenizers.Tokenizer:

@@ -18,14 +18,15 @@ def load_model(
 ) -> tuple[Any, Any]:
     """GGUF files as transformers' own model and processor. The weights stay packed on the files' maps.
 
-    A Llama gives a `LlamaForCausalLM` and a tokenizer. With SmolVLM's projector, it gives an
-    `Idefics3ForConditionalGeneration` and an `Idefics3Processor`.
+    MLlama, Qwen2.5-VL, Qwen3-VL, Gemma 3 and SmolVLM give the class that ends in `ForConditionalGeneration`, and a
+    processor. Without a projector they give a causal model and a tokenizer, as Llama, Mistral, Qwen and Gemma 2 do.
 
     Args:
-        source: The text file, as for `MllamaPipeline.from_single_file`.
+        source: The text file, as for `MllamaPipeline.from_single_file`, or a folder that `save_pretrained` wrote.
         projector: Its mmproj file, which is otherwise looked for beside it. False loads only the text model.
         config: The original model's folder or repository, for the settings that the files do not record.
-        options: Those of `load_text_encoder`, such as `dtype`, `device` and `kernels`.
+        options: Those of `load_text_encoder`, such as `dtype`, `device`, `device_map` and `kernels`; `layout` for
+            MLlama; and transformers' `attn_implementation`, `gguf_file` and `subfolder`.
 
     Raises:
         GGUFError: A file is damaged, is of an unknown kind, is another model's, or has tensors that do not fit.
@@ -34,15 +35,16 @@ def load_model(
     _require_transformers("load_model", extra="transformers")
     from mllama_gguf.transformers.model import load
 
-    return load(source, config, options | {"projector": projector})
+    return load(source, config=config, projector=projector, **options)
 
 
 def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedModel, PreTrainedTokenizerFast]":
     """A GGUF file as a diffusion pipeline's text encoder and tokenizer. The weights stay packed.
 
-    The file holds a T5, UMT5, Llama, Mistral, Qwen3, Qwen2.5-VL, Gemma 2 or Gemma 3. `source` and the keywords are
-    those of `MllamaPipeline.from_single_file`, less `max_length`. It also takes a folder that `save_pretrained` wrote.
-    Only a Llama or Mistral spreads over devices.
+    The file holds a T5, UMT5, Llama, Mistral, Qwen3, Qwen2.5-VL, Qwen3-VL, Gemma 2 or Gemma 3. `source` and the
+    keywords are those of `MllamaPipeline.from_single_file`, less `max_length`. It also takes a folder that
+    `save_pretrained` wrote. A Qwen-VL takes images if its `projector` is named or lies beside it. Only a Llama or
+    Mistral spreads over devices.
 
     Raises:
         GGUFError: The file is damaged, has another architecture, or has tensors that do not fit its keys.

@@ -10,15 +10,17 @@ from transformers import (
     Gemma3TextModel,
     Qwen2_5_VLForConditionalGeneration,
     Qwen3ForCausalLM,
+    Qwen3VLForConditionalGeneration,
     T5EncoderModel,
     UMT5EncoderModel,
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from mllama_gguf.loaders import ModelFile, SourceLike, StoredTensor
+from mllama_gguf.loaders import ModelFile, SourceLike, one_snapshot
 from mllama_gguf.mllama.float16 import widened
 from mllama_gguf.packing.options import LoadOptions, refuse_options
-from mllama_gguf.transformers import configs, names
+from mllama_gguf.transformers.architectures import ARCHITECTURES, T5
+from mllama_gguf.transformers.checkpoint import Checkpoint
 from mllama_gguf.transformers.encoder import PackedEncoder, checked_encoder, filled, open_encoder
 from mllama_gguf.transformers.llama_encoder import LlamaTextEncoder
 from mllama_gguf.transformers.tokenizer import make_tokenizer
@@ -40,7 +42,7 @@ class T5FeedForward(nn.Module):
 
 
 class _T5(PackedEncoder):
-    file_architectures, names, settings = ("t5encoder", "t5"), names.T5, configs.t5
+    file_architectures, family = ("t5encoder", "t5"), {None: T5}
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if dtype == torch.float16 and name.endswith(".wo.weight") else dtype
@@ -63,60 +65,61 @@ class UMT5TextEncoder(_T5, UMT5EncoderModel):
 class Qwen3TextEncoder(PackedEncoder, Qwen3ForCausalLM):
     """For Z-Image and Flux 2 Klein, which checks for this base class. It returns what its `model` does."""
 
-    file_architectures, names, settings = ("qwen3",), names.QWEN3, configs.qwen3
+    file_architectures, family = ("qwen3",), ARCHITECTURES["qwen3"]
 
-    def trim(self) -> None:
+    def trim(self, checkpoint: Checkpoint) -> None:
         del self.lm_head
 
     def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
         return self.model(input_ids, *args, **kwargs)
 
 
-class Qwen2VLTextEncoder(PackedEncoder, Qwen2_5_VLForConditionalGeneration):
-    """For QwenImage, which checks for this base class. It returns what its text model does."""
+class _QwenVL(PackedEncoder):
+    """It returns what its `model` does."""
 
-    file_architectures, names, settings = ("qwen2vl",), names.QWEN2_VL, configs.qwen2_vl
+    why_no_images = ""
 
-    def trim(self) -> None:
-        del self.lm_head, self.model.visual
+    def trim(self: Any, checkpoint: Checkpoint) -> None:
+        del self.lm_head
+        if not checkpoint.projector:
+            del self.model.visual
+            self.why_no_images = checkpoint.why_no_images or f"{checkpoint.keys.path} has no projector (mmproj)."
 
-    def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
-        if kwargs.get("pixel_values") is not None or kwargs.get("pixel_values_videos") is not None:
-            raise ValueError("This encoder has no vision tower, so it takes no images. Load transformers' own.")
-        return self.model.language_model(input_ids, *args, **kwargs)
+    @property
+    def language_model(self: Any) -> nn.Module:
+        """Ideogram's pipelines take the class without an output matrix, which has this."""
+        return self.model.language_model
 
-
-class _Gemma(PackedEncoder):
-    names = names.GEMMA
-
-    def trim(self: Any) -> None:
-        """Gemma's own multiplies by a scale in the weight's type, so it could not stay packed."""
-        self.embed_tokens = nn.Embedding(self.config.vocab_size, self.config.hidden_size)
-
-    def converted(self, name: str, tensor: StoredTensor) -> StoredTensor:
-        """A file holds a norm's whole factor, and transformers adds 1 itself."""
-        return tensor.map(lambda factor: factor - 1) if name.endswith("norm.weight") else tensor
-
-    def finish(self: Any) -> None:
-        self.embed_tokens.embed_scale = self.config.hidden_size**0.5  # peft scales an adapter by it too.
-        self.embed_tokens.register_forward_hook(_scaled)
-        super().finish()
+    def forward(self: Any, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
+        if kwargs.get("pixel_values") is None and kwargs.get("pixel_values_videos") is None:
+            return self.language_model(input_ids, *args, **kwargs)
+        if self.why_no_images:
+            raise ValueError(f"This encoder has no vision tower. {self.why_no_images}")
+        return self.model(input_ids, *args, **kwargs)
 
 
-class Gemma2TextEncoder(_Gemma, Gemma2Model):
+class Qwen2VLTextEncoder(_QwenVL, Qwen2_5_VLForConditionalGeneration):
+    """For QwenImage and its editing, which check for this base class."""
+
+    file_architectures, family = ("qwen2vl",), ARCHITECTURES["qwen2vl"]
+
+
+class Qwen3VLTextEncoder(_QwenVL, Qwen3VLForConditionalGeneration):
+    """For Qwen-Image 2.1, Krea 2, JoyImage and others."""
+
+    file_architectures, family = ("qwen3vl",), ARCHITECTURES["qwen3vl"]
+
+
+class Gemma2TextEncoder(PackedEncoder, Gemma2Model):
     """For Lumina2 and Sana."""
 
-    file_architectures, settings = ("gemma2",), configs.gemma2
+    file_architectures, family = ("gemma2",), ARCHITECTURES["gemma2"]
 
 
-class Gemma3TextEncoder(_Gemma, Gemma3TextModel):
+class Gemma3TextEncoder(PackedEncoder, Gemma3TextModel):
     """Gemma 3's text model."""
 
-    file_architectures, settings = ("gemma3",), configs.gemma3
-
-
-def _scaled(embedding: Any, ids: object, rows: Tensor) -> Tensor:
-    return rows * rows.new_full((), embedding.embed_scale)  # Rounded to the compute type, as in training.
+    file_architectures, family = ("gemma3",), {None: ARCHITECTURES["gemma3"][None]}
 
 
 def encoder_class(file: ModelFile) -> type[PackedEncoder]:
@@ -124,10 +127,11 @@ def encoder_class(file: ModelFile) -> type[PackedEncoder]:
         # The two share an architecture's name. UMT5 has a position bias in every block, and T5 only in the first.
         biases = sum(name.startswith("enc") and name.endswith(_T5_BIASES) for name in file.tensors)
         return UMT5TextEncoder if biases > 1 else T5TextEncoder
-    kinds = Qwen3TextEncoder, Qwen2VLTextEncoder, Gemma2TextEncoder, Gemma3TextEncoder
+    kinds = Qwen3TextEncoder, Qwen2VLTextEncoder, Qwen3VLTextEncoder, Gemma2TextEncoder, Gemma3TextEncoder
     return next(kind for kind in kinds if file.metadata.architecture in kind.file_architectures)
 
 
+@one_snapshot()
 def load(source: SourceLike, options: Mapping[str, Any]) -> tuple[Any, Any]:
     """`load_text_encoder`. Every check comes before the weights are read."""
     chosen = LoadOptions.parse(**options)
@@ -135,7 +139,8 @@ def load(source: SourceLike, options: Mapping[str, Any]) -> tuple[Any, Any]:
     if file.metadata.architecture == "llama":
         tokenizer = make_tokenizer(file.metadata)
         return LlamaTextEncoder.from_file(file, chosen), tokenizer
-    refuse_options(options, f"{file.metadata.architecture!r} text encoder")
-    model, tensors, rename = checked_encoder(encoder_class(file), file)
+    kind = encoder_class(file)
+    refuse_options(options, f"{file.metadata.architecture!r} text encoder", takes_projector=len(kind.family) > 1)
+    model, checkpoint = checked_encoder(kind, file)
     tokenizer = make_tokenizer(file.metadata, is_umt5=model.config.model_type == "umt5")
-    return filled(model, tensors, rename, chosen), tokenizer
+    return filled(model, checkpoint, chosen), tokenizer

@@ -8,7 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from mllama_gguf.dynamo import room_for_variants
-from mllama_gguf.loaders import ModelFile, SourceLike, saved
+from mllama_gguf.loaders import ModelFile, SourceLike, one_snapshot, saved
 from mllama_gguf.mllama.checkpoint import read_checkpoint
 from mllama_gguf.mllama.float16 import normed, widened
 from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model
@@ -47,6 +47,7 @@ class LlamaTextEncoder(Pretrained, LlamaForCausalLM):  # type: ignore[misc]
         self.eval()
 
     @classmethod
+    @one_snapshot()
     def from_gguf(cls, source: SourceLike, **options: Any) -> Self:
         chosen = LoadOptions.parse(**options)
         return cls.from_file(open_encoder(source, chosen.files), chosen)

@@ -1,101 +1,125 @@
-"""`load_model`: builds what a table of `architectures.py` describes, and fills it through `packing/`."""
+"""`load_model`: transformers' own model, with its processor and its settings for generating."""
 
+import os
+import posixpath
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+import transformers
+from torch import Tensor
 
-from mllama_gguf.errors import warn_of_loss
-from mllama_gguf.loaders import ModelFile, SourceLike, in_repository, one_snapshot, open_model
-from mllama_gguf.loaders.files import GGUFFile
-from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
-from mllama_gguf.loaders.sources.names import model_name
-from mllama_gguf.packing.options import LoadOptions, refuse_options
-from mllama_gguf.packing.state_dict import fill, key_errors
-from mllama_gguf.processing.tokenizer import Tokenizer
-from mllama_gguf.transformers import configs
+from mllama_gguf.internals import has_own_adapter, unsplit_blocks
+from mllama_gguf.loaders import FileOptions, ModelFile, SourceLike, in_repository, one_snapshot, open_model
+from mllama_gguf.loaders.sources import open_folder
+from mllama_gguf.mllama.layout import parse_layout
+from mllama_gguf.mllama.model_index import MODEL_FOLDER, Index
+from mllama_gguf.packing.mapped_files import check_files
+from mllama_gguf.packing.options import LoadOptions, refuse_keywords
+from mllama_gguf.packing.save import SaveOptions, save
 from mllama_gguf.transformers.architectures import ARCHITECTURES, Architecture
-from mllama_gguf.transformers.checkpoint import Checkpoint, Original
-from mllama_gguf.transformers.names import stored_name
-from mllama_gguf.transformers.quantizer import mark_as_packed
+from mllama_gguf.transformers.checkpoint import MODEL_VERSION, VERSION, Checkpoint, Original
+from mllama_gguf.transformers.generation import generation_config, token_ids
+from mllama_gguf.transformers.loader import check_tensors, empty_model, fill_model, open_checkpoint
+from mllama_gguf.transformers.quantizer import PackedQuantizer, mark_as_packed
+from mllama_gguf.transformers.text_only import refuse_images
 from mllama_gguf.transformers.tokenizer import chat_tokenizer
 
 
-def load(source: SourceLike, config: SourceLike | None, options: Mapping[str, Any]) -> tuple[Any, Any]:
-    """Every check comes before the weights are read."""
-    refuse_options(options, "model from load_model", takes_projector=True)
+def load(
+    source: SourceLike,
+    *,
+    config: SourceLike | None,
+    gguf_file: str | None = None,
+    subfolder: str | None = None,
+    attn_implementation: str | Mapping[str, str] | None = None,
+    **options: Any,
+) -> tuple[Any, Any]:
+    refuse_keywords(options, "model from load_model", "vision_precision")
     chosen = LoadOptions.parse(**options)
-    architecture, checkpoint = _open(source, config, chosen)
-    keys, original = checkpoint.text.metadata, checkpoint.original
-    vocabulary = Tokenizer(keys)
-    tokenizer = chat_tokenizer(keys, vocabulary, original.chat_template)
-
-    model = _empty_model(architecture, checkpoint, tokenizer, chosen.dtype)
-    model.generation_config = GenerationConfig.from_dict(
-        configs.generation(keys, tokenizer, vocabulary.stop_ids, original.generation)
-    )
+    parse_layout(chosen.files.layout)  # A mistake in it is found before a long download.
+    with one_snapshot():
+        text, original = _open(source, gguf_file, subfolder, config, chosen.files)
+        architecture, checkpoint = open_checkpoint(text, ARCHITECTURES[text.metadata.architecture], original)
+    tokenizer = chat_tokenizer(checkpoint.keys, architecture.named_tokens)
+    tokenizer.chat_template = _chat_template(architecture, checkpoint)
+    model = _checked_model(architecture, checkpoint, token_ids(tokenizer))
+    if attn_implementation is not None:
+        model.set_attn_implementation(attn_implementation)
+    model.generation_config = generation_config(checkpoint, tokenizer, architecture.sampling)
     processor = architecture.processor(checkpoint, model.config, tokenizer) if architecture.processor else tokenizer
-    for prepare in architecture.before_fill:
-        prepare(model, checkpoint)
-    rename = partial(stored_name, architecture.names)
-    if fault := next(key_errors(model, checkpoint.tensors, rename), None):
-        raise checkpoint.keys_of(fault[0]).tensor_error(*fault)
 
-    fill(model, checkpoint.tensors, chosen.kernels, rename=rename, dtype_of=lambda _: chosen.dtype)
-    for finish in architecture.after_fill:
-        finish(model)
-    mark_as_packed(model)
-    return chosen.place(model), processor
+    fill_model(model, architecture, checkpoint, chosen.kernels, chosen.dtype, lambda _: chosen.dtype)
+    original = replace(checkpoint.original, chat_template=tokenizer.chat_template)
+    mark_as_packed(model, PackedQuantizer(checkpoint.origin(), original), _save_pretrained)
+    model.base_model.register_forward_pre_hook(_check_files)
+    if (image_id := getattr(model.config, "image_token_id", -1)) >= model.config.get_text_config().vocab_size:
+        model.loss_function = partial(_loss_without, image_id, model.loss_function)
+    if checkpoint.why_no_images:
+        refuse_images(model, tokenizer, checkpoint.why_no_images)
+    return chosen.place(model, blocks=unsplit_blocks(model)), processor
 
 
-@one_snapshot()
-def _open(source: SourceLike, config: SourceLike | None, options: LoadOptions) -> tuple[Architecture, Checkpoint]:
-    text = open_model(in_repository(source, None, None), options.files)
+def _open(
+    source: SourceLike, gguf_file: str | None, subfolder: str | None, config: SourceLike | None, files: FileOptions
+) -> tuple[ModelFile, Original]:
+    if pipeline := None if gguf_file else Index.find(source, subfolder, files.hub):
+        subfolder = posixpath.join(subfolder or "", MODEL_FOLDER)
+    text = open_model(in_repository(source, gguf_file, subfolder), files, transformers=True)
+    if pipeline:
+        text = replace(text, source=replace(text.source, defaults=pipeline.defaults))
     keys = text.metadata
     if keys.architecture not in ARCHITECTURES:
-        wanted = " or ".join(map(repr, ARCHITECTURES))
-        advice = ". Load it with MllamaPipeline.from_single_file" * (keys.architecture == "mllama")
-        raise keys.error(f"the architecture is {keys.architecture!r:.80}, and load_model needs {wanted}{advice}")
-    original = Original() if config is None else Original.read(config, text)
-
-    projector = open_projector(text, partial(_with_projector, text))
-    if not isinstance(projector, str):
-        return _with_projector(text, projector), Checkpoint(text, projector, original, text.tensors | projector.tensors)
-    family = ARCHITECTURES[keys.architecture]
-    takes_images = any(each.image_tokens and not _lacking_token(text, each) for each in family.values())
-    stock = (model_name(each.name) in ("", "model") for each in text.source.projectors())  # As LLaVA's is named.
-    if options.files.projector is None and (takes_images or any(stock)):
-        warn_of_loss(projector)  # A tokenizer would drop an image without a word.
-    return family[None], Checkpoint(text, None, original, dict(text.tensors))
+        wanted = ", ".join(map(repr, ARCHITECTURES))
+        advice = ". Load it with load_text_encoder" * keys.architecture.startswith("t5")
+        raise keys.error(f"the architecture is {keys.architecture!r:.80}, and load_model needs one of {wanted}{advice}")
+    if keys.architecture != "mllama":
+        refuse_keywords({"layout": files.layout}, f"{keys.architecture!r} model", "layout")
+    original = Original.recorded(keys) if config is None else Original.read(config, text)
+    if config is None and MODEL_VERSION in keys.values and (folder := open_folder(source, subfolder, files.hub)):
+        original = original.with_processor(folder)
+    return text, original
 
 
-def _with_projector(text: ModelFile, projector: GGUFFile) -> Architecture:
-    """The model that the two files make, or an error if they make none."""
-    keys, family = projector.metadata, ARCHITECTURES[text.metadata.architecture]
-    if keys.architecture != "clip":
-        raise OtherArchitecture(f"{keys.path}: this projector is for {keys.architecture!r:.80}, and not 'clip'.")
-    if (kind := keys.get("clip.projector_type", str)) not in family:
-        known = " or ".join(repr(each) for each in family if each)
-        raise keys.error(f"the projector's type is {kind!r:.80}, and load_model needs {known}")
-    check_width(projector, family[kind].projector_output, text)
-    if token := _lacking_token(text, family[kind]):
-        raise keys.error(f"this projector is for another model: {text.metadata.path.name} has no token {token}")
-    return family[kind]
-
-
-def _lacking_token(text: ModelFile, architecture: Architecture) -> str | None:
-    tokens = text.metadata.get_list("tokenizer.ggml.tokens", str)
-    return next((token for token in architecture.image_tokens if token not in tokens), None)
-
-
-def _empty_model(architecture: Architecture, checkpoint: Checkpoint, tokenizer: Any, dtype: torch.dtype) -> Any:
-    kind: Any = architecture.model_class
-    config = kind.config_class(**architecture.config(checkpoint))
-    config.get_text_config().update(configs.token_ids(tokenizer))
-    with torch.device("meta"):
-        model = kind(config)
-    for each in config, *(getattr(config, name) for name in config.sub_configs):
-        each.dtype = dtype
+def _checked_model(architecture: Architecture, checkpoint: Checkpoint, ids: Mapping[str, Any]) -> Any:
+    model = empty_model(getattr(transformers, architecture.model_class), architecture, checkpoint, **ids)
+    check_tensors(model, architecture, checkpoint)
     return model
+
+
+def _chat_template(architecture: Architecture, checkpoint: Checkpoint) -> Any:
+    """The file's comes first, unless it is a tokenizer's that knows no images, or another was saved beside it."""
+    keys, given = checkpoint.keys, checkpoint.original.chat_template
+    own = keys.get("tokenizer.chat_template", str, "")
+    will_do = own and (not checkpoint.projector or "image" in own)
+    if given and (not will_do or MODEL_VERSION in keys.values):
+        return given
+    return own if will_do else architecture.chat_template or own or None
+
+
+def _check_files(model: torch.nn.Module, _: object) -> None:
+    if not torch.compiler.is_compiling():
+        check_files(model)
+
+
+def _loss_without(token: int, loss: Any, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """An image token that has no logit cannot be predicted."""
+    return loss(logits, labels.masked_fill(labels == token, -100), *args, **kwargs)
+
+
+def _save_pretrained(model: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    """The adapter of `add_adapter` as transformers saves it, or else one GGUF file, still packed."""
+    if has_own_adapter(model):
+        return type(model).save_pretrained(model, save_directory, **options)
+    if options.pop("state_dict", None) is not None:
+        raise ValueError("A packed model saves its own weights. Call load_state_dict first, and leave out state_dict=.")
+    quantizer, ids = model.hf_quantizer, token_ids(model.config.get_text_config())
+    original = replace(quantizer.original, generation=model.generation_config.to_diff_dict())
+    origin = quantizer.origin.with_keys({MODEL_VERSION: VERSION} | original.record())
+
+    def check(file: ModelFile) -> None:
+        _checked_model(*open_checkpoint(file, ARCHITECTURES[file.metadata.architecture], original), ids)
+
+    return save(model, origin, save_directory, SaveOptions(**options), check=check)

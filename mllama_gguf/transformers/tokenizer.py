@@ -1,5 +1,6 @@
 """A file's vocabulary as one of transformers' tokenizers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
@@ -7,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from mllama_gguf.loaders import Metadata
 from mllama_gguf.processing.pre_tokenizers import SPLITTINGS
-from mllama_gguf.processing.tokenizer import Tokenizer
+from mllama_gguf.processing.tokenizer import Tokenizer, named_id
 from mllama_gguf.transformers import pieces
 
 
@@ -30,38 +31,41 @@ class TekkenTokenizer(PreTrainedTokenizerFast):
             self.split_special_tokens, self.padding_side, self.pad_token = before
 
 
-def chat_tokenizer(keys: Metadata, vocabulary: Tokenizer, template: Any) -> PreTrainedTokenizerFast:
-    """For a model that generates, and so pads on the left. `template` is for a file that has none."""
-    roles = {
-        "bos": vocabulary.bos_id,
-        "eos": vocabulary.eos_id,
-        "unk": vocabulary.named_id(keys, "unknown"),
-        "pad": vocabulary.pad_id if (pad := vocabulary.named_id(keys, "padding")) is None else pad,
-    }
+def chat_tokenizer(keys: Metadata, named: Mapping[str, str]) -> PreTrainedTokenizerFast:
+    """For a model that generates. `named` are tokens that a processor reads from it, by their attributes."""
+    if keys.architecture.startswith("qwen"):
+        return _qwen(
+            keys
+        )  # On the right, as published: diffusers' pipelines cut a fixed number of tokens off the left.
+    if keys.architecture.startswith("gemma") and keys.get("tokenizer.ggml.model", str) != "gpt2":
+        return _gemma(keys, named)
+    ours, pad = Tokenizer(keys), named_id(keys, "padding")
+    roles = {"bos": ours.bos_id, "eos": ours.eos_id, "unk": named_id(keys, "unknown")}
+    roles["pad"] = ours.pad_id if pad is None else pad
     known = {role: index for role, index in roles.items() if index is not None}
-    tokenizer = _padding_left(_wrapped(keys, vocabulary.standalone(keys), **known))
-    tokenizer.chat_template = tokenizer.chat_template or template
-    return tokenizer
+    return _padding_left(_wrapped(keys, ours.standalone(keys), known, named))
 
 
 def make_tokenizer(keys: Metadata, *, is_umt5: bool = False) -> PreTrainedTokenizerFast:
     """For a text encoder."""
-    architecture = keys.get("general.architecture", str)
-    if not architecture.startswith(("t5", "gemma", "qwen")):
-        return _llama(keys)
-    if architecture.startswith("t5"):
-        unigram = pieces.unigram(keys, extra_ids=300 if is_umt5 else 100)
-        return _wrapped(keys, unigram, eos=pieces.token_id(keys, "eos", 1), pad=pieces.token_id(keys, "padding", 0))
-    if architecture.startswith("gemma"):
-        bpe = pieces.bpe(keys)
-        roles = {"bos": ("bos", 2), "eos": ("eos", 1), "pad": ("padding", 0)}
-        ids = {role: pieces.token_id(keys, *named) for role, named in roles.items()}
-        return _padding_left(_wrapped(keys, bpe, **ids))
+    if keys.architecture.startswith("t5"):
+        roles = {"eos": pieces.token_id(keys, "eos", 1), "pad": pieces.token_id(keys, "padding", 0)}
+        return _wrapped(keys, pieces.unigram(keys, extra_ids=300 if is_umt5 else 100), roles, {})
+    return chat_tokenizer(keys, {}) if keys.architecture.startswith(("gemma", "qwen")) else _llama(keys)
+
+
+def _gemma(keys: Metadata, named: Mapping[str, str]) -> PreTrainedTokenizerFast:
+    bpe, roles = pieces.bpe(keys), {"bos": ("bos", 2), "eos": ("eos", 1), "pad": ("padding", 0)}
+    ids = {role: pieces.token_id(keys, *recorded) for role, recorded in roles.items()}
+    return _padding_left(_wrapped(keys, bpe, ids, named))
+
+
+def _qwen(keys: Metadata) -> PreTrainedTokenizerFast:
     bpe, eos = Tokenizer(keys).standalone(keys), pieces.token_id(keys, "eos")
-    bpe.normalizer = tokenizers.normalizers.NFC()  # Qwen's, which no key records.
+    bpe.normalizer = tokenizers.normalizers.NFC()  # No key records it.
     # Some publishers name another token for padding, and Flux 2 Klein reads the padded positions too.
     named, own = pieces.token_id(keys, "padding", eos), bpe.token_to_id("<|endoftext|>")
-    return _wrapped(keys, bpe, eos=eos, pad=named if own is None else own)
+    return _wrapped(keys, bpe, {"eos": eos, "pad": named if own is None else own}, {})
 
 
 def _llama(keys: Metadata) -> PreTrainedTokenizerFast:
@@ -76,9 +80,11 @@ def _llama(keys: Metadata) -> PreTrainedTokenizerFast:
     )
 
 
-def _wrapped(keys: Metadata, tokenizer: tokenizers.Tokenizer, **roles: int) -> PreTrainedTokenizerFast:
+def _wrapped(
+    keys: Metadata, tokenizer: tokenizers.Tokenizer, roles: Mapping[str, int], named: Mapping[str, str]
+) -> PreTrainedTokenizerFast:
     """Special tokens in the text count, since pipelines spell their templates with them."""
-    tokens = {f"{role}_token": tokenizer.id_to_token(index) for role, index in roles.items()}
+    tokens = {f"{role}_token": tokenizer.id_to_token(index) for role, index in roles.items()} | dict(named)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **_settings(keys, with_template=True), **tokens)
 
 

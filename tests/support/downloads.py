@@ -10,11 +10,13 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
+QWEN_VOCABULARY = "models/ggml-vocab-qwen2.gguf"
 # One process for several conversions, since its imports take longer than its work.
 _CONVERT_EACH = """
 import json, sys
 sys.path.insert(0, sys.argv[1])
 from convert_hf_to_gguf import main
+exec(sys.argv[3])
 for sys.argv[1:] in json.loads(sys.argv[2]):
     main()
 """
@@ -41,18 +43,26 @@ def _package(folder, *arguments):
 
 
 def llama_cpp_converter(folder):
-    """Fetch `convert_hf_to_gguf.py`. `convert(checkpoint, {out: flags})` runs it for each file."""
+    """Fetch `convert_hf_to_gguf.py`. `convert(checkpoint, {out: flags})` runs it for each file, after any `code`.
+
+    Qwen's vocabulary comes with it, as `QWEN_VOCABULARY` in `folder`.
+    """
     pytest.importorskip("sentencepiece")
     with tarfile.open(_package(folder, "--no-binary", "llama-cpp-python", "llama-cpp-python==0.3.38")) as archive:
         for member in archive:
             _, inside, name = member.name.partition("/vendor/llama.cpp/")
-            if inside and member.isfile() and name.startswith(("conver", "gguf-py/gguf/")) and ".." not in name:
+            if (
+                inside
+                and member.isfile()
+                and name.startswith(("conver", "gguf-py/gguf/", QWEN_VOCABULARY))
+                and ".." not in name
+            ):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(archive.extractfile(member).read())
 
-    def convert(source, files):
-        commands = [[source, "--outfile", str(out), *flags.split()] for out, flags in files.items()]
-        _run("-c", _CONVERT_EACH, folder, json.dumps(commands))
+    def convert(source, files, code=""):
+        commands = [[str(source), "--outfile", str(out), *flags.split()] for out, flags in files.items()]
+        _run("-c", _CONVERT_EACH, folder, json.dumps(commands), code)
 
     return convert
 

@@ -10,14 +10,14 @@ from mllama_gguf.quant.ggml_types import BLOCK_SIZES, ExtraType
 
 
 @functools.cache
-def _contents(source):
+def contents(source):
     reader = gguf.GGUFReader(source)
     keys = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
     return keys, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
 
 
 def arrays(source):
-    return {name: data.copy() for name, (data, _) in _contents(source)[1].items()}
+    return {name: data.copy() for name, (data, _) in contents(source)[1].items()}
 
 
 def write(out, keys, tensors, alignment=32, **options):
@@ -46,7 +46,7 @@ def write(out, keys, tensors, alignment=32, **options):
 
 def rewrite(source, out, keys=None, tensors=None, **options):
     """A copy in which `keys` and `tensors` replace, add or remove entries."""
-    old_keys, old_tensors = _contents(source)
+    old_keys, old_tensors = contents(source)
     return write(out, old_keys | (keys or {}), old_tensors | (tensors or {}), **options)
 
 
@@ -56,7 +56,7 @@ def _is_vision(name):
 
 def text_half(source, out, keys=None, tensors=None, **options):
     """The text file of the two-file layout."""
-    old_keys, old_tensors = ({n: v for n, v in part.items() if not _is_vision(n)} for part in _contents(source))
+    old_keys, old_tensors = ({n: v for n, v in part.items() if not _is_vision(n)} for part in contents(source))
     old_keys |= {"tokenizer.ggml.eos_token_ids": None, "tokenizer.ggml.pre": "smaug-bpe"}
     return write(out, old_keys | (keys or {}), old_tensors | (tensors or {}), **options)
 
@@ -64,7 +64,7 @@ def text_half(source, out, keys=None, tensors=None, **options):
 def projector_half(source, out, keys=None, tensors=None):
     """Its projector, under the names that Ollama 0.6 reads."""
     old = {"attn_norm": "ln1", "ffn_norm": "ln2", "attn_output": "attn_out", "ffn_up": "ffn_down", "ffn_down": "ffn_up"}
-    old_keys, old_tensors = ({n: v for n, v in part.items() if _is_vision(n)} for part in _contents(source))
+    old_keys, old_tensors = ({n: v for n, v in part.items() if _is_vision(n)} for part in contents(source))
     old_keys |= {"general.architecture": "mllama", "general.type": "projector", "mllama.vision.num_channels": None}
     renamed = {re.sub("|".join(old), lambda match: old[match[0]], name): entry for name, entry in old_tensors.items()}
     return write(out, old_keys | (keys or {}), renamed | (tensors or {}))

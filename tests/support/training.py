@@ -1,11 +1,15 @@
 """A batch to train on, and the same LoRA on our model and on transformers'."""
 
+from pathlib import Path
+
 import peft
 import torch
 from safetensors.torch import load_file, save_file
 
 from support import noise_for, tiny
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RED_CIRCLE = str(EXAMPLES / "red-circle.png")
 TEXTS = ["<|begin_of_text|>Look: <|image|>Hi", "<|begin_of_text|><|image|>A longer caption."]
 IMAGES = [[noise_for(1, 2)], [noise_for(1, 1)]]
 

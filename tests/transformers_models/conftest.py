@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from support import downloads
 from support.encoders import write_encoder
 
 
@@ -15,3 +16,13 @@ def made(tmp_path_factory):
         return file, write_encoder(file, family)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(tmp_path_factory):
+    return tmp_path_factory.mktemp("converter")
+
+
+@pytest.fixture(scope="session")
+def convert(llama_cpp):
+    return downloads.llama_cpp_converter(llama_cpp)

@@ -203,16 +203,55 @@ def test_an_adapter_of_the_dense_model_gives_its_logits_and_gradients(path, tmp_
             model.merge_and_unload()
 
 
-@pytest.mark.filterwarnings("ignore:A model from load_model")
-def test_only_an_adapter_is_saved(pair, tmp_path):
+@pytest.mark.parametrize("stored", [torch.float16, torch.float32])
+def test_a_saved_llama_keeps_its_rows_and_its_rope(path, tmp_path, stored):
+    make_llama(path, tensors={"rope_freqs.weight": np.linspace(1, 3, 8, dtype="f4")}, dtype=stored)
+    (model := load(path)[0]).save_pretrained(tmp_path / "saved")
+    assert torch.equal(load(tmp_path / "saved")[0](IDS).logits, model(IDS).logits)
+
+
+def test_an_added_adapter_is_saved_alone_and_a_part_not_at_all(pair, tmp_path):
     model, _ = load(pair[0])
-    for part in model, model.model.text_model, model.model.vision_model, copy.deepcopy(model):
-        with pytest.raises(ValueError, match="not serializable"):
+    for part in model.model, model.model.text_model, copy.deepcopy(model).model.vision_model:
+        with pytest.raises(ValueError, match="can only be saved whole"):
             part.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has an adapter"):
+        peft.get_peft_model(load(pair[0])[0], peft.LoraConfig(target_modules=["q_proj"])).model.save_pretrained(
+            tmp_path
+        )
     assert not list(tmp_path.iterdir())
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
     model.save_pretrained(tmp_path)
     assert [file.name for file in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2vl", "gemma2", "gemma3"])
+def test_a_text_encoders_file_is_a_causal_model(made, family):
+    file, dense = made(family)
+    model, tokenizer = load(file)
+    assert type(model).__name__ == f"{family.removesuffix('vl').capitalize()}ForCausalLM"
+    ids = tokenizer("a cat on the mat", return_tensors="pt").input_ids
+    assert_same(model, dense, input_ids=ids)
+    assert torch.equal(model.generate(ids, **GREEDY), dense.generate(ids, **GREEDY))
+
+
+def test_a_mistral_is_one_too_and_a_t5_is_not(made, path):
+    dense = make_llama(path, {"llama.attention.key_length": 32}, architecture="mistral3", head_dim=32)
+    model = load(path)[0]
+    assert type(model) is transformers.MistralForCausalLM
+    assert_same(model, dense, input_ids=IDS)
+    with pytest.raises(GGUFError, match="Load it with load_text_encoder"):
+        load(made("t5")[0])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="A mapped file cannot be written there.")
+def test_a_file_that_was_written_over_is_noticed(path):
+    make_llama(path)
+    model = load(path)[0]
+    with path.open("ab") as file:
+        file.write(b"0")
+    with pytest.raises(GGUFError, match="has changed since it was loaded"):
+        model.generate(IDS, **GREEDY)
 
 
 def test_what_the_other_loaders_saved(path, tmp_path):
@@ -238,8 +277,10 @@ def test_a_text_file_without_its_projector_is_a_llama(pair, tmp_path, recwarn):
     assert type(load(alone, projector=pair[1])[0]) is type(pair[2])
     assert_same(load(pair[0], projector=False)[0], pair[2], input_ids=IDS)
     assert not recwarn
-    with pytest.warns(UserWarning, match="images need its projector"):
-        assert type(load(alone)[0]) is transformers.LlamaForCausalLM
+    model, tokenizer = load(alone)
+    assert type(model) is transformers.LlamaForCausalLM
+    with pytest.raises(ValueError, match="images need its projector"):
+        batch(tokenizer)
 
 
 def test_a_llama_of_the_same_width_does_not_take_the_projector(pair, path):
@@ -253,8 +294,10 @@ def test_a_llama_of_the_same_width_does_not_take_the_projector(pair, path):
 def test_a_stock_projector_of_an_unknown_type_is_named(pair, path):
     make_llama(path)
     rewrite(pair[1], path.with_name("mmproj-model-f16.gguf"), {"clip.projector_type": "mlp"})
-    with pytest.warns(UserWarning, match="Passed over mmproj-model-f16.gguf .* type is 'mlp'"):
-        assert type(load(path)[0]) is transformers.LlamaForCausalLM
+    model, tokenizer = load(path)
+    assert type(model) is transformers.LlamaForCausalLM
+    with pytest.raises(ValueError, match=r"Passed over mmproj-model-f16\.gguf .* type is 'mlp'"):
+        batch(tokenizer)
 
 
 def test_config_in_the_other_shapes_that_transformers_reads(pair, tmp_path):
@@ -299,7 +342,12 @@ def test_config_supplies_only_what_the_files_do_not_record(pair, tmp_path):
 @pytest.mark.parametrize(
     ("which", "keys", "tensors", "cause"),
     [
-        ("text", {"general.architecture": "bert"}, {}, "the architecture is 'bert', and load_model needs 'llama'"),
+        (
+            "text",
+            {"general.architecture": "bert"},
+            {},
+            "the architecture is 'bert', and load_model needs one of 'llama'",
+        ),
         ("text", {}, {"blk.1.ffn_gate.weight": None}, "blk.1.ffn_gate.weight is missing"),
         ("text", {}, {"token_embd.weight": None}, "token_embd.weight is missing"),
         ("text", {}, {"blk.2.attn_norm.weight": ONES}, "blk.2.attn_norm.weight has no place"),
@@ -310,7 +358,7 @@ def test_config_supplies_only_what_the_files_do_not_record(pair, tmp_path):
         ("text", {"llama.rope.scaling.type": "yarn"}, {}, "'yarn' is not supported"),
         ("text", {"llama.expert_count": 8}, {}, "mixture of experts"),
         ("text", {"tokenizer.ggml.model": "llama"}, {}, "SentencePiece"),
-        ("projector", {"clip.projector_type": "gemma3"}, {}, "type is 'gemma3', and load_model needs 'idefics3'"),
+        ("projector", {"clip.projector_type": "gemma3"}, {}, "type is 'gemma3', and tiny-F16.gguf takes 'idefics3'"),
         ("projector", {}, {"mm.model.fc.weight": np.ones((64, 128), "f4")}, "another model: it gives a width of 64"),
         ("projector", {}, {"mm.model.fc.weight": None}, "mm.model.fc.weight is missing"),
         ("projector", {}, {"v.blk.1.ln2.bias": None}, "v.blk.1.ln2.bias is missing"),
@@ -336,10 +384,12 @@ def test_bad_arguments(pair, halves):
         load(pair[0], projector=halves[1])
     with pytest.raises(GGUFError, match="this is a projector"):
         load(pair[1])
-    with pytest.raises(GGUFError, match="Load it with MllamaPipeline"):
-        load("demo")
-    with pytest.raises(ValueError, match="device_map= cannot spread"):
-        load_model(pair[0], device_map="auto")
+    with pytest.raises(ValueError, match="layout= does not apply"):
+        load(pair[0], layout="two-files")
+    with pytest.raises(ValueError, match=r"device_map names 'blk'"):
+        load_model(pair[0], device_map={"": "cpu", "blk": "disk"})
+    with pytest.raises(ValueError, match=r"gives no device to 'lm_head'"):
+        load_model(pair[0], device_map={"model": "cpu"})
     with pytest.raises(TypeError, match="max_length"):
         load_model(pair[0], max_length=5)
 

@@ -25,11 +25,6 @@ CHAT = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "r
 
 
 @pytest.fixture(scope="module")
-def convert(tmp_path_factory):
-    return downloads.llama_cpp_converter(tmp_path_factory.mktemp("converter"))
-
-
-@pytest.fixture(scope="module")
 def original():
     return downloads.checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
 
@@ -118,12 +113,37 @@ def test_smolvlms_tower_and_decoder_compile_whole(files, images, dynamo):
     assert dynamo() == 3  # The tower, the prompt and a step.
 
 
-def test_smollm2_gives_the_originals_ids_logits_and_answers(convert, tmp_path):
-    folder = downloads.checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+@pytest.fixture(scope="module")
+def smollm2(convert, tmp_path_factory):
+    """Its F16 file, and the dense model with its tokenizer."""
+    folder, file = downloads.checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path_factory.mktemp("lm") / "m.gguf"
+    convert(folder, {file: "--outtype f16"})
     dense = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    theirs = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
-    convert(folder, {tmp_path / "SmolLM2.gguf": "--outtype f16"})
-    model, tokenizer = load_model(tmp_path / "SmolLM2.gguf", device="cpu", kernels="torch")
+    return file, dense, transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+
+
+def test_lm_eval_scores_smollm2_as_it_does_the_dense_model(smollm2):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    def scores(model, tokenizer):
+        lm = HFLM(model, tokenizer=tokenizer, batch_size=2, max_length=64)
+        requests = {
+            "loglikelihood": [("The capital of France is", f" {city}") for city in ("Paris", "Rome", "a big apple")],
+            "loglikelihood_rolling": [(llama.TEXT * 2,)],
+            "generate_until": [("One, two, three,", {"until": ["."], "max_gen_toks": 8})],
+        }
+        return [getattr(lm, kind)([Instance(kind, {}, each, 0) for each in asked]) for kind, asked in requests.items()]
+
+    (choices, text, answer), want = scores(*load_model(smollm2[0], device="cpu")), scores(*smollm2[1:])
+    assert [(pytest.approx(score, abs=1e-3), is_greedy) for score, is_greedy in choices] == want[0]
+    assert (text, answer) == (pytest.approx(want[1], rel=1e-4), want[2])
+    assert choices[0][0] > choices[1][0]
+
+
+def test_smollm2_gives_the_originals_ids_logits_and_answers(smollm2):
+    file, dense, theirs = smollm2
+    model, tokenizer = load_model(file, device="cpu", kernels="torch")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     chats = [[{"role": "user", "content": text}] for text in ("What is the capital of France?", llama.TEXT)]
     inputs = tokenizer.apply_chat_template(chats, padding=True, **CHAT)

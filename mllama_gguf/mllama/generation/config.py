@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from numbers import Integral
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from mllama_gguf.engine.client import MAX_BATCH
 from mllama_gguf.engine.params import SamplingParams, check_count
-from mllama_gguf.errors import InputError
+from mllama_gguf.errors import USE_LOAD_MODEL, InputError, not_imitated
 from mllama_gguf.processing.tokenizer import Tokenizer
 
 # They change no token: the engine has its own cache, and the others are for beams or describe a configuration.
@@ -46,6 +46,9 @@ class GenerationConfig(SimpleNamespace):
 
     def update(self, **settings: Any) -> None:
         vars(self).update(settings)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise not_imitated(self, name)
 
 
 def default_config(tokenizer: Tokenizer, stored: Mapping[str, Any]) -> GenerationConfig:
@@ -136,4 +139,6 @@ def _refuse(name: str, value: Any) -> None:
     is_neutral = value is None or (isinstance(value, int | float) and value == _NEUTRAL.get(name))
     if name not in _WITHOUT_EFFECT and not is_neutral:
         shown = f"{name}={value}" if isinstance(value, int | float) else name
-        raise InputError(f"generate() does not support {shown}. {_ADVICE.get(name, '')}".strip())
+        raise InputError(
+            " ".join(filter(None, [f"generate() does not support {shown}.", _ADVICE.get(name), USE_LOAD_MODEL]))
+        )

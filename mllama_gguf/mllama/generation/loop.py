@@ -14,7 +14,7 @@ from mllama_gguf.engine.client import EngineClient
 from mllama_gguf.engine.engine import MAX_LENGTH, Engine
 from mllama_gguf.engine.logits import candidates, processed
 from mllama_gguf.engine.request import Call, Request, TokenEvent
-from mllama_gguf.errors import InputError, warn_of_loss
+from mllama_gguf.errors import USE_LOAD_MODEL, InputError, warn_of_loss
 from mllama_gguf.internals import forward_hook_tables
 from mllama_gguf.mllama.generation.config import GenerateOptions
 from mllama_gguf.mllama.generation.prompts import INPUTS, check_ids, prompts_of
@@ -33,6 +33,8 @@ def generate(
     model: Any, engine: Engine | None, tokenizer: Tokenizer, ids: Any, streamer: Any, keywords: dict[str, Any]
 ) -> Tensor | GenerateOutput:
     """Without an `engine` the model gets one for this call, and so keeps no cache."""
+    if keywords.get("inputs_embeds") is not None:
+        raise InputError(f"generate() does not support inputs_embeds. {USE_LOAD_MODEL}")
     check_ids(ids, model)
     inputs = {name: keywords.pop(name, None) for name in INPUTS}
     options = GenerateOptions.parse(model.generation_config, keywords, ids.shape)
