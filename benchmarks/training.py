@@ -1,10 +1,12 @@
 """The time and peak memory of LoRA training steps, with a one-tile image and 256 tokens.
 
-    python benchmarks/training.py 11b.gguf [--layers decoder all-linear] [--device cuda] [--kernels torch] [--load-model]
+    python benchmarks/training.py 11b.gguf [--layers decoder all-linear] [--device cuda] [--kernels torch]
 
 Each choice of layers runs in a new process, with gradient checkpointing, rank 16 and AdamW. The second step starts with
 the optimizer's state in memory. The peak is the resident memory, with the file's pages and the imports, or on a GPU
-torch's. --load-model trains transformers' own model in place of the pipeline's. That encodes all four tiles of any image.
+torch's.
+
+--load-model trains transformers' own model in place of the pipeline's. It encodes four tiles for any image.
 """
 
 from collections.abc import Sequence

@@ -107,7 +107,9 @@ def untanh_gates(checkpoint: Checkpoint) -> None:
     tensors = checkpoint.tensors
     gates = {name: tensor for name, tensor in tensors.items() if name.endswith("gate") and math.prod(tensor.shape) == 1}
     for name, gate in gates.items():
-        if name != _POSITION_GATE:
+        if name.startswith("v.blk.") and float(gate.floats()) == 1:  # A saved pipeline gives ungated layers these.
+            del tensors[name]
+        elif name != _POSITION_GATE:
             if not abs(factor := float(gate.floats())) <= 1:
                 raise checkpoint.tensor_error(name, f"is {factor:g}, which is no result of tanh")
             tensors[name] = gate.map(lambda factor: factor.clamp(-_BELOW_ONE, _BELOW_ONE).atanh())

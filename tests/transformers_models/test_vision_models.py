@@ -231,6 +231,25 @@ def test_the_encoder_takes_images_and_is_saved_with_its_tower(family, tmp_path):
             blind(**inputs)
 
 
+def test_qwen_image_2_1_reads_qwen3_vl():
+    encoder, processor = load_text_encoder(files("qwen3vl")[0], **EXACT)[0], load(files("qwen3vl")[0])[1]
+    parts = dict.fromkeys(["scheduler", "vae", "transformer"]) | {"processor": processor}
+    got, want = (
+        diffusers.QwenImage21Pipeline(text_encoder=each, **parts)._get_qwen_prompt_embeds("7", [IMAGES[1]], "cpu")[0]
+        for each in (encoder, dense("qwen3vl"))
+    )
+    assert relative_error(got, want) < 2e-5
+
+
+@each_family
+def test_the_decoder_traces_whole(family, dynamo):
+    model, processor = load(files(family)[0], kernels="auto")
+    for part in [model.get_decoder(), *[getattr(model.model, "vision_tower", None)] * (family == "gemma3")]:
+        part.compile(fullgraph=True, backend="eager")
+    assert relative_error(logits(model, batch(processor)), logits(dense(family), batch(processor))) < 1e-4
+    assert dynamo() == 1 + (family == "gemma3")
+
+
 def test_qwen_image_edit_needs_no_dense_encoder(tmp_path):
     sizes = {"num_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (8, 4, 4)}
     parts = {
