@@ -166,6 +166,21 @@ def compiler_error() -> type[Exception]:
     return ShortenTraceback
 
 
+def needs_no_dispatcher(tensor: Tensor) -> bool:
+    """Whether calling an operator on it would only run the operator's kernel: nothing traces, watches or transforms."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or tensor.requires_grad
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd.profiler._is_profiler_enabled
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def is_fake(tensor: Tensor) -> bool:
     from torch._subclasses import fake_tensor
 

@@ -81,7 +81,7 @@ class QuantLinear(nn.Linear):
         if self._slow_on_cpu and x.is_cpu:
             _warn_if_slow_on_cpu(self.qtype.value)
         if self.native and x.is_cpu:
-            out = native.linear(x, self.weight, self.qtype.value)
+            out = native.layer_linear(x, self.weight, self.qtype.value)
         else:  # The GPU's path warns on a device for which it has no kernels.
             by_triton = self.kernels == "auto" and (gpu.is_gpu(x.device) or not x.is_cpu)
             out = backward.linear(x, self.weight, self.qtype, by_triton=by_triton)

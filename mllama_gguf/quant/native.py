@@ -1,11 +1,13 @@
 """Matmuls with a packed matrix on the CPU kernels, as one operator that compiles with no graph break."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
+from mllama_gguf.internals import needs_no_dispatcher
 from mllama_gguf.quant import library, structs
 from mllama_gguf.quant.formats import matrix_shape
 from mllama_gguf.quant.ggml_types import ExtraType, QuantType, quant_type
@@ -129,3 +131,24 @@ def linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
 def _(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
     _check(x, packed, qtype)
     return x.new_empty(*x.shape[:-1], packed.shape[0])
+
+
+@functools.cache
+def _shape_of(bytes_shape: torch.Size, dtype: torch.dtype, qtype: int) -> tuple[int, int]:
+    return _checked_shape(torch.empty(bytes_shape, dtype=dtype, device="meta"), qtype)
+
+
+def layer_linear(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+    """`linear`, with a short way for a decoding step.
+
+    Each matrix pushes the interpreter out of the processor's caches, and the operator's own work then takes a tenth
+    of the 11B's step.
+    """
+    if needs_no_dispatcher(x) and x.dtype == torch.float32 and x.is_cpu and packed.is_cpu:
+        (rows, length), shape = _shape_of(packed.shape, packed.dtype, qtype), x.shape
+        if shape[-2:] == (1, length) and x.is_contiguous() and packed.is_contiguous() and (count := x.numel()):
+            out = x.new_empty((*shape[:-1], rows))
+            fields = qtype, packed, x, out, rows, length, count // length, True, False
+            library.run("mllama_linear", structs.Matmul(torch.get_num_threads(), *fields))
+            return out
+    return linear(x, packed, qtype)

@@ -80,3 +80,15 @@ def test_plain_slices_follow_autocast():
             QuantLinear(random_matrix(Q.Q4_K, 2100, 512)[0], Q.Q4_K, kernels="torch")(torch.randn(2, 512)).dtype
             == torch.bfloat16
         )
+
+
+@pytest.mark.parametrize("qtype", [Q.Q4_K, Q.F16], ids=lambda qtype: qtype.name)
+def test_a_decoding_steps_short_way_is_the_operator_unless_something_watches(qtype):
+    packed, x = torch.from_numpy(blocks.random_packed(qtype, 24, 256)), torch.randn(6, 1, 256)
+    layer, want = QuantLinear(packed, qtype), torch.ops.mllama_gguf.linear(x, packed, qtype.value)
+    assert torch.equal(layer(x), want)
+    assert "mllama_gguf.linear" in make_fx(layer)(x).code
+    assert layer(x.clone().requires_grad_()).requires_grad
+    layer.weight.data = packed[:, :-2].contiguous()
+    with pytest.raises(ValueError, match=r"uint8 rows of|rows hold"):
+        layer(x)
