@@ -1,6 +1,5 @@
 """Runs diffusers' key converters on stand-ins, and keeps what they did, so that no weight is read or copied for it."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -13,25 +12,22 @@ from torch.overrides import TorchFunctionMode
 
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.loaders.files import GGUFFile
+from mllama_gguf.loaders.parts import TRANSFORMER, parts_of
 
 Tensors = dict[str, StoredTensor]
 
 _PREFIX = "model.diffusion_model."  # ComfyUI's.
-_SHAPE_KEY = "comfy.gguf.orig_shape."
 # If these leave a matrix's row length alone, they move whole rows, and so can move packed ones.
 _BY_ROWS = {"chunk", "split", "split_with_sizes", "cat", "concat", "clone", "contiguous", "__getitem__"}
 
 
 def tensors_of(file: GGUFFile) -> Tensors:
-    """Without ComfyUI's prefix, and in the shapes that they had before its converter fitted them to blocks."""
-    tensors = {}
-    for name, tensor in file.tensors.items():
-        shape = tuple(file.metadata.get_list(_SHAPE_KEY + name, int, list(tensor.shape)))
-        if math.prod(shape) != math.prod(tensor.shape) or min(shape, default=1) < 0:
-            raise file.metadata.error(f"{_SHAPE_KEY}{name} is {shape}, but the tensor has the shape {tensor.shape}")
-        tensors[name.removeprefix(_PREFIX)] = replace(tensor, shape=shape)
-    if len(tensors) < len(file.tensors):
+    """The transformer's. Of a file that gives them a prefix, all else is some other model's."""
+    parts = parts_of(file)
+    own, bare = (parts[name].tensors if name in parts else {} for name in (TRANSFORMER, ""))
+    if own.keys() & bare.keys():
         raise file.metadata.error(f"some tensors are stored twice, with and without the prefix {_PREFIX}")
+    tensors = dict(own or bare)
     # stable-diffusion.cpp stores at most four dimensions, and so folds the first two of Wan's convolutions.
     for name in "patch_embedding", "vace_patch_embedding":
         if (weight := tensors.get(f"{name}.weight")) and (bias := tensors.get(f"{name}.bias")):
@@ -39,6 +35,16 @@ def tensors_of(file: GGUFFile) -> Tensors:
             if len(weight.shape) == 4 and channels > 1 and not rest:
                 tensors[f"{name}.weight"] = replace(weight, shape=(bias.shape[-1], channels, *weight.shape[1:]))
     return tensors
+
+
+def unfolded(tensors: Tensors, wanted: Mapping[str, Tensor]) -> Tensors:
+    """With five dimensions again, where the model has five and the file has the first two as one."""
+
+    def unfold(tensor: StoredTensor, shape: torch.Size) -> StoredTensor:
+        folded = [size for size in (shape[0] * shape[1], *shape[2:]) if size != 1] if len(shape) == 5 else None
+        return replace(tensor, shape=tuple(shape)) if [size for size in tensor.shape if size != 1] == folded else tensor
+
+    return {name: unfold(tensor, wanted[name].shape) if name in wanted else tensor for name, tensor in tensors.items()}
 
 
 def namings(class_name: str, tensors: Tensors, config: Mapping[str, Any]) -> Iterator[Tensors | Exception]:

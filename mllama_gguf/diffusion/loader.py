@@ -18,7 +18,7 @@ from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.compilable import prepare
 from mllama_gguf.diffusion.families import ASK, ZERO_TIMESTEP, recognize
-from mllama_gguf.diffusion.key_converters import Tensors, namings, tensors_of
+from mllama_gguf.diffusion.key_converters import Tensors, namings, tensors_of, unfolded
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer
 from mllama_gguf.loaders import HubOptions, Metadata, SourceLike, in_repository, one_snapshot, open_model
 from mllama_gguf.loaders.files import GGUFFile
@@ -54,7 +54,7 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
         GGUFError: The file is damaged, is of another model, or does not fit the configuration.
     """
     refuse_options(options, "diffusion transformer")
-    chosen = LoadOptions.parse(**options)
+    chosen = LoadOptions.of_component(**options)
     given = None if config is None else _read_config(config, replace(chosen.files.hub, revision=None))
     model, tensors = checked_model(open_model(in_repository(source, None, None), chosen.files), given)
 
@@ -113,7 +113,7 @@ def checked_model(file: GGUFFile, given: Mapping[str, Any] | None = None) -> tup
         named = {
             name: each for name, each in named.items() if name in wanted or not any(p.search(name) for p in ignored)
         }
-        if not (faults := list(key_errors(model, named))):
+        if not (faults := list(key_errors(model, named := unfolded(named, wanted)))):
             return model, named
         more = f", and {len(faults) - 1} more do not fit" * (len(faults) > 1)
         readings.append((len(faults), "the tensor {} {}".format(*faults[0]) + more))

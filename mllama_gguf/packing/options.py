@@ -19,11 +19,43 @@ Model = TypeVar("Model", bound=nn.Module)
 VisionPrecision = Literal["auto", "full"]
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# They choose among diffusers' own ways to read weights, or allow code that we never run.
+_WITHOUT_EFFECT = {"low_cpu_mem_usage", "use_safetensors", "offload_state_dict", "trust_remote_code", "resume_download"}
+_NOT_HONOURED = {
+    "variant": "name the quantization in the source or in gguf_file=",
+    "proxies": "set HTTPS_PROXY, which the Hub's client reads",
+    "mirror": "set HF_ENDPOINT, which the Hub's client reads",
+    **dict.fromkeys(["use_flashpack", "use_onnx", "from_flax", "dduf_file"], "the weights are in a GGUF file"),
+    **dict.fromkeys(["config", "original_config", "config_revision"], "the file's own keys give the configuration"),
+    **dict.fromkeys(["custom_pipeline", "custom_revision", "load_connected_pipeline"], "the class is the one you call"),
+    "output_loading_info": "a missing or unexpected tensor is an error, so there is none",
+    "parallel_config": "packed weights do not run in parallel across processes",
+}
 
 
 def check_vision_precision(precision: object) -> None:
     if precision not in get_args(VisionPrecision):
         raise ValueError(f"vision_precision must be 'auto' or 'full', got {precision!r}.")
+
+
+def _without_idle(options: dict[str, Any]) -> dict[str, Any]:
+    """Less diffusers' keywords that ask for nothing of a GGUF file. One that we cannot honour is an error."""
+    for name, why in _NOT_HONOURED.items():
+        if options.get(name):
+            raise ValueError(f"{name}={options[name]!r:.80} cannot be honoured: {why}.")
+    return {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT and name not in _NOT_HONOURED}
+
+
+def _compute_dtype(config: Any) -> torch.dtype | None:
+    """Of diffusers' `GGUFQuantizationConfig`, which asks for what we do anyway."""
+    if config is None:
+        return None
+    if getattr(config, "quant_method", None) != "gguf" or getattr(config, "modules_to_not_convert", None):
+        raise ValueError(
+            f"quantization_config={type(config).__name__}(...) cannot be honoured: the weights stay as the file has "
+            "them. Leave it out, or pass a plain GGUFQuantizationConfig."
+        )
+    return config.compute_dtype
 
 
 def _named_dtype(dtype: torch.dtype | str | None) -> Any:
@@ -75,9 +107,10 @@ class LoadOptions:
         kernels: Kernels = "auto",
         vision_precision: VisionPrecision = "auto",
         torch_dtype: torch.dtype | str | None = None,
+        quantization_config: Any = None,
         **of_files: Any,
     ) -> Self:
-        files = FileOptions.parse(**of_files)
+        files = FileOptions.parse(**_without_idle(of_files))
         check_kernels(kernels)
         check_vision_precision(vision_precision)
         dtype, torch_dtype = _named_dtype(dtype), _named_dtype(torch_dtype)
@@ -92,10 +125,17 @@ class LoadOptions:
         elif device is None:
             device = default_device()
         check_device(device := named_device(device))
-        dtype = dtype or torch_dtype or fastest_dtype(device)
+        asked = _compute_dtype(quantization_config)
+        dtype = dtype or torch_dtype or asked or fastest_dtype(device)
         if dtype not in _DTYPES:
             raise ValueError(f"dtype must be one of {_DTYPES}, got {dtype!r}.")
         return cls(device, dtype, kernels, vision_precision, files, placement, is_default)
+
+    @classmethod
+    def of_component(cls, **options: Any) -> Self:
+        """For a part of a diffusers pipeline, which like diffusers' own stays on the CPU unless it is told otherwise."""
+        is_placed = any(options.get(name) is not None for name in ("device", "device_map", "max_memory"))
+        return cls.parse(**options if is_placed else options | {"device": "cpu"})
 
     def place(
         self, model: Model, partition: Partition | None = None, *, blocks: Collection[str] = (), spread: bool = False

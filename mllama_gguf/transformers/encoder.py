@@ -61,7 +61,7 @@ class PackedEncoder(Pretrained):
     @classmethod
     def from_gguf(cls, source: SourceLike, **options: Any) -> Self:
         refuse_options(options, cls.__name__, takes_projector=len(cls.family) > 1)
-        chosen = LoadOptions.parse(**options)
+        chosen = LoadOptions.of_component(**options)
         with one_snapshot():
             model, checkpoint = checked_encoder(cls, open_encoder(source, chosen.files))
         return filled(model, checkpoint, chosen)

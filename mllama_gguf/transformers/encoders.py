@@ -134,7 +134,7 @@ def encoder_class(file: ModelFile) -> type[PackedEncoder]:
 @one_snapshot()
 def load(source: SourceLike, options: Mapping[str, Any]) -> tuple[Any, Any]:
     """`load_text_encoder`. Every check comes before the weights are read."""
-    chosen = LoadOptions.parse(**options)
+    chosen = LoadOptions.of_component(**options)
     file = open_encoder(source, chosen.files)
     if file.metadata.architecture == "llama":
         tokenizer = make_tokenizer(file.metadata)

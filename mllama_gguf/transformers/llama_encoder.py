@@ -49,7 +49,7 @@ class LlamaTextEncoder(Pretrained, LlamaForCausalLM):  # type: ignore[misc]
     @classmethod
     @one_snapshot()
     def from_gguf(cls, source: SourceLike, **options: Any) -> Self:
-        chosen = LoadOptions.parse(**options)
+        chosen = LoadOptions.of_component(**options)
         return cls.from_file(open_encoder(source, chosen.files), chosen)
 
     @classmethod

@@ -4,6 +4,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from mllama_gguf.quant import QuantEmbedding, QuantLinear, library
 from support import relative_error
@@ -84,7 +85,7 @@ def test_plain_slices_follow_autocast():
 
 @pytest.mark.parametrize("qtype", [Q.Q4_K, Q.F16], ids=lambda qtype: qtype.name)
 def test_a_decoding_steps_short_way_is_the_operator_unless_something_watches(qtype):
-    packed, x = torch.from_numpy(blocks.random_packed(qtype, 24, 256)), torch.randn(6, 1, 256)
+    packed, x = random_matrix(qtype, 24, 256)[0], torch.randn(6, 1, 256)
     layer, want = QuantLinear(packed, qtype), torch.ops.mllama_gguf.linear(x, packed, qtype.value)
     assert torch.equal(layer(x), want)
     assert "mllama_gguf.linear" in make_fx(layer)(x).code
