@@ -10,6 +10,7 @@ from mllama_gguf.errors import GGUFError
 if TYPE_CHECKING:
     from mllama_gguf import quant
     from mllama_gguf.diffusion import load_transformer, make_compilable
+    from mllama_gguf.diffusion.pipeline import load_pipeline
     from mllama_gguf.export import export_programs
     from mllama_gguf.mllama.convert import convert_checkpoint
     from mllama_gguf.mllama.model import MllamaModel
@@ -23,6 +24,7 @@ __all__ = [
     "convert_checkpoint",
     "export_programs",
     "load_model",
+    "load_pipeline",
     "load_text_encoder",
     "load_transformer",
     "make_compilable",
@@ -36,6 +38,7 @@ _HOMES = {
     "convert_checkpoint": "mllama.convert",
     "export_programs": "export",
     "load_model": "transformers",
+    "load_pipeline": "diffusion.pipeline",
     "load_text_encoder": "transformers",
     "load_transformer": "diffusion",
     "make_compilable": "diffusion",

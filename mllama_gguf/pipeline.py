@@ -16,7 +16,7 @@ from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stream
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import network_of, repeated_blocks, uncompiled
-from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, one_snapshot
+from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, one_snapshot, single_file
 from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
 from mllama_gguf.mllama import model_index
 from mllama_gguf.mllama.checkpoint import load_checkpoint
@@ -84,6 +84,7 @@ class MllamaPipeline(MovablePipeline):
         max_length: int = MAX_LENGTH,
         max_tiles: int | None = None,
         draft: DraftSource = None,
+        subfolder: str | None = None,
         **options: Any,
     ) -> Self:
         """Load a GGUF file, keeping its weights packed on a map of it.
@@ -114,7 +115,8 @@ class MllamaPipeline(MovablePipeline):
             vision_precision: "auto" may run the vision tower in 8 and 16 bits on the CPU kernels. "full" keeps
                 the compute type throughout. `kernels="torch"` always means "full".
             disable_mmap: Read the file into memory instead of mapping it.
-            revision, token, cache_dir, local_files_only, force_download: For the Hub, as in diffusers.
+            revision, token, cache_dir, local_files_only, force_download: For the Hub, as in diffusers. Its other
+                keywords are taken too, and one that cannot be honoured is a `ValueError`.
 
         Raises:
             GGUFError: The file is damaged, or is not a supported model.
@@ -124,7 +126,7 @@ class MllamaPipeline(MovablePipeline):
         check_max_tiles(max_tiles)
         check_draft(draft)
         chosen = LoadOptions.parse(**options)
-        checkpoint = load_checkpoint(source, chosen.files, adapted=True)
+        checkpoint = load_checkpoint(single_file(source, subfolder), chosen.files, adapted=True)
         adapter = checkpoint.adapter and read_gguf_adapter(checkpoint.adapter)
         # Every check comes before the weights are read.
         model, processor = checked_model(MllamaModel, checkpoint), MllamaProcessor(checkpoint, max_tiles)
@@ -196,7 +198,7 @@ class MllamaPipeline(MovablePipeline):
         if others := sorted(self.components.keys() - {"model", "processor"}):
             raise ValueError(f"Cannot save the components {others}. Save them by themselves.")
         model = network_of(self.model)
-        texts = {model_index.NAME: model_index.Index(self.config.max_length, self.config.defaults).text()}
+        texts = model_index.Index(self.config.max_length, self.config.defaults).texts(model)
         origin = model.origin and model.origin.with_keys(self.processor.prompter.keys, replacing="tokenizer.")
         with self._engine.step_lock.exclusive():
             model.save_gguf(origin, save_directory, options, subfolder=model_index.MODEL_FOLDER, texts=texts)

@@ -5,7 +5,8 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -20,11 +21,14 @@ from mllama_gguf.diffusion.compilable import prepare
 from mllama_gguf.diffusion.families import ASK, ZERO_TIMESTEP, recognize
 from mllama_gguf.diffusion.key_converters import Tensors, namings, tensors_of, unfolded
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer
-from mllama_gguf.loaders import HubOptions, Metadata, SourceLike, in_repository, one_snapshot, open_model
+from mllama_gguf.errors import GGUFError
+from mllama_gguf.loaders import HubOptions, Metadata, SourceLike, in_repository, one_snapshot, open_model, single_file
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.sources import open_folder
+from mllama_gguf.loaders.sources.names import is_saved_file
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.packing.pretrained import Pretrained
+from mllama_gguf.packing.remote_code import model_texts, write_module
 from mllama_gguf.packing.save import Origin
 from mllama_gguf.packing.state_dict import fill, key_errors, state_dict
 from mllama_gguf.paths import typed_path
@@ -41,23 +45,37 @@ _OVERLOOKED = {"img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed"}
 
 
 @one_snapshot()
-def load_transformer(source: SourceLike, *, config: Config | None = None, **options: Any) -> Any:
+def load_transformer(
+    source: SourceLike,
+    *,
+    config: Config | None = None,
+    subfolder: str | None = None,
+    config_revision: str | None = None,
+    **options: Any,
+) -> Any:
     """A diffusers transformer or UNet from a GGUF file, packed on a map of it, and ready to compile.
 
     Args:
         source: As for `MllamaPipeline.from_single_file`, or a folder that `save_pretrained` wrote.
         config: The folder or repository of the model or of its pipeline, its config.json, or a dict with its
             `_class_name`. HiDream, Flux, Chroma, Flux 2, SD3, QwenImage, Z-Image and Wan need none.
-        options: `device`, `dtype`, `kernels`, `disable_mmap` and the Hub's keywords, as for `from_single_file`.
+        subfolder: As in diffusers, that of `config`. Without one, that of a source which is a folder or repository.
+        config_revision: That of `config`.
+        options: `device`, which is by default the CPU, `dtype`, `kernels`, `disable_mmap` and diffusers' standard keywords.
 
     Raises:
         GGUFError: The file is damaged, is of another model, or does not fit the configuration.
     """
     refuse_options(options, "diffusion transformer")
     chosen = LoadOptions.of_component(**options)
-    given = None if config is None else _read_config(config, replace(chosen.files.hub, revision=None))
-    model, tensors = checked_model(open_model(in_repository(source, None, None), chosen.files), given)
+    given = (
+        None if config is None else read_config(config, subfolder, replace(chosen.files.hub, revision=config_revision))
+    )
+    source = in_repository(single_file(source, subfolder if config is None else None), None, None)
+    return filled(*checked_model(open_model(source, chosen.files), given), chosen)
 
+
+def filled(model: Any, tensors: Tensors, chosen: LoadOptions) -> Any:
     remover = checked_remover(model)
     in_float32 = set(internals.float32_modules(model))
 
@@ -76,13 +94,48 @@ def load_transformer(source: SourceLike, *, config: Config | None = None, **opti
     return chosen.place(model)
 
 
+class _EqualToItsBase(type):
+    """`from_pipe` drops a model unless `type(model) in expected`, where only diffusers' own class is expected."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__bases__[-1]
+
+    __hash__ = type.__hash__
+
+
 class PackedModel(Pretrained):
-    from_gguf = staticmethod(load_transformer)
+    @classmethod
+    def from_gguf(cls, source: SourceLike, **options: Any) -> Any:
+        if not isinstance(model := load_transformer(source, **options), cls):
+            raise GGUFError(f"{source} holds a {type(model).__name__}, and not a {cls.__name__}.")
+        return model
+
+    @classmethod
+    def from_single_file(cls, source: SourceLike, **options: Any) -> Any:
+        return cls.from_gguf(source, **options)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: SourceLike, **options: Any) -> Any:
+        """Also of what was saved after `dequantize`."""
+        source, own = pretrained_model_name_or_path, {"kernels", "device"}
+        hub = HubOptions(**{each.name: options[each.name] for each in fields(HubOptions) if options.get(each.name)})
+        folder = None if options.get("gguf_file") else open_folder(source, options.get("subfolder"), hub)
+        if not folder or {".gguf", ".safetensors"} & {Path(name).suffix for name in folder.names} != {".safetensors"}:
+            return super().from_pretrained(source, **options)
+        dense: Any = cls.__bases__[-1]
+        model = dense.from_pretrained(source, **{name: options[name] for name in options.keys() - own})
+        return model.to(options["device"]) if options.get("device") else model
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
-        """Write the weights, still packed, with the configuration as it stands."""
+        """Write the weights, still packed, with the configuration as it stands. After `dequantize`, as diffusers does."""
+        if not hasattr(self, "hf_quantizer"):
+            super(Pretrained, self).save_pretrained(save_directory, **options)  # type: ignore[misc]
+            write_module(self, save_directory)
+            for path in [path for path in typed_path(save_directory).iterdir() if is_saved_file(path.name)]:
+                path.unlink()
+            return
         origin = Origin({"general.architecture": "diffusers", CONFIG_KEY: (config := self.to_json_string())})
-        self.save_gguf(origin, save_directory, options, texts={"config.json": config})
+        self.save_gguf(origin, save_directory, options, texts=model_texts(self, json.loads(config)))
 
     def check_saved(self, file: GGUFFile) -> None:
         checked_model(file)
@@ -93,7 +146,7 @@ def packed_class(name: str) -> Any:
     """A subclass of the same name, or None if diffusers has no such model. For its module, see `saved_names.py`."""
     if not (isinstance(kind := getattr(diffusers, name, None), type) and issubclass(kind, diffusers.ModelMixin)):
         return None
-    return type(name, (PackedModel, kind), {"__module__": "mllama_gguf", "__doc__": kind.__doc__})
+    return _EqualToItsBase(name, (PackedModel, kind), {"__module__": "mllama_gguf", "__doc__": kind.__doc__})
 
 
 def checked_model(file: GGUFFile, given: Mapping[str, Any] | None = None) -> tuple[Any, Tensors]:
@@ -157,7 +210,7 @@ def _saved_config(keys: Metadata) -> dict[str, Any]:
         raise keys.error(f"{CONFIG_KEY} is damaged") from None
 
 
-def _read_config(config: Config, hub: HubOptions) -> Mapping[str, Any]:
+def read_config(config: Config, subfolder: str | None, hub: HubOptions) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
         if "_class_name" not in config:
             raise ValueError("A config that is a dict needs a _class_name, such as 'FluxTransformer2DModel'.")
@@ -165,10 +218,11 @@ def _read_config(config: Config, hub: HubOptions) -> Mapping[str, Any]:
     name = "config.json"
     if os.path.isfile(path := typed_path(config)):  # noqa: PTH113
         config, name = path.parent, path.name
-    for subfolder in None, "transformer", "unet":
-        folder = open_folder(config, subfolder, hub)
+    for inside in [subfolder] if subfolder else [None, "transformer", "unet"]:
+        folder = open_folder(config, inside, hub)
         if folder and name in folder.names and "_class_name" in (found := folder.json(name)):
             return found
     raise FileNotFoundError(
-        f"{config} is no folder or repository with a diffusers model's {name}, in it or in its transformer/ or unet/."
+        f"{config} is no folder or repository with a diffusers model's {name}, "
+        + (f"in {subfolder}/." if subfolder else "in it or in its transformer/ or unet/.")
     )

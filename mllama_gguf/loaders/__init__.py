@@ -2,7 +2,7 @@
 
 from mllama_gguf.loaders.metadata import Metadata
 from mllama_gguf.loaders.model_file import FileOptions, ModelFile, open_model
-from mllama_gguf.loaders.sources import HubOptions, SourceLike, in_repository, one_snapshot
+from mllama_gguf.loaders.sources import HubOptions, SourceLike, in_repository, one_snapshot, single_file
 from mllama_gguf.loaders.tensors import StoredTensor
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "in_repository",
     "one_snapshot",
     "open_model",
+    "single_file",
 ]

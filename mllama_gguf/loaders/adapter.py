@@ -90,7 +90,7 @@ class Adapter:
         shards = shard_names(folder, (name or WEIGHTS).removesuffix(".safetensors"))
         adapter.left_out.extend(_other_weights(folder, shards, is_named=bool(name)))
         factors: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in adapter._tensors(open_tensors(folder, shards, mapped=False, packed=_PACKED_COPIES)).items():
+        for name, tensor in adapter._tensors(open_tensors(folder, shards, mapped=False, unused=_PACKED_COPIES)).items():
             if match := _FACTOR.fullmatch(name):
                 if not (values := tensor.floats()).isfinite().all():
                     raise ValueError(f"{folder.label}: the tensor {name:.200} holds a NaN or an infinity.")

@@ -39,18 +39,18 @@ def shard_names(folder: Folder, stem: str) -> list[str]:
 
 
 def open_tensors(
-    folder: Folder, shards: list[str], *, mapped: bool, packed: tuple[str, ...] = ()
+    folder: Folder, shards: list[str], *, mapped: bool, unused: tuple[str, ...] = ()
 ) -> dict[str, StoredTensor]:
     """A `mapped` tensor is quicker to read once, but holds its file open, and changes if that does.
 
-    Tensors of bytes are left out if their names have one of the endings in `packed`.
+    Tensors of integers are left out if their names have one of the endings in `unused`.
     """
     tensors: dict[str, StoredTensor] = {}
     for path in map(folder.fetch, shards):
         for name, (dtype, shape, span) in _header(path).items():
             if name in tensors:
                 raise ValueError(f"{path}: the tensor {name:.200} is in another shard too.")
-            if dtype == "U8" and name.endswith(packed):
+            if dtype in ("U8", "I64") and name.endswith(unused):
                 continue
             if dtype not in ("F32", "F16", "BF16"):
                 raise ValueError(f"{path}: the tensor {name:.200} has the type {dtype}, not F32, F16 or BF16.")

@@ -42,15 +42,15 @@ class MllamaModel(Pretrained, HfModel, ConfigMixin):
         self.register_to_config(model_type="mllama" if text["cross_layers"] else "llama")  # peft reads it.
 
     @classmethod
-    def from_single_file(cls, source: SourceLike, **options: Any) -> Self:
-        """Load a GGUF file, with the pipeline's keywords but for `max_length`, `max_tiles` and `draft`."""
+    def from_gguf(cls, source: SourceLike, **options: Any) -> Self:
+        """For `from_single_file`, which takes the pipeline's keywords but for `max_length`, `max_tiles` and `draft`."""
         chosen = LoadOptions.parse(**options)
         checkpoint = load_checkpoint(source, chosen.files)
         model = fill_model(checked_model(cls, checkpoint), checkpoint, chosen)
         model.defaults = checkpoint.defaults()
         return model.place(chosen)
 
-    from_gguf, stored_name = from_single_file, staticmethod(file_name)
+    stored_name = staticmethod(file_name)
 
     @staticmethod
     def check_saved(file: ModelFile) -> None:

@@ -1,6 +1,6 @@
 """The `model_index.json` of a saved pipeline.
 
-We read it ourselves: diffusers' download refuses components from other packages. No module that it names is imported.
+We read it ourselves, so that no code in the folder has to be trusted.
 """
 
 import json
@@ -13,11 +13,12 @@ import diffusers
 
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders.sources import HubOptions, SourceLike, open_folder
+from mllama_gguf.packing.remote_code import PACKAGE, model_texts, module_text
 
 NAME, MODEL_FOLDER = "model_index.json", "model"
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 24
-_CLASS, _VERSION_KEY = "MllamaPipeline", "_mllama_gguf_format_version"
+_MODULE, _CLASS, _VERSION_KEY = "pipeline", "MllamaPipeline", "_mllama_gguf_format_version"
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,10 @@ class Index:
     max_length: int
     defaults: Mapping[str, Any]
 
-    def text(self) -> str:
+    def texts(self, model: object) -> dict[str, str]:
+        """With the modules by which diffusers' own `from_pretrained` finds the classes."""
         fields = {
-            "_class_name": _CLASS,
+            "_class_name": [_MODULE, _CLASS],
             "_diffusers_version": diffusers.__version__,
             _VERSION_KEY: FORMAT_VERSION,
             # The package's own name, so that its modules are free to move.
@@ -36,7 +38,12 @@ class Index:
             "max_length": int(self.max_length),
             "defaults": dict(self.defaults),
         }
-        return json.dumps(fields, indent=2) + "\n"
+        return {
+            **{f"{MODEL_FOLDER}/{name}": text for name, text in model_texts(model, {}).items()},
+            f"processor/{PACKAGE}.py": module_text("MllamaProcessor"),
+            f"{_MODULE}.py": module_text(_CLASS),
+            NAME: json.dumps(fields, indent=2) + "\n",
+        }
 
     @classmethod
     def find(cls, repository: SourceLike, subfolder: str | None, options: HubOptions) -> Self | None:

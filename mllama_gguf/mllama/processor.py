@@ -2,17 +2,22 @@
 
 import itertools
 import os
+import posixpath
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from mllama_gguf.errors import InputError
-from mllama_gguf.mllama.checkpoint import Checkpoint
+from mllama_gguf.loaders import SourceLike, in_repository
+from mllama_gguf.mllama.checkpoint import Checkpoint, load_checkpoint
 from mllama_gguf.mllama.hf_tokenizer import Chats, FixedSettings, HfTokenizer, is_text, padding_of, texts
+from mllama_gguf.mllama.model_index import MODEL_FOLDER
 from mllama_gguf.mllama.prompter import Images, Prompter, image_list, images_per_prompt
 from mllama_gguf.mllama.tiling import image_inputs
+from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.paths import typed_path
 from mllama_gguf.processing.images import ImageLike
 from mllama_gguf.processing.padding import ModelInputs, Padding
 from mllama_gguf.processing.prompt import Prompt
@@ -27,6 +32,17 @@ class MllamaProcessor(FixedSettings):
 
     def __init__(self, checkpoint: Checkpoint, max_tiles: int | None = None) -> None:
         self._prompter = Prompter(checkpoint, max_tiles)
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: SourceLike, subfolder: str | None = None, **options: Any
+    ) -> Self:
+        """Of a saved pipeline, or of its `processor` folder. All that it needs is in the model's file."""
+        source, files = pretrained_model_name_or_path, LoadOptions.of_component(**options).files
+        if not subfolder and (folder := typed_path(source)).name == "processor" and folder.is_dir():
+            source = folder.parent
+        inside = posixpath.join(posixpath.dirname(subfolder or ""), MODEL_FOLDER)
+        return cls(load_checkpoint(in_repository(source, None, inside), files))
 
     @property
     def prompter(self) -> Prompter:

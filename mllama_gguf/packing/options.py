@@ -1,15 +1,16 @@
 """The keywords that every loader takes, and the placing of a filled model by them."""
 
+import inspect
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, get_args
 
 import torch
 from torch import nn
 
-from mllama_gguf.loaders import FileOptions
+from mllama_gguf.loaders import FileOptions, HubOptions
 from mllama_gguf.packing.device_map import STRATEGIES, Partition, Place, Placement, dispatch, plan_if_too_large
 from mllama_gguf.packing.devices import check_device, default_device, fastest_dtype, named_device
 from mllama_gguf.packing.memory import SPREAD, with_advice
@@ -132,8 +133,16 @@ class LoadOptions:
         return cls(device, dtype, kernels, vision_precision, files, placement, is_default)
 
     @classmethod
+    def takes(cls, keyword: str) -> bool:
+        own = [
+            *inspect.signature(cls.parse).parameters,
+            *(each.name for each in (*fields(FileOptions), *fields(HubOptions))),
+        ]
+        return keyword in (*own, *_WITHOUT_EFFECT, *_NOT_HONOURED)
+
+    @classmethod
     def of_component(cls, **options: Any) -> Self:
-        """For a part of a diffusers pipeline, which like diffusers' own stays on the CPU unless it is told otherwise."""
+        """For a part of a diffusers pipeline, which like diffusers' own stays on the CPU unless told otherwise."""
         is_placed = any(options.get(name) is not None for name in ("device", "device_map", "max_memory"))
         return cls.parse(**options if is_placed else options | {"device": "cpu"})
 

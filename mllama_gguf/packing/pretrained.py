@@ -1,4 +1,4 @@
-"""The two methods by which diffusers saves and loads a pipeline's component, for a model that stays packed."""
+"""The methods by which diffusers saves and loads a pipeline's component, for a model that stays packed."""
 
 import os
 from collections.abc import Callable
@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from mllama_gguf.loaders import SourceLike, in_repository
+from mllama_gguf.loaders import SourceLike, in_repository, single_file
 from mllama_gguf.packing.device_map import STRATEGIES
+from mllama_gguf.packing.remote_code import PACKAGE, model_texts
 from mllama_gguf.packing.save import Origin, SaveOptions, save
 from mllama_gguf.packing.state_dict import Rename
 from mllama_gguf.packing.unrounded import keep_before_cast
-
-# What a pipeline passes for diffusers' own way of reading weights.
-_WITHOUT_EFFECT = {"low_cpu_mem_usage", "use_safetensors", "use_flashpack", "offload_state_dict"}
 
 
 class Pretrained:
@@ -25,8 +23,8 @@ class Pretrained:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__module__.startswith("mllama_gguf."):
-            cls.__module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
+        if cls.__module__.startswith(f"{PACKAGE}."):
+            cls.__module__ = PACKAGE  # A saved pipeline records it: see `saved_names.py`.
 
     def _apply(self: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Every cast of the model comes through here: `to`, `half`, `bfloat16` and `type`."""
@@ -44,14 +42,18 @@ class Pretrained:
         **options: Any,
     ) -> Any:
         """Load a GGUF file, such as one that `save_pretrained` wrote, from a folder or a Hub repository."""
-        if _WITHOUT_EFFECT & options.keys() and options.get("device_map") not in STRATEGIES:
+        if "low_cpu_mem_usage" in options and options.get("device_map") not in STRATEGIES:
             options["max_memory"] = None  # It is the pipeline's, from which that chose a device.
-        given = {name: value for name, value in options.items() if value is not None and name not in _WITHOUT_EFFECT}
+        given = {name: value for name, value in options.items() if value is not None}
         return cls.from_gguf(in_repository(pretrained_model_name_or_path, gguf_file, subfolder), **given)
+
+    @classmethod
+    def from_single_file(cls: Any, source: SourceLike, *, subfolder: str | None = None, **options: Any) -> Any:
+        return cls.from_gguf(single_file(source, subfolder), **options)
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
-        self.save_gguf(self.origin, save_directory, options)
+        self.save_gguf(self.origin, save_directory, options, texts=model_texts(self, {}))
 
     def save_gguf(
         self: Any, origin: Origin | None, directory: str | os.PathLike[str], options: Any, **more: Any

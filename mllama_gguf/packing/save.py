@@ -114,8 +114,9 @@ def save(
         for name, text in (texts or {}).items():
             # Left alone if it is the same, so that saving one file over another is one rename.
             if not (root / name).is_file() or (root / name).read_bytes() != text.encode():
-                (stage / name).write_bytes(text.encode())
-                moves[stage / name] = root / name
+                (staged := stage / name.replace("/", "-")).write_bytes(text.encode())
+                (root / name).parent.mkdir(exist_ok=True)
+                moves[staged] = root / name
         atomic.replace_together(moves, obsolete)
     if options.push_to_hub:
         _push(root, [path.relative_to(root).as_posix() for path in written], subfolder, options)

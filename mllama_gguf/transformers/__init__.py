@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any, Literal
 
-from mllama_gguf.loaders import SourceLike
+from mllama_gguf.loaders import SourceLike, single_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -38,7 +38,9 @@ def load_model(
     return load(source, config=config, projector=projector, **options)
 
 
-def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedModel, PreTrainedTokenizerFast]":
+def load_text_encoder(
+    source: SourceLike, *, subfolder: str | None = None, **options: Any
+) -> "tuple[PreTrainedModel, PreTrainedTokenizerFast]":
     """A GGUF file as a diffusion pipeline's text encoder and tokenizer. The weights stay packed.
 
     The file holds a T5, UMT5, Llama, Mistral, Qwen3, Qwen2.5-VL, Qwen3-VL, Gemma 2 or Gemma 3. `source` and the
@@ -53,7 +55,7 @@ def load_text_encoder(source: SourceLike, **options: Any) -> "tuple[PreTrainedMo
     _require_transformers("load_text_encoder", extra="diffusion")
     from mllama_gguf.transformers.encoders import load
 
-    return load(source, options)
+    return load(single_file(source, subfolder), options)
 
 
 def _require_transformers(function: str, extra: str) -> None:

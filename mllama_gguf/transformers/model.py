@@ -43,8 +43,7 @@ def load(
     with one_snapshot():
         text, original = _open(source, gguf_file, subfolder, config, chosen.files)
         architecture, checkpoint = open_checkpoint(text, ARCHITECTURES[text.metadata.architecture], original)
-    tokenizer = chat_tokenizer(checkpoint.keys, architecture.named_tokens)
-    tokenizer.chat_template = _chat_template(architecture, checkpoint)
+    tokenizer = _tokenizer(architecture, checkpoint)
     model = _checked_model(architecture, checkpoint, token_ids(tokenizer))
     if attn_implementation is not None:
         model.set_attn_implementation(attn_implementation)
@@ -60,6 +59,23 @@ def load(
     if checkpoint.why_no_images:
         refuse_images(model, tokenizer, checkpoint.why_no_images)
     return chosen.place(model, blocks=unsplit_blocks(model)), processor
+
+
+def processor_of(text: ModelFile) -> Any:
+    """What `load_model` would give with the model of this file, or None if it has no vocabulary or no projector."""
+    if "tokenizer.ggml.tokens" not in text.metadata.values or text.metadata.architecture not in ARCHITECTURES:
+        return None
+    architecture, checkpoint = open_checkpoint(text, ARCHITECTURES[text.metadata.architecture], Original())
+    if architecture.processor is None:
+        return None
+    config = getattr(transformers, architecture.model_class).config_class(**architecture.config(checkpoint))
+    return architecture.processor(checkpoint, config, _tokenizer(architecture, checkpoint))
+
+
+def _tokenizer(architecture: Architecture, checkpoint: Checkpoint) -> Any:
+    tokenizer = chat_tokenizer(checkpoint.keys, architecture.named_tokens)
+    tokenizer.chat_template = _chat_template(architecture, checkpoint)
+    return tokenizer
 
 
 def _open(

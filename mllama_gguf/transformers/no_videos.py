@@ -4,6 +4,8 @@ from typing import Any
 
 import transformers
 
+from mllama_gguf.packing.remote_code import SavedWithModule
+
 
 class _NoVideos:
     """A processor has the parts that its `__init__` names."""
@@ -17,12 +19,9 @@ class _NoVideos:
         super().validate_inputs(*args, **kwargs)  # type: ignore[misc]
 
 
-# Each has the name of its base, under which it is saved.
+class Qwen2_5_VLProcessor(SavedWithModule, _NoVideos, transformers.Qwen2_5_VLProcessor):
+    """It has the name of its base, under which transformers saves it."""
 
 
-class Qwen2_5_VLProcessor(_NoVideos, transformers.Qwen2_5_VLProcessor):
-    __module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
-
-
-class Qwen3VLProcessor(_NoVideos, transformers.Qwen3VLProcessor):
-    __module__ = "mllama_gguf"
+class Qwen3VLProcessor(SavedWithModule, _NoVideos, transformers.Qwen3VLProcessor):
+    """Likewise."""

@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
+from mllama_gguf.packing.remote_code import SavedWithModule
+
 _IMAGE_INPUTS = "images", "videos", "pixel_values", "pixel_values_videos"
 _IMAGE_PARTS = {"image", "image_url", "video"}
 
@@ -39,10 +41,9 @@ def _has_image(value: object) -> bool:
     return hasattr(value, "__array_interface__") and not isinstance(value, str)
 
 
-class TextOnlyTokenizer(PreTrainedTokenizerFast):
+class TextOnlyTokenizer(SavedWithModule, PreTrainedTokenizerFast):  # type: ignore[misc]
     """It takes the processor's place, and so gets the processor's calls."""
 
-    __module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
     why_no_images = "This model was loaded without its projector, so it takes no images."
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:

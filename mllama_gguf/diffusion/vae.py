@@ -1,0 +1,164 @@
+"""A VAE from one file, as diffusers' own dense model. Its configuration comes from its shapes, or from `base`."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import diffusers
+import torch
+from accelerate import init_empty_weights
+
+from mllama_gguf.diffusion.key_converters import Tensors, namings, unfolded
+from mllama_gguf.loaders import StoredTensor
+from mllama_gguf.loaders.files import GGUFFile
+from mllama_gguf.packing.state_dict import key_errors
+
+# The mean and the deviation of each latent channel of Wan 2.2's VAE. No file holds them.
+# fmt: off
+_WAN_2_2_LATENTS = {
+    "latents_mean": [
+        -0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174, 0.1838, 0.1557, -0.1382, 0.0542, 0.2813, 0.0891,
+        0.157, -0.0098, 0.0375, -0.1825, -0.2246, -0.1207, -0.0698, 0.5109, 0.2665, -0.2108, -0.2158, 0.2502,
+        -0.2055, -0.0322, 0.1109, 0.1567, -0.0729, 0.0899, -0.2799, -0.123, -0.0313, -0.1649, 0.0117, 0.0723,
+        -0.2839, -0.2083, -0.052, 0.3748, 0.0152, 0.1957, 0.1433, -0.2944, 0.3573, -0.0548, -0.1681, -0.0667,
+    ],
+    "latents_std": [
+        0.4765, 1.0364, 0.4514, 1.1677, 0.5313, 0.499, 0.4818, 0.5013, 0.8158, 1.0344, 0.5894, 1.0901,
+        0.6885, 0.6165, 0.8454, 0.4978, 0.5759, 0.3523, 0.7135, 0.6804, 0.5833, 1.4146, 0.8986, 0.5659,
+        0.7069, 0.5338, 0.4889, 0.4917, 0.4069, 0.4999, 0.6866, 0.4093, 0.5709, 0.6065, 0.6415, 0.4944,
+        0.5726, 1.2042, 0.5458, 1.6887, 0.3971, 1.06, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744,
+    ],
+}
+# fmt: on
+_FLUX_LATENTS = {"scaling_factor": 0.3611, "shift_factor": 0.1159}
+_MAX_LEVELS = 16
+# Classes with the same tensors as one that diffusers has a converter for.
+_CONVERTER = {"AutoencoderKLFlux2": "AutoencoderKL", "AutoencoderKLQwenImage": "AutoencoderKLWan"}
+# What those converters do not know: Flux 2's two outer convolutions, and Wan 2.2's nested blocks.
+_RENAMES = {
+    r"^(?:encoder|decoder)\.((?:post_)?quant_conv\.)": r"\1",
+    r"\.(down|up)samples\.(\d+)\.\1samples\.\d+\.(resample|time_conv)\.": r".\1_blocks.\2.\1sampler.\3.",
+    r"\.(down|up)samples\.(\d+)\.\1samples\.(\d+)\.": r".\1_blocks.\2.resnets.\3.",
+    **{
+        rf"(\.resnets\.\d+)\.{theirs}\.": rf"\1.{ours}."
+        for theirs, ours in zip(
+            ("residual.0", "residual.2", "residual.3", "residual.6", "shortcut"),
+            ("norm1", "conv1", "norm2", "conv2", "conv_shortcut"),
+            strict=True,
+        )
+    },
+}
+
+
+def load_vae(file: GGUFFile, class_name: str, config: Mapping[str, Any] | None, dtype: torch.dtype) -> Any:
+    """On the CPU. `config` may be None for the VAEs of Z-Image, Flux 2, Qwen-Image and Wan."""
+    keys, tensors = file.metadata, {_renamed(name): tensor for name, tensor in file.tensors.items()}
+    levels = [""] * _count(tensors, "encoder.down")
+    readings = []
+    for named in namings(_CONVERTER.get(class_name, class_name), tensors, config or _ldm_levels(levels)):
+        if isinstance(named, Exception):
+            continue
+        try:
+            settings = config or _CONFIGS[class_name](named)
+            with init_empty_weights(include_buffers=False):
+                model = getattr(diffusers, class_name).from_config(settings)
+        except (LookupError, ValueError, ArithmeticError) as error:
+            readings.append((len(named), f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]))
+            continue
+        wanted = model.state_dict()
+        counters = {name: _zero() for name in wanted if name.endswith("num_batches_tracked")}
+        named = unfolded(named, wanted) | counters
+        if not (faults := list(key_errors(model, named))):
+            values = {name: named[name].floats().reshape(empty.shape) for name, empty in wanted.items()}
+            # A copy, since a float32 tensor would stay on the file's map.
+            cast = {
+                name: each.to(torch.long if name in counters else dtype, copy=True) for name, each in values.items()
+            }
+            model.load_state_dict(cast, assign=True)
+            return model.eval().requires_grad_(False)
+        readings.append((len(faults), "the tensor {} {}".format(*faults[0])))
+    raise keys.error(f"this is not the {class_name} that the pipeline needs: {min(readings)[1]}")
+
+
+def _zero() -> StoredTensor:
+    return StoredTensor.computed(lambda: torch.zeros(1, dtype=torch.float32), (1,))
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _count(tensors: Tensors, blocks: str) -> int:
+    return sum(any(name.startswith(f"{blocks}.{index}.") for name in tensors) for index in range(_MAX_LEVELS))
+
+
+def _channels(tensors: Tensors, convolution: str) -> int:
+    """By its bias, since a converter may have folded its weight's first two dimensions."""
+    return tensors[f"{convolution}.bias"].shape[-1]
+
+
+def _widths(tensors: Tensors, blocks: str) -> list[int]:
+    return [_channels(tensors, f"{blocks}.{at}.resnets.0.conv2") for at in range(max(_count(tensors, blocks), 1))]
+
+
+def _ldm_levels(levels: list[Any]) -> dict[str, Any]:
+    return {
+        "down_block_types": ["DownEncoderBlock2D"] * len(levels),
+        "up_block_types": ["UpDecoderBlock2D"] * len(levels),
+    }
+
+
+def _ldm(tensors: Tensors) -> dict[str, Any]:
+    widths = _widths(tensors, "encoder.down_blocks")
+    return _ldm_levels(widths) | {
+        "block_out_channels": widths,
+        "layers_per_block": _count(tensors, "encoder.down_blocks.0.resnets"),
+        "latent_channels": _channels(tensors, "encoder.conv_out") // 2,
+        "use_quant_conv": "quant_conv.bias" in tensors,
+        "use_post_quant_conv": "post_quant_conv.bias" in tensors,
+        "sample_size": 1024,
+    }
+
+
+def _flux_2(tensors: Tensors) -> dict[str, Any]:
+    config, widths = _ldm(tensors), _widths(tensors, "decoder.up_blocks")[::-1]
+    return config | ({} if widths == config["block_out_channels"] else {"decoder_block_out_channels": widths})
+
+
+def _qwen_image(tensors: Tensors) -> dict[str, Any]:
+    """Wan 2.1's network and its latents' statistics, which are the classes' defaults."""
+    widths, channels = _widths(tensors, "decoder.up_blocks")[::-1], _channels(tensors, "post_quant_conv")
+    if channels != (48 if _is_wan_2_2(tensors) else 16):
+        raise ValueError(f"no published one has {channels} latent channels, whose statistics only base= could give")
+    in_time = [f"decoder.up_blocks.{at}.upsampler" for at in reversed(range(len(widths) - 1))]
+    return {
+        "base_dim": _channels(tensors, "encoder.conv_in"),
+        "z_dim": channels,
+        "dim_mult": [width // widths[0] for width in widths],
+        "num_res_blocks": _count(tensors, "decoder.up_blocks.0.resnets") - 1,
+        "temperal_downsample": [any(n.startswith(at) and "time_conv" in n for n in tensors) for at in in_time],
+    }
+
+
+def _is_wan_2_2(tensors: Tensors) -> bool:
+    return bool(_count(tensors, "encoder.down_blocks.0.resnets"))
+
+
+def _wan(tensors: Tensors) -> dict[str, Any]:
+    config, patch = _qwen_image(tensors), 2 if _is_wan_2_2(tensors) else 1
+    halvings = config["temperal_downsample"]
+    config |= {"scale_factor_temporal": 2 ** sum(halvings), "scale_factor_spatial": patch * 2 ** len(halvings)}
+    if patch == 1:
+        return config
+    own = {"is_residual": True, "patch_size": patch, "in_channels": 3 * patch**2, "out_channels": 3 * patch**2}
+    return config | own | _WAN_2_2_LATENTS | {"decoder_base_dim": _widths(tensors, "decoder.up_blocks")[-1]}
+
+
+_CONFIGS: dict[str, Callable[[Tensors], dict[str, Any]]] = {
+    "AutoencoderKL": lambda tensors: _ldm(tensors) | _FLUX_LATENTS,
+    "AutoencoderKLFlux2": _flux_2,
+    "AutoencoderKLQwenImage": _qwen_image,
+    "AutoencoderKLWan": _wan,
+}
