@@ -20,7 +20,7 @@ FORMER_MODULES = (
     "weights",
     "weights.pretrained",
 )
-_ENCODERS = "T5", "UMT5", "Qwen3", "Qwen2VL", "Qwen3VL", "Gemma2", "Gemma3"
+_ENCODERS = "T5", "UMT5", "Qwen3", "Qwen2VL", "Qwen3VL", "Gemma2", "Gemma3", "CLIP", "ProjectedCLIP"
 _HOMES = {
     "MllamaProcessor": "mllama_gguf.mllama.processor",
     "LlamaTextEncoder": "mllama_gguf.transformers.llama_encoder",

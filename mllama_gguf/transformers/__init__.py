@@ -40,13 +40,16 @@ def load_model(
 
 def load_text_encoder(
     source: SourceLike, *, subfolder: str | None = None, **options: Any
-) -> "tuple[PreTrainedModel, PreTrainedTokenizerFast]":
+) -> "tuple[PreTrainedModel, PreTrainedTokenizerFast | None]":
     """A GGUF file as a diffusion pipeline's text encoder and tokenizer. The weights stay packed.
 
     The file holds a T5, UMT5, Llama, Mistral, Qwen3, Qwen2.5-VL, Qwen3-VL, Gemma 2 or Gemma 3. `source` and the
     keywords are those of `MllamaPipeline.from_single_file`, less `max_length`. It also takes a folder that
     `save_pretrained` wrote. A Qwen-VL takes images if its `projector` is named or lies beside it. Only a Llama or
     Mistral spreads over devices.
+
+    A T5, UMT5, Qwen or CLIP may also have no model keys, and lie in a whole checkpoint, of whose encoders this takes
+    the one that is not CLIP. The tokenizer is None if the file has no vocabulary.
 
     Raises:
         GGUFError: The file is damaged, has another architecture, or has tensors that do not fit its keys.

@@ -105,7 +105,9 @@ _GEMMA3 = replace(
     named_tokens=vision_configs.GEMMA_TOKENS,
 )
 
-T5 = Architecture("T5EncoderModel", configs.t5, names.T5)  # Only an encoder.
+# Only encoders.
+T5 = Architecture("T5EncoderModel", configs.t5, names.T5)
+CLIP = Architecture("CLIPTextModel", configs.clip, names.CLIP)
 
 # By the text file's `general.architecture`, and then by the projector's type.
 ARCHITECTURES: dict[str, dict[str | None, Architecture]] = {

@@ -83,6 +83,24 @@ def t5(checkpoint: Checkpoint) -> Settings:
     }
 
 
+def clip(checkpoint: Checkpoint) -> Settings:
+    keys, prefix = checkpoint.keys, checkpoint.keys.architecture
+    width, projection = keys.size(f"{prefix}.embedding_length"), checkpoint.tensors.get("text_projection.weight")
+    return {
+        "vocab_size": _embedding_rows(checkpoint),
+        "hidden_size": width,
+        "intermediate_size": keys.size(f"{prefix}.feed_forward_length"),
+        "num_hidden_layers": block_count(keys),
+        "num_attention_heads": keys.size(f"{prefix}.attention.head_count"),
+        "max_position_embeddings": keys.size(f"{prefix}.context_length"),
+        "projection_dim": projection.shape[0] if projection else width,
+        "hidden_act": "quick_gelu" if width <= 768 else "gelu",  # OpenAI's, or else OpenCLIP's H and bigG.
+        # As the pipelines publish them. With these, transformers pools at the highest token, which is the end.
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    }
+
+
 def decoder(checkpoint: Checkpoint, eps: float = 1e-6) -> Settings:
     keys, prefix = checkpoint.keys, checkpoint.keys.architecture
     width, ffn_width, layers, heads, kv_heads, head_size = DecoderSizes.read(keys)

@@ -21,6 +21,7 @@ from mllama_gguf.loaders import (
 )
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.packing.pretrained import Pretrained
+from mllama_gguf.transformers import keyless
 from mllama_gguf.transformers.architectures import Architecture
 from mllama_gguf.transformers.checkpoint import ENCODER_VERSION, VERSION, Checkpoint, Original
 from mllama_gguf.transformers.loader import Family, check_tensors, empty_model, fill_model, open_checkpoint
@@ -31,8 +32,15 @@ _UNUSED = "output.", "dec."  # The output matrix, and T5's decoder.
 
 def open_encoder(source: SourceLike, options: FileOptions) -> ModelFile:
     file = open_model(in_repository(source, None, None), options, encoder=True)
+    return as_encoder(file if keyless.has_keys(file) else keyless.main_encoder(file))
+
+
+def as_encoder(file: ModelFile) -> ModelFile:
+    """With llama.cpp's names and keys, for an architecture that has an encoder."""
+    if not keyless.has_keys(file):
+        return keyless.with_keys(file)
     keys = file.metadata
-    if keys.architecture not in ARCHITECTURES:
+    if keys.architecture not in (*ARCHITECTURES, keyless.CLIP):
         wanted = " or ".join(map(repr, ARCHITECTURES))
         raise keys.error(f"the architecture is {keys.architecture!r:.80}, and a text encoder needs {wanted}")
     if keys.architecture != "mistral3":

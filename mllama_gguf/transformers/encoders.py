@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import (
+    CLIPTextModel,
+    CLIPTextModelWithProjection,
     Gemma2Model,
     Gemma3TextModel,
     Qwen2_5_VLForConditionalGeneration,
@@ -19,9 +21,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from mllama_gguf.loaders import ModelFile, SourceLike, one_snapshot
 from mllama_gguf.mllama.float16 import widened
 from mllama_gguf.packing.options import LoadOptions, refuse_options
-from mllama_gguf.transformers.architectures import ARCHITECTURES, T5
+from mllama_gguf.transformers import keyless
+from mllama_gguf.transformers.architectures import ARCHITECTURES, CLIP, T5
 from mllama_gguf.transformers.checkpoint import Checkpoint
-from mllama_gguf.transformers.encoder import PackedEncoder, checked_encoder, filled, open_encoder
+from mllama_gguf.transformers.encoder import PackedEncoder, as_encoder, checked_encoder, filled, open_encoder
 from mllama_gguf.transformers.llama_encoder import LlamaTextEncoder
 from mllama_gguf.transformers.tokenizer import make_tokenizer
 
@@ -60,6 +63,18 @@ class T5TextEncoder(_T5, T5EncoderModel):
 
 class UMT5TextEncoder(_T5, UMT5EncoderModel):
     """For Wan."""
+
+
+class CLIPTextEncoder(PackedEncoder, CLIPTextModel):
+    """For Flux, and SDXL's first."""
+
+    file_architectures, family = (keyless.CLIP,), {None: CLIP}
+
+
+class ProjectedCLIPTextEncoder(PackedEncoder, CLIPTextModelWithProjection):
+    """For SD3 and HiDream, and SDXL's second."""
+
+    file_architectures, family = (keyless.CLIP,), {None: CLIP}
 
 
 class Qwen3TextEncoder(PackedEncoder, Qwen3ForCausalLM):
@@ -127,20 +142,33 @@ def encoder_class(file: ModelFile) -> type[PackedEncoder]:
         # The two share an architecture's name. UMT5 has a position bias in every block, and T5 only in the first.
         biases = sum(name.startswith("enc") and name.endswith(_T5_BIASES) for name in file.tensors)
         return UMT5TextEncoder if biases > 1 else T5TextEncoder
+    if file.metadata.architecture == keyless.CLIP:
+        return ProjectedCLIPTextEncoder if "text_projection.weight" in file.tensors else CLIPTextEncoder
     kinds = Qwen3TextEncoder, Qwen2VLTextEncoder, Qwen3VLTextEncoder, Gemma2TextEncoder, Gemma3TextEncoder
     return next(kind for kind in kinds if file.metadata.architecture in kind.file_architectures)
 
 
 @one_snapshot()
 def load(source: SourceLike, options: Mapping[str, Any]) -> tuple[Any, Any]:
-    """`load_text_encoder`. Every check comes before the weights are read."""
+    """`load_text_encoder`."""
     chosen = LoadOptions.of_component(**options)
     file = open_encoder(source, chosen.files)
-    if file.metadata.architecture == "llama":
-        tokenizer = make_tokenizer(file.metadata)
-        return LlamaTextEncoder.from_file(file, chosen), tokenizer
-    kind = encoder_class(file)
-    refuse_options(options, f"{file.metadata.architecture!r} text encoder", takes_projector=len(kind.family) > 1)
-    model, checkpoint = checked_encoder(kind, file)
-    tokenizer = make_tokenizer(file.metadata, is_umt5=model.config.model_type == "umt5")
-    return filled(model, checkpoint, chosen), tokenizer
+    if (architecture := file.metadata.architecture) != "llama":
+        refuse_options(options, f"{architecture!r} text encoder", takes_projector=len(encoder_class(file).family) > 1)
+    return load_part(file, chosen)
+
+
+def load_part(file: ModelFile, options: LoadOptions) -> tuple[Any, Any]:
+    """The encoder in a file or in one of `parts_of` it, and its tokenizer if there is a vocabulary.
+
+    Every check comes before the weights are read.
+    """
+    keys = (file := as_encoder(file)).metadata
+    if keys.architecture == "llama":
+        tokenizer = make_tokenizer(keys)
+        return LlamaTextEncoder.from_file(file, options), tokenizer
+    model, checkpoint = checked_encoder(encoder_class(file), file)
+    if "tokenizer.ggml.tokens" not in keys.values:
+        return filled(model, checkpoint, options), None
+    tokenizer = make_tokenizer(keys, is_umt5=model.config.model_type == "umt5")
+    return filled(model, checkpoint, options), tokenizer

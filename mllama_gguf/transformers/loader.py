@@ -31,7 +31,7 @@ _PUBLISHED = "It is published with the model, under a name such as mmproj-F16.gg
 def open_checkpoint(text: ModelFile, family: Family, original: Original) -> tuple[Architecture, Checkpoint]:
     """The text file with its projector, if it has one, and the model that they make."""
     keys = text.metadata
-    if is_saved := has_transformers_tensors(keys):
+    if has_transformers_tensors(keys):
         stored_name = [*family.values()][-1].stored_name  # The last has the names of a tower too.
         text = replace(text, tensors={stored_name(name): tensor for name, tensor in text.tensors.items()})
     has_tower = any(map(is_vision, text.tensors))
@@ -43,7 +43,7 @@ def open_checkpoint(text: ModelFile, family: Family, original: Original) -> tupl
     if family is ARCHITECTURES["mllama"]:
         checkpoint = mllama.read(text, original)
         return family["mllama" if checkpoint.projector else None], checkpoint
-    if is_saved and has_tower and text.options.projector is None:
+    if has_tower and _TYPE in keys.values and text.options.projector is None:
         return _with_projector(text, family, text), Checkpoint(text, text, dict(text.tensors), original)
 
     found: GGUFFile | str = f"{keys.path} takes no images: no projector of its architecture is supported."
@@ -72,8 +72,8 @@ def _with_projector(text: ModelFile, family: Family, projector: GGUFFile) -> Arc
 
 
 def _lacking_token(keys: Metadata, architecture: Architecture) -> str | None:
-    tokens = keys.get_list("tokenizer.ggml.tokens", str)
-    return next((token for token in architecture.image_tokens if token not in tokens), None)
+    tokens = keys.get_list("tokenizer.ggml.tokens", str, [])
+    return next((token for token in architecture.image_tokens if tokens and token not in tokens), None)
 
 
 def empty_model(kind: Any, architecture: Architecture, checkpoint: Checkpoint, **text_settings: Any) -> Any:

@@ -41,20 +41,22 @@ def _decoder(norms: Names) -> Names:
     return outer | _under("layers.{}.", "blk.{}.", block | _GATED_MLP | norms)
 
 
+_CLIP_BLOCK = {
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in ("q", "k", "v", "out")},
+    "layer_norm1": "ln1",
+    "layer_norm2": "ln2",
+    "mlp.fc1": "ffn_up",
+    "mlp.fc2": "ffn_down",
+}
+
+
 def _siglip(path: str) -> Names:
-    block = {
-        **{f"self_attn.{part}_proj": f"attn_{part}" for part in ("q", "k", "v", "out")},
-        "layer_norm1": "ln1",
-        "layer_norm2": "ln2",
-        "mlp.fc1": "ffn_up",
-        "mlp.fc2": "ffn_down",
-    }
     outer = {
         "embeddings.patch_embedding": "patch_embd",
         "embeddings.position_embedding": "position_embd",
         "post_layernorm": "post_ln",
     }
-    return _under(path, "v.", outer | _under("encoder.layers.{}.", "blk.{}.", block))
+    return _under(path, "v.", outer | _under("encoder.layers.{}.", "blk.{}.", _CLIP_BLOCK))
 
 
 def _qwen_tower(mlp: Names, others: Names) -> Names:
@@ -93,6 +95,11 @@ _QWEN3_MERGERS = {
 T5 = _table(
     {"shared": "token_embd", "encoder.final_layer_norm": "enc.output_norm"},
     _under("encoder.block.{}.", "enc.blk.{}.", _T5_BLOCK),
+)
+CLIP = _table(
+    _under("embeddings.", "", {"token_embedding": "token_embd", "position_embedding": "position_embd"}),
+    _under("encoder.layers.{}.", "blk.{}.", _CLIP_BLOCK),
+    {"final_layer_norm": "output_norm"},
 )
 LLAMA = _table(_LLAMA)
 GEMMA = _table(_GEMMA, _siglip("vision_tower."), _under("multi_modal_projector.", "mm.", _GEMMA_PROJECTOR))

@@ -12,6 +12,7 @@ QWEN_TOKENS = {
     "vision_start_token": "<|vision_start|>",
     "vision_end_token": "<|vision_end|>",
 }
+_QWEN_IDS = dict(zip(QWEN_TOKENS, (151655, 151656, 151652, 151653), strict=True))  # For a file with no vocabulary.
 GEMMA_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 
 
@@ -130,4 +131,6 @@ def _qwen_tower(checkpoint: Checkpoint) -> Settings:
 
 
 def _qwen_tokens(checkpoint: Checkpoint) -> Settings:
+    if "tokenizer.ggml.tokens" not in checkpoint.keys.values:
+        return {f"{role}_id": index for role, index in _QWEN_IDS.items()}
     return {f"{role}_id": _token_id(checkpoint, token) for role, token in QWEN_TOKENS.items()}
