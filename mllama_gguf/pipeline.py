@@ -16,19 +16,18 @@ from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import MllamaPipelineOutput, Stream
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import network_of, repeated_blocks, uncompiled
-from mllama_gguf.loaders import HubOptions, SourceLike, in_repository, one_snapshot, single_file
-from mllama_gguf.loaders.gguf_adapter import read_adapter, read_gguf_adapter
+from mllama_gguf.loaders import SourceLike, in_repository, one_snapshot, single_file
+from mllama_gguf.loaders.gguf_adapter import read_gguf_adapter
 from mllama_gguf.mllama import model_index
 from mllama_gguf.mllama.checkpoint import load_checkpoint
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.mllama.draft import DraftSource, check_draft, load_draft
-from mllama_gguf.mllama.lora import load_adapter, save_adapter
+from mllama_gguf.mllama.lora import load_adapter
 from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model
-from mllama_gguf.mllama.names import adapter_tensor
 from mllama_gguf.mllama.pipeline_base import MovablePipeline
+from mllama_gguf.mllama.pipeline_lora import LoraMixin
 from mllama_gguf.mllama.processor import MllamaProcessor
 from mllama_gguf.mllama.prompter import Images, check_max_tiles
-from mllama_gguf.packing import lora
 from mllama_gguf.packing.offload import is_hooked
 from mllama_gguf.packing.options import LoadOptions
 
@@ -38,7 +37,7 @@ _COMPILE_THE_MODEL = (
 )
 
 
-class MllamaPipeline(MovablePipeline):
+class MllamaPipeline(LoraMixin, MovablePipeline):
     """Answers questions about images with Llama 3.2 Vision.
 
     Calls share a prefix cache and an image cache, and calls from several threads share decoding steps.
@@ -250,62 +249,6 @@ class MllamaPipeline(MovablePipeline):
         for layer in fit:
             layer.compile(**options)
         return self
-
-    def load_lora_weights(
-        self,
-        pretrained_model_name_or_path: SourceLike,
-        adapter_name: str | None = None,
-        *,
-        scale: float = 1.0,
-        subfolder: str | None = None,
-        weight_name: str | None = None,
-        **options: Any,
-    ) -> None:
-        """Lay a PEFT LoRA adapter over the packed weights, beside any that are active. It needs `peft`.
-
-        Args:
-            pretrained_model_name_or_path: The adapter's folder or Hub repository, or its safetensors or GGUF file.
-            adapter_name: For `set_adapters`. By default "default_0", "default_1" and so on.
-            scale: What its effect is multiplied by.
-            subfolder: Where it is within the folder or repository.
-            weight_name: Its safetensors file there, if that is not adapter_model.safetensors.
-            options: `revision`, `token`, `cache_dir`, `local_files_only` and `force_download`, as in diffusers.
-        """
-        lora.check_scale(scale)
-        adapter = read_adapter(
-            pretrained_model_name_or_path, adapter_tensor, HubOptions(**options), subfolder, weight_name
-        )
-        with self._engine.between_calls():
-            load_adapter(network_of(self.model), adapter, adapter_name, scale)
-
-    def save_lora_weights(self, save_directory: str | os.PathLike[str], adapter_name: str | None = None) -> None:
-        """Write a PEFT adapter under transformers' names, which fits any quantization and transformers' own model.
-
-        A failure leaves what the folder held.
-
-        Args:
-            save_directory: The folder, which is made if need be. An earlier adapter in it is replaced.
-            adapter_name: By default, one adapter is written that does what all the active ones do, at their scales.
-        """
-        with self._engine.step_lock.exclusive():
-            save_adapter(network_of(self.model), save_directory, adapter_name)
-
-    def set_adapters(
-        self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] | None = None
-    ) -> None:
-        """Use these loaded adapters and no others, at one scale or one for each. The default is 1."""
-        names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
-        given = 1.0 if adapter_weights is None else adapter_weights
-        scales = list(given) if isinstance(given, Sequence) else [given] * len(names)
-        if len(scales) != len(names):
-            raise ValueError(f"There are {len(names)} adapters but {len(scales)} scales.")
-        with self._engine.between_calls():
-            lora.activate(network_of(self.model), dict(zip(names, scales, strict=True)))
-
-    def unload_lora_weights(self) -> None:
-        """Remove every adapter, one that Ollama stored too, which leaves exactly the base model."""
-        with self._engine.between_calls():
-            lora.remove_all(network_of(self.model))
 
     def reset(self) -> None:
         """Free the prefix cache and the image cache."""

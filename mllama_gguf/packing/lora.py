@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from numbers import Real
 from typing import Any
@@ -61,6 +61,7 @@ def add(model: Any, updates: Mapping[str, Update], name: str | None, scale: floa
     """Lay the `updates` over the layers at their paths, beside any adapters that are active. See `check_can_add`."""
     peft, dtype = import_peft(), model.dtype
     name, scales = _free_name(model) if name is None else name, active(model)
+    is_disabled = any(layer.disable_adapters for _, layer in layers(model))
     # Anchored, or peft would take any layer whose path ends the same.
     patterns = {f"^{re.escape(path)}": update for path, update in updates.items()}
     config = peft.LoraConfig(
@@ -85,6 +86,7 @@ def add(model: Any, updates: Mapping[str, Update], name: str | None, scale: floa
             else:
                 layer.lora_embedding_A[name], layer.lora_embedding_B[name] = nn.Parameter(up.T), nn.Parameter(down.T)
     activate(model, scales | {name: scale})
+    set_enabled(model, not is_disabled)  # Or it would act in only those layers that had no adapter before.
 
 
 @contextmanager
@@ -143,6 +145,29 @@ def activate(model: nn.Module, scales: Mapping[str, float]) -> None:
             for name, scale in scales.items():
                 layer.set_scale(name, float(scale))
     model.__dict__["_adapter_scales"] = dict(scales)
+
+
+def set_enabled(model: nn.Module, enabled: bool) -> None:
+    """One switch over all adapters. Which are active, and their scales, stay as they are."""
+    with _training_kept(model):
+        for _, layer in layers(model):
+            layer.enable_adapters(enabled)
+
+
+def remove(model: Any, unwanted: Collection[str]) -> None:
+    """The others stay as they are. A layer that is left with no adapter is unwrapped."""
+    for name in unwanted:
+        check_name(model, name)
+    # First, or peft would make another adapter active in the place of the last one.
+    activate(model, {name: scale for name, scale in active(model).items() if name not in unwanted})
+    for name in set(unwanted):
+        del model.peft_config[name]
+        for path, layer in layers(model):
+            layer.delete_adapter(name)
+            if not layer.lora_A and not layer.lora_embedding_A:
+                model.set_submodule(path, layer.get_base_layer())
+    if not names(model):
+        remove_all(model)
 
 
 def remove_all(model: nn.Module) -> None:

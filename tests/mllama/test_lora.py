@@ -87,11 +87,53 @@ def test_several_adapters_and_a_stale_cache(pipe, load, everywhere, tmp_path, hu
     assert torch.equal(answer(pipe), without)
 
 
+@pytest.mark.parametrize("kernels", ["torch", "auto"])
+def test_listing_disabling_and_deleting(load, everywhere, tmp_path, kernels):
+    def answer(pipe):
+        return logits_of_each_step(pipe, "Hello there", adapters.IMAGE)
+
+    other = adapters.make(tmp_path, scale=2, seed=1, target_modules=["v_proj"])
+    pipe, fresh = load(kernels=kernels), load(kernels=kernels)
+    without = answer(pipe)
+    assert (pipe.get_active_adapters(), pipe.get_list_adapters()) == ([], {})
+    for each in pipe, fresh:
+        each.load_lora_weights(tmp_path, "few", scale=2)
+    few = answer(fresh)
+    fresh.load_lora_weights(everywhere[0], "all", scale=0.5)
+    assert torch.equal(answer(pipe), few)
+
+    pipe.disable_lora()
+    assert torch.equal(answer(pipe), without)
+    pipe.load_lora_weights(everywhere[0], "all", scale=0.5)
+    assert torch.equal(answer(pipe), without)
+    assert (pipe.get_active_adapters(), pipe.get_list_adapters()) == (["few", "all"], {"model": ["few", "all"]})
+    pipe.enable_lora()
+    assert torch.equal(answer(pipe), answer(fresh))
+    assert not any(parameter.requires_grad for parameter in pipe.model.parameters())
+
+    with pytest.raises(ValueError, match="No adapter is named 'none'"):
+        pipe.delete_adapters(["all", "none"])
+    pipe.delete_adapters("all")
+    assert (pipe.get_active_adapters(), pipe.get_list_adapters()) == (["few"], {"model": ["few"]})
+    assert torch.equal(answer(pipe), few)
+    assert kernels == "auto" or relative_error(logits(pipe), other) < 2e-5
+    pipe.delete_adapters(["few"])
+    assert torch.equal(answer(pipe), without)
+    assert pipe.get_list_adapters() == {}
+    pipe.save_pretrained(tmp_path / "saved")
+
+    fresh.set_adapters("all")
+    fresh.delete_adapters("all")
+    assert (fresh.get_active_adapters(), fresh.get_list_adapters()) == ([], {"model": ["few"]})
+    assert torch.equal(answer(fresh), without)
+
+
 def test_no_graph_break_before_during_or_after(load, tmp_path, dynamo, graphs):
     adapters.make(tmp_path, target_modules=["q_proj", "embed_tokens"])
     eager, whole, layers = load(), load(), load().compile(backend="eager")
     whole.model = torch.compile(whole.model, fullgraph=True)
-    changes = ("reset",), ("load_lora_weights", tmp_path, "a"), ("set_adapters", "a", 0.3), ("unload_lora_weights",)
+    changes = [("reset",), ("load_lora_weights", tmp_path, "a"), ("set_adapters", "a", 0.3), ("disable_lora",)]
+    changes += [("enable_lora",), ("unload_lora_weights",)]
     for change, *arguments in changes:
         for each in eager, whole, layers:
             getattr(each, change)(*arguments)
