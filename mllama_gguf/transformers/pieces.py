@@ -11,6 +11,7 @@ from mllama_gguf.loaders import Metadata
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _CHARSMAP = "tokenizer.ggml.precompiled_charsmap"
+_NEVER = -1e6  # A byte piece's score. The library would otherwise take the text "<0x41>" for that byte.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def unigram(keys: Metadata, extra_ids: int) -> Tokenizer:
     end = len(tokens)
     while end and types[end - 1] == TokenType.UNUSED:
         end -= 1
-    vocabulary = list(zip(tokens[:end], pieces.scores, strict=False))
+    scores = [_NEVER if kind == TokenType.BYTE else score for kind, score in zip(types, pieces.scores, strict=True)]
+    vocabulary = list(zip(tokens[:end], scores, strict=False))
     sentinels = [token for token in tokens if token.startswith("<extra_id_")]
     if not sentinels and len(tokens) - end >= extra_ids:
         sentinels = [f"<extra_id_{number}>" for number in reversed(range(extra_ids))]
@@ -65,11 +67,11 @@ def unigram(keys: Metadata, extra_ids: int) -> Tokenizer:
     unknown, eos = pieces.unknown_id(), token_id(keys, "eos", 1)
     if max(unknown, eos) >= end:
         raise keys.error("the vocabulary marks its unknown token or its end token as unused")
-    tokenizer = Tokenizer(models.Unigram(vocabulary, unknown, byte_fallback=False))
+    tokenizer = Tokenizer(models.Unigram(vocabulary, unknown, byte_fallback=TokenType.BYTE in types))
     if _CHARSMAP in keys.values:
         tokenizer.normalizer = _precompiled(keys)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-    tokenizer.decoder = decoders.Metaspace()
+    tokenizer.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback(), decoders.Fuse()])
     special = [*pieces.of_type(TokenType.CONTROL, TokenType.UNKNOWN), *sentinels]
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in special])
     ending = {"id": "EOS", "ids": [eos], "tokens": [tokens[eos]]}

@@ -1,9 +1,12 @@
 """The tokenizers that come from SentencePiece, and Qwen's."""
 
+import io
 import math
 from pathlib import Path
 
 import pytest
+import sentencepiece
+from gguf import TokenType
 from transformers import GemmaTokenizer, T5Tokenizer
 
 from mllama_gguf import GGUFError, load_text_encoder
@@ -28,6 +31,28 @@ def test_t5_gives_the_ids_of_transformers(made, family, extra_ids):
     options = {"padding": "max_length", "max_length": 16, "truncation": True}
     assert dict(ours(texts, **options)) == dict(theirs(texts, **options))
     assert ours.model_max_length == 512
+
+
+def test_umt5_spells_unknown_characters_in_bytes_as_sentencepiece_does(tmp_path):
+    options = {"vocab_size": 300, "hard_vocab_limit": False, "normalization_rule_name": "identity", "minloglevel": 2}
+    options |= {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "byte_fallback": True}
+    lines, model = iter(["a cat on the mat", "that cat sat", "< 0 x 4 1 >"]), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, **options)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    ids = range(len(theirs))
+    kinds = {TokenType.CONTROL: theirs.is_control, TokenType.UNKNOWN: theirs.is_unknown, TokenType.BYTE: theirs.is_byte}
+    keys = {
+        "model": "t5",
+        "tokens": [theirs.id_to_piece(index) for index in ids],
+        "scores": [theirs.get_score(index) for index in ids],
+        "token_type": [next((kind for kind, has in kinds.items() if has(index)), TokenType.NORMAL) for index in ids],
+    }
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"general.architecture": "t5encoder"}
+    (ours := make_tokenizer(Metadata(Path("m.gguf"), keys), is_umt5=True)).save_pretrained(tmp_path)
+    texts = ["a cat on the mat", "Crème 猫🙂at", "🙂", "a <0x41>"]
+    for each in ours, type(ours).from_pretrained(tmp_path):
+        assert each(texts).input_ids == theirs.encode(texts, add_eos=True)
+        assert each.batch_decode(each(texts).input_ids, skip_special_tokens=True) == texts
 
 
 def test_gemma_merges_by_score_and_falls_back_to_bytes(made):
