@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mllama_gguf.packing.state_dict import Rename
-from mllama_gguf.transformers import configs, mllama, names, processors, transforms, vision_configs
+from mllama_gguf.transformers import configs, gemma, mllama, names, processors, transforms, vision_configs
 from mllama_gguf.transformers.checkpoint import Checkpoint, Settings
 
 
@@ -91,7 +91,7 @@ _GEMMA2 = Architecture(
     names.GEMMA,
     convert=(transforms.subtract_one_from_norms,),
     before_fill=(transforms.plain_embedding,),
-    after_fill=(transforms.scale_embedding,),
+    after_fill=(transforms.scale_embedding, gemma.widen_residual),
 )
 _GEMMA3_TEXT = replace(_GEMMA2, model_class="Gemma3ForCausalLM", config=configs.gemma3)
 _GEMMA3 = replace(

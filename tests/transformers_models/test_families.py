@@ -9,7 +9,7 @@ from diffusers.hooks import apply_group_offloading
 from gguf import GGMLQuantizationType as Q
 from peft import LoraConfig
 
-from mllama_gguf import GGUFError, load_text_encoder
+from mllama_gguf import GGUFError, load_model, load_text_encoder
 from mllama_gguf.loaders import StoredTensor
 from support import relative_error
 from support.encoders import FAMILIES, write_encoder, write_t5
@@ -68,6 +68,26 @@ def test_t5_in_float16_survives_what_wo_makes_too_large_for_it(made, tmp_path):
     for encoder in (load(file, dtype=torch.float16), load(file).half()):
         assert encoder.dtype == (got := encoder(IDS)[0]).dtype == torch.float16
         assert relative_error(got, load(file)(IDS)[0]) < 0.01
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3"])
+def test_gemma_in_float16_survives_a_stream_and_a_product_too_large_for_it(made, family, tmp_path):
+    dense, generator = copy.deepcopy(made(family)[1]), torch.Generator().manual_seed(0)
+    layer, large = dense.model.layers[0], {"blk.0.post_ffw_norm.weight": torch.full((64,), 5e4).numpy()}
+    layer.post_feedforward_layernorm.weight.fill_(5e4 - 1)
+    for part in "gate", "up":
+        weight = getattr(layer.mlp, f"{part}_proj").weight.copy_((torch.randn(96, 64, generator=generator) * 60).half())
+        large[f"blk.0.ffn_{part}.weight"] = weight.half().numpy()
+    file, want, logits = rewrite(made(family)[0], tmp_path / "large.gguf", tensors=large), states(dense), dense(IDS)[0]
+    assert want.abs().max() > 65504
+    assert not dense.half()(IDS)[0].isfinite().all()
+    for encoder in load(file, dtype=torch.float16), load(file).half():
+        assert encoder(IDS)[0].dtype == torch.float16
+        assert max(map(relative_error, states(encoder), want)) < 0.01
+    options = {"device": "cpu", "kernels": "torch"}
+    for model in load_model(file, dtype=torch.float16, **options)[0], load_model(file, **options)[0].to(torch.float16):
+        assert relative_error(model(IDS).logits, logits) < 0.01
+        assert model.generate(IDS, max_new_tokens=2, min_new_tokens=2).shape == (2, 14)
 
 
 def test_the_decoder_of_a_whole_t5_is_left_out(tmp_path):
