@@ -7,9 +7,8 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mllama_gguf.loaders import Metadata
-from mllama_gguf.processing.pre_tokenizers import SPLITTINGS
 from mllama_gguf.processing.tokenizer import Tokenizer, named_id
-from mllama_gguf.transformers import pieces
+from mllama_gguf.transformers import pieces, templates
 
 
 class TekkenTokenizer(PreTrainedTokenizerFast):
@@ -34,9 +33,8 @@ class TekkenTokenizer(PreTrainedTokenizerFast):
 def chat_tokenizer(keys: Metadata, named: Mapping[str, str]) -> PreTrainedTokenizerFast:
     """For a model that generates. `named` are tokens that a processor reads from it, by their attributes."""
     if keys.architecture.startswith("qwen"):
-        return _qwen(
-            keys
-        )  # On the right, as published: diffusers' pipelines cut a fixed number of tokens off the left.
+        # It pads on the right, as published: diffusers' pipelines cut a fixed number of tokens off the left.
+        return _qwen(keys)
     if keys.architecture.startswith("gemma") and keys.get("tokenizer.ggml.model", str) != "gpt2":
         return _gemma(keys, named)
     ours, pad = Tokenizer(keys), named_id(keys, "padding")
@@ -71,7 +69,7 @@ def _qwen(keys: Metadata) -> PreTrainedTokenizerFast:
 def _llama(keys: Metadata) -> PreTrainedTokenizerFast:
     ours = Tokenizer(keys)
     roles = {"bos_token": ours.bos_id, "eos_token": ours.eos_id, "pad_token": ours.eos_id}
-    is_tekken = SPLITTINGS.get(keys.get("tokenizer.ggml.pre", str, "default")) == SPLITTINGS["tekken"]
+    is_tekken = templates.is_tekken(keys)
     return (TekkenTokenizer if is_tekken else PreTrainedTokenizerFast)(
         tokenizer_object=ours.standalone(keys),
         split_special_tokens=True,  # A prompt that spells one is only text.
@@ -94,7 +92,7 @@ def _padding_left(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast
 
 
 def _settings(keys: Metadata, *, with_template: bool) -> dict[str, Any]:
-    template = with_template and keys.get("tokenizer.chat_template", str, "")
+    template = with_template and templates.chat_template(keys)
     return {
         "model_max_length": keys.get(f"{keys.get('general.architecture', str)}.context_length", int, 0) or None,
         "model_input_names": ["input_ids", "attention_mask"],

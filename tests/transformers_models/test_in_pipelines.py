@@ -58,7 +58,7 @@ def test_a_mistral_that_scales_its_attention_by_position_is_refused(tmp_path):
 @pytest.mark.parametrize("architecture", ["llama", "mistral3"])
 def test_flux_2_reads_a_mistral_through_its_chat_template(architecture, tmp_path):
     keys = llama.vocabulary_keys()
-    template = "{{ bos_token }}{% for m in messages %}{{ m.content[0].text[:3] + eos_token }}{% endfor %}"
+    template = "{{ bos_token }}{% for m in messages %}{{ m.content[0].text + eos_token }}{% endfor %}"
     tekken = {
         "tokenizer.ggml.pre": "tekken",
         "tokenizer.ggml.tokens": ["<pad>", *keys["tokenizer.ggml.tokens"][1:]],
@@ -73,6 +73,7 @@ def test_flux_2_reads_a_mistral_through_its_chat_template(architecture, tmp_path
     ids = torch.tensor([[0] * (12 - len(ids)) + ids])
     want = torch.cat(dense(ids, attention_mask=ids > 0, output_hidden_states=True).hidden_states[1:], -1)
     for each in (pipe, saved_and_loaded(pipe, "", tmp_path / "saved")):
+        each.system_message = "You"
         got, _ = each.encode_prompt("7", max_sequence_length=12, text_encoder_out_layers=(1, 2))
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
         # Plain text is read as for any other `llama` file.
