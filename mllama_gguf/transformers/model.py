@@ -24,6 +24,7 @@ from mllama_gguf.transformers.checkpoint import MODEL_VERSION, VERSION, Checkpoi
 from mllama_gguf.transformers.generation import generation_config, token_ids
 from mllama_gguf.transformers.loader import check_tensors, empty_model, fill_model, open_checkpoint
 from mllama_gguf.transformers.quantizer import PackedQuantizer, mark_as_packed
+from mllama_gguf.transformers.templates import chat_template
 from mllama_gguf.transformers.text_only import refuse_images
 from mllama_gguf.transformers.tokenizer import chat_tokenizer
 
@@ -109,10 +110,10 @@ def _chat_template(architecture: Architecture, checkpoint: Checkpoint) -> Any:
     """The file's comes first, unless it is a tokenizer's that knows no images, or another was saved beside it."""
     keys, given = checkpoint.keys, checkpoint.original.chat_template
     own = keys.get("tokenizer.chat_template", str, "")
-    will_do = own and (not checkpoint.projector or "image" in own)
+    will_do = "{" in own and (not checkpoint.projector or "image" in own)
     if given and (not will_do or MODEL_VERSION in keys.values):
         return given
-    return own if will_do else architecture.chat_template or own or None
+    return (not will_do and architecture.chat_template) or chat_template(keys)
 
 
 def _check_files(model: torch.nn.Module, _: object) -> None:
