@@ -321,3 +321,16 @@ def pillow_size_check(check: Callable[[tuple[int, int]], None]) -> Iterator[None
             _size_check_users -= 1
             if not _size_check_users and Image._decompression_bomb_check is _check_size:
                 Image._decompression_bomb_check = _PILLOWS_CHECK
+
+
+# torch's casts and moves
+
+
+def set_apply(module: nn.Module, apply: Callable[..., nn.Module]) -> None:
+    """Every cast or move of this one module, or of a parent, then calls `apply(fn, recurse=True)`."""
+    vars(module)["_apply"] = apply
+
+
+def class_apply(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool) -> nn.Module:
+    """What the module does without `set_apply`."""
+    return type(module)._apply(module, fn, recurse)

@@ -1,5 +1,6 @@
 """`make_compilable`: every check first, and then the changes."""
 
+import traceback
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -9,13 +10,19 @@ from torch import nn
 
 from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks import checked_remover
+from mllama_gguf.diffusion.float16 import guard_float16
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_diffusers_parameter
 from mllama_gguf.diffusion.patches import OLDEST_DIFFUSERS, InstanceMethod, incompatible
+from mllama_gguf.diffusion.projections import fuse_qkv_projections
 from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.errors import warn_once
+from mllama_gguf.packing.lora import is_packed
+from mllama_gguf.packing.offload import refuse_compiled_groups
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels, use_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_COPIERS = {"from_transformer", "from_unet", "from_unet2d"}  # They build a ControlNet, or the like, from a model.
 
 
 def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
@@ -65,9 +72,27 @@ def prepare(model: Any, remover: ModuleType | None) -> None:
         lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
         kinds = {type(block).__name__ for blocks in lists for block in blocks}
         internals.set_repeated_blocks(model, sorted(kind for kind in kinds if kind.endswith("Block")))
+    if "compile_repeated_blocks" in vars(model):  # It has the rest already.
+        return
     model.compile_repeated_blocks = InstanceMethod(_compile_repeated_blocks, model)
     if hasattr(model, "fuse_lora"):
         model.fuse_lora = InstanceMethod(_fuse_lora, model)
+    if hasattr(model, "fuse_qkv_projections"):
+        model.fuse_qkv_projections = InstanceMethod(fuse_qkv_projections, model)
+    model.register_forward_pre_hook(refuse_compiled_groups)
+    for part in model.children():
+        part.register_state_dict_pre_hook(_refuse_copying)
+    guard_float16(model)
+
+
+def _refuse_copying(part: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Those methods load a part's state dict into dense layers. Only the caller tells that from offloading's use."""
+    callers = set() if prefix else {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+    if (copiers := callers & _COPIERS) and any(map(is_packed, part.modules())):
+        raise ValueError(
+            f"{min(copiers)} cannot copy this model's weights, which are packed. Call its dequantize() first, "
+            "or build the new model without its weights."
+        )
 
 
 def _packed_modules(model: Any) -> list[nn.Module]:

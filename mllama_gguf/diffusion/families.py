@@ -1,7 +1,8 @@
 """Finds a transformer's class and configuration from its tensors' names and shapes.
 
-Shapes do not show a rotary embedding's axes, or always the number of heads. So only a model of a published width is
-recognised, and it gets the published values of those. Its depth and its channels may be any.
+Shapes do not show a rotary embedding's axes, or always the number of heads. Nor do names tell a model from another
+that borrows its layers. So only one with a published width, patch and latent channels is recognised, and it gets the
+published values of the rest. Its depth and its text encoder's width may be any.
 """
 
 import math
@@ -14,6 +15,7 @@ from mllama_gguf.loaders import Metadata
 
 ASK = "Pass config=, with the folder or repository of its diffusers model, or a dict that has its _class_name"
 ZERO_TIMESTEP = "__index_timestep_zero__"  # An empty tensor, by which ComfyUI marks Qwen-Image-Edit-2511.
+_QWEN_IMAGE = "QwenImageTransformer2DModel"
 
 
 class _Shapes:
@@ -21,7 +23,7 @@ class _Shapes:
         self._tensors = tensors
 
     def __contains__(self, name: str) -> bool:
-        return f"{name}.weight" in self._tensors
+        return name in self._tensors or f"{name}.weight" in self._tensors
 
     def __getitem__(self, name: str) -> tuple[int, ...]:
         return self._tensors[name if name in self._tensors else f"{name}.weight"].shape
@@ -104,7 +106,9 @@ def _z_image(shapes: _Shapes) -> dict[str, Any]:
 
 
 def _wan(shapes: _Shapes) -> dict[str, Any]:
-    (width, channels, *patch), images = shapes["patch_embedding"], "condition_embedder.image_embedder"
+    # The convolution's first two dimensions may be folded into one.
+    width, patch = shapes["patch_embedding.bias"][0], list(shapes["patch_embedding"][-3:])
+    channels, images = math.prod(shapes["patch_embedding"][:-3]) // width, "condition_embedder.image_embedder"
     config = {
         "patch_size": patch,
         "num_attention_heads": width // 128,
@@ -137,36 +141,71 @@ class _Family(NamedTuple):
     class_name: str
     marks: tuple[str, ...]  # A tensor that only it has among these, under each of its names.
     first: str  # A tensor whose rows are as many as the model is wide.
-    widths: tuple[int, ...]  # The published ones.
     config: Callable[[_Shapes], dict[str, Any]]  # What differs from the class's defaults.
+    published: Mapping[str, tuple[Any, ...]]  # The values that the width and some settings have.
 
 
 _FAMILIES = (
-    _Family("HiDreamImageTransformer2DModel", ("caption_projection.0.linear",), "x_embedder.proj", (2560,), _hidream),
-    _Family("ChromaTransformer2DModel", ("distilled_guidance_layer.in_proj",), "x_embedder", (3072,), _chroma),
+    _Family(
+        "HiDreamImageTransformer2DModel",
+        ("caption_projection.0.linear",),
+        "x_embedder.proj",
+        _hidream,
+        {"width": (2560,), "in_channels": (16,), "out_channels": (16,)},
+    ),
+    _Family(
+        "ChromaTransformer2DModel",
+        ("distilled_guidance_layer.in_proj",),
+        "x_embedder",
+        _chroma,
+        {"width": (3072,), "in_channels": (64,), "out_channels": (64,)},
+    ),
     _Family(
         "Flux2Transformer2DModel",
         ("double_stream_modulation_img.lin", "double_stream_modulation_img.linear"),
         "x_embedder",
-        (3072, 4096, 6144),
         _flux_2,
+        {"width": (3072, 4096, 6144), "in_channels": (128,), "out_channels": (128,)},
     ),
     _Family(
         "FluxTransformer2DModel",
         ("single_blocks.0.modulation.lin", "single_transformer_blocks.0.proj_mlp"),
         "x_embedder",
-        (3072,),
         _flux,
+        {"width": (3072,), "in_channels": (64, 128, 384), "out_channels": (64,)},  # Also Canny and Depth, and Fill.
     ),
-    _Family("SD3Transformer2DModel", ("y_embedder.mlp.0", "pos_embed.proj"), "context_embedder", (1536, 2432), _sd3),
-    _Family("QwenImageTransformer2DModel", ("transformer_blocks.0.img_mod.1",), "img_in", (3072,), _qwen_image),
-    _Family("ZImageTransformer2DModel", ("cap_embedder.1",), "all_x_embedder.2-1", (3840,), _z_image),
+    _Family(
+        "SD3Transformer2DModel",
+        ("y_embedder.mlp.0", "pos_embed.proj"),
+        "context_embedder",
+        _sd3,
+        {"width": (1536, 2432), "patch_size": (2,), "in_channels": (16,), "out_channels": (16,)},
+    ),
+    _Family(
+        _QWEN_IMAGE,
+        ("transformer_blocks.0.img_mod.1",),
+        "img_in",
+        _qwen_image,
+        {"width": (3072,), "in_channels": (64,), "out_channels": (16,)},
+    ),
+    _Family(
+        "ZImageTransformer2DModel",
+        ("cap_pad_token",),
+        "all_x_embedder.2-1",
+        _z_image,
+        {"width": (3840,), "in_channels": (16,)},
+    ),
     _Family(
         "WanTransformer3DModel",
         ("time_projection.1", "condition_embedder.time_proj"),
-        "patch_embedding",
-        (1536, 3072, 5120),
+        "patch_embedding.bias",
         _wan,
+        {
+            "width": (1536, 3072, 5120),
+            "patch_size": ([1, 2, 2],),
+            "in_channels": (16, 36, 48),
+            "out_channels": (16, 48),
+        },
     ),
 )
 
@@ -188,21 +227,31 @@ def recognize(keys: Metadata, tensors: Tensors) -> dict[str, Any]:
         except Exception as error:  # Also a converter's.
             fault = f"it lacks {error}" if isinstance(error, KeyError) else f"its shapes are odd ({error!s:.200})"
             continue
-        if width not in family.widths:
-            raise keys.error(
-                f"this is a {family.class_name} of width {width}, whose shapes do not settle its heads. {ASK}"
-            )
-        return {"_class_name": family.class_name} | config | _marked(family.class_name, keys, named)
-    raise keys.error(f"this looks like a {family.class_name}, but {fault}. If it is another model: {ASK}")
+        found = config | {"width": width}
+        if odd := [name for name, values in family.published.items() if found[name] not in values]:
+            fault = f"its {odd[0]} is {found[odd[0]]}, and not {' or '.join(map(str, family.published[odd[0]]))}"
+            break
+        _warn_of_twins(keys, config := with_markers({"_class_name": family.class_name} | config, tensors))
+        return config
+    raise keys.error(f"this is no published {family.class_name}, though it shares tensor names: {fault}. {ASK}")
 
 
-def _marked(class_name: str, keys: Metadata, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """What the variants of one family show by a tensor that the others lack."""
+def with_markers(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """With the settings that a family's variants show by a tensor that the others lack. The file knows best."""
+    marked = dict(config)
     if places := tensors.get("condition_embedder.image_embedder.pos_embed"):
-        return {"pos_embed_seq_len": places.shape[-2]}
+        marked["pos_embed_seq_len"] = math.prod(places.shape[:-1])
+    if config.get("_class_name") == _QWEN_IMAGE:
+        if ZERO_TIMESTEP in tensors:
+            marked["zero_cond_t"] = True
+        if "time_text_embed.addition_t_embedding.weight" in tensors and not config.get("use_additional_t_cond"):
+            marked |= {"use_additional_t_cond": True, "use_layer3d_rope": True}  # Qwen-Image-Layered.
+    return marked
+
+
+def _warn_of_twins(keys: Metadata, config: Mapping[str, Any]) -> None:
     guess = "{} is read as {}. {} has the same shapes, and needs its config=."
-    if class_name.startswith("Qwen") and ZERO_TIMESTEP not in tensors:
+    if config["_class_name"] == _QWEN_IMAGE and not config.keys() & {"zero_cond_t", "use_additional_t_cond"}:
         warn_of_loss(guess.format(keys.path, "Qwen-Image", "Qwen-Image-Edit-2511"))
-    if "condition_embedder.image_embedder.norm1.weight" in tensors:
+    if "image_dim" in config and "pos_embed_seq_len" not in config:
         warn_of_loss(guess.format(keys.path, "Wan 2.1's image-to-video model", "ChronoEdit"))
-    return {"zero_cond_t": True} if ZERO_TIMESTEP in tensors else {}

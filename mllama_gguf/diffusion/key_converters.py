@@ -1,5 +1,6 @@
 """Runs diffusers' key converters on stand-ins, and keeps what they did, so that no weight is read or copied for it."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -12,37 +13,57 @@ from torch.overrides import TorchFunctionMode
 
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.loaders.files import GGUFFile
-from mllama_gguf.loaders.parts import TRANSFORMER, parts_of
+from mllama_gguf.loaders.parts import HIGH_NOISE, TRANSFORMER, parts_of
+from mllama_gguf.packing.state_dict import squeezed, with_whole_rows
 
 Tensors = dict[str, StoredTensor]
 
 _PREFIX = "model.diffusion_model."  # ComfyUI's.
 # If these leave a matrix's row length alone, they move whole rows, and so can move packed ones.
 _BY_ROWS = {"chunk", "split", "split_with_sizes", "cat", "concat", "clone", "contiguous", "__getitem__"}
+_MARKER = re.compile(r"__\w+__")  # An empty tensor, which names a variant. It may be on either side of the prefix.
+# The name in the file, and in the model, of what diffusers' converters miss.
+_OVERLOOKED = {
+    "img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed",
+    "prompt_adaln_single.": "prompt_adaln.",
+}
+# ComfyUI calls these a norm's weight, and the converters for Flux and Chroma know them only as its scale.
+_NORM_WEIGHT = re.compile(r"(\.norm\.(?:query|key)_norm|^distilled_guidance_layer\.norms\.\d+)\.weight$")
 
 
 def tensors_of(file: GGUFFile) -> Tensors:
-    """The transformer's. Of a file that gives them a prefix, all else is some other model's."""
+    """The transformer's. Of a file that gives them a prefix, all else but a marker is some other model's."""
     parts = parts_of(file)
-    own, bare = (parts[name].tensors if name in parts else {} for name in (TRANSFORMER, ""))
+    found = [parts[name].tensors if name in parts else {} for name in (TRANSFORMER, HIGH_NOISE, "")]
+    markers = {name: each for part in found for name, each in part.items() if _MARKER.fullmatch(name)}
+    own, high_noise, bare = ({name: part[name] for name in part if name not in markers} for part in found)
     if own.keys() & bare.keys():
         raise file.metadata.error(f"some tensors are stored twice, with and without the prefix {_PREFIX}")
-    tensors = dict(own or bare)
-    # stable-diffusion.cpp stores at most four dimensions, and so folds the first two of Wan's convolutions.
-    for name in "patch_embedding", "vace_patch_embedding":
-        if (weight := tensors.get(f"{name}.weight")) and (bias := tensors.get(f"{name}.bias")):
-            channels, rest = divmod(weight.shape[0], bias.shape[-1])
-            if len(weight.shape) == 4 and channels > 1 and not rest:
-                tensors[f"{name}.weight"] = replace(weight, shape=(bias.shape[-1], channels, *weight.shape[1:]))
-    return tensors
+    return {_respelled(name): each for name, each in (own or high_noise or bare).items()} | markers
+
+
+def _respelled(name: str) -> str:
+    for theirs, ours in _OVERLOOKED.items():
+        name = name.replace(theirs, ours)
+    return name
 
 
 def unfolded(tensors: Tensors, wanted: Mapping[str, Tensor]) -> Tensors:
-    """With five dimensions again, where the model has five and the file has the first two as one."""
+    """In the model's shapes, where the file could not hold those.
+
+    stable-diffusion.cpp stores at most four dimensions, and so makes one of the first two of five. A matrix whose
+    blocks cross its rows is saved with several rows as one.
+    """
 
     def unfold(tensor: StoredTensor, shape: torch.Size) -> StoredTensor:
-        folded = [size for size in (shape[0] * shape[1], *shape[2:]) if size != 1] if len(shape) == 5 else None
-        return replace(tensor, shape=tuple(shape)) if [size for size in tensor.shape if size != 1] == folded else tensor
+        whole = replace(tensor, shape=tuple(shape))
+        if len(shape) == 5:
+            folded = (shape[0] * shape[1], *shape[2:])
+        elif len(shape) == 2 and whole.nbytes == tensor.nbytes and not whole.has_whole_rows:
+            folded = with_whole_rows(whole).shape
+        else:
+            return tensor
+        return whole if squeezed(tensor.shape) == squeezed(folded) else tensor
 
     return {name: unfold(tensor, wanted[name].shape) if name in wanted else tensor for name, tensor in tensors.items()}
 
@@ -52,6 +73,8 @@ def namings(class_name: str, tensors: Tensors, config: Mapping[str, Any]) -> Ite
     yield tensors
     if convert := SINGLE_FILE_LOADABLE_CLASSES.get(class_name, {}).get("checkpoint_mapping_fn"):
         prefix = _PREFIX if class_name.startswith("UNet") else ""  # That converter takes only what has it.
+        if class_name.startswith(("Flux", "Chroma")):
+            tensors = {_NORM_WEIGHT.sub(r"\1.scale", name): each for name, each in tensors.items()}
         prefixed = {prefix + name: each for name, each in tensors.items()}
         try:
             yield _converted(partial(convert, config=dict(config)), prefixed)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from diffusers.quantizers.gguf import GGUFQuantizer
 from torch import Tensor, nn
 
@@ -11,12 +12,16 @@ from mllama_gguf.internals import own_parameters
 from mllama_gguf.packing.dense import dequantize_layers, replace_layer
 from mllama_gguf.quant.formats import dequantize
 from mllama_gguf.quant.ggml_types import QuantType
-from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels
+from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, expand_rows, use_kernels
 from mllama_gguf.quant.parameter import PackedParameter, packed_parameter
+
+_PEAK = 16  # A matmul in float16 then overflows only if a row's weights sum to over 4,000 in magnitude.
 
 
 class AdoptedLinear(QuantLinear):
     """A `QuantLinear` with what the LoRA loaders of diffusers and peft look for."""
+
+    in_float16 = False  # Whether it multiplies its float32 input in that type: see `float16.py`.
 
     def __init__(
         self, packed: Tensor, qtype: QuantType, bias: Tensor | None, kernels: Kernels, dtype: torch.dtype
@@ -26,11 +31,40 @@ class AdoptedLinear(QuantLinear):
         self.weight = packed_parameter(packed, qtype)
         self.compute_dtype = dtype  # peft gives it to an adapter.
 
+    def multiply(self, x: Tensor) -> Tensor:
+        if not self.in_float16 or (self.native and x.is_cpu):  # The CPU kernels take float32 in any case.
+            return super().multiply(x)
+        scale = (x.detach().abs().amax(-1, keepdim=True) / _PEAK).clamp(min=1)
+        return super().multiply((x / scale).half()) * scale
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `.to(dtype)`, but not into the 8-bit types that layerwise casting only stores in."""
         if (dtype := fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype).itemsize > 1:
             self.compute_dtype = dtype
         return super()._apply(fn, recurse)
+
+
+class UnalignedLinear(AdoptedLinear):
+    """For a matrix whose blocks cross its rows, as ComfyUI-GGUF stores SDXL's. A row of `packed` holds several.
+
+    No kernel reads that layout, so each call expands the matrix, which costs little beside an image's many tokens.
+    """
+
+    def __init__(
+        self,
+        packed: Tensor,
+        qtype: QuantType,
+        bias: Tensor | None,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        in_features: int,
+    ) -> None:
+        super().__init__(packed, qtype, None, kernels, dtype)
+        self.out_features, self.in_features = self.out_features * self.in_features // in_features, in_features
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return F.linear(x, expand_rows(self.weight, self.qtype, x.dtype, self.kernels).view(-1, self.in_features))
 
 
 def is_diffusers_parameter(tensor: Tensor | None) -> bool:

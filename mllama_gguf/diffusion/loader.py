@@ -18,9 +18,9 @@ from torch.overrides import TorchFunctionMode
 from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.compilable import prepare
-from mllama_gguf.diffusion.families import ASK, ZERO_TIMESTEP, recognize
+from mllama_gguf.diffusion.families import ASK, ZERO_TIMESTEP, recognize, with_markers
 from mllama_gguf.diffusion.key_converters import Tensors, namings, tensors_of, unfolded
-from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer
+from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, UnalignedLinear
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import HubOptions, Metadata, SourceLike, in_repository, one_snapshot, open_model, single_file
 from mllama_gguf.loaders.files import GGUFFile
@@ -40,8 +40,6 @@ Config = SourceLike | Mapping[str, Any]
 # Models cast a timestep's features to the type of the first two's weights, which for packed ones is uint8.
 # Flux's Control LoRAs widen the last, which diffusers cannot do from every type.
 _DENSE = re.compile(r"(^|\.)(t_embedder|time_embedder)\.|^x_embedder$")
-# The name in the file, and in the model, of tensors that diffusers' converters miss.
-_OVERLOOKED = {"img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed"}
 
 
 @one_snapshot()
@@ -85,7 +83,15 @@ def filled(model: Any, tensors: Tensors, chosen: LoadOptions) -> Any:
     def is_dense(path: str) -> bool:
         return not in_float32.isdisjoint(path.split(".")) or bool(_DENSE.search(path))
 
-    fill(model, tensors, chosen.kernels, dtype_of=dtype_of, is_dense=is_dense, make_linear=AdoptedLinear)
+    fill(
+        model,
+        tensors,
+        chosen.kernels,
+        dtype_of=dtype_of,
+        is_dense=is_dense,
+        make_linear=AdoptedLinear,
+        make_unaligned=UnalignedLinear,
+    )
     if not model.dtype.is_floating_point:  # It has no float tensor, and its pipeline would cast latents to uint8.
         model.register_buffer("dtype_marker", torch.empty(0, dtype=chosen.dtype), persistent=False)
     # Flux's LoRA loader looks for it.
@@ -151,9 +157,10 @@ def packed_class(name: str) -> Any:
 
 def checked_model(file: GGUFFile, given: Mapping[str, Any] | None = None) -> tuple[Any, Tensors]:
     """An empty model, and the file's tensors under its names."""
-    keys, tensors = file.metadata, {_OVERLOOKED.get(name, name): each for name, each in tensors_of(file).items()}
+    keys, tensors = file.metadata, tensors_of(file)
     config = given or (_saved_config(keys) if CONFIG_KEY in keys.values else recognize(keys, tensors))
-    tensors.pop(ZERO_TIMESTEP, None)
+    if (config := with_markers(config, tensors)).get("zero_cond_t"):
+        tensors.pop(ZERO_TIMESTEP, None)
     model = _empty_model(config, keys, len(tensors))
     ignored = [re.compile(pattern) for pattern in internals.ignored_on_load(model)]
     wanted, readings = state_dict(model), []

@@ -11,10 +11,12 @@ from mllama_gguf.loaders.tensors import StoredTensor
 File = TypeVar("File", bound=GGUFFile)
 
 TRANSFORMER, VAE = "transformer", "vae"
+HIGH_NOISE = "high_noise"  # Wan 2.2's transformer for the first steps, as stable-diffusion.cpp stores it.
 _SHAPE_KEY = "comfy.gguf.orig_shape."
 # As ComfyUI, stable-diffusion.cpp and Stability's checkpoints write them. A group's name is its part's.
 _PREFIX = re.compile(
-    r"(?P<transformer>model\.diffusion_model\.)"
+    r"(?P<transformer>(?:model\.)?diffusion_model\.)"
+    r"|(?P<high_noise>model\.high_noise_diffusion_model\.)"
     r"|(?P<vae>first_stage_model\.|vae\.)"
     r"|(?P<clip_g>(?:cond_stage_model\.1|conditioner\.embedders\.1)\.(?:transformer\.)?)"
     r"|(?P<clip_l>(?:cond_stage_model|conditioner\.embedders\.0)\.(?:transformer\.)?)"
@@ -25,7 +27,7 @@ _PREFIX = re.compile(
 def parts_of(file: File) -> dict[str, File]:
     """Each without its prefix, and in the shapes that its tensors had before a converter fitted them to blocks.
 
-    The keys are `TRANSFORMER`, `VAE`, an encoder's own name, such as "t5xxl", and "" for what has no prefix.
+    The keys are `TRANSFORMER`, `HIGH_NOISE`, `VAE`, an encoder's own name, such as "t5xxl", and "" for what has no prefix.
     """
     parts: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in file.tensors.items():

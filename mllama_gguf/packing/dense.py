@@ -31,6 +31,7 @@ def dequantize_layers(model: nn.Module, dtype_of: Callable[[Any], torch.dtype]) 
         else:
             continue
         if layer.weight not in weights:
-            weights[layer.weight] = nn.Parameter(expanded(layer.weight.data, layer.qtype, dtype), requires_grad=False)
+            values = expanded(layer.weight.data, layer.qtype, dtype).view(dense.weight.shape)
+            weights[layer.weight] = nn.Parameter(values, requires_grad=False)
         dense.weight = weights[layer.weight]
         replace_layer(model, path, dense)

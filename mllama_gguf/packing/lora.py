@@ -10,6 +10,7 @@ from typing import Any
 
 from accelerate.utils import align_module_device
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.loaders.adapter import Update
@@ -45,6 +46,18 @@ def import_peft() -> Any:
 
 def is_packed(layer: object) -> bool:
     return isinstance(layer, QuantLinear | QuantEmbedding)
+
+
+def _adapt_lycoris(wrapper: nn.Module, name: str, layer: Any) -> None:
+    """peft lets a configuration name a layer's class for LoRA alone. So these change theirs as they take our layer."""
+    if name == "base_layer" and type(wrapper).__module__ in ("peft.tuners.lokr.layer", "peft.tuners.loha.layer"):
+        from mllama_gguf.packing.lycoris import FOR_PACKED
+
+        if isinstance(layer.get_base_layer() if hasattr(layer, "base_layer") else layer, QuantLinear):
+            wrapper.__class__ = FOR_PACKED[type(wrapper)]
+
+
+register_module_module_registration_hook(_adapt_lycoris)
 
 
 def check_can_add(model: nn.Module, name: str | None) -> None:

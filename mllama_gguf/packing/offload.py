@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from accelerate.hooks import CpuOffload
@@ -74,9 +74,23 @@ def has_weights_away(model: nn.Module) -> bool:
     return any(weight.is_meta for weight in model.parameters()) or any(h.config.offload_to_disk_path for h in hooks)
 
 
-def refuse_compiled_groups(model: nn.Module) -> None:
-    """Compiled, diffusers' hooks confuse the layers of a group, and some run without their weights."""
-    layers = [module for module in model.modules() if in_group(module)]
-    several = any(group_offload_hook(layer).config.num_blocks_per_group not in (None, 1) for layer in layers)
-    if several and any(map(is_compiled, (model, *layers))):
-        raise ValueError("Compiling gives wrong results with groups of several blocks. Use num_blocks_per_group=1.")
+def refuse_compiled_groups(model: nn.Module, *_: object) -> None:
+    """Compiled, diffusers' hooks confuse the layers of a group, and some run without their weights.
+
+    It can be the model's forward pre-hook, and then also sees a `torch.compile` from outside.
+    """
+    if _has_groups_of_several(model) and (torch.compiler.is_compiling() or any(map(is_compiled, model.modules()))):
+        # Dynamo answers an error in what it traces by running that code again, uncompiled.
+        torch.compiler.disable(_refuse_groups)()
+
+
+def _has_groups_of_several(module: nn.Module) -> bool:
+    """It runs in every call, and so does not look inside the blocks."""
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        hook = group_offload_hook(module[0]) if len(module) else None
+        return hook is not None and hook.config.num_blocks_per_group not in (None, 1)
+    return any(_has_groups_of_several(child) for child in module.children())
+
+
+def _refuse_groups() -> NoReturn:
+    raise ValueError("Compiling gives wrong results with groups of several blocks. Use num_blocks_per_group=1.")

@@ -16,12 +16,13 @@ from mllama_gguf.errors import warn_once
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.packing.unrounded import copied, is_rounded, keep, unrounded
 from mllama_gguf.quant.formats import row_length
-from mllama_gguf.quant.ggml_types import QuantType
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, QuantType
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, use_kernels
 from mllama_gguf.quant.quantizing import FLOATS
 
 Rename = Callable[[str], str]
 MakeLinear = Callable[[Tensor, QuantType, Tensor | None, Kernels, torch.dtype], nn.Module]
+MakeUnaligned = Callable[[Tensor, QuantType, Tensor | None, Kernels, torch.dtype, int], nn.Module]  # And in_features.
 
 _LARGE = 1 << 28  # Bytes of expanded matrices that are worth a warning.
 
@@ -42,14 +43,21 @@ def key_errors(
     for name, shape in shapes.items():
         if name not in tensors:
             yield name, "is missing"
-        elif _squeezed(tensors[name].shape) != _squeezed(shape):  # Converters drop and add sizes of 1.
+        elif squeezed(tensors[name].shape) != squeezed(shape):  # Converters drop and add sizes of 1.
             yield name, f"has the shape {tensors[name].shape}, but the configuration implies {shape}"
     for name in sorted(tensors.keys() - shapes.keys()):
         yield name, "has no place in the model"
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
+def squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
+
+
+def with_whole_rows(matrix: StoredTensor) -> StoredTensor:
+    """The same bytes, with the fewest rows as one that end where a block does."""
+    rows, length = matrix.shape
+    joined = math.lcm(length, BLOCK_SIZES[matrix.qtype][0])
+    return replace(matrix, shape=(rows * length // joined, joined))
 
 
 def quant_linear(
@@ -68,11 +76,13 @@ def fill(
     dtype_of: Callable[[str], torch.dtype] = lambda _: torch.float32,
     is_dense: Callable[[str], bool] = lambda _: False,
     make_linear: MakeLinear = quant_linear,
+    make_unaligned: MakeUnaligned | None = None,
 ) -> None:
     """Give an empty model its `tensors`, which have no `key_errors`. They are frozen, and tied ones stay tied.
 
     Each `nn.Linear` and `nn.Embedding` becomes a packed layer on the file's map, unless it is stored in F32, is of a
-    subclass, or `is_dense(path)`. Everything else is expanded to `dtype_of(name)`.
+    subclass, or `is_dense(path)`. Everything else is expanded to `dtype_of(name)`. So is a matrix whose blocks cross
+    its rows, unless it is a linear layer's and there is `make_unaligned`.
     """
     stored = {
         empty: replace(tensors[rename(name)], shape=tuple(empty.shape)) for name, empty in state_dict(model).items()
@@ -99,13 +109,16 @@ def fill(
         own = {name: empty for name, empty in own.items() if empty in stored}
         if type(module) in (nn.Linear, nn.Embedding) and "weight" in own and not is_dense(path):
             weight, dtype = stored[own["weight"]], dtype_of(f"{path}.weight")
-            if not weight.has_whole_rows:
+            if not (weight.has_whole_rows or (make_unaligned and isinstance(module, nn.Linear))):
                 expanded += math.prod(weight.shape) * dtype.itemsize
             elif weight.qtype != GGMLQuantizationType.F32:
-                packed = loaded[own["weight"]].data if own["weight"] in loaded else weight.packed()
+                packed = loaded[own["weight"]].data if own["weight"] in loaded else with_whole_rows(weight).packed()
                 if isinstance(module, nn.Linear):
                     bias = floats(f"{path}.bias", own["bias"]) if "bias" in own else None
-                    layer = make_linear(packed, weight.qtype, bias, kernels, dtype)
+                    if make_unaligned and not weight.has_whole_rows:
+                        layer = make_unaligned(packed, weight.qtype, bias, kernels, dtype, module.in_features)
+                    else:
+                        layer = make_linear(packed, weight.qtype, bias, kernels, dtype)
                 else:
                     layer = QuantEmbedding(packed, weight.qtype).to(dtype)
                     layer.kernels = kernels

@@ -78,16 +78,20 @@ class QuantLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"Expected {self.in_features} input features, got the shape {tuple(x.shape)}.")
-        if self._slow_on_cpu and x.is_cpu:
-            _warn_if_slow_on_cpu(self.qtype.value)
-        if self.native and x.is_cpu:
-            out = native.layer_linear(x, self.weight, self.qtype.value)
-        else:  # The GPU's path warns on a device for which it has no kernels.
-            by_triton = self.kernels == "auto" and (gpu.is_gpu(x.device) or not x.is_cpu)
-            out = backward.linear(x, self.weight, self.qtype, by_triton=by_triton)
+        out = self.multiply(x)
         if self.bias is None:
             return out
         return (out + self.bias).to(out.dtype) if out.requires_grad else out.add_(self.bias)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """The result without the bias."""
+        if self._slow_on_cpu and x.is_cpu:
+            _warn_if_slow_on_cpu(self.qtype.value)
+        if self.native and x.is_cpu:
+            return native.layer_linear(x, self.weight, self.qtype.value)
+        # The GPU's path warns on a device for which it has no kernels.
+        by_triton = self.kernels == "auto" and (gpu.is_gpu(x.device) or not x.is_cpu)
+        return backward.linear(x, self.weight, self.qtype, by_triton=by_triton)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, qtype={self.qtype.name}, native={self.native}"
@@ -98,6 +102,11 @@ def use_kernels(layer: QuantLinear, kernels: Kernels) -> None:
     layer.kernels, layer.native = kernels, use_native(kernels, layer.qtype)
     slow = kernels == "auto" and (not layer.native or library.instruction_set() == "portable")
     layer._slow_on_cpu = slow  # noqa: SLF001
+
+
+def expand_rows(rows: Tensor, qtype: QuantType, dtype: torch.dtype, kernels: Kernels) -> Tensor:
+    by_triton = kernels == "auto" and gpu.is_gpu(rows.device) and qtype in gpu.TYPES
+    return (gpu.expanded if by_triton else dequantize)(rows, qtype, dtype)
 
 
 class QuantEmbedding(nn.Embedding):
@@ -123,9 +132,7 @@ class QuantEmbedding(nn.Embedding):
         """Packed weights are never initialised."""
 
     def forward(self, ids: Tensor) -> Tensor:
-        rows = F.embedding(ids, self.weight)
-        by_triton = self.kernels == "auto" and gpu.is_gpu(rows.device) and self.qtype in gpu.TYPES
-        return (gpu.expanded if by_triton else dequantize)(rows, self.qtype, self.dtype_marker.dtype)
+        return expand_rows(F.embedding(ids, self.weight), self.qtype, self.dtype_marker.dtype, self.kernels)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, qtype={self.qtype.name}"

@@ -65,7 +65,7 @@ def test_a_published_size_needs_no_config(published, tmp_path, monkeypatch):
 
 
 def test_what_shapes_cannot_settle_is_asked_for(original, tmp_path):
-    with pytest.raises(GGUFError, match=r"FluxTransformer2DModel of width \d+.*Pass config="):
+    with pytest.raises(GGUFError, match=r"no published FluxTransformer2DModel.*width is \d+.*Pass config="):
         load_transformer(original)
     with pytest.raises(GGUFError, match=r"architecture is 'mllama'.*Pass config="):
         load_transformer(tiny.F16)
@@ -134,14 +134,6 @@ def test_a_type_that_diffusers_refuses(tmp_path):
     file = diffusion.make("flux", tmp_path, {f"{name}.weight": (packed.numpy(), Q.IQ3_S)})
     layer, x = load(file, tmp_path).get_submodule(name), torch.randn(2, 256)
     assert relative_error(layer(x), x @ values.T + layer.bias) < 1e-5
-
-
-def test_a_matrix_whose_rows_cross_blocks_is_expanded(flux, tmp_path):
-    name, state = "context_embedder.weight", flux.state_dict()
-    packed, values = random_matrix(Q.Q4_K, state[name].numel() // 256, 256)
-    file = write_model(tmp_path / "a.gguf", state, tensors={name: (packed.numpy(), Q.Q4_K)})
-    file = rewrite(file, tmp_path / "b.gguf", {f"comfy.gguf.orig_shape.{name}": list(state[name].shape)})
-    assert torch.equal(load(file).context_embedder.weight, values.view_as(state[name]))
 
 
 @pytest.mark.parametrize(
