@@ -180,14 +180,14 @@ class Components:
             found = parts_of(_open(source, self._options.files))
             return self._vae(found.get(VAE) or found.get("") or next(iter(found.values())))
         if name.startswith(_DENOISERS):  # A second expert has the first one's settings.
-            config = self._base and self._base.config(name)
+            config = self._base.config(name) if self._base else None
             if config is None and (first := self._denoiser) is not None:
                 config = {**first.config, "_class_name": type(first).__name__}
             return filled(*checked_model(_open(source, self._options.files), config), self._options)
         raise ValueError(f"{name}= takes an object, or a folder or repository that has one, and {source} is none.")
 
     def _vae(self, file: ModelFile) -> Any:
-        config = self._base and self._base.config(VAE)
+        config = self._base.config(VAE) if self._base else None
         return load_vae(file, self._recipe.vae if self._recipe else self._class_name(VAE), config, self._options.dtype)
 
 

@@ -58,7 +58,7 @@ def unfolded(tensors: Tensors, wanted: Mapping[str, Tensor]) -> Tensors:
     def unfold(tensor: StoredTensor, shape: torch.Size) -> StoredTensor:
         whole = replace(tensor, shape=tuple(shape))
         if len(shape) == 5:
-            folded = (shape[0] * shape[1], *shape[2:])
+            folded: tuple[int, ...] = (shape[0] * shape[1], *shape[2:])
         elif len(shape) == 2 and whole.nbytes == tensor.nbytes and not whole.has_whole_rows:
             folded = with_whole_rows(whole).shape
         else:

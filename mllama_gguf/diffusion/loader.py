@@ -59,7 +59,7 @@ def load_transformer(
             `_class_name`. HiDream, Flux, Chroma, Flux 2, SD3, QwenImage, Z-Image and Wan need none.
         subfolder: As in diffusers, that of `config`. Without one, that of a source which is a folder or repository.
         config_revision: That of `config`.
-        options: `device`, which is by default the CPU, `dtype`, `kernels`, `disable_mmap` and diffusers' standard keywords.
+        options: `device` (by default the CPU), `dtype`, `kernels`, `disable_mmap` and diffusers' standard keywords.
 
     Raises:
         GGUFError: The file is damaged, is of another model, or does not fit the configuration.
@@ -133,7 +133,7 @@ class PackedModel(Pretrained):
         return model.to(options["device"]) if options.get("device") else model
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
-        """Write the weights, still packed, with the configuration as it stands. After `dequantize`, as diffusers does."""
+        """Write the weights, still packed, with the present configuration. After `dequantize`, as diffusers does."""
         if not hasattr(self, "hf_quantizer"):
             super(Pretrained, self).save_pretrained(save_directory, **options)  # type: ignore[misc]
             write_module(self, save_directory)

@@ -30,7 +30,7 @@ def load_pipeline(
     """A diffusers pipeline whose transformer and text encoders stay packed.
 
     Args:
-        source: The transformer's GGUF file, which may be a whole checkpoint; or a saved pipeline's folder or repository.
+        source: The transformer's GGUF file, which may be a whole checkpoint; or where a pipeline was saved.
         base: A diffusers folder or repository, from which only what was not given is fetched. Z-Image, Flux 2 Klein,
             Qwen-Image and Wan need none.
         pipeline: The class, where it is not that of `base`, or the family's text-to-image one.

@@ -1,4 +1,4 @@
-"""`fuse_qkv_projections` for packed layers, which diffusers also calls to load a LoKr that was trained on fused ones."""
+"""`fuse_qkv_projections` for packed layers, which diffusers also calls to load a LoKr trained on fused ones."""
 
 import copy
 from typing import Any

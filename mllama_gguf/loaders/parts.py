@@ -27,7 +27,7 @@ _PREFIX = re.compile(
 def parts_of(file: File) -> dict[str, File]:
     """Each without its prefix, and in the shapes that its tensors had before a converter fitted them to blocks.
 
-    The keys are `TRANSFORMER`, `HIGH_NOISE`, `VAE`, an encoder's own name, such as "t5xxl", and "" for what has no prefix.
+    The keys are `TRANSFORMER`, `HIGH_NOISE`, `VAE`, an encoder's own name, such as "t5xxl", and "" for no prefix.
     """
     parts: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in file.tensors.items():

@@ -41,7 +41,7 @@ def _has_image(value: object) -> bool:
     return hasattr(value, "__array_interface__") and not isinstance(value, str)
 
 
-class TextOnlyTokenizer(SavedWithModule, PreTrainedTokenizerFast):  # type: ignore[misc]
+class TextOnlyTokenizer(SavedWithModule, PreTrainedTokenizerFast):
     """It takes the processor's place, and so gets the processor's calls."""
 
     why_no_images = "This model was loaded without its projector, so it takes no images."

@@ -7,14 +7,14 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mllama_gguf.loaders import Metadata
+from mllama_gguf.packing.remote_code import SavedWithModule
 from mllama_gguf.processing.tokenizer import Tokenizer, named_id
 from mllama_gguf.transformers import pieces, templates
 
 
-class TekkenTokenizer(PreTrainedTokenizerFast):
+class TekkenTokenizer(SavedWithModule, PreTrainedTokenizerFast):
     """Plain text is read as for any `llama` file, and a conversation as by Mistral's own tokenizer."""
 
-    __module__ = "mllama_gguf"  # A saved pipeline records it: see `saved_names.py`.
     chat_padding_side = "left"
     pad_token: Any
 
