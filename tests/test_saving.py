@@ -24,6 +24,7 @@ from support.encoders import write_encoder
 from support.files import arrays, rewrite
 from support.system import WINDOWS, remove
 
+FOR_DIFFUSERS = "pipeline.py", "model/config.json", "model/mllama_gguf.py", "processor/mllama_gguf.py"
 WEIGHTS = "model/diffusion_pytorch_model.gguf"
 FORMAT_1 = Path(__file__).parent / "data" / "saved-1"
 
@@ -50,7 +51,7 @@ def test_every_layout_comes_back_equal(load, halves, tmp_path, kind):
         "ollama-0.7.0": lambda: load(layout="ollama-0.7.0"),
     }[kind]()
     pipe.save_pretrained(tmp_path)
-    assert contents(tmp_path).keys() == {"model_index.json", WEIGHTS}
+    assert contents(tmp_path).keys() == {"model_index.json", WEIGHTS, *FOR_DIFFUSERS}
     for other in again(tmp_path), load(tmp_path / WEIGHTS):
         assert_equal(other, pipe)
         assert torch.equal(logits(other), logits(pipe))
@@ -170,7 +171,7 @@ def test_shards_and_saving_over_the_folder_that_is_mapped(load, tmp_path):
     if WINDOWS:  # The old files go only with their last map.
         del mapped
         gc.collect()
-    assert contents(tmp_path).keys() == {"model_index.json", WEIGHTS, "model/notes.txt"}
+    assert contents(tmp_path).keys() == {"model_index.json", WEIGHTS, *FOR_DIFFUSERS, "model/notes.txt"}
 
 
 @pytest.mark.parametrize("subfolder", [None, "in/here"])
@@ -183,7 +184,7 @@ def test_from_the_hub_and_then_its_cache(load, hub, tmp_path, subfolder):
     hub.private.add("org/saved")
     options = {"subfolder": subfolder, "revision": "v1"}
     assert_equal(again("org/saved", token=hub.token, **options), pipe)
-    assert sorted(hub.downloads) == sorted(files)
+    assert sorted(hub.downloads) == sorted(name for name in files if not name.endswith(FOR_DIFFUSERS))
 
     hub.requests.clear()
     assert again("org/saved", local_files_only=True, **options).config.max_length == 77

@@ -16,7 +16,7 @@ from mllama_gguf.diffusion.patches import OLDEST_DIFFUSERS, InstanceMethod, inco
 from mllama_gguf.diffusion.projections import fuse_qkv_projections
 from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.errors import warn_once
-from mllama_gguf.packing.lora import is_packed
+from mllama_gguf.packing.lora import allow_lycoris, is_packed
 from mllama_gguf.packing.offload import refuse_compiled_groups
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels, use_kernels
 
@@ -83,6 +83,7 @@ def prepare(model: Any, remover: ModuleType | None) -> None:
     for part in model.children():
         part.register_state_dict_pre_hook(_refuse_copying)
     guard_float16(model)
+    allow_lycoris()
 
 
 def _refuse_copying(part: nn.Module, prefix: str, keep_vars: bool) -> None:

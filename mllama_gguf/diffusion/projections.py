@@ -28,7 +28,13 @@ def fuse_qkv_projections(model: Any) -> None:
         for name in _FUSED
         if (parts := _checked_parts(path, attention, name))
     }
-    layers = {(attention, name): getattr(attention, name) for attention, fused in groups for name in _FUSED[fused]}
+    names = {name for parts in _FUSED.values() for name in parts}  # It takes the type from to_q, fused or not.
+    layers: dict[tuple[nn.Module, str], Any] = {
+        (attention, name): layer
+        for attention, _ in groups
+        for name, layer in children(attention).items()
+        if name in names and is_packed(layer)
+    }
     try:
         for (attention, name), layer in layers.items():
             has_bias, dtype = layer.bias is not None, layer.compute_dtype

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -57,7 +58,10 @@ def _adapt_lycoris(wrapper: nn.Module, name: str, layer: Any) -> None:
             wrapper.__class__ = FOR_PACKED[type(wrapper)]
 
 
-register_module_module_registration_hook(_adapt_lycoris)
+@cache
+def allow_lycoris() -> None:
+    """From now on, peft's LoKr and LoHa fit a packed layer. The hook changes no other."""
+    register_module_module_registration_hook(_adapt_lycoris)
 
 
 def check_can_add(model: nn.Module, name: str | None) -> None:

@@ -1,7 +1,6 @@
 """peft's LoKr and LoHa layers over a packed one. Its own take the shape of the weight's bytes for the matrix's."""
 
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft.tuners import loha, lokr
@@ -18,9 +17,13 @@ class _AsIfDense:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
 
-    def get_base_layer(self) -> SimpleNamespace:
+    def get_base_layer(self) -> Self:
+        return self
+
+    @property
+    def weight(self) -> Tensor:
         base = self._layer.get_base_layer()
-        return SimpleNamespace(weight=torch.empty(base.out_features, base.in_features, device="meta"))
+        return torch.empty(base.out_features, base.in_features, device="meta")
 
 
 class _OverPacked:

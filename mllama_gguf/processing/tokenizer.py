@@ -16,7 +16,7 @@ BOS, IMAGE, PYTHON_TAG = "<|begin_of_text|>", "<|image|>", "<|python_tag|>"
 END_OF_TURN, START_HEADER, END_HEADER = "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"
 _LLAMA_3_TOKENS = (BOS, END_OF_TURN, START_HEADER, END_HEADER)
 # Files often list only one of the tokens that end an answer.
-_STOPS = ("<|end_of_text|>", "<|eom_id|>", END_OF_TURN, "<|endoftext|>", "<|im_end|>", "<end_of_turn>")
+_STOPS = ("<|end_of_text|>", "<|eom_id|>", END_OF_TURN, "<|endoftext|>", "<|im_end|>", "<end_of_turn>", "<eos>")
 # Added tokens that are a conversation's markup or padding, though the file does not call them control tokens.
 _MARKUP = re.compile(
     r"<[|\N{FULLWIDTH VERTICAL LINE}].*>|</?(s|unk|pad|think|tool_call|tool_response)>|\[(PAD\d*|/?INST)\]", re.DOTALL

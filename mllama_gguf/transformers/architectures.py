@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mllama_gguf.packing.state_dict import Rename
-from mllama_gguf.transformers import configs, gemma, mllama, names, processors, transforms, vision_configs
+from mllama_gguf.transformers import configs, gemma, mllama, names, processors, templates, transforms, vision_configs
 from mllama_gguf.transformers.checkpoint import Checkpoint, Settings
 
 
@@ -53,9 +53,9 @@ _MLLAMA_TEXT = Architecture(
     mllama.stored_name,
     convert=(mllama.untanh_gates,),
     interleaved=mllama.interleaved,
-    before_fill=(transforms.take_rope_freqs, mllama.fit_shapes),
+    before_fill=(mllama.name_base_model, transforms.take_rope_freqs, mllama.fit_shapes),
     sampling={"temperature": 0.6, "top_p": 0.9},
-    chat_template=mllama.CHAT_TEMPLATE,
+    chat_template=templates.LLAMA3,
 )
 _MLLAMA = replace(
     _MLLAMA_TEXT,
@@ -72,6 +72,7 @@ _QWEN2_VL = Architecture(
     vision_configs.qwen2_vl,
     names.QWEN2_VL,
     convert=(transforms.unswap_vision_ffn, transforms.join_patch_frames, transforms.join_vision_qkv),
+    chat_template=templates.CHATML,
     processor=processors.qwen2_vl,
     projector_output=("mm.2.weight", 0),
     image_tokens=tuple(vision_configs.QWEN_TOKENS.values()),
@@ -99,6 +100,7 @@ _GEMMA3 = replace(
     model_class="Gemma3ForConditionalGeneration",
     config=vision_configs.gemma3,
     convert=(*_GEMMA2.convert, transforms.unswap_vision_ffn),
+    chat_template=templates.GEMMA,
     processor=processors.gemma3,
     projector_output=("mm.input_projection.weight", -1),
     image_tokens=("<start_of_image>", "<end_of_image>"),

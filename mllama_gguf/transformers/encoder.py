@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn, Self
 import torch
 from transformers import PreTrainedModel
 
+from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import (
     FileOptions,
     Metadata,
@@ -19,6 +20,7 @@ from mllama_gguf.loaders import (
     open_model,
     saved,
 )
+from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.packing.pretrained import Pretrained
 from mllama_gguf.transformers import keyless
@@ -89,6 +91,18 @@ def checked_encoder(kind: Any, file: ModelFile) -> tuple[Any, Checkpoint]:
     """An empty model and its tensors, or an error if they do not fit. No weight is read."""
     if file.metadata.architecture not in kind.file_architectures:
         raise file.metadata.error(f"this is not a {kind.__name__}. Load it with load_text_encoder")
+    try:
+        return _checked(kind, file)
+    except (GGUFError, OSError) as error:
+        if len(kind.family) == 1 or file.options.projector is not None or any(map(is_vision, file.tensors)):
+            raise
+        # Most pipelines read only text, so a projector that nobody asked for may not stop them.
+        model, checkpoint = _checked(kind, replace(file, options=replace(file.options, projector=False)))
+        model.why_no_images = str(error)
+        return model, checkpoint
+
+
+def _checked(kind: Any, file: ModelFile) -> tuple[Any, Checkpoint]:
     used = {name: tensor for name, tensor in file.tensors.items() if not name.startswith(_UNUSED)}
     checkpoint = replace(open_checkpoint(replace(file, tensors=used), kind.family, Original())[1], is_encoder=True)
     (model := empty_model(kind, _architecture(kind), checkpoint)).trim(checkpoint)

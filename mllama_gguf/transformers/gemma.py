@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from mllama_gguf.mllama.float16 import projected, widened
-from mllama_gguf.transformers.transforms import decoder_of
 
 
 class GemmaFeedForward(nn.Module):
@@ -26,7 +25,7 @@ class GemmaFeedForward(nn.Module):
 
 def widen_residual(model: Any) -> None:
     """Gemma's norms answer in the type of their input. Two of a layer's write to the stream, and two read it."""
-    decoder = decoder_of(model)
+    decoder = model.get_decoder()
     decoder.norm.register_forward_hook(_narrow_output)
     for layer in decoder.layers:
         layer.mlp = GemmaFeedForward(layer.mlp)

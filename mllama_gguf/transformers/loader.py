@@ -15,6 +15,7 @@ from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
 from mllama_gguf.loaders.sources.names import model_name
+from mllama_gguf.packing.lora import allow_lycoris
 from mllama_gguf.packing.state_dict import fill, key_errors
 from mllama_gguf.quant.layers import Kernels, QuantLinear
 from mllama_gguf.transformers import mllama
@@ -125,6 +126,7 @@ def fill_model(
         finish(model)
     for config in model.config, *(getattr(model.config, name) for name in model.config.sub_configs):
         config.dtype = dtype
+    allow_lycoris()
 
 
 def _head_size(architecture: Architecture, checkpoint: Checkpoint, name: str) -> int:

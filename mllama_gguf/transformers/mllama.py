@@ -14,6 +14,7 @@ from mllama_gguf.errors import GGUFError, warn_once
 from mllama_gguf.loaders import ModelFile
 from mllama_gguf.mllama import checkpoint as files
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
+from mllama_gguf.mllama.convert.features import FEATURES_KEY
 from mllama_gguf.mllama.hf_layers import order_key
 from mllama_gguf.mllama.names import gguf_name
 from mllama_gguf.mllama.training import recompute
@@ -22,14 +23,6 @@ from mllama_gguf.processing.tokenizer import IMAGE
 from mllama_gguf.transformers import configs, transforms
 from mllama_gguf.transformers.checkpoint import Checkpoint, Original, Settings
 
-# Llama 3's format, for a file whose template places no image. Ollama's files have none at all.
-CHAT_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}"
-    "{{ '<|start_header_id|>' + message.role + '<|end_header_id|>\\n\\n' }}"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ part.text if part.type == 'text' else '<|image|>' }}{% endfor %}{% endif %}<|eot_id|>{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}{% endif %}"
-)
 _POSITION_GATE, _TILE_GATE = "v.position_embd.gate", "v.tile_position_embd.gate"
 _BELOW_ONE = 1 - 2**-24
 
@@ -87,7 +80,8 @@ def config(checkpoint: Any) -> Settings:
         "vision_output_dim": vision.width * (1 + len(vision.taps)),
     }
     image_token = checkpoint.keys.get_list("tokenizer.ggml.tokens", str).index(IMAGE)
-    return {"text_config": text_config(checkpoint), "vision_config": tower, "image_token_index": image_token}
+    parts = {"text_config": text_config(checkpoint), "vision_config": tower}
+    return parts | {"image_token_index": image_token, FEATURES_KEY: "transformers"}
 
 
 def interleaved(checkpoint: Any, name: str) -> int:
@@ -120,10 +114,15 @@ def untanh_gates(checkpoint: Checkpoint) -> None:
             tensors["v.position_embd.weight"] = table.map(lambda rows: rows * (own / max(implied, 1 - _BELOW_ONE)))
 
 
+def name_base_model(model: Any, _: Checkpoint) -> None:
+    """`MllamaForCausalLM` names a child that it lacks, and so hides its decoder from transformers and TRL."""
+    model.base_model_prefix = "model"
+
+
 def fit_shapes(model: Any, checkpoint: Checkpoint) -> None:
     """transformers gives the embedding just 8 rows more than the output, and has the patches' matrix in four axes."""
     rows, width = checkpoint.tensor("token_embd.weight").shape[0], model.config.get_text_config().hidden_size
-    transforms.decoder_of(model).embed_tokens = nn.Embedding(rows, width, device="meta")
+    model.get_decoder().embed_tokens = nn.Embedding(rows, width, device="meta")
     if checkpoint.projector:
         patches, shape = checkpoint.tensor("v.patch_embd.weight"), model.model.vision_model.patch_embedding.weight.shape
         if patches.shape == (shape[0], shape[1:].numel()):

@@ -31,14 +31,13 @@ def _built_in(body: str, image: str = "") -> str:
     )
 
 
-_CHATML = _built_in(
+CHATML = _built_in(
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + text(message) + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}",
     image="<|vision_start|><|image_pad|><|vision_end|>",
 )
 _QWEN3 = (
-    _CHATML
-    + "{% if add_generation_prompt and enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
+    CHATML + "{% if add_generation_prompt and enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
 )
 _TEKKEN = _built_in(
     "{{ bos_token }}{% for message in messages %}"
@@ -46,19 +45,20 @@ _TEKKEN = _built_in(
     "{% elif message.role == 'assistant' %}{{ text(message) + eos_token }}"
     "{% else %}[INST]{{ text(message) }}[/INST]{% endif %}{% endfor %}"
 )
-_GEMMA = _built_in(  # It has no system turn: that text opens the user's.
+GEMMA = _built_in(  # It has no system turn: that text opens the user's.
     "{{ bos_token }}{% for message in messages %}{% if loop.first or loop.previtem.role != 'system' %}"
     "{{ '<start_of_turn>' + ('model' if message.role == 'assistant' else 'user') + '\\n' }}{% endif %}"
     "{{ text(message) | trim + ('\\n\\n' if message.role == 'system' else '<end_of_turn>\\n') }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<start_of_turn>model\\n' }}{% endif %}",
     image="<start_of_image>",
 )
-_LLAMA3 = _built_in(
+LLAMA3 = _built_in(
     "{{ bos_token }}{% for message in messages %}"
     "{{ '<|start_header_id|>' + message.role + '<|end_header_id|>\\n\\n' + text(message) | trim }}<|eot_id|>"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}{% endif %}",
+    image="<|image|>",
 )
-_NAMED = {"chatml": _CHATML, "mistral-v7-tekken": _TEKKEN, "gemma": _GEMMA, "llama3": _LLAMA3}
+_NAMED = {"chatml": CHATML, "mistral-v7-tekken": _TEKKEN, "gemma": GEMMA, "llama3": LLAMA3}
 
 # Goes before a template. `takes` has, for each role, the forms of content whose text comes through.
 _RESHAPING = (
@@ -95,7 +95,7 @@ def chat_template(keys: Metadata) -> str | None:
     if "{{" not in own and "{%" not in own:
         known = _NAMED.get(own.strip())
         cause = f"{keys.path.name} has only a name for its chat template, {own!r:.80}. Set chat_template."
-        return family if known is _CHATML and family is _QWEN3 else known or _refusal(cause)
+        return family if known is CHATML and family is _QWEN3 else known or _refusal(cause)
     takes = _forms_taken(own)
     if all({"string", "parts"} <= set(forms) for forms in takes.values()):
         return own
@@ -107,7 +107,7 @@ def chat_template(keys: Metadata) -> str | None:
 
 def _family_template(keys: Metadata) -> str | None:
     if keys.architecture.startswith("qwen"):
-        return _QWEN3 if keys.architecture == "qwen3" else _CHATML
+        return _QWEN3 if keys.architecture == "qwen3" else CHATML
     return _TEKKEN if is_tekken(keys) else None
 
 

@@ -46,6 +46,11 @@ class TextOnlyTokenizer(SavedWithModule, PreTrainedTokenizerFast):
 
     why_no_images = "This model was loaded without its projector, so it takes no images."
 
+    def __getattr__(self, name: str) -> Any:
+        if name in ("tokenizer", "image_processor"):
+            raise AttributeError(f"This is a tokenizer, and no processor with a {name}. {self.why_no_images}")
+        return super().__getattr__(name)
+
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         _check(self.why_no_images, keywords)
         if _has_image(args):

@@ -54,6 +54,9 @@ def make_tokenizer(keys: Metadata, *, is_umt5: bool = False) -> PreTrainedTokeni
 
 def _gemma(keys: Metadata, named: Mapping[str, str]) -> PreTrainedTokenizerFast:
     bpe, roles = pieces.bpe(keys), {"bos": ("bos", 2), "eos": ("eos", 1), "pad": ("padding", 0)}
+    # A converter that reads only the SentencePiece model takes these for text.
+    markers = (f"<{end}_of_{what}>" for end in ("start", "end") for what in ("turn", "image"))
+    bpe.add_special_tokens([each for each in markers if bpe.token_to_id(each) is not None])
     ids = {role: pieces.token_id(keys, *recorded) for role, recorded in roles.items()}
     return _padding_left(_wrapped(keys, bpe, ids, named))
 

@@ -75,14 +75,9 @@ def _stacked(parts: list[StoredTensor]) -> StoredTensor:
 # The empty model.
 
 
-def decoder_of(model: nn.Module) -> Any:
-    """transformers' `get_decoder` misses that of `MllamaForCausalLM`."""
-    return next(module for module in model.modules() if hasattr(module, "embed_tokens"))
-
-
 def take_rope_freqs(model: Any, checkpoint: Checkpoint) -> None:
     """Llama 3's scaling is stored only as its result, a divisor for each frequency."""
-    decoder, keys = decoder_of(model), checkpoint.keys
+    decoder, keys = model.get_decoder(), checkpoint.keys
     head_size, base = DecoderSizes.read(keys).head_size, decoder.config.rope_parameters["rope_theta"]
     frequencies = rope_frequencies(keys, checkpoint.tensors, head_size, base)
     decoder.rotary_emb.inv_freq, decoder.rotary_emb.original_inv_freq = frequencies, frequencies.clone()

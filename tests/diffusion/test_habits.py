@@ -40,9 +40,21 @@ def twins(tmp_path):
     return make
 
 
+def rounded_inputs(name, dtype):
+    """Rounding a timestep alone moves the result by 2%. Pipelines give those, the vectors here, in float32."""
+
+    def rounded(x):
+        return x.half().to(dtype if x.ndim > 1 else x.dtype) if x.is_floating_point() else x
+
+    return tree_map_only(torch.Tensor, rounded, FAMILIES[name].inputs())
+
+
+def full_output(model, name):
+    return tree_leaves(model(**rounded_inputs(name, torch.float32)))[0].flatten()
+
+
 def half_output(model, name):
-    given = tree_map_only(torch.Tensor, lambda x: x.half() if x.is_floating_point() else x, FAMILIES[name].inputs())
-    (out,) = tree_leaves(model(**given))
+    (out,) = tree_leaves(model(**rounded_inputs(name, torch.float16)))
     assert out.dtype == model.dtype == torch.float16
     return out.float().flatten()
 
@@ -56,18 +68,19 @@ def adapt(config, *models):
 @pytest.mark.parametrize("name", LOUD)
 def test_float16_does_not_overflow(twins, name):
     reference, model = twins(name, loud=LOUD[name], dtype=torch.float16)
-    want = output(reference, name)
+    want = full_output(reference, name)
     assert not relative_error(half_output(reference.half(), name), want) < 10 * HALF_TOLERANCE
     for each in model, copy.deepcopy(model).cpu(), pickle.loads(pickle.dumps(model)).float().to(torch.float16):
         assert relative_error(half_output(each, name), want) < HALF_TOLERANCE
-    assert relative_error(output(model.float(), name), want) < TOLERANCE
+    assert relative_error(full_output(model.float(), name), want) < HALF_TOLERANCE  # Its dense weights stay rounded.
+    assert torch.float16 not in {weight.dtype for weight in model.parameters()}
     assert relative_error(half_output(model.half().dequantize(), name), want) < HALF_TOLERANCE
 
 
 def test_float16_with_a_lora_and_the_kernels(twins):
     reference, model = twins(Z_IMAGE, loud=LOUD[Z_IMAGE], kernels="auto")
     adapt(peft.LoraConfig(r=2, target_modules=["w2"], init_lora_weights=False), reference, model)
-    assert relative_error(half_output(model.half(), Z_IMAGE), output(reference, Z_IMAGE)) < 0.05
+    assert relative_error(half_output(model.half(), Z_IMAGE), full_output(reference, Z_IMAGE)) < 0.05
 
 
 def test_float16_in_a_model_that_diffusers_loaded(twins, tmp_path):
@@ -77,14 +90,17 @@ def test_float16_in_a_model_that_diffusers_loaded(twins, tmp_path):
     model = type(reference).from_single_file(
         str(tmp_path / "a.gguf"), config=str(tmp_path), quantization_config=settings, dtype=torch.float16
     )
-    assert relative_error(half_output(make_compilable(model, "torch"), QWEN), output(reference, QWEN)) < HALF_TOLERANCE
+    assert (
+        relative_error(half_output(make_compilable(model, "torch"), QWEN), full_output(reference, QWEN))
+        < HALF_TOLERANCE
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOUD)
 def test_float16_compiles(twins, name, dynamo):
     reference, model = twins(name, loud=LOUD[name], dtype=torch.float16)
-    want = output(reference, name)
+    want = full_output(reference, name)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert relative_error(half_output(compiled, name), want) < HALF_TOLERANCE
     model.compile_repeated_blocks(fullgraph=True, backend="eager")
@@ -93,7 +109,8 @@ def test_float16_compiles(twins, name, dynamo):
 
 @pytest.mark.parametrize("how", ["outside", "compile", "compile_repeated_blocks"])
 @pytest.mark.parametrize("name", [FLUX, HIDREAM])
-def test_compiled_groups_of_several_blocks_are_refused(twins, name, how, dynamo):
+def test_compiled_groups_of_several_blocks_are_refused(twins, name, how):
+    torch.compiler.reset()
     reference, model = twins(name)
     model.enable_group_offload(torch.device("cpu"), offload_type="block_level", num_blocks_per_group=2)
     assert relative_error(output(model, name), output(reference, name)) < TOLERANCE
@@ -111,8 +128,8 @@ def test_lokr_and_loha(twins, kind, dynamo):
     reference, model = twins(FLUX)
     plain = output(reference, FLUX)
     adapt(kind(r=4, target_modules=["to_q", "proj_mlp"], init_weights=False), reference, model)
-    want = output(reference, FLUX)
-    for each in model, pickle.loads(pickle.dumps(model)):
+    want = output(reference.eval(), FLUX)
+    for each in model.eval(), pickle.loads(pickle.dumps(model)):
         assert relative_error(output(each, FLUX), want) < TOLERANCE < relative_error(plain, want) / 10
     ours, theirs = (each.single_transformer_blocks[0].proj_mlp for each in (model, reference))
     x = torch.randn(3, ours.in_features)
@@ -145,7 +162,9 @@ def test_a_lokr_file_for_fused_projections(twins):
 
 
 @pytest.mark.parametrize("name", [FLUX, WAN, "SD3Transformer2DModel", "UNet2DConditionModel"])
-def test_fused_projections_stay_packed(twins, name):
+def test_fused_projections_stay_packed(twins, name, monkeypatch):
+    if name.startswith("SD3"):  # With those of SD3.5 Medium, diffusers' fused processor fails on dense weights too.
+        monkeypatch.setitem(FAMILIES[name].config, "dual_attention_layers", [])
     reference, model = twins(name)
     for each in reference, model, model:
         each.fuse_qkv_projections()

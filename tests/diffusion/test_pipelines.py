@@ -127,7 +127,7 @@ def test_a_packed_flux_saves_loads_and_takes_a_lora(flux_folder, tmp_path):
 
     pipe.save_pretrained(tmp_path / "saved")
     assert pipe.config.transformer == ("mllama_gguf", FLUX)  # Kept for good.
-    again = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved")
+    again = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved", trust_remote_code=True)
     assert again.transformer.transformer_blocks[0].attn.to_q.weight.dtype == torch.uint8
     make_compilable(again.transformer, "torch")
     assert relative_error(latents(again), plain) < 0.01  # Its T5 rounds activations.
@@ -160,7 +160,7 @@ def test_diffusers_saves_and_loads_a_pipeline_with_our_encoder(folder, tmp_path)
         "mllama_gguf",
         "LlamaTextEncoder",
     )  # Kept for good.
-    again = diffusers.HiDreamImagePipeline.from_pretrained(tmp_path, device_map="cpu")
+    again = diffusers.HiDreamImagePipeline.from_pretrained(tmp_path, device_map="cpu", trust_remote_code=True)
     assert again.text_encoder_4.token_embd.weight.dtype == torch.uint8
     assert torch.equal(again._get_llama3_prompt_embeds(PROMPT), pipe._get_llama3_prompt_embeds(PROMPT))
 

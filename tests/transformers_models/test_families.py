@@ -100,7 +100,7 @@ def test_the_decoder_of_a_whole_t5_is_left_out(tmp_path):
 def test_saving_and_loading_again(made, family, tmp_path):
     encoder = load(made(family)[0])
     encoder.save_pretrained(tmp_path)
-    (file,) = tmp_path.iterdir()
+    (file,) = tmp_path.glob("*.gguf")
     assert file.stat().st_size < 1.1 * made(family)[0].stat().st_size
     for other in (type(encoder).from_pretrained(tmp_path, device="cpu", kernels="torch"), load(file), load(tmp_path)):
         assert type(other) is type(encoder)
@@ -109,7 +109,7 @@ def test_saving_and_loading_again(made, family, tmp_path):
 
 def test_a_saved_encoder_has_a_version_and_a_class(made, tmp_path):
     load(made("t5")[0]).save_pretrained(tmp_path / "saved")
-    (file,) = (tmp_path / "saved").iterdir()
+    (file,) = (tmp_path / "saved").glob("*.gguf")
     with pytest.raises(GGUFError, match="saved in format 2"):
         load(rewrite(file, tmp_path / "later.gguf", {"mllama-gguf.encoder_version": 2}))
     with pytest.raises(GGUFError, match="not a Qwen3TextEncoder"):

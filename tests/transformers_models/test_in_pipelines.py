@@ -33,7 +33,9 @@ def pipeline(kind, suffix, encoder, tokenizer):
 
 def saved_and_loaded(pipe, suffix, folder):
     pipe.save_pretrained(folder)
-    loaded = type(pipe).from_pretrained(folder, **absent(type(pipe), [f"text_encoder{suffix}", f"tokenizer{suffix}"]))
+    loaded = type(pipe).from_pretrained(
+        folder, trust_remote_code=True, **absent(type(pipe), [f"text_encoder{suffix}", f"tokenizer{suffix}"])
+    )
     assert type(loaded.components[f"text_encoder{suffix}"]) is type(pipe.components[f"text_encoder{suffix}"])
     return loaded
 

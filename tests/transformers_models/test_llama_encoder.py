@@ -86,7 +86,7 @@ def test_the_tokenizer_adds_a_bos_where_the_model_expects_one(made, tmp_path):
 def test_a_saved_encoder_is_a_source_only_for_an_encoder(made, load, tmp_path):
     encoder, tokenizer = load_text_encoder(made[0], device="cpu")
     encoder.save_pretrained(tmp_path)
-    (file,) = tmp_path.iterdir()
+    (file,) = tmp_path.glob("*.gguf")
     other, other_tokenizer = load_text_encoder(file, device="cpu")
     given = [each(PROMPTS, padding=True, return_tensors="pt") for each in (tokenizer, other_tokenizer)]
     assert torch.equal(states(encoder, given[0]), states(other, given[1]))

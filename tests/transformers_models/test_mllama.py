@@ -143,6 +143,8 @@ def test_a_file_whose_template_places_no_image_gets_llama_3s_format(pipe, tmp_pa
     assert (
         processor.apply_chat_template(chat, **options) == pipe.processor.apply_chat_template(chat, **options).tolist()
     )
+    with pytest.raises(Exception, match="takes no tools"):
+        processor.apply_chat_template(chat, tools=[{"type": "function", "function": {"name": "add"}}])
 
 
 def test_attention_maps_embeddings_and_beams(oracles):
@@ -231,6 +233,32 @@ def test_its_adapter_loads_in_the_pipeline_and_merges(load, tmp_path, targets):
     assert relative_error(logits(load(tmp_path / "merged.gguf", kernels="torch")), want) < 2e-3  # In F16.
 
 
+@pytest.mark.parametrize("way", ["peft", "transformers"])
+def test_an_adapter_on_the_embeddings_carries_no_packed_bytes(tmp_path, way):
+    def loaded(model, folder):
+        if way == "peft":
+            return peft.PeftModel.from_pretrained(model, folder)
+        model.load_adapter(folder)
+        return model
+
+    targets = {"target_modules": ["embed_tokens", "lm_head"]}
+    model, processor = ours(tiny.Q4_K_M)
+    (model := training.adapted(model, **targets)).save_pretrained(tmp_path / "packed")
+    assert all(each.is_floating_point() for each in peft.load_peft_weights(tmp_path / "packed").values())
+    model.load_state_dict(model.state_dict())
+    want = hello(model, processor)
+    dense = peft.PeftModel.from_pretrained(ours(tiny.Q4_K_M)[0].dequantize(), tmp_path / "packed")
+    dense.save_pretrained(tmp_path / "dense")  # With copies of both matrices.
+    for each in dense, *(loaded(ours(tiny.Q4_K_M)[0], tmp_path / name) for name in ("packed", "dense")):
+        assert relative_error(hello(each, processor), want) < 2e-5
+
+    dense.get_output_embeddings().base_layer.weight.data[3] *= -1
+    dense.save_pretrained(tmp_path / "changed")
+    with pytest.raises(ValueError, match=r"also changes .*lm_head"):
+        peft.PeftModel.from_pretrained(ours(tiny.Q4_K_M)[0], tmp_path / "changed")
+
+
+@pytest.mark.filterwarnings("error:.*other vision features")
 def test_dequantizing_lets_peft_merge_and_transformers_save(tmp_path):
     want = adapters.make(tmp_path / "adapter")
     model, processor = ours()
@@ -240,11 +268,15 @@ def test_dequantizing_lets_peft_merge_and_transformers_save(tmp_path):
     stock = transformers.MllamaForConditionalGeneration.from_pretrained(tmp_path / "dense")
     inputs = processor(images=adapters.IMAGE, text="<|image|>" + "Hello " * 50, return_tensors="pt")
     assert error(stock, model, inputs) < 2e-5  # With the image first, transformers' function is Meta's.
+    processor.save_pretrained(tmp_path / "dense")
+    convert_checkpoint(tmp_path / "dense", tmp_path / "again.gguf", type="F16")
+    assert relative_error(hello(*ours(tmp_path / "again.gguf")), want) < 2e-3  # In F16.
 
 
 def test_the_text_half_alone_is_a_causal_model(halves, oracles):
     for model, tokenizer in ours(halves[0]), ours(projector=False):
         assert type(model) is transformers.MllamaForCausalLM
+        assert model.base_model is model.get_decoder() is model.model
         assert error(model, oracles[tiny.F16], tokenizer("Hello", return_tensors="pt")) < 2e-5
     with pytest.raises(ValueError, match=r"Llama-3\.2-11B-Vision-Instruct-mmproj\.f16\.gguf"):
         batch(ours(halves[0])[1])

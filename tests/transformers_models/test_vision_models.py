@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType as Q
 from gguf import quantize
 
 from mllama_gguf import GGUFError, MllamaPipeline, load_model, load_text_encoder
-from mllama_gguf.loaders import StoredTensor
+from mllama_gguf.loaders import FileOptions, StoredTensor, open_model
 from support import relative_error
 from support.files import arrays, contents, rewrite
 from support.vision_models import CHAT, FAMILIES, IMAGES, chat, files, oracle
@@ -174,6 +174,53 @@ def test_an_adapter_on_every_layer_has_the_dense_models_gradients(family, tmp_pa
 
 
 @each_family
+def test_only_the_dequantized_model_resizes_its_embedding(family):
+    model, processor = load(files(family)[0])
+    rows = model.resize_token_embeddings().num_embeddings
+    with pytest.raises(ValueError, match="packed"):
+        model.resize_token_embeddings(rows + 1)
+    assert_same(model.dequantize(), dense(family), inputs := batch(processor))
+    model.resize_token_embeddings(rows + 1, mean_resizing=False)
+    assert relative_error(logits(model, inputs)[:, :rows], logits(dense(family), inputs)) < 2e-5
+
+
+@each_family
+@pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"])
+def test_a_template_that_places_no_image_gives_way_to_the_familys(family, template, tmp_path):
+    model, processor = load(changed(family, tmp_path, [{"tokenizer.chat_template": template}]))
+    inputs, want = batch(processor), batch(load(files(family)[0])[1])
+    assert (inputs.input_ids == model.config.image_token_id).sum() == (
+        want.input_ids == model.config.image_token_id
+    ).sum()
+    assert_same(model, dense(family), inputs)
+
+
+def test_gemmas_markers_are_special_whatever_the_file_calls_them(tmp_path):
+    keys = open_model(files("gemma3")[0], FileOptions()).metadata
+    tokens, types = keys.get_list("tokenizer.ggml.tokens", str), keys.get_list("tokenizer.ggml.token_type", int)
+    plain = [1 if "_of_" in token else kind for token, kind in zip(tokens, types, strict=True)]
+    model, processor = load(changed("gemma3", tmp_path, [{"tokenizer.ggml.token_type": plain}]))
+    assert torch.equal(batch(processor).input_ids, batch(load(files("gemma3")[0])[1]).input_ids)
+    assert {tokens.index("<eos>"), tokens.index("<end_of_turn>")} <= set(model.generation_config.eos_token_id)
+
+
+@pytest.mark.parametrize("fault", ["cut short", "a missing tensor"])
+def test_a_bad_projector_that_nobody_named_leaves_the_encoder_its_text(tmp_path, fault):
+    family = QWENS[0]
+    file = changed(family, tmp_path, projector=[{}, {"v.blk.0.ln1.weight": None}])
+    projector = tmp_path / files(family)[1].name
+    if fault == "cut short":
+        projector.write_bytes(projector.read_bytes()[:200])
+    encoder, tokenizer = load_text_encoder(file, **EXACT)
+    text = tokenizer("7 apples", return_tensors="pt")
+    assert relative_error(encoder(**text)[0], dense(family).model(**text)[0]) < 2e-5
+    with pytest.raises(ValueError, match=projector.name):
+        encoder(**batch(load(files(family)[0])[1]))
+    with pytest.raises(GGUFError, match=projector.name):
+        load_text_encoder(file, projector=projector)
+
+
+@each_family
 def test_without_its_projector_it_is_a_text_model_that_refuses_images(family, tmp_path, recwarn):
     model, tokenizer = load(shutil.copy(files(family)[0], tmp_path))
     assert type(model).__name__.endswith("ForCausalLM")
@@ -189,6 +236,8 @@ def test_without_its_projector_it_is_a_text_model_that_refuses_images(family, tm
     ):
         with pytest.raises(ValueError, match=r"images need its projector.*mmproj-F16\.gguf"):
             call()
+    with pytest.raises(AttributeError, match="images need its projector"):
+        _ = tokenizer.image_processor
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "tokenizer")("7 é") == tokenizer("7 é")
 
@@ -278,7 +327,9 @@ def test_qwen_image_edit_needs_no_dense_encoder(tmp_path):
     embeddings = (pipe.encode_prompt("7", image)[0] for image in (IMAGES[0], IMAGES[0].rotate(180)))
     assert relative_error(*embeddings) > 0.01
     pipe.save_pretrained(tmp_path)
-    torch.testing.assert_close(edit(type(pipe).from_pretrained(tmp_path)), edit(pipe), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        edit(type(pipe).from_pretrained(tmp_path, trust_remote_code=True)), edit(pipe), rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from mllama_gguf.mllama.layout import TAP_SHIFT
 
 VisionFeatures = Literal["meta", "transformers"]
 
+# In a `config.json` whose indices `load_model` wrote by transformers' rule, so that nothing is left to guess.
+FEATURES_KEY = "mllama_gguf_vision_features"
 _INDICES = "mllama.vision.intermediate_layers_indices"
 _WITH_LAST_OUTPUT, _FIRST_WITH_OUTPUTS = (4, 55), (4, 56)
 
@@ -25,6 +27,8 @@ def check_vision_features(features: object) -> None:
 
 def trained_features(config: Metadata) -> VisionFeatures:
     """By the version of transformers that wrote this `config.json`. One that names none is taken for Meta's."""
+    if config.values.get(FEATURES_KEY) == "transformers":
+        return "transformers"
     version = config.values.get("transformers_version") or "0.0"
     if not (match := re.match(r"(\d{1,9})\.(\d{1,9})", str(version))):
         raise config.error(f"transformers_version is {version!r:.80}. Give --vision-features meta or transformers")
