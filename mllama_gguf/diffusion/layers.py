@@ -39,8 +39,10 @@ class AdoptedLinear(QuantLinear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `.to(dtype)`, but not into the 8-bit types that layerwise casting only stores in."""
-        if (dtype := fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype).itemsize > 1:
-            self.compute_dtype = dtype
+        if (probe := fn(torch.empty(0, dtype=self.compute_dtype, device="cpu"))).dtype.itemsize > 1:
+            self.compute_dtype = probe.dtype
+        if probe.is_meta and not self.weight.is_meta:  # torch would make a new parameter, which fails for a subclass.
+            self.weight = packed_parameter(self.weight.data.to("meta"), self.qtype)
         return super()._apply(fn, recurse)
 
 
