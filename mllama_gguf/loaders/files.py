@@ -66,6 +66,8 @@ def _open_one(path: Path, disable_mmap: bool) -> GGUFFile:
 
     metadata, tensors = Metadata(path, values), {}
     for name, info in infos.items():
+        if name.endswith(".num_batches_tracked"):  # A batch norm's counter, which stable-diffusion.cpp keeps.
+            continue
         if info.qtype not in FORMATS:
             raise metadata.error(f"{name} has the type {info.qtype.name}, which is not supported for weights")
         tensors[name] = StoredTensor(functools.partial(read, info), info.qtype, info.shape)
