@@ -25,6 +25,11 @@ class Hub(http.server.ThreadingHTTPServer):
         return commit
 
 
+def files_in(folder):
+    """For `Hub.add`."""
+    return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+
+
 class _Handler(http.server.BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -47,7 +52,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(*answer)
         if hub.failure:
             return self.reply(hub.failure)
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?", path)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/([^/]+))?", path)
         if not (match := listing or re.fullmatch(r"(?:/cdn)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)):
             return self.reply(404)
 
@@ -60,6 +65,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if revision not in hub.repos[repo]:
             return self.refuse(404, "RevisionNotFound")
         commit, files = hub.repos[repo][revision]
+        if listing and "/tree/" in path:
+            entries = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files.items()]
+            return self.reply(200, json.dumps(entries).encode())
         if listing:  # A gated repository shows its files to anyone.
             info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self.reply(200, json.dumps(info).encode())
