@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import posixpath
 import re
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -12,15 +11,18 @@ import diffusers
 import transformers
 from torch import nn
 
-from mllama_gguf.diffusion.base import Base, from_folder
+from mllama_gguf.diffusion.base import Base
+from mllama_gguf.diffusion.encoders import EncoderSpec, family_of
 from mllama_gguf.diffusion.loader import checked_model, filled
 from mllama_gguf.diffusion.recipes import Recipe
-from mllama_gguf.diffusion.vae import load_vae
-from mllama_gguf.loaders import FileOptions, Metadata, ModelFile, SourceLike, in_repository, open_model
-from mllama_gguf.loaders.parts import TRANSFORMER, VAE, parts_of
-from mllama_gguf.loaders.safetensors import open_tensors
-from mllama_gguf.loaders.sources import Source, open_folder
+from mllama_gguf.diffusion.sources import load_folder, names_a_file, open_file
+from mllama_gguf.diffusion.vae import latent_channels, load_vae, vae_fault
+from mllama_gguf.errors import GGUFError
+from mllama_gguf.loaders import ModelFile, SourceLike
+from mllama_gguf.loaders.parts import VAE, parts_of
+from mllama_gguf.loaders.sources import open_folder
 from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.transformers import keyless
 from mllama_gguf.transformers.encoders import load_part
 from mllama_gguf.transformers.model import processor_of
 
@@ -29,105 +31,67 @@ _ENCODER = re.compile(r"text_encoder(_\d)?")
 
 
 class Components:
-    """Nothing large is read or fetched from the base until every part is known to have a source."""
+    """No weight is read, and nothing large is fetched, until every part is known to have a source."""
 
     def __init__(
-        self,
-        kind: Any,
-        given: Mapping[str, Any],
-        base: Base | None,
-        recipe: Recipe | None,
-        options: LoadOptions,
+        self, kind: Any, given: Mapping[str, Any], base: Base | None, recipe: Recipe | None, options: LoadOptions
     ) -> None:
         self._kind, self._base, self._recipe, self._options = kind, base, recipe, options
-        self._parameters, self._denoiser = inspect.signature(kind).parameters, None
+        parameters = inspect.signature(kind).parameters
+        self._parameters = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
         if unknown := sorted(given.keys() - self._parameters.keys()):
             own = ", ".join(self._parameters)
             raise TypeError(f"{kind.__name__} takes no {unknown[0]!r}. Its own arguments are: {own}.")
-        published = {"scheduler": recipe.scheduler, **recipe.options} if recipe else base.settings if base else {}
-        # What is ready, and the ways to load the rest.
-        self._settings = {name: value for name, value in published.items() if name in self._parameters} | dict(given)
-        self._ways: dict[str, Callable[[], Any]] = {}
-        sources = {name: source for name, source in given.items() if self._is_source(name, source)}
-        for name, source in sources.items():
-            del self._settings[name]
-            self._ways[name] = partial(self._from_source, name, source)
-        for name, source in sources.items():
-            if _ENCODER.fullmatch(name) and not self._dense_folder(name, source):
-                self._take_encoder(name, _open(source, self._options.files))
+        if pair := next((name for name in given if _ENCODER.fullmatch(name) and isinstance(given[name], tuple)), None):
+            raise TypeError(f"{pair}= takes the encoder alone, or its source, which brings the tokenizer too.")
+        self._ready = {name: value for name, value in given.items() if not self._is_source(name, value)}
+        self._loaders: dict[str, Callable[[], Any]] = {}
+        self._encoder_files: dict[str, Callable[[], ModelFile]] = {}
+        self._denoiser_config: dict[str, Any] = {}
+        for name in [name for name in given if name not in self._ready]:
+            self._take(name, given[name])
 
-    def take_file(self, file: ModelFile, model: Any, tensors: Any) -> None:
-        """The source's denoiser, and the other parts of a whole checkpoint."""
+    def take_checkpoint(self, file: ModelFile, model: Any, tensors: Any) -> None:
+        """The source's denoiser, which is checked and still empty, and whatever else is in its file."""
         name = next((each for each in _DENOISERS if each in self._parameters), None)
-        if name is None or not any(isinstance(model, each) for each in self._classes(name) or [object]):
+        if name is None or not isinstance(model, tuple(self._classes(name)) or object):
             raise ValueError(
                 f"{file.metadata.path} is a {type(model).__name__}, which {self._kind.__name__} does not take."
             )
         if not self._is_free(name):
             raise ValueError(f"The source is the pipeline's {name}. Leave out {name}=.")
-        self._ways[name], self._denoiser = partial(filled, model, tensors, self._options), model
-        for part, own in parts_of(file).items():
-            if part == VAE and self._is_free(VAE):
-                self._ways[VAE] = partial(self._vae, own)
-            elif part not in (TRANSFORMER, VAE, "") and (encoder := self._encoder_for(part)) and self._is_free(encoder):
-                self._take_encoder(encoder, own)
+        self._loaders[name] = partial(filled, model, tensors, self._options)
+        self._denoiser_config = {**model.config, "_class_name": type(model).__name__}
+        encoders = {self._encoder_for(label): part for label, part in keyless.encoders_of(file).items() if label}
+        for name, part in (encoders | {VAE: parts_of(file).get(VAE)}).items():
+            if part and name in self._parameters and self._is_free(name):
+                self._take(name, part)
 
-    def pipeline(self, variant: str | None) -> Any:
-        absent = [name for name in self._parameters if self._is_free(name) and not self._in_base(name)]
-        self._check_missing([name for name in absent if self._is_needed(name) and not self._is_null_in_base(name)])
-        parts = {name: load() for name, load in self._ways.items()}
-        parts = {name: part for name, part in parts.items() if part is not None}
-        rest = [name for name in self._parameters if name not in parts and name not in self._settings]
-        self._check_missing([name for name in rest if name in self._ways and not self._in_base(name)])
-        parts |= self._settings
-        if self._recipe:
-            self._recipe.check(parts)
-        for name in rest:
-            if self._base and self._base.has(name):
-                parts[name] = self._base.load(name, variant)
-            elif self._is_needed(name):
-                parts[name] = None
-        for name, part in self._settings.items():
+    def pipeline(self) -> Any:
+        for name, file in self._encoder_files.items():
+            self._take_encoder(name, file)
+        for name, part in self._ready.items():
+            self._check(name, part)
+        self._check_missing([name for name in self._parameters if self._is_free(name)])
+
+        parts = dict(self._ready)
+        for name in sorted(self._loaders, key=lambda name: name.startswith(_DENOISERS)):  # The largest come last.
+            if (part := self._loaders[name]()) is None:
+                self._check_missing([name])
+            else:
+                self._check(name, part)
+                parts[name] = part
+        parts |= {name: self._published(name) for name in self._parameters if name not in parts}
+
+        for part in self._ready.values():
             if isinstance(part, nn.Module) and getattr(part, "dtype", None) != self._options.dtype:
-                parts[name] = part.to(self._options.dtype)
+                part.to(self._options.dtype)
         return self._kind(**parts).to(self._options.device)
 
-    # What is there.
-
-    def _is_source(self, name: str, value: object) -> bool:
-        return isinstance(value, str | os.PathLike) and str not in self._classes(name)
-
-    def _is_free(self, name: str) -> bool:
-        return name not in self._ways and name not in self._settings
-
-    def _in_base(self, name: str) -> bool:
-        return bool(self._base and self._base.has(name))
-
-    def _is_null_in_base(self, name: str) -> bool:
-        return bool(self._base and name in self._base.index)
-
-    def _is_needed(self, name: str) -> bool:
-        is_required = self._parameters[name].default is inspect.Parameter.empty
-        return is_required or bool(self._recipe and name in self._recipe.sources)
-
-    def _check_missing(self, names: list[str]) -> None:
-        if not names:
-            return
-        recipe, encoders = self._recipe, [name for name in names if _ENCODER.fullmatch(name)]
-        sources = {
-            "processor": "it comes with a text_encoder whose mmproj file is beside it, or is named by projector=",
-            **(recipe.sources if recipe else {}),
-        }
-        # An encoder's file brings its tokenizer.
-        listed = [
-            name for name in names if name.replace("tokenizer", "text_encoder") not in encoders or name in encoders
-        ]
-        wanted = ", ".join(f"{name}= ({sources[name]})" if name in sources else f"{name}=" for name in listed)
-        other = f"Or pass base={recipe.repository!r}." if recipe else "The base does not have them."
-        raise ValueError(f"{self._kind.__name__} also needs {wanted}. {other}")
+    # What the pipeline takes.
 
     def _classes(self, name: str) -> list[type]:
-        """Those that the pipeline's signature names for it."""
+        """Those that its signature names."""
         try:
             hint = get_type_hints(self._kind.__init__).get(name)
         except NameError:
@@ -139,71 +103,141 @@ class Components:
             return self._base.index[name][1]
         return next((each.__name__ for each in self._classes(name)), "")
 
-    def _encoder_for(self, part: str) -> str | None:
-        """The pipeline's name for a checkpoint's "clip_l", "clip_g", "t5xxl" or language model."""
+    def _is_source(self, name: str, value: object) -> bool:
+        return isinstance(value, str | os.PathLike | ModelFile) and str not in self._classes(name)
 
-        def family(name: str) -> str:
-            return next((each for each in ("clip", "t5") if each in name.lower()), "")
+    def _encoder_for(self, label: str) -> str:
+        """Its name for a checkpoint's "clip_l", "clip_g", "t5xxl" or language model, or "" if it takes none."""
+
+        def kind(name: str) -> str:
+            return next((each for each in ("clip", "t5") if each in family_of(name)), "")
 
         names = [name for name in self._parameters if _ENCODER.fullmatch(name)]
-        alike = [name for name in names if family(self._class_name(name)) == family(part)]
-        return next(iter(alike[part == "clip_g" :]), None)
+        alike = [name for name in names if kind(self._class_name(name)) == kind(label)]
+        return next(iter(alike[1:] if label == "clip_g" else alike), "")
+
+    def _encoder_spec(self, name: str) -> EncoderSpec:
+        if self._recipe:
+            return self._recipe.encoder
+        advice = f"Leave out {name}= to use that of {self._base.source}." if self._base else ""
+        return EncoderSpec.of_config(self._class_name(name), self._base_config(name), advice)
+
+    def _check(self, name: str, part: Any) -> None:
+        if part is not None and _ENCODER.fullmatch(name):
+            self._encoder_spec(name).check_model(name, part)
+        elif part is not None and name == VAE:
+            recipe = self._recipe
+            channels = recipe.latent_channels if recipe else latent_channels(self._base_config(VAE))
+            if fault := vae_fault(part, self._vae_class(), channels):
+                raise ValueError(f"vae {fault}.{self._vae_advice()}")
+
+    def _vae_class(self) -> str:
+        return self._recipe.vae if self._recipe else self._class_name(VAE)
+
+    def _vae_advice(self) -> str:
+        return f" Use {self._recipe.sources[VAE]}." if self._recipe else ""
+
+    # What was not given.
+
+    def _is_free(self, name: str) -> bool:
+        return not any(name in taken for taken in (self._ready, self._loaders, self._encoder_files))
+
+    def _base_config(self, name: str) -> dict[str, Any]:
+        return self._base.config(name) if self._base else {}
+
+    def _settings(self) -> Mapping[str, Any]:
+        return self._recipe.settings if self._recipe else self._base.settings if self._base else {}
+
+    def _published(self, name: str) -> Any:
+        if self._base and self._base.has(name):
+            return self._base.load(name)
+        default = self._parameters[name].default
+        return self._settings().get(name, None if default is inspect.Parameter.empty else default)
+
+    def _check_missing(self, absent: list[str]) -> None:
+        sources = self._recipe.sources if self._recipe else {}
+
+        def is_missing(name: str) -> bool:
+            if name in self._settings() or (self._base and self._base.has(name)):
+                return False
+            encoder = name.replace("tokenizer", "text_encoder")  # Its file brings a tokenizer, and None needs none.
+            if encoder != name and (encoder in absent or self._ready.get(encoder, name) is None):
+                return False
+            return name in sources or self._parameters[name].default is inspect.Parameter.empty
+
+        if missing := list(filter(is_missing, absent)):
+            wanted = ", ".join(f"{name}= ({sources[name]})" if name in sources else f"{name}=" for name in missing)
+            if self._recipe is None:
+                raise ValueError(f"{self._kind.__name__} also needs {wanted}, which its base does not have.")
+            in_base = set(missing) <= sources.keys() - {"processor"}
+            other = f" Or pass base={self._recipe.repository!r}." * in_base
+            raise ValueError(f"{self._kind.__name__} also needs {wanted}.{other}")
 
     # Loading.
 
-    def _take_encoder(self, name: str, file: ModelFile) -> None:
-        """With its tokenizer and its processor, which are None if the file has none."""
-        both = cache(partial(load_part, file, self._options))
-        self._ways[name] = lambda: both()[0]
-        tokenizer = name.replace("text_encoder", "tokenizer")
-        for other in tokenizer, "processor":
+    def _take(self, name: str, source: SourceLike | ModelFile) -> None:
+        def file() -> ModelFile:
+            return source if isinstance(source, ModelFile) else open_file(source, self._options.files)
+
+        if not isinstance(source, ModelFile) and (load := self._folder_loader(name, source)):
+            self._loaders[name] = load
+        elif _ENCODER.fullmatch(name):
+            self._encoder_files[name] = file
+        elif name == VAE:
+            self._loaders[name] = lambda: self._vae(file())
+        elif name.startswith(_DENOISERS):  # A second expert has the first one's settings.
+            self._loaders[name] = lambda: filled(
+                *checked_model(file(), self._denoiser_config or self._base_config(name)), self._options
+            )
+        else:
+            raise ValueError(f"{name}= takes an object, or a folder or repository that has one, and {source} is none.")
+
+    def _folder_loader(self, name: str, source: SourceLike) -> Callable[[], Any] | None:
+        """For a pipeline that has this component, or the component's own folder. None for one file of weights."""
+        if names_a_file(source):
+            return None
+        if (base := Base.find(source, self._options, unless_gguf=True)) and base.has(name):
+            return partial(base.load, name)
+        folder = open_folder(source, None, self._options.files.hub)
+        names = folder.names if folder else []
+        if not folder or any(n.endswith(".gguf") for n in names) or not any(n.endswith("config.json") for n in names):
+            return None
+        config = folder.json("scheduler_config.json" if "scheduler" in name else "config.json")
+        kind = getattr(diffusers, str(config.get("_class_name")), None) or next(iter(self._classes(name)), None)
+        if name.startswith("tokenizer") and not self._is_processor(name):
+            kind = transformers.AutoTokenizer
+        elif kind in (None, transformers.PreTrainedModel) or _ENCODER.fullmatch(name):
+            # The class that was saved, so that another family's weights are not forced into the pipeline's.
+            own = getattr(getattr(kind, "config_class", None), "model_type", None) == config.get("model_type")
+            kind = kind if own else transformers.AutoModel
+        return partial(load_folder, kind, folder, self._options)
+
+    def _is_processor(self, name: str) -> bool:
+        return name == "processor" or self._class_name(name).endswith("Processor")
+
+    def _take_encoder(self, name: str, opened: Callable[[], ModelFile]) -> None:
+        """With its tokenizer and its processor, whose loaders give None if the file has none."""
+
+        @cache
+        def file() -> ModelFile:
+            whole = opened()
+            own = [part for label, part in keyless.encoders_of(whole).items() if self._encoder_for(label) == name]
+            part = whole if keyless.has_keys(whole) else own[0] if own else keyless.main_encoder(whole)
+            return self._encoder_spec(name).encoder_in(name, part)
+
+        both = cache(lambda: load_part(file(), self._options))
+        self._loaders[name] = lambda: both()[0]
+        for other in name.replace("text_encoder", "tokenizer"), "processor":
             if other in self._parameters and self._is_free(other):
-                is_processor = other == "processor" or self._class_name(other).endswith("Processor")
-                self._ways[other] = partial(processor_of, file) if is_processor else lambda: both()[1]
-
-    def _dense_folder(self, name: str, source: SourceLike) -> str | None:
-        """Where in `source` a component of diffusers or transformers lies: "." or its name. None for our files."""
-        for inside in (name, None) if not str(source).endswith(".safetensors") else ():
-            folder = open_folder(source, inside, self._options.files.hub)
-            names = folder.names if folder else []
-            if any(each.endswith("config.json") for each in names):
-                return None if any(each.endswith(".gguf") for each in names) else inside or "."
-        return None
-
-    def _from_source(self, name: str, source: SourceLike) -> Any:
-        if inside := self._dense_folder(name, source):
-            kind = getattr(diffusers, self._class_name(name), None) or next(iter(self._classes(name)), None)
-            if name.startswith("tokenizer") or kind in (None, transformers.PreTrainedModel):
-                kind = transformers.AutoTokenizer if name.startswith("tokenizer") else transformers.AutoModel
-            return from_folder(kind, source, inside.strip("."), self._options)
-        if name == VAE:
-            found = parts_of(_open(source, self._options.files))
-            return self._vae(found.get(VAE) or found.get("") or next(iter(found.values())))
-        if name.startswith(_DENOISERS):  # A second expert has the first one's settings.
-            config = self._base.config(name) if self._base else None
-            if config is None and (first := self._denoiser) is not None:
-                config = {**first.config, "_class_name": type(first).__name__}
-            return filled(*checked_model(_open(source, self._options.files), config), self._options)
-        raise ValueError(f"{name}= takes an object, or a folder or repository that has one, and {source} is none.")
+                self._loaders[other] = lambda: both()[1]
+                if self._is_processor(other):
+                    self._loaders[other] = lambda: processor_of(file())
 
     def _vae(self, file: ModelFile) -> Any:
-        config = self._base.config(VAE) if self._base else None
-        return load_vae(file, self._recipe.vae if self._recipe else self._class_name(VAE), config, self._options.dtype)
-
-
-def _open(source: SourceLike, options: FileOptions) -> ModelFile:
-    """A GGUF file, or a safetensors file as if it were one with no keys."""
-    if not (text := os.fspath(source)).endswith(".safetensors"):
-        return open_model(in_repository(source, None, None), options, encoder=True)
-    parent, name = os.path.split(text)
-    if os.path.isdir(parent or "."):  # noqa: PTH112
-        folder = open_folder(parent or ".", None, options.hub)
-    elif "://" in text:
-        folder = open_folder(re.sub("/(?:blob|resolve)/", "/tree/", parent, count=1), None, options.hub)
-    else:
-        words = parent.split("/")
-        folder = open_folder("/".join(words[:2]), posixpath.join("", *words[2:]), options.hub)
-    if folder is None or name not in folder.names:
-        raise FileNotFoundError(f"{source} is no file, here or on the Hub.")
-    path, tensors = folder.fetch(name), open_tensors(folder, [name], mapped=True, unused=("_tracked", "position_ids"))
-    return ModelFile([path], Metadata(path, {}), tensors, Source(path), options, None, False)
+        parts, config = parts_of(file), self._base_config(VAE)
+        if not self._recipe and not config:
+            raise ValueError("The base has no vae/config.json to go with the VAE's file. Pass vae= as an object.")
+        try:
+            return load_vae(parts.get(VAE) or parts.get("") or file, self._vae_class(), config, self._options.dtype)
+        except GGUFError as error:
+            raise GGUFError(f"{error}{self._vae_advice()}") from None

@@ -132,16 +132,25 @@ class PackedModel(Pretrained):
         model = dense.from_pretrained(source, **{name: options[name] for name in options.keys() - own})
         return model.to(options["device"]) if options.get("device") else model
 
-    def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    def save_pretrained(
+        self: Any, save_directory: str | os.PathLike[str], *, max_shard_size: int | str | None = None, **options: Any
+    ) -> None:
         """Write the weights, still packed, with the present configuration. After `dequantize`, as diffusers does."""
+        if max_shard_size is not None:
+            options["max_shard_size"] = max_shard_size
         if not hasattr(self, "hf_quantizer"):
-            super(Pretrained, self).save_pretrained(save_directory, **options)  # type: ignore[misc]
-            write_module(self, save_directory)
-            for path in [path for path in typed_path(save_directory).iterdir() if is_saved_file(path.name)]:
-                path.unlink()
-            return
+            return self._save_dense(typed_path(save_directory), options)
         origin = Origin({"general.architecture": "diffusers", CONFIG_KEY: (config := self.to_json_string())})
-        self.save_gguf(origin, save_directory, options, texts=model_texts(self, json.loads(config)))
+        return self.save_gguf(origin, save_directory, options, texts=model_texts(self, json.loads(config)))
+
+    def _save_dense(self, folder: Path, options: dict[str, Any]) -> None:
+        if not options.get("is_main_process", True):
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        write_module(self, folder)  # The index of its pipeline still names our class.
+        super(Pretrained, self).save_pretrained(str(folder), **options)  # type: ignore[misc]
+        for path in [path for path in folder.iterdir() if is_saved_file(path.name)]:
+            path.unlink()  # An earlier save's, which would be loaded in place of this one.
 
     def check_saved(self, file: GGUFFile) -> None:
         checked_model(file)
@@ -205,7 +214,9 @@ def _empty_model(config: Mapping[str, Any], keys: Metadata, stored: int) -> Any:
             init_empty_weights(include_buffers=False),
             _WeightLimit(stored),
         ):  # Buffers that no file holds are computed.
-            return kind.from_config({key: config[key] for key in config if key != "quantization_config"})
+            return kind.from_config(
+                {key: config[key] for key in config if key not in ("quantization_config", "auto_map")}
+            )
     except (ValueError, TypeError, RuntimeError, LookupError, AssertionError, ArithmeticError, MemoryError) as error:
         raise keys.error(f"its configuration makes no {name}: {error!s:.300}") from error
 

@@ -10,10 +10,12 @@ from torch import nn
 from mllama_gguf.diffusion.base import Base
 from mllama_gguf.diffusion.components import Components
 from mllama_gguf.diffusion.loader import Config, checked_model, read_config
-from mllama_gguf.diffusion.recipes import RECIPES, Recipe
+from mllama_gguf.diffusion.recipes import RECIPES, Recipe, expert_of
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import ModelFile, SourceLike, in_repository, one_snapshot, open_model
-from mllama_gguf.packing.options import LoadOptions, refuse_options
+from mllama_gguf.loaders.parts import HIGH_NOISE, TRANSFORMER, parts_of
+from mllama_gguf.loaders.sources import resolve
+from mllama_gguf.packing.options import LoadOptions, refuse_keywords, refuse_options
 from mllama_gguf.pipeline import MllamaPipeline
 
 
@@ -38,39 +40,64 @@ def load_pipeline(
         variant: Of the weights in `base`, such as "fp16".
         components_and_options: Components by the pipeline's own names, such as `text_encoder`, `vae` and
             `transformer_2`, as sources or as objects; the pipeline's other arguments; `projector`, for the text
-            encoder; and the keywords of `load_transformer`, of which `device` and `dtype` apply to all of it.
+            encoder; `kernels`, `disable_mmap` and the Hub's keywords, of which `revision` is that of `source`; and
+            `device` and `dtype`. Those two apply to all of it, and are by default those of the first model that is
+            given as an object, or else as for `load_transformer`.
 
     Raises:
         ValueError: A part is missing, or is another model's. The message says where to get the right one.
     """
     keywords = {name: value for name, value in components_and_options.items() if LoadOptions.takes(name)}
     given = {name: value for name, value in components_and_options.items() if name not in keywords}
-    models = (each for each in given.values() if isinstance(each, nn.Module))
-    if not {"dtype", "torch_dtype"} & keywords.keys() and (dtype := getattr(next(models, None), "dtype", None)):
-        keywords["dtype"] = dtype
-    refuse_options(keywords, "pipeline", takes_projector=True)
-    options = LoadOptions.of_component(**keywords)
+    options = LoadOptions.of_component(**_with_defaults_of(given, keywords))
     elsewhere = replace(options, files=replace(options.files, hub=replace(options.files.hub, revision=None)))
 
-    if saved := Base.find(source, options, unless_gguf=True):
-        if base is not None or config is not None:
-            raise ValueError(f"{source} is a whole pipeline, and takes no base= or config=. Name its parts instead.")
-        if saved.class_name == MllamaPipeline.__name__:
-            return MllamaPipeline.from_pretrained(source, **keywords | given)
-        return Components(_pipeline_class(pipeline or saved.class_name), given, saved, None, elsewhere).pipeline(
-            variant
-        )
-    stock = None if base is None else Base.find(base, elsewhere)
-    if base is not None and stock is None:
-        raise FileNotFoundError(f"base= takes a folder or repository with a model_index.json, and {base} is none.")
+    saved = Base.find(source, options, variant, unless_gguf=True)
+    if saved:
+        refuse_keywords({"base": base, "config": config}, "source that is a whole pipeline", "base", "config")
+    if saved and saved.class_name == MllamaPipeline.__name__:
+        kind: Any = _pipeline_class(pipeline or MllamaPipeline, MllamaPipeline)
+        return kind.from_pretrained(source, variant=variant, **components_and_options)
+    refuse_options(keywords, "pipeline", takes_projector=True)
+    if saved:
+        return Components(_pipeline_class(pipeline or saved.class_name), given, saved, None, elsewhere).pipeline()
 
-    file = open_model(in_repository(source, None, None), options.files)
-    model, tensors = _denoiser(file, config, stock, elsewhere)
+    stock = None if base is None else Base.find(base, elsewhere, variant)
+    if base is None:
+        refuse_keywords({"variant": variant}, "pipeline that has no base=", "variant")
+    elif stock is None:
+        raise FileNotFoundError(f"base= takes a folder or repository with a model_index.json, and {base} is none.")
+    named = pipeline and _pipeline_class(pipeline)  # A mistake in it is found before a long download.
+
+    file = _open(source, options, elsewhere)
+    if (parts := parts_of(file)).keys() >= {HIGH_NOISE, TRANSFORMER}:
+        given.setdefault("transformer_2", parts[TRANSFORMER])
+    model, tensors = _denoiser(parts.get(HIGH_NOISE, file), config, stock, elsewhere)
+    _check_experts(file, given, stock)
     recipe = None if stock else _recipe(model, file, given)
-    kind = _pipeline_class(pipeline or (recipe.pipeline if recipe else stock and stock.class_name))
-    parts = Components(kind, given, stock, recipe, elsewhere)
-    parts.take_file(file, model, tensors)
-    return parts.pipeline(variant)
+    kind = named or _pipeline_class(recipe.pipeline if recipe else stock and stock.class_name)
+    components = Components(kind, given, stock, recipe, elsewhere)
+    components.take_checkpoint(file, model, tensors)
+    return components.pipeline()
+
+
+def _with_defaults_of(given: Mapping[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """So that a model which the caller has placed and cast is not moved or cast unasked."""
+    model = next((each for each in given.values() if isinstance(each, nn.Module)), None)
+    chosen = {name: value for name, value in keywords.items() if value is not None}
+    if chosen.keys().isdisjoint({"dtype", "torch_dtype", "quantization_config"}):
+        chosen["dtype"] = getattr(model, "dtype", None)
+    if chosen.keys().isdisjoint({"device", "device_map", "max_memory"}):
+        chosen["device"] = getattr(model, "device", None)
+    return chosen
+
+
+def _open(source: SourceLike, options: LoadOptions, elsewhere: LoadOptions) -> ModelFile:
+    """The projector, which an encoder in the file may need, is not at the source's revision."""
+    named = elsewhere.files.projector
+    projector = resolve(named, elsewhere.files.hub, projector=True) if named else None
+    file = open_model(in_repository(source, None, None), replace(options.files, projector=None))
+    return replace(file, options=elsewhere.files, named_projector=projector)
 
 
 def _denoiser(file: ModelFile, config: Config | None, base: Base | None, options: LoadOptions) -> tuple[Any, Any]:
@@ -91,9 +118,18 @@ def _denoiser(file: ModelFile, config: Config | None, base: Base | None, options
         return model, tensors
 
 
+def _check_experts(file: ModelFile, given: Mapping[str, Any], base: Base | None) -> None:
+    """Wan 2.2's two have the same shapes, so only their names can show that they are swapped."""
+    has_second = given.get("transformer_2", base and base.has("transformer_2"))
+    if has_second and expert_of(name := file.metadata.path.name) == "low":
+        raise ValueError(
+            f"{name} is the low-noise expert. Give it as transformer_2=, and the high-noise one as source."
+        )
+
+
 def _recipe(model: Any, file: ModelFile, given: Mapping[str, Any]) -> Recipe:
-    name, present = type(model).__name__, [name for name, part in given.items() if part is not None]
-    if name not in RECIPES or not (recipe := RECIPES[name](model.config, file.metadata.path.name, present)):
+    name = type(model).__name__
+    if name not in RECIPES or not (recipe := RECIPES[name](model.config, file.metadata.path.name, given)):
         raise ValueError(
             f"{file.metadata.path} is a {name}, whose pipeline needs base=: the folder or repository of the "
             "model in diffusers' layout. Only what you do not give is fetched from it."
@@ -101,8 +137,8 @@ def _recipe(model: Any, file: ModelFile, given: Mapping[str, Any]) -> Recipe:
     return recipe
 
 
-def _pipeline_class(named: Any) -> Any:
+def _pipeline_class(named: Any, parent: type = diffusers.DiffusionPipeline) -> Any:
     kind = getattr(diffusers, named, None) if isinstance(named, str) else named
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
-        raise ValueError(f"{named!r:.80} is no pipeline of diffusers. Pass the class as pipeline=.")
+    if not (isinstance(kind, type) and issubclass(kind, parent)):
+        raise ValueError(f"{named!r:.80} is no {parent.__name__} that is known here. Pass the class as pipeline=.")
     return kind

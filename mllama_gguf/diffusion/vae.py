@@ -50,34 +50,54 @@ _RENAMES = {
 }
 
 
-def load_vae(file: GGUFFile, class_name: str, config: Mapping[str, Any] | None, dtype: torch.dtype) -> Any:
-    """On the CPU. `config` may be None for the VAEs of Z-Image, Flux 2, Qwen-Image and Wan."""
-    keys, tensors = file.metadata, {_renamed(name): tensor for name, tensor in file.tensors.items()}
-    levels = [""] * _count(tensors, "encoder.down")
-    readings = []
-    for named in namings(_CONVERTER.get(class_name, class_name), tensors, config or _ldm_levels(levels)):
+def load_vae(file: GGUFFile, class_name: str, config: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    """On the CPU. `config` may be empty for the VAEs of Z-Image, Flux 2, Qwen-Image and Wan."""
+    model, tensors = checked_vae(file, class_name, config)
+    state = {}
+    for name, empty in model.state_dict().items():
+        # A copy, since a float32 tensor would stay on the file's map.
+        values = tensors[name].floats().reshape(empty.shape)
+        state[name] = values.to(dtype if empty.is_floating_point() else empty.dtype, copy=True)
+    model.load_state_dict(state, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def checked_vae(file: GGUFFile, class_name: str, config: Mapping[str, Any]) -> tuple[Any, Tensors]:
+    """An empty model, and the file's tensors under its names."""
+    if not hasattr(diffusers, class_name):
+        raise file.metadata.error(f"the pipeline's VAE is a {class_name:.80}, which diffusers does not have")
+    tensors, readings = {_renamed(name): tensor for name, tensor in file.tensors.items()}, []
+    levels = _ldm_levels(_count(tensors, "encoder.down"))
+    for named in namings(_CONVERTER.get(class_name, class_name), tensors, config or levels):
         if isinstance(named, Exception):
             continue
         try:
-            settings = config or _CONFIGS[class_name](named)
             with init_empty_weights(include_buffers=False):
-                model = getattr(diffusers, class_name).from_config(settings)
+                model = getattr(diffusers, class_name).from_config(config or _CONFIGS[class_name](named))
         except (LookupError, ValueError, ArithmeticError) as error:
-            readings.append((len(named), f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]))
+            cause = f"it lacks the tensor {error.args[0]}" if isinstance(error, KeyError) else str(error)[:200]
+            readings.append((len(tensors), cause))
             continue
         wanted = model.state_dict()
-        counters = {name: _zero() for name in wanted if name.endswith("num_batches_tracked")}
-        named = unfolded(named, wanted) | counters
+        named = unfolded(named, wanted) | {name: _zero() for name in wanted if name.endswith("num_batches_tracked")}
         if not (faults := list(key_errors(model, named))):
-            values = {name: named[name].floats().reshape(empty.shape) for name, empty in wanted.items()}
-            # A copy, since a float32 tensor would stay on the file's map.
-            cast = {
-                name: each.to(torch.long if name in counters else dtype, copy=True) for name, each in values.items()
-            }
-            model.load_state_dict(cast, assign=True)
-            return model.eval().requires_grad_(False)
+            return model, named
         readings.append((len(faults), "the tensor {} {}".format(*faults[0])))
-    raise keys.error(f"this is not the {class_name} that the pipeline needs: {min(readings)[1]}")
+    raise file.metadata.error(f"this is not the {class_name} that the pipeline needs: {min(readings)[1]}")
+
+
+def latent_channels(config: Mapping[str, Any]) -> int | None:
+    return config.get("z_dim") or config.get("latent_channels")
+
+
+def vae_fault(model: Any, class_name: str, channels: int | None) -> str | None:
+    """Why it cannot stand for such a VAE. A class that is unknown here, such as a tiny one, may well do."""
+    if channels and (own := latent_channels(getattr(model, "config", {}))) not in (None, channels):
+        return f"has {own} latent channels, and the pipeline needs {channels}"
+    names = type(model).__name__, class_name
+    if set(names) <= _CONFIGS.keys() and len({_CONVERTER.get(name, name) for name in names}) > 1:
+        return "is an {}, and the pipeline needs an {}".format(*names)
+    return None
 
 
 def _zero() -> StoredTensor:
@@ -103,16 +123,16 @@ def _widths(tensors: Tensors, blocks: str) -> list[int]:
     return [_channels(tensors, f"{blocks}.{at}.resnets.0.conv2") for at in range(max(_count(tensors, blocks), 1))]
 
 
-def _ldm_levels(levels: list[Any]) -> dict[str, Any]:
+def _ldm_levels(count: int) -> dict[str, Any]:
     return {
-        "down_block_types": ["DownEncoderBlock2D"] * len(levels),
-        "up_block_types": ["UpDecoderBlock2D"] * len(levels),
+        "down_block_types": ["DownEncoderBlock2D"] * count,
+        "up_block_types": ["UpDecoderBlock2D"] * count,
     }
 
 
 def _ldm(tensors: Tensors) -> dict[str, Any]:
     widths = _widths(tensors, "encoder.down_blocks")
-    return _ldm_levels(widths) | {
+    return _ldm_levels(len(widths)) | {
         "block_out_channels": widths,
         "layers_per_block": _count(tensors, "encoder.down_blocks.0.resnets"),
         "latent_channels": _channels(tensors, "encoder.conv_out") // 2,

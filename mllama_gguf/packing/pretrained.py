@@ -51,8 +51,11 @@ class Pretrained:
     def from_single_file(cls: Any, source: SourceLike, *, subfolder: str | None = None, **options: Any) -> Any:
         return cls.from_gguf(single_file(source, subfolder), **options)
 
-    def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    def save_pretrained(
+        self: Any, save_directory: str | os.PathLike[str], *, max_shard_size: int | str | None = None, **options: Any
+    ) -> None:
         """Write the weights, still packed. The keywords are those of `MllamaPipeline.save_pretrained`."""
+        options["max_shard_size"] = max_shard_size  # A pipeline passes only the keywords that the signature names.
         self.save_gguf(self.origin, save_directory, options, texts=model_texts(self, {}))
 
     def save_gguf(
