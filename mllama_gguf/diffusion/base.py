@@ -10,10 +10,12 @@ from mllama_gguf import saved_names
 from mllama_gguf.diffusion.sources import load_folder
 from mllama_gguf.loaders import SourceLike
 from mllama_gguf.loaders.sources import open_folder
+from mllama_gguf.loaders.sources.folder import Folder
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.packing.remote_code import PACKAGE
 
 INDEX = "model_index.json"
+_RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}  # Stable Diffusion's repositories have the former name.
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,14 @@ class Base:
         entry = self.index.get(name)
         return isinstance(entry, list) and len(entry) == 2 and all(isinstance(each, str) for each in entry)
 
+    def folder(self, name: str) -> Folder | None:
+        """An index may list a component that is published elsewhere, as HiDream's does its Llama."""
+        folder = open_folder(self.source, name, self.options.files.hub) if self.has(name) else None
+        return folder if folder and folder.names else None
+
     def config(self, name: str) -> dict[str, Any]:
         """Empty if it has none."""
-        folder = open_folder(self.source, name, self.options.files.hub) if self.has(name) else None
-        return folder.json("config.json") if folder else {}
+        return folder.json("config.json") if (folder := self.folder(name)) else {}
 
     def load(self, name: str) -> Any:
         library, class_name = self.index[name]
@@ -59,12 +65,13 @@ class Base:
             kind = saved_names.find_class(class_name)
         else:
             libraries = {"diffusers": diffusers, "transformers": transformers}
-            kind = getattr(libraries.get(library) or getattr(diffusers.pipelines, library, None), class_name, None)
+            home = libraries.get(library) or getattr(diffusers.pipelines, library, None)
+            kind = getattr(home, class_name, None) or getattr(home, _RENAMED.get(class_name, ""), None)
         if not hasattr(kind, "from_pretrained"):
             raise ValueError(
                 f"{self.source} has a {name} of the class {library:.80}.{class_name:.80}, which is none of diffusers' "
                 f"or transformers'. Load it yourself, and pass it as {name}=."
             )
-        if not (folder := open_folder(self.source, name, self.options.files.hub)) or not folder.names:
+        if not (folder := self.folder(name)):
             raise FileNotFoundError(f"{self.source} lacks the folder {name}/, which its {INDEX} lists. Pass {name}=.")
         return load_folder(kind, folder, self.options, self.variant)

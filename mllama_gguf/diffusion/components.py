@@ -54,7 +54,7 @@ class Components:
     def take_checkpoint(self, file: ModelFile, model: Any, tensors: Any) -> None:
         """The source's denoiser, which is checked and still empty, and whatever else is in its file."""
         name = next((each for each in _DENOISERS if each in self._parameters), None)
-        if name is None or not isinstance(model, tuple(self._classes(name)) or object):
+        if name is None or not issubclass(type(model), tuple(self._classes(name)) or object):
             raise ValueError(
                 f"{file.metadata.path} is a {type(model).__name__}, which {self._kind.__name__} does not take."
             )
@@ -149,7 +149,7 @@ class Components:
         return self._recipe.settings if self._recipe else self._base.settings if self._base else {}
 
     def _published(self, name: str) -> Any:
-        if self._base and self._base.has(name):
+        if self._base and self._base.folder(name):
             return self._base.load(name)
         default = self._parameters[name].default
         return self._settings().get(name, None if default is inspect.Parameter.empty else default)
@@ -158,7 +158,7 @@ class Components:
         sources = self._recipe.sources if self._recipe else {}
 
         def is_missing(name: str) -> bool:
-            if name in self._settings() or (self._base and self._base.has(name)):
+            if name in self._settings() or (self._base and self._base.folder(name)):
                 return False
             encoder = name.replace("tokenizer", "text_encoder")  # Its file brings a tokenizer, and None needs none.
             if encoder != name and (encoder in absent or self._ready.get(encoder, name) is None):
@@ -213,7 +213,7 @@ class Components:
         return partial(load_folder, kind, folder, self._options)
 
     def _is_processor(self, name: str) -> bool:
-        return name == "processor" or self._class_name(name).endswith("Processor")
+        return self._class_name(name).endswith("Processor")
 
     def _take_encoder(self, name: str, opened: Callable[[], ModelFile]) -> None:
         """With its tokenizer and its processor, whose loaders give None if the file has none."""
@@ -227,11 +227,11 @@ class Components:
 
         both = cache(lambda: load_part(file(), self._options))
         self._loaders[name] = lambda: both()[0]
+        is_mistral = family_of(self._class_name(name)) == "llama"  # Its tokenizer can stand for Flux 2's processor.
         for other in name.replace("text_encoder", "tokenizer"), "processor":
             if other in self._parameters and self._is_free(other):
-                self._loaders[other] = lambda: both()[1]
-                if self._is_processor(other):
-                    self._loaders[other] = lambda: processor_of(file())
+                is_processor = other == "processor" or (self._is_processor(other) and not is_mistral)
+                self._loaders[other] = (lambda: processor_of(file())) if is_processor else (lambda: both()[1])
 
     def _vae(self, file: ModelFile) -> Any:
         parts, config = parts_of(file), self._base_config(VAE)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+from transformers import PretrainedConfig
 
 from mllama_gguf.loaders import Metadata, ModelFile, StoredTensor
 from mllama_gguf.transformers import keyless
@@ -37,9 +38,9 @@ class EncoderSpec:
         return cls(class_name, text.get("hidden_size") or text.get("d_model"), text.get("num_hidden_layers"), advice)
 
     def check_model(self, name: str, model: Any) -> None:
-        if hasattr(getattr(model, "config", None), "get_text_config"):
-            text = model.config.get_text_config()
-            self._check(name, family_of(model.config.model_type) or text.model_type, text.hidden_size)
+        config = getattr(model, "config", None)
+        if isinstance(config, PretrainedConfig) and (width := getattr(config.get_text_config(), "hidden_size", None)):
+            self._check(name, family_of(config.model_type) or config.model_type, width)
 
     def encoder_in(self, name: str, file: ModelFile) -> ModelFile:
         """Checked by its keys, before any weight is read."""

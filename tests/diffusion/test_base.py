@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -16,6 +17,7 @@ from support.families import FAMILIES
 from support.hub import files_in
 from support.loose_files import prefixed, write_as_sd_cpp
 
+STORED = Path(__file__).parents[1] / "data" / "stored" / "29ad8aa" / "pipelines"
 FLUX, EXACT = "FluxTransformer2DModel", {"atol": 1e-4, "rtol": 0}
 
 
@@ -64,6 +66,11 @@ def flux(tmp_path_factory):
     transformer_files.write_model(folder / "flux.gguf", FAMILIES[FLUX].original(transformer.state_dict()), comfy=True)
     save_file(vaes.original(twin.vae), folder / "ae.safetensors")
     return folder, twin, draw(twin)
+
+
+def edit_index(base, **entries):
+    index = json.loads((path := base / "model_index.json").read_bytes())
+    path.write_text(json.dumps(index | entries), encoding="utf-8")
 
 
 def weights_fetched(hub):
@@ -128,10 +135,9 @@ def test_clip_is_fitted_to_the_pipeline(flux, tmp_path):
     pipe = load_pipeline(folder / "flux.gguf", base=folder / "base", text_encoder=path, kernels="torch")
     torch.testing.assert_close(draw(pipe), want, **EXACT)
 
-    index = json.loads((shutil.copytree(folder / "base", tmp_path / "base") / "model_index.json").read_bytes())
-    index["text_encoder"][1] = "CLIPTextModelWithProjection"
-    (tmp_path / "base" / "model_index.json").write_text(json.dumps(index), encoding="utf-8")
-    pipe, ids = load_pipeline(tmp_path / "base", text_encoder=path, kernels="torch"), torch.tensor([[0, 9, 5]])
+    base = shutil.copytree(folder / "base", tmp_path / "base")
+    edit_index(base, text_encoder=["transformers", "CLIPTextModelWithProjection"])
+    pipe, ids = load_pipeline(base, text_encoder=path, kernels="torch"), torch.tensor([[0, 9, 5]])
     torch.testing.assert_close(pipe.text_encoder(ids).text_embeds, twin.text_encoder(ids).pooler_output, **EXACT)
 
 
@@ -168,12 +174,64 @@ def test_the_bases_parts_take_the_variant_the_device_and_the_dtype(flux, hub, tm
 
 def test_a_base_runs_none_of_its_code(flux, tmp_path):
     base = shutil.copytree(flux[0] / "base", tmp_path / "base")
-    index = json.loads((base / "model_index.json").read_bytes()) | {"vae": ["own", "OwnVae"]}
-    (base / "model_index.json").write_text(json.dumps(index), encoding="utf-8")
+    edit_index(base, vae=["own", "OwnVae"])
     (base / "vae" / "own.py").write_text("raise SystemExit", encoding="utf-8")
     with pytest.raises(ValueError, match=r"own\.OwnVae, which is none of diffusers'.*pass it as vae="):
         load_pipeline(flux[0] / "flux.gguf", base=base, trust_remote_code=True)
     assert load_pipeline(flux[0] / "flux.gguf", base=base, vae=flux[1].vae).vae is flux[1].vae
+
+
+def test_a_component_that_the_base_only_lists_is_missing(flux, tmp_path):
+    folder, _, want = flux
+    base = shutil.copytree(folder / "base", tmp_path / "base", ignore=shutil.ignore_patterns("*_2"))
+    with pytest.raises(ValueError, match="also needs text_encoder_2=, which its base does not have"):
+        load_pipeline(folder / "flux.gguf", base=base)
+    pipe = load_pipeline(folder / "flux.gguf", base=base, text_encoder_2=folder / "t5.gguf", kernels="torch")
+    torch.testing.assert_close(draw(pipe), want, **EXACT)
+
+
+def test_a_whole_checkpoint_with_a_unet_and_two_clips(tmp_path, monkeypatch):
+    name, config = "UNet2DConditionModel", FAMILIES["UNet2DConditionModel"].config
+    monkeypatch.setitem(config, "cross_attention_dim", 192)
+    monkeypatch.setitem(config, "projection_class_embeddings_input_dim", 128 + 6 * 16)
+    twin = diffusers.StableDiffusionXLPipeline(
+        vaes.dense("flux", latent_channels=4, use_quant_conv=True, use_post_quant_conv=True, shift_factor=None),
+        clip(layers=2),
+        clip(transformers.CLIPTextModelWithProjection, 2, 128),
+        clip_tokenizer(),
+        clip_tokenizer(),
+        transformer_files.dense(name),
+        diffusers.EulerDiscreteScheduler(steps_offset=1),
+        feature_extractor=transformers.CLIPImageProcessorPil(),
+        force_zeros_for_empty_prompt=False,
+    )
+    twin.save_pretrained(base := tmp_path / "base")
+    edit_index(base, feature_extractor=["transformers", "CLIPFeatureExtractor"])
+    for path in base.glob("*/*.safetensors"):
+        path.unlink()
+    state = prefixed("model.diffusion_model.", FAMILIES[name].original(twin.unet.state_dict()))
+    state |= prefixed("first_stage_model.", vaes.original(twin.vae))
+    state |= prefixed("cond_stage_model.transformer.", clip_state(twin.text_encoder))
+    state |= prefixed("cond_stage_model.1.transformer.", clip_state(twin.text_encoder_2))
+    pipe = load_pipeline(write_as_sd_cpp(tmp_path / "sdxl.gguf", state), base=base, kernels="torch")
+    torch.testing.assert_close(draw(pipe), draw(twin), **EXACT)
+    pipe.save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(draw(load_pipeline(tmp_path / "saved", kernels="torch")), draw(twin), **EXACT)
+
+
+def test_flux_2_takes_the_tokenizer_of_mistrals_file(tmp_path):
+    base = shutil.copytree(STORED / "mistral", tmp_path / "base", ignore=shutil.ignore_patterns("tokenizer*"))
+    edit_index(base, tokenizer=["transformers", "PixtralProcessor"])
+    pipe = load_pipeline(base, text_encoder=base / "text_encoder")
+    assert type(pipe.tokenizer).__name__ == "TekkenTokenizer"
+
+
+@pytest.mark.parametrize("name", ["t5", "llama", "mistral", "qwen3", "qwen2vl", "gemma3"])
+def test_what_an_earlier_release_saved(name):
+    pipe, index = load_pipeline(STORED / name), json.loads((STORED / name / "model_index.json").read_bytes())
+    assert type(pipe).__name__ == index["_class_name"]
+    for role, part in pipe.components.items():
+        assert (None if part is None else type(part).__name__) == index[role][1]
 
 
 def test_a_base_gives_its_second_expert_and_its_settings(loose, tmp_path):

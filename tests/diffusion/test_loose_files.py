@@ -5,17 +5,18 @@ import socket
 import diffusers
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from mllama_gguf import load_pipeline
 from mllama_gguf.diffusion.recipes import RECIPES
 from mllama_gguf.diffusion.vae import checked_vae
 from mllama_gguf.loaders import FileOptions, open_model
-from support import sd_cpp, vaes, vision_models
+from support import loose_files, sd_cpp, vaes, vision_models
 from support.families import PUBLISHED
 from support.files import rewrite
 from support.loose_files import CASES, original, prefixed, write_as_sd_cpp
-from support.transformer_files import write_hollow
+from support.transformer_files import write_hollow, write_model
 
 EXACT = {"atol": 1e-4, "rtol": 0}
 FAMILIES = ["z-image", "klein", "qwen-edit", "wan2.2"]
@@ -216,6 +217,23 @@ def test_another_models_part_is_refused(loose, name, part, other, message, as_ob
 def test_a_bad_argument_is_refused(loose, keywords, kind, message):
     with pytest.raises(kind, match=message):
         loose("z-image").load(**keywords)
+
+
+def test_wan_2_1_animates_with_an_image_encoder_from_a_folder(loose, tmp_path):
+    files, images = loose("wan2.1"), {"in_channels": 36, "image_dim": 32, "added_kv_proj_dim": 64}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    parts = files.twin.components | {
+        "transformer": (transformer := loose_files.dense_transformer(loose_files.WAN, **images)),
+        "image_encoder": transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**sizes)).eval(),
+        "image_processor": transformers.CLIPImageProcessorPil(),
+    }
+    (twin := diffusers.WanImageToVideoPipeline(**parts)).save_pretrained(base := tmp_path / "base")
+    source, config = write_model(tmp_path / "model.gguf", original(transformer)), base
+    with pytest.raises(ValueError, match=r"image_encoder= \(Wan-AI/Wan2.1-I2V-14B-480P-Diffusers\)"):
+        files.load(source, config=config)
+    pipe = files.load(source, config=config, image_encoder=base, image_processor=base / "image_processor")
+    call = CASES["wan2.2-i2v"].call | {"max_sequence_length": 512}  # It tells text from image by that length.
+    torch.testing.assert_close(loose_files.draw(pipe, call), loose_files.draw(twin, call), **EXACT)
 
 
 def test_the_experts_cannot_be_swapped_and_one_can_work_alone(loose):
