@@ -86,7 +86,7 @@ class Components:
         for part in self._ready.values():
             if isinstance(part, nn.Module) and getattr(part, "dtype", None) != self._options.dtype:
                 part.to(self._options.dtype)
-        return self._kind(**parts).to(self._options.device)
+        return self._kind(**parts).to(self._options.device, silence_dtype_warnings=True)
 
     # What the pipeline takes.
 
