@@ -8,9 +8,8 @@ It needs the `diffusion` extra. The defaults download about 11 GB. On a GPU, eac
 import argparse
 
 import torch
-from diffusers import FluxPipeline
 
-from mllama_gguf import load_text_encoder, load_transformer
+from mllama_gguf import load_pipeline
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("prompt")
@@ -23,15 +22,11 @@ parser.add_argument("--compile", action="store_true", help="compile the transfor
 args = parser.parse_args()
 
 dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-t5, tokenizer = load_text_encoder(args.t5, device="cpu", dtype=dtype)
-transformer = load_transformer(args.transformer, config=args.pipeline, device="cpu", dtype=dtype)
-pipe = FluxPipeline.from_pretrained(
-    args.pipeline, transformer=transformer, text_encoder_2=t5, tokenizer_2=tokenizer, dtype=dtype
-)
+pipe = load_pipeline(args.transformer, base=args.pipeline, text_encoder_2=args.t5, dtype=dtype)
 if torch.cuda.is_available():
     pipe.enable_model_cpu_offload()
 if args.compile:
-    transformer.compile_repeated_blocks(fullgraph=True)
+    pipe.transformer.compile_repeated_blocks(fullgraph=True)
 
 generator = torch.Generator().manual_seed(0)
 pipe(args.prompt, num_inference_steps=args.steps, guidance_scale=0, generator=generator).images[0].save(args.out)

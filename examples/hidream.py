@@ -8,9 +8,8 @@ It needs the `diffusion` extra. The defaults download about 21 GB, and want a GP
 import argparse
 
 import torch
-from diffusers import HiDreamImagePipeline
 
-from mllama_gguf import load_text_encoder, load_transformer
+from mllama_gguf import load_pipeline
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("prompt")
@@ -22,20 +21,9 @@ parser.add_argument("--encoder", default="bartowski/Meta-Llama-3.1-8B-Instruct-G
 parser.add_argument("--steps", type=int, default=28)
 args = parser.parse_args()
 
-dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-t5, t5_tokenizer = load_text_encoder(args.t5, dtype=dtype)
-llama, llama_tokenizer = load_text_encoder(args.encoder, dtype=dtype)
-pipe = HiDreamImagePipeline.from_pretrained(
-    args.pipeline,
-    transformer=load_transformer(args.transformer, config=args.pipeline, dtype=dtype),
-    text_encoder_3=t5,
-    tokenizer_3=t5_tokenizer,
-    text_encoder_4=llama,
-    tokenizer_4=llama_tokenizer,
-    dtype=dtype,
-)
-if torch.cuda.is_available():
-    pipe.to("cuda")
+device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+encoders = {"text_encoder_3": args.t5, "text_encoder_4": args.encoder}
+pipe = load_pipeline(args.transformer, base=args.pipeline, **encoders, device=device, dtype=dtype)
 
 # pipe.transformer.compile_repeated_blocks(fullgraph=True) compiles far sooner.
 pipe.transformer = torch.compile(pipe.transformer, fullgraph=True)

@@ -9,8 +9,7 @@ from mllama_gguf.errors import GGUFError
 
 if TYPE_CHECKING:
     from mllama_gguf import quant
-    from mllama_gguf.diffusion import load_transformer, make_compilable
-    from mllama_gguf.diffusion.pipeline import load_pipeline
+    from mllama_gguf.diffusion import load_pipeline, load_transformer, make_compilable
     from mllama_gguf.export import export_programs
     from mllama_gguf.mllama.convert import convert_checkpoint
     from mllama_gguf.mllama.model import MllamaModel
@@ -38,7 +37,7 @@ _HOMES = {
     "convert_checkpoint": "mllama.convert",
     "export_programs": "export",
     "load_model": "transformers",
-    "load_pipeline": "diffusion.pipeline",
+    "load_pipeline": "diffusion",
     "load_text_encoder": "transformers",
     "load_transformer": "diffusion",
     "make_compilable": "diffusion",

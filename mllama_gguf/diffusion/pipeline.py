@@ -20,33 +20,14 @@ from mllama_gguf.pipeline import MllamaPipeline
 
 
 @one_snapshot()
-def load_pipeline(
+def load(
     source: SourceLike,
-    *,
-    base: SourceLike | None = None,
-    pipeline: type | str | None = None,
-    config: Config | None = None,
-    variant: str | None = None,
-    **components_and_options: Any,
+    base: SourceLike | None,
+    pipeline: type | str | None,
+    config: Config | None,
+    variant: str | None,
+    components_and_options: Mapping[str, Any],
 ) -> Any:
-    """A diffusers pipeline whose transformer and text encoders stay packed.
-
-    Args:
-        source: The transformer's GGUF file, which may be a whole checkpoint; or where a pipeline was saved.
-        base: A diffusers folder or repository, from which only what was not given is fetched. Z-Image, Flux 2 Klein,
-            Qwen-Image and Wan need none.
-        pipeline: The class, where it is not that of `base`, or the family's text-to-image one.
-        config: The transformer's, as for `load_transformer`. By default that in `base`.
-        variant: Of the weights in `base`, such as "fp16".
-        components_and_options: Components by the pipeline's own names, such as `text_encoder`, `vae` and
-            `transformer_2`, as sources or as objects; the pipeline's other arguments; `projector`, for the text
-            encoder; `kernels`, `disable_mmap` and the Hub's keywords, of which `revision` is that of `source`; and
-            `device` and `dtype`. Those two apply to all of it, and are by default those of the first model that is
-            given as an object, or else as for `load_transformer`.
-
-    Raises:
-        ValueError: A part is missing, or is another model's. The message says where to get the right one.
-    """
     keywords = {name: value for name, value in components_and_options.items() if LoadOptions.takes(name)}
     given = {name: value for name, value in components_and_options.items() if name not in keywords}
     options = LoadOptions.of_component(**_with_defaults_of(given, keywords))

@@ -32,7 +32,7 @@ def load_model(
         GGUFError: A file is damaged, is of an unknown kind, is another model's, or has tensors that do not fit.
         ValueError: A keyword does not apply.
     """
-    _require_transformers("load_model", extra="transformers")
+    require_transformers("load_model", extra="transformers")
     from mllama_gguf.transformers.model import load
 
     return load(source, config=config, projector=projector, **options)
@@ -55,13 +55,13 @@ def load_text_encoder(
         GGUFError: The file is damaged, has another architecture, or has tensors that do not fit its keys.
         ValueError: A keyword does not apply to the file's architecture.
     """
-    _require_transformers("load_text_encoder", extra="diffusion")
+    require_transformers("load_text_encoder", extra="diffusion")
     from mllama_gguf.transformers.encoders import load
 
     return load(single_file(source, subfolder), options)
 
 
-def _require_transformers(function: str, extra: str) -> None:
+def require_transformers(function: str, extra: str) -> None:
     """It is imported only by a call, so that `from mllama_gguf import *` works without it."""
     if importlib.util.find_spec("transformers") is None:
         raise ImportError(f"{function} needs transformers: pip install 'mllama-gguf[{extra}]'")

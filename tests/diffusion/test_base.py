@@ -10,33 +10,22 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from mllama_gguf import load_pipeline, load_text_encoder
-from support import llama, transformer_files, vaes
+from mllama_gguf import load_pipeline
+from support import transformer_files, vaes
 from support.encoders import write_t5
 from support.families import FAMILIES
+from support.flux import FLUX, clip, clip_tokenizer, make_flux
 from support.hub import files_in
 from support.loose_files import prefixed, write_as_sd_cpp
 
 STORED = Path(__file__).parents[1] / "data" / "stored" / "29ad8aa" / "pipelines"
-FLUX, EXACT = "FluxTransformer2DModel", {"atol": 1e-4, "rtol": 0}
-
-
-def clip(kind=transformers.CLIPTextModel, layers=1, width=64):
-    sizes = {"hidden_size": width, "intermediate_size": 32, "num_attention_heads": width // 64, "projection_dim": width}
-    tokens = {"vocab_size": llama.TOKENIZER.get_vocab_size(), "bos_token_id": 0, "eos_token_id": 2}
-    return kind(transformers.CLIPTextConfig(num_hidden_layers=layers, **sizes, **tokens)).eval()
+EXACT = {"atol": 1e-4, "rtol": 0}
 
 
 def clip_state(model):
     """Under the names that checkpoints have."""
     own = ("text_model.", "text_projection.")
     return {"text_model." * (not name.startswith(own)) + name: each for name, each in model.state_dict().items()}
-
-
-def clip_tokenizer():
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=llama.TOKENIZER, eos_token="<|im_end|>", pad_token="<|im_end|>", model_max_length=77
-    )
 
 
 def draw(pipe):
@@ -49,22 +38,7 @@ def draw(pipe):
 def flux(tmp_path_factory):
     """A folder with `base/` and the loose files, the dense pipeline, and its picture."""
     folder = tmp_path_factory.mktemp("flux")
-    torch.manual_seed(0)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(FAMILIES[FLUX].config, "pooled_projection_dim", 64)
-        transformer = transformer_files.dense(FLUX)
-    twin = diffusers.FluxPipeline(
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=2.0),
-        vae=vaes.dense("flux", latent_channels=8, scaling_factor=0.7),
-        text_encoder=clip(),
-        tokenizer=clip_tokenizer(),
-        text_encoder_2=write_t5(folder / "t5.gguf", 96),
-        tokenizer_2=load_text_encoder(folder / "t5.gguf")[1],
-        transformer=transformer,
-    )
-    twin.save_pretrained(folder / "base")
-    transformer_files.write_model(folder / "flux.gguf", FAMILIES[FLUX].original(transformer.state_dict()), comfy=True)
-    save_file(vaes.original(twin.vae), folder / "ae.safetensors")
+    twin = make_flux(folder)
     return folder, twin, draw(twin)
 
 

@@ -14,10 +14,20 @@ from mllama_gguf.apps.serving.failures import log
 from mllama_gguf.apps.serving.ollama_fields import Generate, _log_dropped
 from mllama_gguf.pipeline import client_of
 from support import llama, noise_for
+from support.manual import ROOT, examples
 from support.scenes import QUESTION, scene
 
 HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "num_predict": 12}
+
+
+def test_the_manuals_example(knowing, monkeypatch, capsys):
+    (example,) = examples(ROOT / "docs" / "serving.md")
+    before, after = example.split(":8000")
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    exec(f"{before}:{knowing.port}{after}", {})
+    assert "red circle" in capsys.readouterr().out
 
 
 def test_chat(knowing):
