@@ -26,6 +26,7 @@ from mllama_gguf.loaders import HubOptions, Metadata, SourceLike, in_repository,
 from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.sources import open_folder
 from mllama_gguf.loaders.sources.names import is_saved_file
+from mllama_gguf.packing.mapped_files import check_before_forward
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.packing.pretrained import Pretrained
 from mllama_gguf.packing.remote_code import model_texts, write_module
@@ -97,6 +98,7 @@ def filled(model: Any, tensors: Tensors, chosen: LoadOptions) -> Any:
     # Flux's LoRA loader looks for it.
     model.hf_quantizer = Quantizer(GGUFQuantizationConfig(compute_dtype=chosen.dtype))
     prepare(model, remover)
+    model.register_forward_pre_hook(check_before_forward)
     return chosen.place(model)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from mllama_gguf.errors import FileChanged
@@ -22,6 +23,12 @@ def check_files(model: nn.Module) -> None:
                 f"{file.path} has changed since it was loaded, and the model reads its weights from it. Load it again. "
                 "To replace a file that is in use, rename the new one over it."
             )
+
+
+def check_before_forward(model: nn.Module, _: object) -> None:
+    """A forward pre-hook. A compiled graph cannot look at files."""
+    if not torch.compiler.is_compiling():
+        check_files(model)
 
 
 def _weights(model: nn.Module) -> Iterator[Tensor]:

@@ -21,6 +21,7 @@ from mllama_gguf.loaders import (
     saved,
 )
 from mllama_gguf.loaders.model_file import is_vision
+from mllama_gguf.packing.mapped_files import check_before_forward
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.packing.pretrained import Pretrained
 from mllama_gguf.transformers import keyless
@@ -115,6 +116,7 @@ def filled(model: Any, checkpoint: Checkpoint, options: LoadOptions) -> Any:
     dtype_of = partial(model.dtype_of, dtype=options.dtype)
     fill_model(model, _architecture(model), checkpoint, options.kernels, options.dtype, dtype_of)
     model.finish()
+    model.register_forward_pre_hook(check_before_forward)
     _install_output_hooks(model)
     return options.place(model).eval()
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from mllama_gguf.loaders import FileOptions, ModelFile, SourceLike, in_repositor
 from mllama_gguf.loaders.sources import open_folder
 from mllama_gguf.mllama.layout import parse_layout
 from mllama_gguf.mllama.model_index import MODEL_FOLDER, Index
-from mllama_gguf.packing.mapped_files import check_files
+from mllama_gguf.packing.mapped_files import check_before_forward
 from mllama_gguf.packing.options import LoadOptions, refuse_keywords
 from mllama_gguf.packing.save import SaveOptions, save
 from mllama_gguf.transformers.architectures import ARCHITECTURES, Architecture
@@ -54,7 +53,7 @@ def load(
     fill_model(model, architecture, checkpoint, chosen.kernels, chosen.dtype, lambda _: chosen.dtype)
     original = replace(checkpoint.original, chat_template=tokenizer.chat_template)
     mark_as_packed(model, PackedQuantizer(checkpoint.origin(), original), _save_pretrained)
-    model.base_model.register_forward_pre_hook(_check_files)
+    model.base_model.register_forward_pre_hook(check_before_forward)
     if (image_id := getattr(model.config, "image_token_id", -1)) >= model.config.get_text_config().vocab_size:
         model.loss_function = partial(_loss_without, image_id, model.loss_function)
     if checkpoint.why_no_images:
@@ -114,11 +113,6 @@ def _chat_template(architecture: Architecture, checkpoint: Checkpoint) -> Any:
     if given and (not will_do or MODEL_VERSION in keys.values):
         return given
     return (not will_do and architecture.chat_template) or chat_template(keys)
-
-
-def _check_files(model: torch.nn.Module, _: object) -> None:
-    if not torch.compiler.is_compiling():
-        check_files(model)
 
 
 def _loss_without(token: int, loss: Any, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import diffusers
 import gguf
@@ -11,10 +12,12 @@ import torch
 from gguf import GGMLQuantizationType as Q
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mllama_gguf import load_transformer, make_compilable
+from mllama_gguf import GGUFError, load_text_encoder, load_transformer, make_compilable
 from mllama_gguf.quant import QuantLinear
 from support import relative_error
+from support.encoders import write_t5
 from support.families import FAMILIES
+from support.llama import make as make_llama
 from support.transformer_files import config_of, dense, output, write_model
 
 FLUX, FLUX_2, WAN = "FluxTransformer2DModel", "Flux2Transformer2DModel", "WanTransformer3DModel"
@@ -194,3 +197,18 @@ def test_a_controlnet_needs_dense_weights(twins):
     diffusers.FluxControlNetModel.from_transformer(model, **sizes, load_weights_from_transformer=False)
     controlnet = diffusers.FluxControlNetModel.from_transformer(model.dequantize(), **sizes)
     assert torch.equal(controlnet.context_embedder.weight, reference.context_embedder.weight)
+
+
+def test_a_file_that_was_written_over_is_noticed(twins, tmp_path):
+    _, model = twins(FLUX)
+    write_t5(tmp_path / "t5.gguf")
+    make_llama(tmp_path / "llama.gguf")
+    calls = {"a.gguf": lambda: output(model, FLUX)}
+    for name in "t5.gguf", "llama.gguf":
+        calls[name] = partial(load_text_encoder(tmp_path / name)[0], torch.tensor([[3, 4]]))
+    for name, call in calls.items():
+        call()
+        with (tmp_path / name).open("ab") as file:
+            file.write(b"0")
+        with pytest.raises(GGUFError, match=f"{name} has changed since it was loaded"):
+            call()
