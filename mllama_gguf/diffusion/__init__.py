@@ -36,8 +36,8 @@ def load_pipeline(
         components_and_options: Components by the pipeline's own names, such as `text_encoder`, `vae` and
             `transformer_2`, as sources or as objects; the pipeline's other arguments; `projector`, for the text
             encoder; `kernels`, `disable_mmap` and the Hub's keywords, of which `revision` is that of `source`; and
-            `device` and `dtype`. Those two apply to all of it, and are by default those of the first model that is
-            given as an object, or else as for `load_transformer`.
+            `device` and `dtype`. Those two apply to all of it. By default the models that are given as objects keep
+            their types and the rest follow them, or else both are as for `load_transformer`.
 
     Raises:
         ValueError: A part is missing, or is another model's. The message says where to get the right one.

@@ -82,7 +82,8 @@ def prepare(model: Any, remover: ModuleType | None) -> None:
     model.register_forward_pre_hook(refuse_compiled_groups)
     for part in model.children():
         part.register_state_dict_pre_hook(_refuse_copying)
-    guard_float16(model)
+    if any(map(is_packed, model.modules())):
+        guard_float16(model)
     allow_lycoris()
 
 

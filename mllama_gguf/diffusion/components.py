@@ -1,5 +1,6 @@
 """Gathers a pipeline's components. One that was given comes first, then the checkpoint's own, and last the base's."""
 
+import copy
 import inspect
 import os
 import re
@@ -8,6 +9,7 @@ from functools import cache, partial
 from typing import Any, get_args, get_type_hints
 
 import diffusers
+import torch
 import transformers
 from torch import nn
 
@@ -21,6 +23,7 @@ from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import ModelFile, SourceLike
 from mllama_gguf.loaders.parts import VAE, parts_of
 from mllama_gguf.loaders.sources import open_folder
+from mllama_gguf.packing.offload import is_offloaded
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.transformers import keyless
 from mllama_gguf.transformers.encoders import load_part
@@ -67,7 +70,8 @@ class Components:
             if part and name in self._parameters and self._is_free(name):
                 self._take(name, part)
 
-    def pipeline(self) -> Any:
+    def pipeline(self, dtype: torch.dtype | None) -> Any:
+        """`dtype` is for the models that were given as objects. With None they keep theirs."""
         for name, file in self._encoder_files.items():
             self._take_encoder(name, file)
         for name, part in self._ready.items():
@@ -83,10 +87,11 @@ class Components:
                 parts[name] = part
         parts |= {name: self._published(name) for name in self._parameters if name not in parts}
 
-        for part in self._ready.values():
-            if isinstance(part, nn.Module) and getattr(part, "dtype", None) != self._options.dtype:
-                part.to(self._options.dtype)
-        return self._kind(**parts).to(self._options.device, silence_dtype_warnings=True)
+        for name, part in parts.items():
+            if isinstance(part, nn.Module) and not is_offloaded(part):
+                is_cast = name in self._ready and dtype not in (None, getattr(part, "dtype", None))
+                parts[name] = (_sharing_weights(part).to(dtype) if is_cast else part).to(self._options.device)
+        return self._kind(**parts)
 
     # What the pipeline takes.
 
@@ -151,6 +156,8 @@ class Components:
     def _published(self, name: str) -> Any:
         if self._base and self._base.folder(name):
             return self._base.load(name)
+        if name == "boundary_ratio" and self._ready.get("transformer_2", True) is None:
+            return None  # Then Wan's one expert takes every step.
         default = self._parameters[name].default
         return self._settings().get(name, None if default is inspect.Parameter.empty else default)
 
@@ -241,3 +248,10 @@ class Components:
             return load_vae(parts.get(VAE) or parts.get("") or file, self._vae_class(), config, self._options.dtype)
         except GGUFError as error:
             raise GGUFError(f"{error}{self._vae_advice()}") from None
+
+
+def _sharing_weights(model: nn.Module) -> nn.Module:
+    """A copy that can be cast without rounding the weights of `model`, which another pipeline may use."""
+    shared: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    floats = (weight for weight in model.parameters() if weight.is_floating_point())
+    return copy.deepcopy(model, shared | {id(each): nn.Parameter(each.data, each.requires_grad) for each in floats})

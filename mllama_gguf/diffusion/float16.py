@@ -24,9 +24,9 @@ _STREAMS = {
 
 
 def guard_float16(model: Any) -> None:
-    """For its present type and every later one. A dense model is left alone, since its size would double."""
+    """For its present type and every later one. In float16, dense blocks stay at twice that size."""
     stream = next((_STREAMS[kind.__name__] for kind in type(model).__mro__ if kind.__name__ in _STREAMS), None)
-    if stream is None or not any(isinstance(layer, AdoptedLinear) for layer in model.modules()):
+    if stream is None:
         return
     (lists, last), dtype = stream, model.dtype
     module: Any

@@ -19,8 +19,10 @@ from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.compilable import prepare
 from mllama_gguf.diffusion.families import ASK, ZERO_TIMESTEP, recognize, with_markers
+from mllama_gguf.diffusion.float16 import guard_float16
 from mllama_gguf.diffusion.key_converters import Tensors, namings, tensors_of, unfolded
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, UnalignedLinear
+from mllama_gguf.diffusion.projections import without_fused_copies
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import HubOptions, Metadata, SourceLike, in_repository, one_snapshot, open_model, single_file
 from mllama_gguf.loaders.files import GGUFFile
@@ -35,6 +37,7 @@ from mllama_gguf.packing.state_dict import fill, key_errors, state_dict
 from mllama_gguf.paths import typed_path
 
 CONFIG_KEY = "mllama-gguf.diffusers_config"
+SOURCE_KEY = "mllama-gguf.source_name"  # Of the file that it was saved from. See `source_name`.
 
 Config = SourceLike | Mapping[str, Any]
 
@@ -132,6 +135,7 @@ class PackedModel(Pretrained):
             return super().from_pretrained(source, **options)
         dense: Any = cls.__bases__[-1]
         model = dense.from_pretrained(source, **{name: options[name] for name in options.keys() - own})
+        guard_float16(model)
         return model.to(options["device"]) if options.get("device") else model
 
     def save_pretrained(
@@ -142,8 +146,9 @@ class PackedModel(Pretrained):
             options["max_shard_size"] = max_shard_size
         if not hasattr(self, "hf_quantizer"):
             return self._save_dense(typed_path(save_directory), options)
-        origin = Origin({"general.architecture": "diffusers", CONFIG_KEY: (config := self.to_json_string())})
-        return self.save_gguf(origin, save_directory, options, texts=model_texts(self, json.loads(config)))
+        origin = self.origin.with_keys({CONFIG_KEY: (config := self.to_json_string())})
+        with without_fused_copies(self):
+            return self.save_gguf(origin, save_directory, options, texts=model_texts(self, json.loads(config)))
 
     def _save_dense(self, folder: Path, options: dict[str, Any]) -> None:
         if not options.get("is_main_process", True):
@@ -166,6 +171,11 @@ def packed_class(name: str) -> Any:
     return _EqualToItsBase(name, (PackedModel, kind), {"__module__": "mllama_gguf", "__doc__": kind.__doc__})
 
 
+def source_name(keys: Metadata) -> str:
+    """Only this tells some variants apart, so a saved file records it."""
+    return keys.get(SOURCE_KEY, str, keys.path.name)
+
+
 def checked_model(file: GGUFFile, given: Mapping[str, Any] | None = None) -> tuple[Any, Tensors]:
     """An empty model, and the file's tensors under its names."""
     keys, tensors = file.metadata, tensors_of(file)
@@ -173,6 +183,7 @@ def checked_model(file: GGUFFile, given: Mapping[str, Any] | None = None) -> tup
     if (config := with_markers(config, tensors)).get("zero_cond_t"):
         tensors.pop(ZERO_TIMESTEP, None)
     model = _empty_model(config, keys, len(tensors))
+    model.origin = Origin({"general.architecture": "diffusers", SOURCE_KEY: source_name(keys)})
     ignored = [re.compile(pattern) for pattern in internals.ignored_on_load(model)]
     wanted, readings = state_dict(model), []
     for named in namings(config["_class_name"], tensors, model.config):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -9,14 +10,17 @@ from torch import nn
 
 from mllama_gguf.diffusion.base import Base
 from mllama_gguf.diffusion.components import Components
-from mllama_gguf.diffusion.loader import Config, checked_model, read_config
+from mllama_gguf.diffusion.loader import Config, checked_model, read_config, source_name
 from mllama_gguf.diffusion.recipes import RECIPES, Recipe, expert_of
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import ModelFile, SourceLike, in_repository, one_snapshot, open_model
-from mllama_gguf.loaders.parts import HIGH_NOISE, TRANSFORMER, parts_of
+from mllama_gguf.loaders.parts import HIGH_NOISE, TRANSFORMER, VAE, parts_of
 from mllama_gguf.loaders.sources import resolve
+from mllama_gguf.packing.offload import is_offloaded
 from mllama_gguf.packing.options import LoadOptions, refuse_keywords, refuse_options
 from mllama_gguf.pipeline import MllamaPipeline
+
+_DTYPE_KEYWORDS = "dtype", "torch_dtype", "quantization_config"
 
 
 @one_snapshot()
@@ -30,7 +34,9 @@ def load(
 ) -> Any:
     keywords = {name: value for name, value in components_and_options.items() if LoadOptions.takes(name)}
     given = {name: value for name, value in components_and_options.items() if name not in keywords}
+    refuse_keywords({"subfolder": given.pop("subfolder", None) or None}, "pipeline", "subfolder")
     options = LoadOptions.of_component(**_with_defaults_of(given, keywords))
+    dtype = options.dtype if _is_asked(keywords, *_DTYPE_KEYWORDS) else None
     elsewhere = replace(options, files=replace(options.files, hub=replace(options.files.hub, revision=None)))
 
     saved = Base.find(source, options, variant, unless_gguf=True)
@@ -41,7 +47,7 @@ def load(
         return kind.from_pretrained(source, variant=variant, **components_and_options)
     refuse_options(keywords, "pipeline", takes_projector=True)
     if saved:
-        return Components(_pipeline_class(pipeline or saved.class_name), given, saved, None, elsewhere).pipeline()
+        return Components(_pipeline_class(pipeline or saved.class_name), given, saved, None, elsewhere).pipeline(dtype)
 
     stock = None if base is None else Base.find(base, elsewhere, variant)
     if base is None:
@@ -59,17 +65,21 @@ def load(
     kind = named or _pipeline_class(recipe.pipeline if recipe else stock and stock.class_name)
     components = Components(kind, given, stock, recipe, elsewhere)
     components.take_checkpoint(file, model, tensors)
-    return components.pipeline()
+    return components.pipeline(dtype)
+
+
+def _is_asked(keywords: Mapping[str, Any], *names: str) -> bool:
+    return any(keywords.get(name) is not None for name in names)
 
 
 def _with_defaults_of(given: Mapping[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """So that a model which the caller has placed and cast is not moved or cast unasked."""
-    model = next((each for each in given.values() if isinstance(each, nn.Module)), None)
+    """The rest follows a model that was given as an object. A VAE comes last, since many keep that in float32."""
+    models = [given[name] for name in sorted(given, key=VAE.__eq__) if isinstance(given[name], nn.Module)]
     chosen = {name: value for name, value in keywords.items() if value is not None}
-    if chosen.keys().isdisjoint({"dtype", "torch_dtype", "quantization_config"}):
-        chosen["dtype"] = getattr(model, "dtype", None)
-    if chosen.keys().isdisjoint({"device", "device_map", "max_memory"}):
-        chosen["device"] = getattr(model, "device", None)
+    if models and not _is_asked(keywords, *_DTYPE_KEYWORDS):
+        chosen["dtype"] = getattr(models[0], "dtype", None)
+    if not _is_asked(keywords, "device", "device_map", "max_memory"):
+        chosen["device"] = next((getattr(each, "device", None) for each in models if not is_offloaded(each)), None)
     return chosen
 
 
@@ -102,15 +112,19 @@ def _denoiser(file: ModelFile, config: Config | None, base: Base | None, options
 def _check_experts(file: ModelFile, given: Mapping[str, Any], base: Base | None) -> None:
     """Wan 2.2's two have the same shapes, so only their names can show that they are swapped."""
     has_second = given.get("transformer_2", base and base.has("transformer_2"))
-    if has_second and expert_of(name := file.metadata.path.name) == "low":
+    if has_second and expert_of(name := source_name(file.metadata)) == "low":
         raise ValueError(
             f"{name} is the low-noise expert. Give it as transformer_2=, and the high-noise one as source."
+        )
+    if isinstance(second := given.get("transformer_2"), str | Path) and expert_of(name := Path(second).name) == "high":
+        raise ValueError(
+            f"{name} is the high-noise expert. Give it as source, and the low-noise one as transformer_2=."
         )
 
 
 def _recipe(model: Any, file: ModelFile, given: Mapping[str, Any]) -> Recipe:
     name = type(model).__name__
-    if name not in RECIPES or not (recipe := RECIPES[name](model.config, file.metadata.path.name, given)):
+    if name not in RECIPES or not (recipe := RECIPES[name](model.config, source_name(file.metadata), given)):
         raise ValueError(
             f"{file.metadata.path} is a {name}, whose pipeline needs base=: the folder or repository of the "
             "model in diffusers' layout. Only what you do not give is fetched from it."

@@ -1,6 +1,8 @@
 """`fuse_qkv_projections` for packed layers, which diffusers also calls to load a LoKr trained on fused ones."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,6 +48,26 @@ def fuse_qkv_projections(model: Any) -> None:
     for (attention, name), parts in groups.items():
         if type(children(attention).get(name)) is nn.Linear:
             setattr(attention, name, _concatenated(parts))
+
+
+@contextmanager
+def without_fused_copies(model: nn.Module) -> Iterator[None]:
+    """For saving. The projections that they were made from are still there."""
+    copies = {
+        (attention, name): children(attention)[name]
+        for attention in model.modules()
+        for name, parts in _FUSED.items()
+        if all(children(attention).get(each) is not None for each in (name, *parts))
+        and hasattr(attention, "fused_projections")
+        and not hasattr(children(attention)[name], "base_layer")  # An adapter is refused, and never dropped.
+    }
+    try:
+        for attention, name in copies:
+            setattr(attention, name, None)
+        yield
+    finally:
+        for (attention, name), layer in copies.items():
+            setattr(attention, name, layer)
 
 
 def _checked_parts(path: str, attention: nn.Module, fused: str) -> list[Any]:

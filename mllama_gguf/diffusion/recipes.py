@@ -15,7 +15,7 @@ _QWEN_3 = "a GGUF file of Qwen3-{0}, as in unsloth/Qwen3-{0}-GGUF"
 _WAN_2_1_VAE = "Comfy-Org/Wan_2.1_ComfyUI_repackaged/split_files/vae/wan_2.1_vae.safetensors"
 _WAN_2_2_VAE = "Comfy-Org/Wan_2.2_ComfyUI_Repackaged/split_files/vae/wan2.2_vae.safetensors"
 # Only its name tells an undistilled model from its twin. Z-Image's has nothing but a quantization after it.
-_UNDISTILLED = re.compile(r"(?<![a-z])base(?![a-z])|^z[-_]?image[-_.](?:ud-)?(?:i?q\d|b?fp?\d\d)", re.IGNORECASE)
+_UNDISTILLED = re.compile(r"(?i)(?:(?<![a-z])|image)base(?![a-z])|z[-_]?image[-_.](?:ud-)?(?:i?q\d|b?fp?\d\d)")
 
 
 @dataclass(frozen=True)

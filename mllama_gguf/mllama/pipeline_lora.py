@@ -80,7 +80,7 @@ class LoraMixin:
         return {"model": names} if names else {}
 
     def disable_lora(self) -> None:
-        """Answer as the base model until `enable_lora`, also if adapters are loaded or set meanwhile."""
+        """Switch the adapters off, with any that join them, until `enable_lora` or until the last is removed."""
         with self._engine.between_calls():
             lora.set_enabled(network_of(self.model), False)
 

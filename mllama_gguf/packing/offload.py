@@ -68,6 +68,10 @@ def is_hooked(module: nn.Module) -> bool:
     return accelerate_hook(module) is not None or in_group(module)
 
 
+def is_offloaded(model: nn.Module) -> bool:
+    return any(map(is_hooked, model.modules()))
+
+
 def has_weights_away(model: nn.Module) -> bool:
     """Groups that are offloaded to the disk leave uninitialised tensors in their place."""
     hooks = filter(None, map(group_offload_hook, model.modules()))

@@ -15,6 +15,7 @@ from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model
 from mllama_gguf.mllama.names import file_name
 from mllama_gguf.mllama.text import rotations
 from mllama_gguf.packing.mapped_files import check_before_forward
+from mllama_gguf.packing.offload import refuse_compiled_groups
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.packing.pretrained import Pretrained
 from mllama_gguf.transformers.encoder import open_encoder
@@ -46,6 +47,7 @@ class LlamaTextEncoder(Pretrained, LlamaForCausalLM):  # type: ignore[misc]
         self.token_embd, self.blk, self.output_norm = model.token_embd, model.blk, model.output_norm
         self.origin = model.origin and model.origin.with_keys({saved.ENCODER_KEY: True})
         self.register_forward_pre_hook(check_before_forward)
+        self.register_forward_pre_hook(refuse_compiled_groups)
         self.eval()
 
     @classmethod

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from gguf import GGMLQuantizationType
 from torch import nn
+from transformers import PreTrainedModel
 
 from mllama_gguf.loaders import Metadata, ModelFile
 from mllama_gguf.loaders.decoder import deinterleaved
@@ -16,6 +17,7 @@ from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
 from mllama_gguf.loaders.sources.names import model_name
 from mllama_gguf.packing.lora import allow_lycoris
+from mllama_gguf.packing.offload import refuse_compiled_groups
 from mllama_gguf.packing.state_dict import fill, key_errors
 from mllama_gguf.quant.layers import Kernels, QuantLinear
 from mllama_gguf.transformers import mllama
@@ -126,6 +128,9 @@ def fill_model(
         finish(model)
     for config in model.config, *(getattr(model.config, name) for name in model.config.sub_configs):
         config.dtype = dtype
+    for part in model.modules():  # A decoder or a tower may be compiled alone.
+        if isinstance(part, PreTrainedModel):
+            part.register_forward_pre_hook(refuse_compiled_groups)
     allow_lycoris()
 
 

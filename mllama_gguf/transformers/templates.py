@@ -129,9 +129,10 @@ def _forms_taken(template: str) -> dict[str, list[str]]:
 
 def _shows(template: str, messages: list[Mapping[str, Any]], texts: tuple[str, ...]) -> bool | None:
     """Whether the `texts` come through, and not as a printed list. None if the template fails."""
-    variables = {"messages": messages, "add_generation_prompt": False, "bos_token": "", "eos_token": ""}
+    variables = {"messages": messages, "bos_token": "", "eos_token": "", "tools": None, "documents": None}
     try:
-        result = sandbox.compiled(template).render(variables | {"tools": None, "documents": None})
+        render = sandbox.compiled(template).render
+        results = [render(variables | {"add_generation_prompt": each}) for each in (False, True)]
     except Exception:  # A template is a program, and can fail in any way.
         return None
-    return all(text in result for text in texts) and "'type': 'text'" not in result
+    return all(text in result and "'type': 'text'" not in result for result in results for text in texts)

@@ -9,13 +9,14 @@ import gguf
 import peft
 import pytest
 import torch
+from diffusers.hooks import apply_group_offloading
 from gguf import GGMLQuantizationType as Q
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mllama_gguf import GGUFError, load_text_encoder, load_transformer, make_compilable
+from mllama_gguf import GGUFError, load_model, load_text_encoder, load_transformer, make_compilable
 from mllama_gguf.quant import QuantLinear
 from support import relative_error
-from support.encoders import write_t5
+from support.encoders import write_encoder, write_t5
 from support.families import FAMILIES
 from support.llama import make as make_llama
 from support.transformer_files import config_of, dense, output, write_model
@@ -69,7 +70,7 @@ def adapt(config, *models):
 
 
 @pytest.mark.parametrize("name", LOUD)
-def test_float16_does_not_overflow(twins, name):
+def test_float16_does_not_overflow(twins, name, tmp_path):
     reference, model = twins(name, loud=LOUD[name], dtype=torch.float16)
     want = full_output(reference, name)
     assert not relative_error(half_output(reference.half(), name), want) < 10 * HALF_TOLERANCE
@@ -78,6 +79,9 @@ def test_float16_does_not_overflow(twins, name):
     assert relative_error(full_output(model.float(), name), want) < HALF_TOLERANCE  # Its dense weights stay rounded.
     assert torch.float16 not in {weight.dtype for weight in model.parameters()}
     assert relative_error(half_output(model.half().dequantize(), name), want) < HALF_TOLERANCE
+    model.save_pretrained(tmp_path / "dense")
+    again = type(model).from_pretrained(tmp_path / "dense", dtype=torch.float16)
+    assert relative_error(half_output(again, name), want) < HALF_TOLERANCE
 
 
 def test_float16_with_a_lora_and_the_kernels(twins):
@@ -124,6 +128,19 @@ def test_compiled_groups_of_several_blocks_are_refused(twins, name, how):
     for _ in range(2):
         with pytest.raises(ValueError, match="num_blocks_per_group=1"):
             output(model, name)
+
+
+@pytest.mark.parametrize("kind", ["t5", "gemma3", "llama", "load_model"])
+def test_so_are_those_of_transformers_models(tmp_path, kind):
+    torch.compiler.reset()
+    file = tmp_path / "a.gguf"
+    make_llama(file) if kind == "llama" else write_encoder(file, "qwen3" if kind == "load_model" else kind)
+    model = load_model(file, device="cpu")[0].get_decoder() if kind == "load_model" else load_text_encoder(file)[0]
+    apply_group_offloading(getattr(model, "encoder", model), torch.device("cpu"), num_blocks_per_group=2)
+    model(ids := torch.tensor([[3, 4]]))
+    model.compile(backend="eager")
+    with pytest.raises(ValueError, match="num_blocks_per_group=1"):
+        model(ids)
 
 
 @pytest.mark.parametrize("kind", [peft.LoKrConfig, peft.LoHaConfig])

@@ -1,7 +1,9 @@
 """`load_pipeline` with no base, against the dense pipelines that the models' repositories hold."""
 
+import shutil
 import socket
 
+import accelerate
 import diffusers
 import pytest
 import torch
@@ -137,6 +139,8 @@ def test_published_widths_need_no_config(model, vae, pipeline, tmp_path):
         ("Z-Image-Turbo", "z-image-turbo-Q4_K_M.gguf", "Tongyi-MAI/Z-Image-Turbo", 3),
         ("Z-Image-Turbo", "z-image-Q4_K_M.gguf", "Tongyi-MAI/Z-Image", 6),
         ("Z-Image-Turbo", "z_image_base_BF16.gguf", "Tongyi-MAI/Z-Image", 6),
+        ("Z-Image-Turbo", "Tongyi-MAI_Z-Image-Q4_K_M.gguf", "Tongyi-MAI/Z-Image", 6),
+        ("Z-Image-Turbo", "ZImageBase-Q8_0.gguf", "Tongyi-MAI/Z-Image", 6),
         ("Z-Image-Turbo", "baseball.gguf", "Tongyi-MAI/Z-Image-Turbo", 3),
         ("FLUX.2-klein-9B", "flux-2-klein-base-9b-Q8_0.gguf", "black-forest-labs/FLUX.2-klein-base-9B", 3),
         ("Wan2.1-T2V-14B", "model.gguf", "Wan-AI/Wan2.1-T2V-14B-Diffusers", 3),
@@ -236,13 +240,17 @@ def test_wan_2_1_animates_with_an_image_encoder_from_a_folder(loose, tmp_path):
     torch.testing.assert_close(loose_files.draw(pipe, call), loose_files.draw(twin, call), **EXACT)
 
 
-def test_the_experts_cannot_be_swapped_and_one_can_work_alone(loose):
+def test_the_experts_cannot_be_swapped_and_one_can_work_alone(loose, tmp_path):
     files = loose("wan2.2")
     with pytest.raises(ValueError, match=r"low_noise\.gguf is the low-noise expert"):
         files.load(low := files.keywords["transformer_2"], transformer_2=files.source)
     alone = {"transformer": files.twin.transformer_2, "transformer_2": None}
     want = files.draw(diffusers.WanPipeline(**files.twin.components | alone))
-    torch.testing.assert_close(files.draw(files.load(low, transformer_2=None)), want, **EXACT)
+    files.twin.save_pretrained(tmp_path)
+    for base in None, tmp_path:
+        torch.testing.assert_close(files.draw(files.load(low, transformer_2=None, base=base)), want, **EXACT)
+    with pytest.raises(ValueError, match="is the high-noise expert"):
+        files.load(transformer_2=files.source)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -259,6 +267,45 @@ def test_device_and_dtype_apply_to_all_of_it(loose, name):
 def test_by_default_the_rest_follows_a_model_that_is_given(loose):
     pipe = loose("z-image").load(vae=vaes.dense("flux").to("meta", torch.bfloat16))
     assert {(model.device.type, model.dtype) for model in models(pipe).values()} == {("meta", torch.bfloat16)}
+
+
+def test_a_model_that_is_given_is_never_rounded(loose):
+    files = loose("wan2.1")
+    first = files.load()
+    want = files.draw(first)
+    second = files.load(vae=first.vae, text_encoder=first.text_encoder, tokenizer=first.tokenizer, dtype="bfloat16")
+    assert {model.dtype for model in models(second).values()} == {torch.bfloat16}
+    assert second.text_encoder.shared.weight.data_ptr() == first.text_encoder.shared.weight.data_ptr()
+    assert (files.draw(second).float() - want).abs().mean() < 0.02
+    mixed = files.load(vae=first.vae, text_encoder=second.text_encoder, tokenizer=first.tokenizer)
+    assert (mixed.vae, mixed.transformer.dtype) == (first.vae, torch.bfloat16)
+    assert torch.equal(files.draw(first), want)
+
+
+def test_an_offloaded_model_stays_as_it_is(loose):
+    files = loose("wan2.1")
+    first = files.load()
+    accelerate.cpu_offload(first.text_encoder, torch.device("cpu"))
+    for device in None, "cpu":
+        pipe = files.load(text_encoder=first.text_encoder, tokenizer=first.tokenizer, device=device, subfolder=None)
+        assert (pipe.text_encoder, pipe.transformer.device.type, pipe.vae.device.type) == (
+            first.text_encoder,
+            "cpu",
+            "cpu",
+        )
+        for part in pipe.transformer, pipe.vae:
+            accelerate.cpu_offload(part, torch.device("cpu"))
+        torch.testing.assert_close(files.draw(pipe), files.draw(files.twin), **EXACT)
+
+
+def test_a_saved_transformer_keeps_its_variant_and_drops_its_fused_copies(loose, tmp_path):
+    files = loose("klein")
+    pipe = files.load(shutil.copy(files.source, tmp_path / "flux-2-klein-base-4b-Q8_0.gguf"))
+    pipe.transformer.fuse_qkv_projections()
+    pipe.transformer.save_pretrained(tmp_path / "saved")
+    again = files.load(tmp_path / "saved")
+    assert not again.config.is_distilled
+    torch.testing.assert_close(files.draw(again), files.draw(pipe), **EXACT)
 
 
 def test_components_come_from_their_own_folders(loose, tmp_path):

@@ -38,7 +38,9 @@ def test_mistral_gets_its_format(template, tmp_path):
         assert texts_of(each) == {f"{BOS}[SYSTEM_PROMPT]Be brief.[/SYSTEM_PROMPT][INST]A heron?[/INST]Yes.{EOS}"}
 
 
-@pytest.mark.parametrize("template", ["chatml", None, ROLES_ONLY])
+@pytest.mark.parametrize(
+    "template", ["chatml", None, ROLES_ONLY, "{{ messages[0].content * (not add_generation_prompt) }}"]
+)
 @pytest.mark.parametrize(("thinking", "end"), [(True, ""), (False, "<think>\n\n</think>\n\n")])
 def test_qwen3_gets_its_format_and_the_switch_for_thinking(template, thinking, end):
     tokenizer = make_tokenizer(keys_with(template, {"general.architecture": "qwen3"}))
