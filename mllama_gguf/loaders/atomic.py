@@ -10,12 +10,14 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from filelock import lock_descriptor
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.paths import naming, real_path
+
+Result = TypeVar("Result")
 
 _STAGE, _LOCK, _SET_ASIDE = ".writing-", ".lock", ".replaced-"
 _PAUSES = 0.01, 0.05, 0.2, 0.75  # Seconds.
@@ -67,7 +69,8 @@ def _claimed(folder: Path) -> Iterator[Path]:
 def _locked(path: Path) -> Iterator[bool]:
     """Whether this process got the lock, which the system frees if it dies. The holder removes the file."""
     held = True
-    with path.open("ab") as file:
+    # Windows refuses to open a file while its last holder is deleting it.
+    with _retried(lambda: path.open("ab")) if sys.platform == "win32" else path.open("ab") as file:
         try:
             with contextlib.suppress(OSError):  # A file system without locks refuses the sweep's too.
                 held = _lock(file, path)
@@ -198,10 +201,10 @@ def _delete_set_aside(folder: Path) -> None:
             warn_once(f"Windows keeps the replaced file {path} while it is in use. Delete it afterwards.")
 
 
-def _retried(rename: Callable[[], Path]) -> Path:
+def _retried(attempt: Callable[[], Result]) -> Result:
     """Virus scanners and the search indexer hold a file open for a moment after it is written."""
     for pause in _PAUSES:
         with contextlib.suppress(PermissionError):
-            return rename()
+            return attempt()
         time.sleep(pause)
-    return rename()
+    return attempt()
