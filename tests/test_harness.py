@@ -135,7 +135,8 @@ def test_a_slower_tree_another_answer_and_a_warning_each_miss(answer, seconds, w
         (package := tmp_path / name / "mllama_gguf").mkdir(parents=True)
         figures = f"{more}9 prompt tokens, 5 new; first token in {first:.2f} s, 4.00 tokens/s, 1.00 GB/s"
         (package / "__init__.py").touch()
-        (package / "__main__.py").write_text(f"import sys; print({text!r}); print({figures!r}, file=sys.stderr)")
+        stay = "import sys, time; time.sleep(0.6)"  # Until its memory has been read, every half second.
+        (package / "__main__.py").write_text(f"{stay}; print({text!r}); print({figures!r}, file=sys.stderr)")
     monkeypatch.setattr(against_release, "ROOT", tmp_path / "new")
     (model := tmp_path / "model.gguf").touch()
     rows = against_release.against_release(model, Path(os.devnull), release=tmp_path / "old", rounds=1)
