@@ -28,7 +28,7 @@ from mllama_gguf.mllama.pipeline_base import MovablePipeline
 from mllama_gguf.mllama.pipeline_lora import LoraMixin
 from mllama_gguf.mllama.processor import MllamaProcessor
 from mllama_gguf.mllama.prompter import Images, check_max_tiles
-from mllama_gguf.packing.offload import is_hooked
+from mllama_gguf.packing.offload import is_offloaded
 from mllama_gguf.packing.options import LoadOptions
 
 _COMPILE_THE_MODEL = (
@@ -237,7 +237,7 @@ class MllamaPipeline(LoraMixin, MovablePipeline):
         """
         options, model = without_cuda_graphs({"fullgraph": True} | options), network_of(self.model)
         layers = [module for module in model.modules() if type(module).__name__ in repeated_blocks(model)]
-        fit = [layer for layer in layers if not (options["fullgraph"] and any(map(is_hooked, layer.modules())))]
+        fit = [layer for layer in layers if not (options["fullgraph"] and is_offloaded(layer))]
         if len(fit) < len(layers):
             if not self.hf_device_map:
                 raise ValueError(

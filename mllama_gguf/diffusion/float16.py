@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mllama_gguf import internals
 from mllama_gguf.diffusion.layers import AdoptedLinear
 from mllama_gguf.diffusion.patches import InstanceMethod
+from mllama_gguf.packing.float16 import widened
 
 # The modules that take the residual stream: the lists of blocks, and the one that normalises it at the end.
 _STREAMS = {
@@ -61,7 +62,7 @@ def _apply(is_last: bool, module: Any, fn: Callable[[Tensor], Tensor], recurse: 
 
 
 def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
+    return widened(value) if isinstance(value, Tensor) else value
 
 
 def _widen_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.internals import own_parameters
 from mllama_gguf.packing.dense import dequantize_layers, replace_layer
+from mllama_gguf.packing.float16 import token_scale
 from mllama_gguf.quant.formats import dequantize
 from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, expand_rows, use_kernels
@@ -34,7 +35,7 @@ class AdoptedLinear(QuantLinear):
     def multiply(self, x: Tensor) -> Tensor:
         if not self.in_float16 or (self.native and x.is_cpu):  # The CPU kernels take float32 in any case.
             return super().multiply(x)
-        scale = (x.detach().abs().amax(-1, keepdim=True) / _PEAK).clamp(min=1)
+        scale = token_scale(x, _PEAK)
         return super().multiply((x / scale).half()) * scale
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -112,9 +112,8 @@ def _wan(config: Any, file_name: str, given: Given) -> Recipe:
         model, shift, settings["expand_timesteps"] = "Wan2.2-TI2V-5B", 5.0, True
     elif expert_of(file_name) or given.get("transformer_2") or (animates and not config.image_dim):
         model, shift = f"Wan2.2-{'I2V' if animates else 'T2V'}-A14B", 3.0
-        if given.get("transformer_2", True) is not None:  # With None, the one expert takes every step.
-            settings["boundary_ratio"] = 0.9 if animates else 0.875
-            files["transformer_2"] = "the low-noise expert's GGUF file, with the high-noise one's as source"
+        settings["boundary_ratio"] = 0.9 if animates else 0.875
+        files["transformer_2"] = "the low-noise expert's GGUF file, with the high-noise one's as source"
     elif animates:
         model, shift = ("Wan2.1-I2V-14B-720P", 5.0) if "720p" in file_name.lower() else ("Wan2.1-I2V-14B-480P", 3.0)
         if config.pos_embed_seq_len:  # From a first and a last frame.

@@ -20,10 +20,10 @@ from mllama_gguf.engine.batch import ForwardBatch, KeyValues, KVView, image_toke
 from mllama_gguf.errors import USE_LOAD_MODEL
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
-from mllama_gguf.mllama.float16 import normed, widened
 from mllama_gguf.mllama.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.mllama.training import Checkpointing, causal_lm_loss
 from mllama_gguf.mllama.vision import VisionTower
+from mllama_gguf.packing.float16 import normed, widened
 from mllama_gguf.packing.offload import visiting
 
 # Keywords of transformers' forward that peft and collators pass, though they ask for nothing.

@@ -23,7 +23,7 @@ from mllama_gguf.internals import children, is_compiled
 from mllama_gguf.mllama.attention import Attention
 from mllama_gguf.mllama.backends import cpu, int8, modules, regions, triton
 from mllama_gguf.packing.hooks import has_hooks, is_plain
-from mllama_gguf.packing.offload import in_group, is_hooked
+from mllama_gguf.packing.offload import in_group, is_offloaded
 from mllama_gguf.quant import QuantEmbedding, QuantLinear, attention, gpu, plain
 from mllama_gguf.quant import int8 as int8_kernels
 from mllama_gguf.quant.layers import Kernels, use_native
@@ -161,7 +161,7 @@ def image_linear(owner: nn.Module, linear: nn.Module, x: Tensor) -> Tensor:
 def encodes_in_parts(model: Any, network: Any) -> bool:
     """Whether nothing would miss an image's call of `model`: a graph, a hook or a subclass expects it whole."""
     is_watched = not type(network).forward.__module__.startswith("mllama_gguf.")
-    is_watched |= has_hooks(model) or has_hooks(network) or any(map(is_hooked, network.modules()))
+    is_watched |= has_hooks(model) or has_hooks(network) or is_offloaded(network)
     return _is_ours(network.tower) and not (is_watched or any(map(is_compiled, (model, network, network.tower))))
 
 

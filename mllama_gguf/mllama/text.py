@@ -11,8 +11,8 @@ from mllama_gguf.engine.batch import KeyValues, is_mask
 from mllama_gguf.internals import is_fake
 from mllama_gguf.mllama.attention import Attention
 from mllama_gguf.mllama.config import TextConfig
-from mllama_gguf.mllama.float16 import normed, projected
 from mllama_gguf.mllama.planner import image_linear, region
+from mllama_gguf.packing.float16 import normed, projected
 
 
 def rotations(positions: Tensor, config: TextConfig) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from mllama_gguf.loaders import SourceLike, in_repository, single_file
 from mllama_gguf.packing.device_map import STRATEGIES
-from mllama_gguf.packing.remote_code import PACKAGE, model_texts
+from mllama_gguf.packing.remote_code import model_texts, name_after_package
 from mllama_gguf.packing.save import Origin, SaveOptions, save
 from mllama_gguf.packing.state_dict import Rename
 from mllama_gguf.packing.unrounded import keep_before_cast
@@ -23,8 +23,7 @@ class Pretrained:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__module__.startswith(f"{PACKAGE}."):
-            cls.__module__ = PACKAGE  # A saved pipeline records it: see `saved_names.py`.
+        name_after_package(cls)
 
     def _apply(self: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Every cast of the model comes through here: `to`, `half`, `bfloat16` and `type`."""

@@ -12,6 +12,12 @@ from typing import Any
 PACKAGE = "mllama_gguf"
 
 
+def name_after_package(kind: type) -> None:
+    """A saved pipeline records a class's module: see `saved_names.py`. A user's subclass keeps its own."""
+    if kind.__module__.startswith(f"{PACKAGE}."):
+        kind.__module__ = PACKAGE
+
+
 def module_text(class_name: str) -> str:
     return f'"""This folder needs the package mllama-gguf."""\n\nfrom {PACKAGE} import {class_name}\n'
 
@@ -37,8 +43,7 @@ class SavedWithModule:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__module__.startswith(f"{PACKAGE}."):
-            cls.__module__ = PACKAGE  # A saved pipeline records it: see `saved_names.py`.
+        name_after_package(cls)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
         written = super().save_pretrained(save_directory, *args, **options)  # type: ignore[misc]

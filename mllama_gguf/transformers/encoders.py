@@ -19,7 +19,7 @@ from transformers import (
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from mllama_gguf.loaders import ModelFile, SourceLike, one_snapshot
-from mllama_gguf.mllama.float16 import widened
+from mllama_gguf.packing.float16 import widened
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.transformers import keyless
 from mllama_gguf.transformers.architectures import ARCHITECTURES, CLIP, T5

@@ -1,4 +1,4 @@
-"""Keeps Gemma from overflowing float16, as `mllama/float16.py` does for our own decoder.
+"""Keeps Gemma from overflowing float16, as `packing/float16.py` does for our own decoder.
 
 In float16 the residual stream, and so each layer's `hidden_states`, is float32: Gemma 3's passes 65,504. The type is
 read in each call, so a later cast needs nothing more. For the other types nothing changes.
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mllama_gguf.mllama.float16 import projected, widened
+from mllama_gguf.packing.float16 import projected, widened
 
 
 class GemmaFeedForward(nn.Module):

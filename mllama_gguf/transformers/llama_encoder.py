@@ -10,10 +10,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.loaders import ModelFile, SourceLike, one_snapshot, saved
 from mllama_gguf.mllama.checkpoint import read_checkpoint
-from mllama_gguf.mllama.float16 import normed, widened
 from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model
 from mllama_gguf.mllama.names import file_name
 from mllama_gguf.mllama.text import rotations
+from mllama_gguf.packing.float16 import normed, widened
 from mllama_gguf.packing.mapped_files import check_before_forward
 from mllama_gguf.packing.offload import refuse_compiled_groups
 from mllama_gguf.packing.options import LoadOptions

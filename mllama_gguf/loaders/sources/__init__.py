@@ -92,8 +92,9 @@ def in_repository(repository: SourceLike, gguf_file: str | None, subfolder: str 
 
 def single_file(source: SourceLike, subfolder: str | None) -> SourceLike:
     """The source for the arguments of `from_single_file`. Beside a file, diffusers' `subfolder` is its config's."""
-    is_file = os.path.isfile(typed_path(source)) or str(source).lower().endswith(".gguf") if subfolder else True  # noqa: PTH113
-    return source if is_file else in_repository(source, None, subfolder)
+    if not subfolder or os.path.isfile(typed_path(source)) or str(source).lower().endswith(".gguf"):  # noqa: PTH113
+        return source
+    return in_repository(source, None, subfolder)
 
 
 def open_folder(repository: SourceLike, subfolder: str | None, options: HubOptions) -> Folder | None:

@@ -1,4 +1,4 @@
-"""Float16 scaling: keeps the decoder from overflowing that type, whose largest value is 65,504.
+"""Float16 scaling: keeps a model from overflowing that type, whose largest value is 65,504.
 
 Two things grow without bound: the residual stream, and the product in a feed-forward network. In float16 both are
 held in float32, and each token is scaled down before a layer takes it. For the other types nothing changes.
@@ -14,13 +14,13 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.float16 else x
 
 
-def _scale(x: Tensor) -> Tensor:
-    return (x.detach().abs().amax(-1, keepdim=True) / _PEAK).clamp(min=1)
+def token_scale(x: Tensor, peak: int = _PEAK) -> Tensor:
+    return (x.detach().abs().amax(-1, keepdim=True) / peak).clamp(min=1)
 
 
 def normed(norm: nn.RMSNorm, x: Tensor) -> Tensor:
     """`norm(x)` in the norm's own type. Scaling a token down first does not change its norm."""
-    return norm((x / _scale(x)).half()) if norm.weight.dtype == torch.float16 else norm(x)
+    return norm((x / token_scale(x)).half()) if norm.weight.dtype == torch.float16 else norm(x)
 
 
 def projected(linear: nn.Module, a: Tensor, b: Tensor) -> Tensor:
@@ -28,5 +28,5 @@ def projected(linear: nn.Module, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != torch.float16:
         return linear(a * b)
     x = a.float() * b
-    scale = _scale(x)
+    scale = token_scale(x)
     return linear((x / scale).half()) * scale
