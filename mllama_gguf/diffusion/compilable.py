@@ -9,6 +9,7 @@ from packaging.version import Version
 from torch import nn
 
 from mllama_gguf import internals
+from mllama_gguf.diffusion.attention import use_attention
 from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.float16 import guard_float16
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_diffusers_parameter
@@ -18,29 +19,42 @@ from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.errors import warn_once
 from mllama_gguf.packing.lora import allow_lycoris, is_packed
 from mllama_gguf.packing.offload import refuse_compiled_groups
-from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, check_kernels, use_kernels
+from mllama_gguf.quant.layers import (
+    Kernels,
+    Precision,
+    QuantEmbedding,
+    QuantLinear,
+    check_kernels,
+    check_precision,
+    use_kernels,
+    use_native,
+    use_precision,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _COPIERS = {"from_transformer", "from_unet", "from_unet2d"}  # They build a ControlNet, or the like, from a model.
 
 
-def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
+def make_compilable(model: Model, kernels: Kernels = "auto", *, precision: Precision = "auto") -> Model:
     """Make a model that diffusers loaded from GGUF compile whole, in place, and return it.
 
     Its GGUF layers become ours, over the same packed bytes, and it has `compile_repeated_blocks`. A model that has
     graph breaks of its own, such as HiDream, loses them. No class and no other instance changes. Calling it again only
-    sets `kernels`.
+    sets `kernels` and `precision`.
 
     Args:
         model: Such as `pipe.transformer`, with or without LoRA, before sequential or group offloading is enabled.
         kernels: "auto" uses the fast kernels on a CPU, which round activations to 8 bits.
             "torch" uses only plain operators, and rounds nothing.
+        precision: "auto" lets those kernels run an image's matmuls and attention in int8, where weights have at most
+            6.6 bits. "int8" does so for every type, and "full" for none.
 
     Raises:
         RuntimeError: The installed diffusers is one that this does not fit. The model is left as it was.
     """
     check_kernels(kernels)
+    check_precision(precision)
     inner = internals.uncompiled(model)
     if not isinstance(inner, diffusers.ModelMixin):
         raise TypeError(f"Expected a diffusers model, such as pipe.transformer, got {type(inner).__name__}.")
@@ -57,15 +71,17 @@ def make_compilable(model: Model, kernels: Kernels = "auto") -> Model:
     if not remover and not any(isinstance(module, AdoptedLinear) for module in inner.modules()):
         warn_once(f"make_compilable found no GGUF layer to change in this {type(inner).__name__}.")
         return model
-    prepare(inner, remover)
     for layer in inner.modules():
         if isinstance(layer, AdoptedLinear):
             use_kernels(layer, kernels)
+    prepare(inner, remover, kernels, precision)
     return model
 
 
-def prepare(model: Any, remover: ModuleType | None) -> None:
+def prepare(model: Any, remover: ModuleType | None, kernels: Kernels, precision: Precision) -> None:
     """The rest of `make_compilable`, for a model that has our layers."""
+    use_precision(model, precision)
+    use_attention(model, is_native=use_native(kernels) and precision != "full")
     if remover:
         remover.remove_breaks(model)
     if not internals.repeated_blocks(model):

@@ -63,7 +63,8 @@ def load_transformer(
             `_class_name`. HiDream, Flux, Chroma, Flux 2, SD3, QwenImage, Z-Image and Wan need none.
         subfolder: As in diffusers, that of `config`. Without one, that of a source which is a folder or repository.
         config_revision: That of `config`.
-        options: `device` (by default the CPU), `dtype`, `kernels`, `disable_mmap` and diffusers' standard keywords.
+        options: `device` (by default the CPU), `dtype`, `kernels`, `precision`, `disable_mmap` and diffusers'
+            standard keywords.
 
     Raises:
         GGUFError: The file is damaged, is of another model, or does not fit the configuration.
@@ -100,7 +101,7 @@ def filled(model: Any, tensors: Tensors, chosen: LoadOptions) -> Any:
         model.register_buffer("dtype_marker", torch.empty(0, dtype=chosen.dtype), persistent=False)
     # Flux's LoRA loader looks for it.
     model.hf_quantizer = Quantizer(GGUFQuantizationConfig(compute_dtype=chosen.dtype))
-    prepare(model, remover)
+    prepare(model, remover, chosen.kernels, chosen.precision)
     model.register_forward_pre_hook(check_before_forward)
     return chosen.place(model)
 
@@ -128,7 +129,7 @@ class PackedModel(Pretrained):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: SourceLike, **options: Any) -> Any:
         """Also of what was saved after `dequantize`."""
-        source, own = pretrained_model_name_or_path, {"kernels", "device"}
+        source, own = pretrained_model_name_or_path, {"kernels", "precision", "device"}
         hub = HubOptions(**{each.name: options[each.name] for each in fields(HubOptions) if options.get(each.name)})
         folder = None if options.get("gguf_file") else open_folder(source, options.get("subfolder"), hub)
         if not folder or {".gguf", ".safetensors"} & {Path(name).suffix for name in folder.names} != {".safetensors"}:

@@ -65,7 +65,8 @@ def load_folder(kind: Any, folder: Folder, options: LoadOptions, variant: str | 
         weights, chosen = _weights(folder, variant, packed=issubclass(kind, Pretrained))
         names, keywords = names + weights, keywords | {"dtype": options.dtype, "variant": chosen}
     if issubclass(kind, Pretrained):
-        keywords |= {"kernels": options.kernels, "disable_mmap": options.files.disable_mmap, "device": options.device}
+        keywords |= {"kernels": options.kernels, "precision": options.precision}
+        keywords |= {"disable_mmap": options.files.disable_mmap, "device": options.device}
     if not (paths := list(map(folder.fetch, names))):
         raise FileNotFoundError(f"{folder.label} has none of the files of a {kind.__name__}.")
     return kind.from_pretrained(str(paths[0].parent), **keywords)

@@ -14,7 +14,7 @@ from mllama_gguf.loaders import FileOptions, HubOptions
 from mllama_gguf.packing.device_map import STRATEGIES, Partition, Place, Placement, dispatch, plan_if_too_large
 from mllama_gguf.packing.devices import check_device, default_device, fastest_dtype, named_device
 from mllama_gguf.packing.memory import SPREAD, with_advice
-from mllama_gguf.quant.layers import Kernels, check_kernels, warn_of_slow_layers
+from mllama_gguf.quant.layers import Kernels, Precision, check_kernels, check_precision, warn_of_slow_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 VisionPrecision = Literal["auto", "full"]
@@ -74,7 +74,7 @@ def refuse_keywords(options: Mapping[str, Any], kind: str, *names: str) -> None:
 
 
 def refuse_options(options: Mapping[str, Any], kind: str, *, takes_projector: bool = False) -> None:
-    """For a model that has one layout, no int8 tower and one device."""
+    """For a model that has one layout and one device."""
     refuse_keywords(options, kind, "layout", "vision_precision", *["projector"] * (not takes_projector))
     wanted = options.get("device_map")
     places = wanted if isinstance(wanted, Mapping) else {"": wanted}
@@ -91,6 +91,7 @@ class LoadOptions:
     device: torch.device
     dtype: torch.dtype
     kernels: Kernels
+    precision: Precision
     vision_precision: VisionPrecision
     files: FileOptions
     placement: Placement | None
@@ -106,6 +107,7 @@ class LoadOptions:
         max_memory: Mapping[Place, int | str] | None = None,
         offload_folder: str | os.PathLike[str] | None = None,  # Never needed: what is offloaded stays in its file.
         kernels: Kernels = "auto",
+        precision: Precision = "auto",
         vision_precision: VisionPrecision = "auto",
         torch_dtype: torch.dtype | str | None = None,
         quantization_config: Any = None,
@@ -113,6 +115,7 @@ class LoadOptions:
     ) -> Self:
         files = FileOptions.parse(**_without_idle(of_files))
         check_kernels(kernels)
+        check_precision(precision)
         check_vision_precision(vision_precision)
         dtype, torch_dtype = _named_dtype(dtype), _named_dtype(torch_dtype)
         if dtype and torch_dtype and dtype != torch_dtype:
@@ -130,7 +133,7 @@ class LoadOptions:
         dtype = dtype or torch_dtype or asked or fastest_dtype(device)
         if dtype not in _DTYPES:
             raise ValueError(f"dtype must be one of {_DTYPES}, got {dtype!r}.")
-        return cls(device, dtype, kernels, vision_precision, files, placement, is_default)
+        return cls(device, dtype, kernels, precision, vision_precision, files, placement, is_default)
 
     @classmethod
     def takes(cls, keyword: str) -> bool:

@@ -8,16 +8,25 @@ from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.quant import backward, gpu, library, native
+from mllama_gguf.quant import backward, gpu, int8, library, native
 from mllama_gguf.quant.formats import dequantize, matrix_shape
-from mllama_gguf.quant.ggml_types import QuantType, quant_type
+from mllama_gguf.quant.ggml_types import BLOCK_SIZES, QuantType, quant_type
 
 Kernels = Literal["auto", "torch"]
+Precision = Literal["auto", "full", "int8"]
+
+_INT8_BITS = 6.6  # Up to so many bits a weight, int8 adds little to the file's own error.
+_INT8_WIDTH = 128  # A narrower matrix gains nothing.
 
 
 def check_kernels(kernels: str) -> None:
     if kernels not in get_args(Kernels):
         raise ValueError(f"kernels must be 'auto' or 'torch', got {kernels!r}.")
+
+
+def check_precision(precision: str) -> None:
+    if precision not in get_args(Precision):
+        raise ValueError(f"precision must be 'auto', 'full' or 'int8', got {precision!r}.")
 
 
 def use_native(kernels: Kernels, qtype: QuantType = GGMLQuantizationType.F16) -> bool:
@@ -60,6 +69,7 @@ class QuantLinear(nn.Linear):
 
     kernels: Kernels
     native: bool
+    int8_tokens = 0  # From so many tokens on it multiplies in int8, unless this is 0. See `use_precision`.
     _slow_on_cpu = False
 
     def __init__(self, packed: Tensor, qtype: QuantType, bias: Tensor | None = None, kernels: Kernels = "auto") -> None:
@@ -78,10 +88,19 @@ class QuantLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"Expected {self.in_features} input features, got the shape {tuple(x.shape)}.")
+        if self.int8_tokens and self._may_use_int8(x):
+            return int8.layer_linear(x, self.weight, self.qtype.value, self.bias, self.int8_tokens)
         out = self.multiply(x)
         if self.bias is None:
             return out
         return (out + self.bias).to(out.dtype) if out.requires_grad else out.add_(self.bias)
+
+    def _may_use_int8(self, x: Tensor) -> bool:
+        """In a graph the operator counts the tokens, so that their number needs no guard."""
+        is_trained = x.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        if not (self.native and x.is_cpu) or (is_trained and torch.is_grad_enabled()):
+            return False
+        return torch.compiler.is_compiling() or int8.entry_tokens(x) >= self.int8_tokens
 
     def multiply(self, x: Tensor) -> Tensor:
         """The result without the bias."""
@@ -102,6 +121,23 @@ def use_kernels(layer: QuantLinear, kernels: Kernels) -> None:
     layer.kernels, layer.native = kernels, use_native(kernels, layer.qtype)
     slow = kernels == "auto" and (not layer.native or library.instruction_set() == "portable")
     layer._slow_on_cpu = slow  # noqa: SLF001
+
+
+def use_precision(model: nn.Module, precision: Precision) -> None:
+    """Decide which of a model's packed layers multiply many tokens in int8."""
+    for layer in model.modules():
+        if isinstance(layer, QuantLinear):
+            weights, size = BLOCK_SIZES[layer.qtype]
+            is_wanted = precision == "int8" or (precision == "auto" and 8 * size / weights <= _INT8_BITS)
+            rows, length = matrix_shape(layer.weight, layer.qtype)
+            fits = length == layer.in_features <= int8.MAX_LENGTH and min(rows, length) >= _INT8_WIDTH
+            # Rounding the weights costs the same for any number of tokens, and the block GEMM is a close rival.
+            tokens = 64 if weights == 1 else 256
+            layer.int8_tokens = tokens if is_wanted and fits and layer.native and int8.is_available() else 0
+
+
+def uses_int8(module: nn.Module) -> bool:
+    return any(isinstance(layer, QuantLinear) and layer.int8_tokens for layer in module.modules())
 
 
 def expand_rows(rows: Tensor, qtype: QuantType, dtype: torch.dtype, kernels: Kernels) -> Tensor:

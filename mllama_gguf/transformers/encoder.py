@@ -114,7 +114,7 @@ def _checked(kind: Any, file: ModelFile) -> tuple[Any, Checkpoint]:
 
 def filled(model: Any, checkpoint: Checkpoint, options: LoadOptions) -> Any:
     dtype_of = partial(model.dtype_of, dtype=options.dtype)
-    fill_model(model, _architecture(model), checkpoint, options.kernels, options.dtype, dtype_of)
+    fill_model(model, _architecture(model), checkpoint, options, dtype_of)
     model.finish()
     model.register_forward_pre_hook(check_before_forward)
     _install_output_hooks(model)

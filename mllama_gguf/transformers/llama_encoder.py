@@ -18,6 +18,7 @@ from mllama_gguf.packing.mapped_files import check_before_forward
 from mllama_gguf.packing.offload import refuse_compiled_groups
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.packing.pretrained import Pretrained
+from mllama_gguf.quant.layers import use_precision
 from mllama_gguf.transformers.encoder import open_encoder
 
 
@@ -63,6 +64,7 @@ class LlamaTextEncoder(Pretrained, LlamaForCausalLM):  # type: ignore[misc]
         model = checked_model(MllamaModel, checkpoint := read_checkpoint(file))
         del model.output  # Before it is read or moved.
         encoder = cls(fill_model(model, checkpoint, options)).to(options.dtype)
+        use_precision(encoder, options.precision)
         return options.place(encoder, model.partition(options.dtype, max_length=0))  # It has no cache.
 
     def get_input_embeddings(self) -> torch.nn.Module:

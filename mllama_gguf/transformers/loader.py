@@ -18,11 +18,13 @@ from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_p
 from mllama_gguf.loaders.sources.names import model_name
 from mllama_gguf.packing.lora import allow_lycoris
 from mllama_gguf.packing.offload import refuse_compiled_groups
+from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.packing.state_dict import fill, key_errors
-from mllama_gguf.quant.layers import Kernels, QuantLinear
+from mllama_gguf.quant.layers import QuantLinear
 from mllama_gguf.transformers import mllama
 from mllama_gguf.transformers.architectures import ARCHITECTURES, Architecture
 from mllama_gguf.transformers.checkpoint import Checkpoint, Original, has_transformers_tensors
+from mllama_gguf.transformers.precision import set_precision
 from mllama_gguf.transformers.transforms import InterleavedLinear
 
 Family = Mapping[str | None, Architecture]
@@ -113,21 +115,22 @@ def fill_model(
     model: Any,
     architecture: Architecture,
     checkpoint: Checkpoint,
-    kernels: Kernels,
-    dtype: torch.dtype,
+    options: LoadOptions,
     dtype_of: Callable[[str], torch.dtype],
 ) -> None:
     """Give a checked model its weights, on the CPU. Casting it whole would round the rope frequencies."""
     rename = architecture.stored_name
     # T5's table of position biases stays dense.
-    fill(model, checkpoint.weights(), kernels, rename=rename, dtype_of=dtype_of, is_dense=lambda path: "_bias" in path)
+    weights, kernels = checkpoint.weights(), options.kernels
+    fill(model, weights, kernels, rename=rename, dtype_of=dtype_of, is_dense=lambda path: "_bias" in path)
     for path, layer in list(model.named_modules()):
         if isinstance(layer, QuantLinear) and (size := _head_size(architecture, checkpoint, rename(f"{path}.weight"))):
             model.set_submodule(path, InterleavedLinear(layer, size))
     for finish in architecture.after_fill:
         finish(model)
+    set_precision(model, kernels, options.precision)
     for config in model.config, *(getattr(model.config, name) for name in model.config.sub_configs):
-        config.dtype = dtype
+        config.dtype = options.dtype
     for part in model.modules():  # A decoder or a tower may be compiled alone.
         if isinstance(part, PreTrainedModel):
             part.register_forward_pre_hook(refuse_compiled_groups)

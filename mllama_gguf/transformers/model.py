@@ -45,12 +45,12 @@ def load(
         architecture, checkpoint = open_checkpoint(text, ARCHITECTURES[text.metadata.architecture], original)
     tokenizer = _tokenizer(architecture, checkpoint)
     model = _checked_model(architecture, checkpoint, token_ids(tokenizer))
-    if attn_implementation is not None:
-        model.set_attn_implementation(attn_implementation)
     model.generation_config = generation_config(checkpoint, tokenizer, architecture.sampling)
     processor = architecture.processor(checkpoint, model.config, tokenizer) if architecture.processor else tokenizer
 
-    fill_model(model, architecture, checkpoint, chosen.kernels, chosen.dtype, lambda _: chosen.dtype)
+    fill_model(model, architecture, checkpoint, chosen, lambda _: chosen.dtype)
+    if attn_implementation is not None:
+        model.set_attn_implementation(attn_implementation)
     original = replace(checkpoint.original, chat_template=tokenizer.chat_template)
     mark_as_packed(model, PackedQuantizer(checkpoint.origin(), original), _save_pretrained)
     model.base_model.register_forward_pre_hook(check_before_forward)

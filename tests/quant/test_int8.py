@@ -252,7 +252,8 @@ def test_bad_arguments_never_reach_the_matmul(change, message):
     ("place", "value", "message"),
     [
         (1, torch.zeros(2, 0, 2, 8), "takes queries"),
-        (1, torch.zeros(2, 7, 1, 8), "keys"),
+        (1, torch.zeros(2, 7, 3, 8), "must divide"),
+        (1, torch.zeros(2, 7, 2, 9), "keys"),
         (2, torch.zeros(2, 6, 2, 8), "values"),
         (3, torch.zeros(2, 2, 6), "bias"),
         (4, torch.full((5,), 2), "group_of"),

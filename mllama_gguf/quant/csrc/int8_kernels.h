@@ -1,4 +1,4 @@
-// The vision tower's kernels. They round a whole row or token with one scale, so their inner loops are pure integer.
+// The kernels for many tokens. They round a whole row or token with one scale, so their inner loops are pure integer.
 //
 // Those loops multiply a tile of kTileRows rows, whose values are broadcast, by kTileVectors vectors that have a column
 // in each lane. An instruction set defines those two sizes, and:
@@ -23,6 +23,8 @@ namespace int8 {
 #include "int8_neon.h"
 #endif
 #include "int8_rounding.h"
+#include "int8_statistics.h"
+#include "int8_weights.h"
 #include "int8_linear.h"
 #include "int8_attention.h"
 }  // namespace int8

@@ -1,21 +1,9 @@
 // The C functions that library.py loads. No torch header is included, so one build serves every torch version.
 #include "interface.h"
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
-
-// A large result is often fresh memory, and a fault for each small page would add a tenth to the time.
-static void want_huge_pages([[maybe_unused]] float* out, [[maybe_unused]] int64_t count) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t page = 2 << 20;
-  const uintptr_t start = (uintptr_t(out) + page - 1) / page * page, end = uintptr_t(out + count) / page * page;
-  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
-#endif
-}
 
 // glibc may hold 0.5 GB that tensors freed and it cannot reuse.
 EXPORT void mllama_release_memory() {
@@ -49,7 +37,7 @@ EXPORT int mllama_supports(const Kernels* kernels, int64_t type) { return kernel
 
 EXPORT int mllama_linear(const Kernels* kernels, const Matmul* matmul) {
   make_room(matmul->tokens * matmul->rows, 64 << 20);
-  want_huge_pages(matmul->out, matmul->tokens * matmul->rows);
+  want_huge_pages(matmul->out, matmul->tokens * matmul->rows * sizeof(float));
   return kernels->linear(*matmul);
 }
 
@@ -67,14 +55,14 @@ EXPORT int mllama_cross_attention_layer(const Kernels* kernels, const CrossAtten
 EXPORT int mllama_quantize(const Kernels* kernels, const Search* search) { return kernels->quantize(*search); }
 
 EXPORT int mllama_int8_linear(const Kernels* kernels, const Int8Linear* linear) {
-  const int64_t count = linear->tokens * (linear->down.matrix.packed ? linear->down : linear->up).rows;
+  const int64_t count = linear->tokens * all_rows(linear->down.matrix.packed ? linear->down : linear->up);
   make_room(count, 24 << 20);  // Four tiles' tokens or keys.
-  want_huge_pages(linear->out, count);
+  want_huge_pages(linear->out, count * sizeof(float));
   return kernels->int8_linear(*linear);
 }
 
 EXPORT int mllama_int8_attention(const Kernels* kernels, const Int8Attention* attention) {
-  want_huge_pages(attention->out, attention->queries * attention->heads * attention->size);
+  want_huge_pages(attention->out, attention->queries * attention->heads * attention->size * sizeof(float));
   return kernels->int8_attention(*attention);
 }
 

@@ -13,6 +13,10 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #ifdef _WIN32
 #include <malloc.h>
 
@@ -28,8 +32,17 @@ inline void* allocate_aligned(size_t bytes, size_t alignment) {
 inline void free_aligned(void* data) { std::free(data); }
 #endif
 
+// Large arrays are often fresh memory, and a fault for each small page would add a tenth to a matmul's time.
+inline void want_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t page = 2 << 20;
+  const uintptr_t start = (uintptr_t(data) + page - 1) / page * page, end = (uintptr_t(data) + bytes) / page * page;
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+#endif
+}
+
 // quant/structs.py reads the structures below. Raise this after a change to one, so that an old build is refused.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 constexpr int64_t kF32 = 0, kF16 = 1, kBF16 = 30;  // GGML's numbers.
 
@@ -128,29 +141,36 @@ struct CrossAttentionLayer {
 
 struct Projection {
   Matrix matrix;
-  const float* bias;  // [rows], or null.
   int64_t rows;
+  const Projection* next;  // Or null. Its rows follow these, so that the two share the rounding of their input.
 };
+
+inline int64_t all_rows(const Projection& p) { return p.rows + (p.next ? all_rows(*p.next) : 0); }
 
 // out = residual + gate * down(gelu(up(layer_norm(x)))), less each part whose pointer is null. GELU goes with `down`.
 struct Int8Linear {
   int64_t threads;
   const float* x;  // [tokens, length]
   float* out;
+  uint8_t* inexact;  // [tokens], zeros. It gets 1 where `out` must be computed in another way.
   int64_t tokens, length;
+  double tolerance;  // For a token's relative error.
   Norm norm;
   const float* norm_bias;
   Projection up, down;
-  const float *gate, *residual;
+  const float *up_bias, *down_bias, *gate, *residual;
 };
 
+// For one entry of a batch.
 struct Int8Attention {
   int64_t threads;
-  const float *q, *k, *v;   // [queries or keys, heads, size]
+  Heads q, k, v;            // float32
   const float* bias;        // [groups, keys]
   const int64_t* group_of;  // [queries]: each one's row of `bias`.
-  float* out;
-  int64_t queries, keys, heads, size, groups;
+  float* out;               // [queries, heads, size]
+  uint8_t* inexact;         // [heads], zeros. It gets 1 where `out` must be computed in another way.
+  int64_t queries, keys, heads, key_heads, size, groups;
+  double scale, tolerance;  // Of the scores, and for a query's relative error.
 };
 
 // The fields of a `Grid` and of a `Found`, in quantizing/search.py.

@@ -1,0 +1,89 @@
+"""Puts other libraries' attention on the CPU kernels, by answering their calls of `scaled_dot_product_attention`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mllama_gguf.quant import attention, int8, library
+
+_INT8_QUERIES, _INT8_KEYS = 256, 128  # With fewer, rounding costs more than it gains.
+_RUN = 256  # Queries that must share a row of the mask on average, since each row starts a tile of its own.
+
+
+class NativeAttention(TorchFunctionMode):
+    """Within it, attention that the kernels can do runs on them. It holds for one thread, and dynamo traces it."""
+
+    def __init__(self, with_int8: bool) -> None:
+        super().__init__()
+        self.with_int8 = with_int8
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and (taken := _taken(*args, **kwargs or {})) is not None:
+            return _attend(*taken, self.with_int8).transpose(1, 2)
+        return func(*args, **kwargs or {})
+
+
+def _taken(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, float | None] | None:
+    """The operator's arguments, or None for a call that is left to torch."""
+    if dropout_p or is_causal or not attention.takes(query, key, value) or torch.is_autocast_enabled("cpu"):
+        return None
+    if not (query.ndim == key.ndim == value.ndim == 4 and query.dtype == key.dtype == value.dtype):
+        return None
+    (batch, heads, _, size), key_heads = query.shape, key.shape[1]
+    fits = key.shape == value.shape and key.shape[0] == batch and key.shape[3] == size
+    if not fits or not (key_heads == heads or (enable_gqa and heads % key_heads == 0)):
+        return None
+    if attn_mask is not None and (attn_mask.requires_grad or (attn_mask.ndim > 2 and attn_mask.shape[-3] != 1)):
+        return None
+    return query, key, value, attn_mask, scale
+
+
+@torch.library.custom_op("mllama_gguf::scaled_dot_product_attention", mutates_args=(), device_types="cpu")
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, with_int8: bool) -> Tensor:
+    """torch's arguments, and a result `[B, S, H, E]`. It chooses by the sizes, so a graph needs no guard on them."""
+    (batch, _, queries, size), keys = q.shape, k.shape[2]
+    if q.numel() and keys and (grouped := _grouped(mask, batch, queries, keys)):
+        bias, group_of = grouped
+        if with_int8 and queries >= _INT8_QUERIES and keys >= _INT8_KEYS:
+            return int8.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, group_of, scale)
+        if bias.shape[1] == 1 and library.multiplies_floats_best():
+            scaled = q if scale in (None, size**-0.5) else q.float() * (scale * size**0.5)  # type: ignore[operator]
+            return attention.attention(scaled.transpose(1, 2), k, v, None, bias[:, 0]).to(q.dtype)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2).contiguous()
+
+
+@_attend.register_fake
+def _(q: Tensor, *_: object) -> Tensor:
+    return q.new_empty(q.transpose(1, 2).shape)
+
+
+def _grouped(mask: Tensor | None, batch: int, queries: int, keys: int) -> tuple[Tensor, Tensor] | None:
+    """A mask as `int8.attention` takes it, unless too few queries share each of its rows."""
+    starts = torch.zeros(queries, dtype=torch.bool, device="cpu")
+    if mask is None:
+        return torch.zeros(batch, 1, keys, dtype=torch.float32, device="cpu"), starts.long()
+    rows = mask.expand(batch, 1, queries, keys)[:, 0]
+    for first in range(1, queries if rows.stride(1) else 0, _RUN):
+        some = rows[:, first - 1 : first + _RUN]
+        starts[first : first + _RUN] = (some[:, 1:] != some[:, :-1]).view(torch.uint8).amax((0, 2))
+        if starts.sum() > queries // _RUN:
+            return None
+    group_of, starts[0] = starts.cumsum(0), True
+    if (bias := rows[:, starts]).dtype == torch.bool:
+        return torch.zeros_like(bias, dtype=torch.float32).masked_fill_(~bias, -torch.inf), group_of
+    # A row that hides every key by a huge number leaves torch's scores all equal, and the kernels' all -inf.
+    return None if (bias.amax(-1).nan_to_num(neginf=0) < -1e6).any() else (bias.float(), group_of)
