@@ -245,6 +245,10 @@ def unsplit_blocks(model: Any) -> list[str]:
     return sorted(model._no_split_modules)
 
 
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
 def has_own_adapter(model: Any) -> bool:
     """From transformers' `add_adapter` or `load_adapter`, and not from a wrapper of peft's."""
     return model._hf_peft_config_loaded

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mllama_gguf.diffusion.patches import InstanceMethod
+from mllama_gguf.packing.hooks import InstanceMethod
 from mllama_gguf.quant.layers import uses_int8
 from mllama_gguf.quant.sdpa import NativeAttention
 

@@ -13,10 +13,11 @@ from mllama_gguf.diffusion.attention import use_attention
 from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.float16 import guard_float16
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_diffusers_parameter
-from mllama_gguf.diffusion.patches import OLDEST_DIFFUSERS, InstanceMethod, incompatible
+from mllama_gguf.diffusion.patches import OLDEST_DIFFUSERS, incompatible
 from mllama_gguf.diffusion.projections import fuse_qkv_projections
 from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.errors import warn_once
+from mllama_gguf.packing.hooks import InstanceMethod
 from mllama_gguf.packing.lora import allow_lycoris, is_packed
 from mllama_gguf.packing.offload import refuse_compiled_groups
 from mllama_gguf.quant.layers import (

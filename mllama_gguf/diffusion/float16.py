@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from mllama_gguf import internals
 from mllama_gguf.diffusion.layers import AdoptedLinear
-from mllama_gguf.diffusion.patches import InstanceMethod
 from mllama_gguf.packing.float16 import widened
+from mllama_gguf.packing.hooks import InstanceMethod
 
 # The modules that take the residual stream: the lists of blocks, and the one that normalises it at the end.
 _STREAMS = {

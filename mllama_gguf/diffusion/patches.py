@@ -1,31 +1,17 @@
 """Changes one of diffusers' objects, and leaves its class alone."""
 
 import inspect
-import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import diffusers
 import torch
 
 from mllama_gguf.errors import warn_once
+from mllama_gguf.packing.hooks import InstanceMethod
 
 OLDEST_DIFFUSERS, TESTED_DIFFUSERS = "0.43", "0.44"
-
-
-class InstanceMethod:
-    """A method to set on one object. Unlike a bound method it makes no cycle, so `del model` frees the weights."""
-
-    def __init__(self, function: Callable[..., Any], owner: object) -> None:
-        self._function, self._owner = function, weakref.ref(owner)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._owner(), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[type[Self], tuple[Callable[..., Any], object]]:
-        """In a copy of the owner, it belongs to the copy."""
-        return type(self), (self._function, self._owner())
 
 
 def incompatible(cause: str) -> RuntimeError:

@@ -21,11 +21,11 @@ from mllama_gguf.engine.batch import ForwardBatch, is_mask
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import children, is_compiled
 from mllama_gguf.mllama.attention import Attention
-from mllama_gguf.mllama.backends import cpu, int8, modules, regions, triton
-from mllama_gguf.packing.hooks import has_hooks, is_plain
+from mllama_gguf.mllama.backends import cpu, modules, regions, triton
+from mllama_gguf.packing import int8_layers
+from mllama_gguf.packing.hooks import has_hooks, is_plain, needs_gradients
 from mllama_gguf.packing.offload import in_group, is_offloaded
-from mllama_gguf.quant import QuantEmbedding, QuantLinear, attention, gpu, plain
-from mllama_gguf.quant import int8 as int8_kernels
+from mllama_gguf.quant import QuantEmbedding, QuantLinear, attention, gpu, int8, plain
 from mllama_gguf.quant.layers import Kernels, use_native
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -54,7 +54,7 @@ def allow(network: nn.Module, kernels: Kernels, *, with_int8: bool) -> None:
         if isinstance(module, Attention):
             module.kernels, module.native = kernels, use_native(kernels)
         elif hasattr(type(module), "allows_int8"):
-            vars(module)["allows_int8"] = with_int8 and kernels == "auto" and int8_kernels.is_available()
+            vars(module)["allows_int8"] = with_int8 and kernels == "auto" and int8.is_available()
 
 
 # The decoder
@@ -94,7 +94,7 @@ def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Call
             backend = triton.run
         else:
             backend = functools.partial(modules.run, network.checkpointed)
-            on_cpu = on_cpu and not _needs_gradients([layer])  # Its gradient passes through all the later layers.
+            on_cpu = on_cpu and not needs_gradients([layer])  # Its gradient passes through all the later layers.
         steps.append(Step(layers, functools.partial(backend, layers, kv, batch)))
 
     norm, output = network.output_norm, network.output
@@ -143,19 +143,21 @@ def use_int8(layer: Any, x: Tensor) -> bool:
     """For a vision layer and its input."""
     if not (layer.allows_int8 and x.is_cpu):
         return False
-    fits = _is_as_loaded(layer, children(layer), nn.LayerNorm, int8.takes) and not _needs_gradients(layer.children())
+    fits = _is_as_loaded(layer, children(layer), nn.LayerNorm, int8_layers.takes) and not needs_gradients(
+        layer.children()
+    )
     return (fits and attention.takes(x)) or _fall_back(_FULL_PRECISION)
 
 
 def use_int8_linear(owner: Any, linear: nn.Module, x: Tensor) -> bool:
-    if not (owner.allows_int8 and x.is_cpu) or x.requires_grad or _needs_gradients([linear]):
+    if not (owner.allows_int8 and x.is_cpu) or x.requires_grad or needs_gradients([linear]):
         return False
-    return (int8.takes([linear]) and attention.takes(x)) or _fall_back(_FULL_PRECISION)
+    return (int8_layers.takes([linear]) and attention.takes(x)) or _fall_back(_FULL_PRECISION)
 
 
 def image_linear(owner: nn.Module, linear: nn.Module, x: Tensor) -> Tensor:
     """`linear(x)`, for one of the `owner`'s matrices and an image's tokens `[N, M, D]`."""
-    return int8.linear(x, linear) if use_int8_linear(owner, linear, x) else linear(x)
+    return int8_layers.linear(x, linear) if use_int8_linear(owner, linear, x) else linear(x)
 
 
 def encodes_in_parts(model: Any, network: Any) -> bool:
@@ -190,7 +192,7 @@ def _is_region(layer: nn.Module, args: Sequence[Any]) -> bool:
     norm = nn.RMSNorm if hasattr(layer, "is_cross") else nn.LayerNorm
     inputs = [tensor for arg in args if arg is not None for tensor in (arg if isinstance(arg, tuple) else [arg])]
     # Through regions, torch 2.14 gives an adapter wrong gradients.
-    fits = _is_as_loaded(layer, children(layer), norm, regions.takes) and not _needs_gradients([layer], inputs)
+    fits = _is_as_loaded(layer, children(layer), norm, regions.takes) and not needs_gradients([layer], inputs)
     return fits or _fall_back(_FLAT_GRAPH)
 
 
@@ -213,12 +215,6 @@ def _is_as_loaded(
 def _is_ours(module: nn.Module) -> bool:
     """Plain, and of no one else's class."""
     return type(module).__module__.startswith("mllama_gguf.mllama.") and is_plain(module, type(module))
-
-
-def _needs_gradients(parts: Iterable[nn.Module], inputs: Sequence[Tensor] = ()) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    return any(each.requires_grad for each in (*inputs, *(weight for part in parts for weight in part.parameters())))
 
 
 @torch.compiler.assume_constant_result

@@ -1,8 +1,11 @@
-"""Whether a module is as it was loaded, so that other code may do its work without calling it."""
+"""Whether a module is as it was loaded, so that other code may do its work, and the way to give it that code."""
 
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from mllama_gguf.internals import has_forward_hooks
 
@@ -19,3 +22,23 @@ def is_plain(module: Any, kind: type[nn.Module]) -> bool:
         and not has_hooks(module)
         and getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__  # Or the class is patched.
     )
+
+
+def needs_gradients(parts: Iterable[nn.Module], inputs: Sequence[Tensor] = ()) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    return any(each.requires_grad for each in (*inputs, *(weight for part in parts for weight in part.parameters())))
+
+
+class InstanceMethod:
+    """A method to set on one object. Unlike a bound method it makes no cycle, so `del model` frees the weights."""
+
+    def __init__(self, function: Callable[..., Any], owner: object) -> None:
+        self._function, self._owner = function, weakref.ref(owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._owner(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Callable[..., Any], object]]:
+        """In a copy of the owner, it belongs to the copy."""
+        return type(self), (self._function, self._owner())

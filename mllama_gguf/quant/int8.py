@@ -67,6 +67,7 @@ def linear(
     gate: Tensor | None = None,
     residual: Tensor | None = None,
     side_by_side: int = 1,
+    tanh_gelu: bool = False,
 ) -> Tensor:
     """`residual + gate * down(gelu(up(layer_norm(x))))` for `x` `[B, S, D]`, less each part that is not given.
 
@@ -104,7 +105,9 @@ def linear(
     def in_full_precision(h: Tensor, added: Tensor | None) -> Tensor:
         h = h if norm_weight is None else F.layer_norm(h, [length], norm_weight, norm_bias, epsilon)
         h = product(h, range(side_by_side), up_bias)
-        h = product(F.gelu(h), range(side_by_side, len(matrices)), down_bias) if has_down else h
+        if has_down:
+            h = F.gelu(h, approximate="tanh" if tanh_gelu else "none")
+            h = product(h, range(side_by_side, len(matrices)), down_bias)
         h = h if gate is None else h.mul_(gate)
         return h if added is None else h.add_(added)
 
@@ -112,7 +115,7 @@ def linear(
         h, added = _floats("x", h, *h.shape), _optional("The residual", added, *out.shape)
         inexact, norm = torch.zeros(len(h), dtype=torch.bool, device="cpu"), structs.Norm(norm_weight, epsilon)
         fields = h, out, inexact, len(h), length, LINEAR_TOLERANCE, norm, norm_bias, up, down, up_bias, down_bias
-        library.run("mllama_int8_linear", structs.Int8Linear(torch.get_num_threads(), *fields, gate, added))
+        library.run("mllama_int8_linear", structs.Int8Linear(torch.get_num_threads(), *fields, gate, added, tanh_gelu))
         for rows in _rejected(inexact, _WIDENED_TOKENS):
             out[rows] = in_full_precision(h[rows], None if added is None else added[rows])
         return out
@@ -156,7 +159,7 @@ def _rejected(inexact: Tensor, most: int) -> Sequence[Tensor]:
 def _(x: Tensor, matrices: list[Tensor], *rest: object) -> Tensor:
     if any(isinstance(each, Tensor) and each.device != x.device for each in (*matrices, *rest)):
         raise ValueError(f"The input is on {x.device}, and so must all the weights be.")
-    is_all_up = rest[11:] == (len(matrices),)
+    is_all_up = rest[11:12] == (len(matrices),)
     return x.new_empty(*x.shape[:-1], sum(matrix.shape[0] for matrix in (matrices if is_all_up else matrices[-1:])))
 
 

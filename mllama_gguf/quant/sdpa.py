@@ -23,7 +23,7 @@ class NativeAttention(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention and (taken := _taken(*args, **kwargs or {})) is not None:
-            return _attend(*taken, self.with_int8).transpose(1, 2)
+            return attend(*taken, self.with_int8).transpose(1, 2)
         return func(*args, **kwargs or {})
 
 
@@ -53,7 +53,7 @@ def _taken(
 
 
 @torch.library.custom_op("mllama_gguf::scaled_dot_product_attention", mutates_args=(), device_types="cpu")
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, with_int8: bool) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, with_int8: bool) -> Tensor:
     """torch's arguments, and a result `[B, S, H, E]`. It chooses by the sizes, so a graph needs no guard on them."""
     (batch, _, queries, size), keys = q.shape, k.shape[2]
     if q.numel() and keys and (grouped := _grouped(mask, batch, queries, keys)):
@@ -66,7 +66,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float |
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2).contiguous()
 
 
-@_attend.register_fake
+@attend.register_fake
 def _(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.transpose(1, 2).shape)
 

@@ -2,13 +2,25 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.activations import GELUActivation, GELUTanh
 
+from mllama_gguf.internals import attention_implementation
+from mllama_gguf.packing import int8_layers
+from mllama_gguf.packing.hooks import InstanceMethod, is_plain, needs_gradients
+from mllama_gguf.quant import attention, sdpa
 from mllama_gguf.quant.layers import Kernels, Precision, use_native, use_precision, uses_int8
-from mllama_gguf.quant.sdpa import NativeAttention
 
 ATTENTION = "sdpa_mllama_gguf"  # transformers takes a name that has "sdpa" in it for a variant of its own.
+
+# The names of their two norms, and of their attention's last matrix.
+_SIGLIP = "layer_norm1", "layer_norm2", "out_proj"
+_FUSED_LAYERS = {
+    "Idefics3EncoderLayer": _SIGLIP,
+    "SiglipEncoderLayer": _SIGLIP,
+    "MllamaVisionEncoderLayer": ("input_layernorm", "post_attention_layernorm", "o_proj"),
+}
 
 
 def set_precision(model: Any, kernels: Kernels, precision: Precision) -> None:
@@ -25,15 +37,43 @@ def set_precision(model: Any, kernels: Kernels, precision: Precision) -> None:
     use_precision(tower, "int8")
     for module in tower.modules():
         vars(module)["attends_in_int8"] = uses_int8(module)
+        if type(module).__name__ in _FUSED_LAYERS and uses_int8(module):
+            module.forward = InstanceMethod(_tower_layer, module)
     # The kernels gain little on causal attention, so a decoder gets them only if it attends to the image's keys.
     parts = ["vision_config", *["text_config"] * hasattr(model.config.text_config, "cross_attention_layers")]
     model.set_attn_implementation(dict.fromkeys(parts, ATTENTION))
 
 
+def _tower_layer(layer: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+    """Its parts are called one by one only if something would miss that. They then use int8 each by itself."""
+    *norms, last = _FUSED_LAYERS[type(layer).__name__]
+    own, mlp, (first_norm, second_norm) = layer.self_attn, layer.mlp, [getattr(layer, name) for name in norms]
+    matrices = [own.q_proj, own.k_proj, own.v_proj, getattr(own, last), mlp.fc1, mlp.fc2]
+    if not (
+        attention.takes(hidden_states)
+        and attention_implementation(own.config) == ATTENTION
+        and type(mlp.activation_fn) in (GELUActivation, GELUTanh)
+        and all(is_plain(part, type(part)) for part in (own, mlp, mlp.activation_fn))
+        and all(is_plain(norm, nn.LayerNorm) for norm in (first_norm, second_norm))
+        and int8_layers.takes(matrices)
+        and not needs_gradients([layer])
+    ):
+        return type(layer).forward(layer, hidden_states, attention_mask, **kwargs)
+
+    def attend(*qkv: Tensor) -> Tensor:
+        return sdpa.attend(*(each.transpose(1, 2) for each in qkv), attention_mask, None, True)
+
+    gates = (layer.gate_attn.tanh(), layer.gate_ffn.tanh()) if getattr(layer, "is_gated", False) else (None, None)
+    first = int8_layers.Branch(first_norm, matrices[:3], matrices[3], gates[0])
+    second = int8_layers.Branch(second_norm, [mlp.fc1], mlp.fc2, gates[1])
+    is_tanh = type(mlp.activation_fn) is GELUTanh
+    return int8_layers.encoder_layer(hidden_states, first, attend, own.num_heads, second, tanh_gelu=is_tanh)
+
+
 def _attend(module: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not query.is_cpu:
         return _SDPA(module, query, *args, **kwargs)
-    with NativeAttention(getattr(module, "attends_in_int8", False)):
+    with sdpa.NativeAttention(getattr(module, "attends_in_int8", False)):
         return _SDPA(module, query, *args, **kwargs)
 
 

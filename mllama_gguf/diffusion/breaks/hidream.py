@@ -6,8 +6,9 @@ import torch
 from diffusers.models.transformers import transformer_hidream_image as stock
 from torch import Tensor, nn
 
-from mllama_gguf.diffusion.patches import InstanceMethod, expect_method, incompatible
+from mllama_gguf.diffusion.patches import expect_method, incompatible
 from mllama_gguf.internals import new_unbacked_size, repeated_blocks, set_repeated_blocks
+from mllama_gguf.packing.hooks import InstanceMethod
 
 _MIXTURE = "MOEFeedForwardSwiGLU"
 _BLOCKS = ["HiDreamImageTransformerBlock", "HiDreamImageSingleTransformerBlock"]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.engine.batch import ForwardBatch, KeyValues
 from mllama_gguf.internals import children, own_parameters
-from mllama_gguf.mllama.backends.matrices import is_native_matrix, unwrapped
+from mllama_gguf.packing.matrices import is_native_matrix, unwrapped
 from mllama_gguf.quant import decoder
 
 # What a decoding step reads of a self-attention layer and of a cross-attention layer, in the operators' order.

@@ -41,7 +41,7 @@ inline bool int8_linear(const Int8Linear& p) {
   };
   const auto rows_of = [](const float* x, int64_t length) { return [=](int64_t i, float*) { return x + i * length; }; };
   const auto results_from = [&](int64_t first, int64_t rows) {
-    return Destination{p.out + first * rows, p.residual ? p.residual + first * rows : nullptr, false};
+    return Destination{p.out + first * rows, p.residual ? p.residual + first * rows : nullptr, Activation::kNone};
   };
 
   Int8Weights up(p.up, p.up_bias, p.length);
@@ -67,16 +67,17 @@ inline bool int8_linear(const Int8Linear& p) {
     });
   }
 
+  const Activation activation = p.tanh_gelu ? Activation::kTanhGelu : Activation::kGelu;
   Int8Weights down(p.down, p.down_bias, up.rows);
   const Scratch<float> hidden_sample(count * down.depth);
   const auto sample_hidden = [&](int64_t first, int64_t n, TokenBlock& block, float* hidden) {
-    up.multiply(n, rows_of(sample + first * up.depth, up.depth), block, {hidden, nullptr, true});
+    up.multiply(n, rows_of(sample + first * up.depth, up.depth), block, {hidden, nullptr, activation});
     for (int64_t i = 0; i < n; ++i) {
       copy_padded(hidden + i * up.rows, up.rows, down.depth, hidden_sample + (first + i) * down.depth);
     }
   };
   const auto both = [&](int64_t first, int64_t n, TokenBlock& block, float* hidden) {
-    through(up, first, n, inputs_from(first), block, {hidden, nullptr, true});
+    through(up, first, n, inputs_from(first), block, {hidden, nullptr, activation});
     through(down, first, n, rows_of(hidden, up.rows), block, results_from(first, down.rows));
   };
   return hidden_sample && in_blocks(count, up.depth, up.rows, p.threads, sample_hidden) &&

@@ -20,11 +20,20 @@ INLINE Floats gelu(Floats x) {
   return fma(-near, power_of_two(exponent), x < 0 ? Floats{} : x);
 }
 
+// x * (1 + tanh(u)) / 2 is x / (1 + exp(-2 * u)).
+INLINE Floats tanh_gelu(Floats x) {
+  constexpr float kLinear = -1.5957691f * kLog2E;
+  const Floats exponent = x * fma(x * x, splat(0.044715f * kLinear), splat(kLinear));
+  return exponent > 120 ? Floats{} : x / (1 + power_of_two(exponent));
+}
+
+enum class Activation { kNone, kGelu, kTanhGelu };
+
 // Where a matmul's results go. `residual` is null, or else is added to them.
 struct Destination {
   float* out;
   const float* residual;
-  bool gelu;
+  Activation activation;
 };
 
 // Some tokens, rounded: one thread's work space.
@@ -220,7 +229,7 @@ class Int8Weights {
       if (left <= 0) break;
       const Floats product = to_floats(sums[v]) * read_upto(scales() + column, left);
       Floats y = fma(product, splat(scale), read<Floats>(biases() + column));
-      if (to.gelu) y = gelu(y);
+      if (to.activation != Activation::kNone) y = to.activation == Activation::kGelu ? gelu(y) : tanh_gelu(y);
       if (to.residual) y += read_upto(to.residual + at, left);
       write_upto(to.out + at, left, y);
       signal = fma(product, product, signal);

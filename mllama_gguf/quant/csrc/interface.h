@@ -159,6 +159,7 @@ struct Int8Linear {
   const float* norm_bias;
   Projection up, down;
   const float *up_bias, *down_bias, *gate, *residual;
+  int64_t tanh_gelu;  // Whether GELU is its approximation by tanh.
 };
 
 // For one entry of a batch.
