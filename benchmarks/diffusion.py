@@ -1,149 +1,118 @@
 """A diffusion pipeline's packed models at full width, with random weights.
 
-    python benchmarks/diffusion.py block [--dtype bfloat16] [--plain]
+    python benchmarks/diffusion.py step FOLDER [--release FOLDER_OR_PYTHON] [--sd-cli PROGRAM]
     python benchmarks/diffusion.py transformer flux.gguf
     python benchmarks/diffusion.py text-encoder t5-xxl.gguf
 
-The last two write their file unless it is there.
+Each writes its files unless they are there.
 """
 
-import ctypes
-import string
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-import numpy as np
 import torch
-from diffusers import FluxTransformer2DModel, GGUFQuantizationConfig, HiDreamImageTransformer2DModel
-from gguf import GGMLQuantizationType as Q
-from gguf import TokenType
 
+import sd_cpp
+from denoisers import DENOISERS, Family, stock, time_step
+from diffusion_files import empty_transformer, write_t5, write_transformer, write_vae
 from harness import (
-    ROOT,
+    Python,
     Rows,
+    Samples,
     Stopwatch,
     Worker,
     alternate,
     at_least,
     at_most,
     cache_pages,
-    import_from,
     in_new_process,
     main,
     memory,
     peak_resident,
-    reset_peak_resident,
-    seconds,
 )
-from mllama_gguf import load_text_encoder, load_transformer, make_compilable
-from random_weights import Entry, random_packed, write_gguf
+from mllama_gguf import load_text_encoder, load_transformer
 
 DType = Literal["float32", "bfloat16"]
+Side = Literal["eager", "compiled", "full", "release", "diffusers", "sd.cpp"]
 
-M_MMAP_THRESHOLD = -3
-FLUX = {"guidance_embeds": True}  # FLUX.1-dev.
-HIDREAM = {  # HiDream-I1's, with one block of its 48.
-    "patch_size": 2,
-    "in_channels": 16,
-    "num_layers": 0,
-    "num_single_layers": 1,
-    "attention_head_dim": 128,
-    "num_attention_heads": 20,
-    "caption_channels": [32, 32],
-    "axes_dims_rope": [64, 32, 32],
-    "llama_layers": [0],
+FLUX = "FluxTransformer2DModel"
+WARM_UP_PIXELS = 128
+STEP_TARGETS = {  # By the pixels, a side, and the side that it is compared with.
+    (512, "eager", "release"): 1.25,
+    (1024, "eager", "release"): 1.6,
+    (1024, "compiled", "release"): 1.9,
+    (1024, "compiled", "sd.cpp"): 8,
 }
 
 
-def stock(model_class: type, file: str, config: str, dtype: torch.dtype) -> torch.nn.Module:
-    settings = GGUFQuantizationConfig(compute_dtype=dtype)
-    return model_class.from_single_file(file, config=config, quantization_config=settings, dtype=dtype)
+def step_file(folder: Path, family: Family) -> Path:
+    """With its configuration beside it, which diffusers needs."""
+    if not (file := folder / family / "transformer.gguf").exists():
+        model = empty_transformer(DENOISERS[family].class_name, DENOISERS[family].config)
+        model.save_config(file.parent)
+        write_transformer(file, model)
+    cache_pages(file)
+    return file
 
 
-def write_block(folder: Path) -> None:
-    def qtype(name: str, weight: torch.Tensor) -> Q:
-        if weight.ndim == 1 or "blocks" not in name or name.endswith("gate.weight"):
-            return Q.F32
-        return Q.Q6_K if name.endswith(("w2.weight", "to_v.weight")) else Q.Q4_K
-
-    def values(rng: np.random.Generator, name: str, shape: tuple[int, ...], qtype: Q) -> np.ndarray:
-        return np.full(shape, "norm" in name, np.float32) if len(shape) == 1 else random_packed(rng, *shape, qtype)
-
-    with torch.device("meta"):
-        model = HiDreamImageTransformer2DModel(**HIDREAM)
-    model.save_config(folder)
-    entries = [(name, tuple(weight.shape), qtype(name, weight)) for name, weight in model.state_dict().items()]
-    write_gguf(folder / "block.gguf", {"general.architecture": "hidream"}, entries, values)
+def sd_cpp_step(program: Path, file: Path, pixels: int) -> Callable[[], float]:
+    """Given no text encoders, it takes 256 tokens of zeros. It is stopped before it uses its VAE."""
+    if not (vae := file.with_name("vae.safetensors")).exists():
+        write_vae(vae, "flux")
+    return partial(sd_cpp.time_step, program, pixels, "--diffusion-model", file, "--vae", vae)
 
 
-@cache
-def loaded_block(folder: str, kernels: str, mode: str, dtype_name: str, tokens: int) -> tuple[Callable, int]:
-    """A call of the block, and the bytes of its weights."""
-    # glibc otherwise keeps some freed tensors of up to 32 MB, which moves any way's peak by a tenth from run to run.
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
-    dtype = getattr(torch, dtype_name)
-    model = stock(HiDreamImageTransformer2DModel, f"{folder}/block.gguf", folder, dtype)
-    layer = (model if kernels == "stock" else make_compilable(model, kernels)).single_stream_blocks[0]
-    weights = sum(weight.nbytes for weight in layer.parameters())
-    if mode == "compiled":
-        layer = torch.compile(layer, fullgraph=kernels != "stock")  # The stock block raises under fullgraph.
-    torch.manual_seed(0)
-    given = {
-        "hidden_states": torch.randn(1, tokens, model.inner_dim).to(dtype),
-        "temb": torch.randn(1, model.inner_dim).to(dtype),
-        "image_rotary_emb": model.pe_embedder(torch.randint(64, (1, tokens, 3)).float()),
-    }
-    torch.save(layer(**given).float(), Path(folder, f"{kernels}-{mode}.pt"))
-    return partial(layer, **given), weights
+def step_rows(family: Family, pixels: int, times: dict[Side, Samples], outputs: Path) -> Rows:
+    saved = {path.name: torch.load(path) for path in outputs.iterdir()}
+    for side, own in times.items():
+        row = {"Model": family, "Pixels": pixels, "Side": side, "Seconds": own}
+        for other in "release", "diffusers", "sd.cpp":
+            if other in times:
+                row[f"Speed over {other}"] = at_least(times[other] / own, STEP_TARGETS.get((pixels, side, other)))
+        if (want := saved.get("release")) is not None:
+            row["Difference"] = float(saved[side].dist(want) / want.norm()) if side in saved else None
+        yield row
 
 
-@torch.no_grad()
-def call_block(*way: object) -> dict:
-    call, weights = loaded_block(*way)
-    ctypes.CDLL(None).malloc_trim(0)
-    reset_peak_resident()
-    before = memory().resident
-    return {"seconds": seconds(call), "MB": (weights + peak_resident() - before) / 1e6}
+def step(
+    folder: Path,
+    *,
+    families: Sequence[Family] = get_args(Family),
+    pixels: Sequence[int] = (512, 1024),
+    sides: Sequence[Side] = ("eager", "compiled", "release", "diffusers", "sd.cpp"),
+    release: Path | None = None,
+    sd_cli: Path | None = None,
+    dtype: DType = "float32",
+    rounds: int = 3,
+) -> Rows:
+    """One denoising step of three blocks in Q4_K, beside a previous release, diffusers and stable-diffusion.cpp.
 
-
-def block(*, dtype: DType = "float32", tokens: int = 4480, plain: bool = False, rounds: int = 5) -> Rows:
-    """The time and memory of a HiDream block in Q4_K and Q6_K, in stock diffusers and after `make_compilable`.
-
-    An image of 1024 x 1024 with its prompt is 4480 tokens. Each way has a process of its own. Memory is the weights
-    plus a call's peak, and the difference is from the stock eager block's output. --plain adds kernels="torch".
+    Every family gets Flux's tokens: 256 of text, and one for each 16 x 16 pixels. "full" is eager with that precision,
+    the release runs eager, and the difference is from its output. Each side has a process of its own. Those of
+    --release and --sd-cli need the flag, and the latter runs only Flux.
     """
-    ways = [(kernels, mode) for mode in ("eager", "compiled") for kernels in ("stock", "auto", *["torch"] * plain)]
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        write_block(Path(folder))
-        sides = {way: partial(stack.enter_context(Worker()), call_block, folder, *way, dtype, tokens) for way in ways}
-        alternate(sides, 1)
-        runs = alternate(sides, rounds)
-        want = torch.load(Path(folder, "stock-eager.pt"))
-        for (kernels, mode), own in runs.items():
-            (time, size), (stock_time, stock_size) = (
-                [float(side.field(name)) for name in ("seconds", "MB")] for side in (own, runs["stock", mode])
-            )
-            bound = 1 if kernels == "auto" else None
-            yield {
-                "Way": f"{kernels}, {mode}",
-                "Seconds": time,
-                "Speed": at_least(stock_time / time, bound),
-                "MB": size,
-                "Size": at_most(size / stock_size, bound),
-                "Difference": float(torch.load(Path(folder, f"{kernels}-{mode}.pt")).dist(want) / want.norm()),
-            }
+    pythons = {side: None for side in sides if side not in ("release", "sd.cpp")}
+    pythons |= {"release": Python.at(release)} if release and "release" in sides else {}
+    with ExitStack() as stack:
+        workers = {side: stack.enter_context(Worker(python)) for side, python in pythons.items()}
+        outputs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
+        def call(side: Side, family: Family, file: Path, size: int) -> float:
+            return workers[side](time_step, side, family, file, dtype, size, outputs / side)
 
-def flux_tensors(model: FluxTransformer2DModel) -> Iterator[Entry]:
-    """Under the original checkpoint's names."""
-    import_from(ROOT / "examples", "toy")  # The tests' helpers use it.
-    family = import_from(ROOT / "tests", "support.families").FAMILIES[type(model).__name__]
-    for name, tensor in family.original(model.state_dict()).items():
-        yield name, tuple(tensor.shape), Q.F32 if tensor.ndim == 1 else Q.Q4_K if "_blocks" in name else Q.F16
+        for family in families:
+            file = step_file(folder, family)
+            for size in pixels:
+                for side in workers:
+                    call(side, family, file, size if side == "compiled" else WARM_UP_PIXELS)
+                calls = {side: partial(call, side, family, file, size) for side in workers}
+                if sd_cli and "sd.cpp" in sides and family == "flux":
+                    calls["sd.cpp"] = sd_cpp_step(sd_cli, file, size)
+                yield from step_rows(family, size, alternate(calls, rounds, pause=0.2), outputs)
 
 
 def load_flux(file: str, config: str, ours: bool) -> dict:
@@ -151,7 +120,7 @@ def load_flux(file: str, config: str, ours: bool) -> dict:
     if ours:
         model = load_transformer(file, device="cpu", dtype=torch.bfloat16)
     else:
-        model = stock(FluxTransformer2DModel, file, config, torch.bfloat16)
+        model = stock(FLUX, file, config, torch.bfloat16)
     figures = {"Seconds": watch.elapsed(), "Private GB": (memory().private - before) / 1e9}
     return figures | {"Blocks": len(model.transformer_blocks) + len(model.single_transformer_blocks)}
 
@@ -161,10 +130,9 @@ def transformer(file: Path, *, rounds: int = 3) -> Rows:
 
     Each run is a new process, with the file in the page cache and the imports done. Memory is what loading leaves.
     """
-    with torch.device("meta"):
-        model = FluxTransformer2DModel(**FLUX)
+    model = empty_transformer(FLUX, {"guidance_embeds": True})
     if not file.exists():
-        write_gguf(file, {"general.architecture": "flux"}, list(flux_tensors(model)))
+        write_transformer(file, model)
     cache_pages(file)
     with tempfile.TemporaryDirectory() as config:
         model.save_config(config)
@@ -174,37 +142,6 @@ def transformer(file: Path, *, rounds: int = 3) -> Rows:
         ours, figures = name != "diffusers", {heading: own.field(heading) for heading in own[0]}
         speed = at_least(runs["diffusers"].field("Seconds") / figures["Seconds"], 5 if ours else None)
         yield {"": name, **figures, "Private GB": at_most(figures["Private GB"], 0.5 if ours else None), "Speed": speed}
-
-
-def write_t5(file: Path, blocks: int) -> None:
-    width, ffn, heads, buckets, pieces, vocabulary = 4096, 10240, 64, 32, 32000, 32128
-    entries = [("token_embd", (vocabulary, width), Q.Q8_0), ("enc.blk.0.attn_rel_b", (buckets, heads), Q.F32)]
-    entries.append(("enc.output_norm", (width,), Q.F32))
-    for index in range(blocks):
-        entries += [(f"enc.blk.{index}.{part}_norm", (width,), Q.F32) for part in ("attn", "ffn")]
-        entries += [(f"enc.blk.{index}.attn_{part}", (width, width), Q.Q4_K) for part in "qkvo"]
-        entries += [(f"enc.blk.{index}.ffn_{part}", (ffn, width), Q.Q4_K) for part in ("gate", "up")]
-        entries.append((f"enc.blk.{index}.ffn_down", (width, ffn), Q.Q8_0 if index % 6 == 0 else Q.Q4_K))
-
-    tokens = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters]
-    tokens += [f"▁word{index}" for index in range(len(tokens), pieces)]
-    tokens += [f"[PAD{index}]" for index in range(pieces, vocabulary)]
-    types = [TokenType.CONTROL, TokenType.CONTROL, TokenType.UNKNOWN, *[TokenType.NORMAL] * (pieces - 3)]
-    keys = {
-        "general.architecture": "t5encoder",
-        "t5encoder.context_length": 512,
-        "t5encoder.embedding_length": width,
-        "t5encoder.feed_forward_length": ffn,
-        "t5encoder.block_count": blocks,
-        "t5encoder.attention.head_count": heads,
-        "t5encoder.attention.key_length": width // heads,
-        "t5encoder.attention.relative_buckets_count": buckets,
-        "tokenizer.ggml.model": "t5",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.scores": [-10.0] * vocabulary,
-        "tokenizer.ggml.token_type": [*map(int, types), *[int(TokenType.UNUSED)] * (vocabulary - pieces)],
-    }
-    write_gguf(file, keys, [(f"{name}.weight", shape, qtype) for name, shape, qtype in entries])
 
 
 @torch.no_grad()
@@ -233,4 +170,4 @@ def text_encoder(file: Path, *, tokens: int = 512, dtype: DType = "float32", blo
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(block, transformer, text_encoder))
+    raise SystemExit(main(step, transformer, text_encoder))

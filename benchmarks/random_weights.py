@@ -38,7 +38,7 @@ def random_tensor(rng: np.random.Generator, name: str, shape: tuple[int, ...], q
     """A packed matrix, or a float32 vector: near 1 for a norm's weight, 0.5 for a gate, and 0 for a bias."""
     if len(shape) > 1:
         return random_packed(rng, shape[0], math.prod(shape[1:]), qtype)
-    centre = 1 if name.endswith(".weight") else 0.5 if name.endswith("gate") else 0
+    centre = 1 if name.endswith((".weight", ".scale")) else 0.5 if name.endswith("gate") else 0
     return rng.normal(centre, 0.02, shape).astype(np.float32)
 
 
