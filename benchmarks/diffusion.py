@@ -18,7 +18,7 @@ import torch
 
 import sd_cpp
 from denoisers import DENOISERS, Family, stock, time_step
-from diffusion_files import empty_transformer, write_t5, write_transformer, write_vae
+from diffusion_files import empty_transformer, made, write_clip_l, write_t5, write_transformer, write_vae
 from harness import (
     Python,
     Rows,
@@ -28,7 +28,6 @@ from harness import (
     alternate,
     at_least,
     at_most,
-    cache_pages,
     in_new_process,
     main,
     memory,
@@ -51,19 +50,16 @@ STEP_TARGETS = {  # By the pixels, a side, and the side that it is compared with
 
 def step_file(folder: Path, family: Family) -> Path:
     """With its configuration beside it, which diffusers needs."""
-    if not (file := folder / family / "transformer.gguf").exists():
-        model = empty_transformer(DENOISERS[family].class_name, DENOISERS[family].config)
-        model.save_config(file.parent)
-        write_transformer(file, model)
-    cache_pages(file)
-    return file
+    model = empty_transformer(DENOISERS[family].class_name, DENOISERS[family].config)
+    model.save_config(folder / family)
+    return made(folder / family / "transformer.gguf", write_transformer, model)
 
 
 def sd_cpp_step(program: Path, file: Path, pixels: int) -> Callable[[], float]:
-    """Given no text encoders, it takes 256 tokens of zeros. It is stopped before it uses its VAE."""
-    if not (vae := file.with_name("vae.safetensors")).exists():
-        write_vae(vae, "flux")
-    return partial(sd_cpp.time_step, program, pixels, "--diffusion-model", file, "--vae", vae)
+    """Given no T5, it takes 256 tokens of zeros. It is stopped before it uses its VAE."""
+    clip = made(file.with_name("clip_l.safetensors"), write_clip_l)
+    vae = made(file.with_name("vae.safetensors"), write_vae, "flux")
+    return partial(sd_cpp.time_step, program, pixels, "--diffusion-model", file, "--clip_l", clip, "--vae", vae)
 
 
 def step_rows(family: Family, pixels: int, times: dict[Side, Samples], outputs: Path) -> Rows:
@@ -131,9 +127,7 @@ def transformer(file: Path, *, rounds: int = 3) -> Rows:
     Each run is a new process, with the file in the page cache and the imports done. Memory is what loading leaves.
     """
     model = empty_transformer(FLUX, {"guidance_embeds": True})
-    if not file.exists():
-        write_transformer(file, model)
-    cache_pages(file)
+    made(file, write_transformer, model)
     with tempfile.TemporaryDirectory() as config:
         model.save_config(config)
         load = partial(in_new_process, load_flux, file, config)
@@ -163,8 +157,7 @@ def text_encoder(file: Path, *, tokens: int = 512, dtype: DType = "float32", blo
 
     It is a new process's peak beyond its imports, with the mapped pages counted.
     """
-    if not file.exists():
-        write_t5(file, blocks)
+    made(file, write_t5, blocks)
     figures, size = in_new_process(encode, file, tokens, dtype), file.stat().st_size / 1e9
     yield {"File, GB": size, **figures, "Peak over the file": at_most(figures["Peak GB"] / size, 1.2)}
 

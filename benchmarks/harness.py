@@ -120,6 +120,10 @@ class Memory(NamedTuple):
     resident: int
     private: int  # Less the pages of mapped files, which the system can take back at any time.
 
+    @classmethod
+    def peak(cls, samples: Iterable["Memory"]) -> "Memory":
+        return cls(*map(max, zip(*samples, strict=True)))
+
 
 def memory(*processes: psutil.Process) -> Memory:
     """The bytes that these hold together now, or this process if none is given."""
@@ -194,7 +198,7 @@ def run(
         output, samples = sample_during(finish, held, poll) if poll else (finish(), [])
     if process.returncode:
         raise SystemExit(f"{' '.join(map(str, command))} exited with {process.returncode}:\n{output[1][-4000:]}")
-    return Run(*output, Memory(*map(max, zip(*samples, strict=True))) if samples else None)
+    return Run(*output, Memory.peak(samples) if samples else None)
 
 
 def descendants(process: psutil.Process) -> list[psutil.Process]:
