@@ -8,12 +8,14 @@ import platform
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
+from setuptools.modified import newer_group
 
 SOURCES = Path("mllama_gguf/quant/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti"]
@@ -27,6 +29,12 @@ ZIG_TARGETS = {
 ZIG_ON_THIS_MAC = (sys.platform, platform.machine()) == ("darwin", "arm64") and int(
     platform.release().split(".")[0]
 ) >= 24
+
+
+def compile_all(compile_one: Callable[[str], str], sources: list[str]) -> list[str]:
+    """Side by side, which setuptools does only with whole extensions."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(compile_one, sources))
 
 
 class BuildKernels(build_ext):
@@ -44,22 +52,38 @@ class BuildKernels(build_ext):
         return super().get_ext_filename(fullname)
 
     def build_extension(self, ext: Extension) -> None:
-        if not (target := self.zig_target()):
-            super().build_extension(ext)
-            return
+        if target := self.zig_target():
+            self.build_with_zig(ext, target)
+        elif self.force or newer_group(ext.sources + ext.depends, self.get_ext_fullpath(ext.name), "newer"):
+            macros = [] if self.assembles_avx_vnni() else [("NO_AVX_VNNI", None)]
+            objects = compile_all(lambda source: self.compile(source, macros), ext.sources)
+            self.compiler.link_shared_object(objects, self.get_ext_fullpath(ext.name), target_lang="c++")
 
+    def compile(self, source: str, macros: list[tuple[str, None]]) -> str:
+        return self.compiler.compile([source], self.build_temp, macros, extra_postargs=FLAGS)[0]
+
+    def assembles_avx_vnni(self) -> bool:
+        """binutils before 2.36 does not, and then the library has the other instruction sets."""
+        probe = Path(self.build_temp, "probe.cpp")
+        probe.parent.mkdir(parents=True, exist_ok=True)
+        probe.write_text('#ifdef __x86_64__\nasm("{vex} vpdpbusd %ymm0, %ymm0, %ymm0");\n#endif\n')
+        try:
+            return bool(self.compile(str(probe), []))
+        except CompileError:
+            return False
+
+    def build_with_zig(self, ext: Extension, target: str) -> None:
         def zig(driver: str, *arguments: str | Path) -> None:
             if subprocess.run([sys.executable, "-m", "ziglang", driver, "-target", target, *arguments]).returncode:
                 raise CompileError(f"Zig cannot build the kernels for {target}.")
 
-        def compile_one(source: str) -> Path:
-            zig("c++", *FLAGS, "-fPIC", "-c", source, "-o", out := work / f"{Path(source).stem}.o")
+        def compile_one(source: str) -> str:
+            zig("c++", *FLAGS, "-fPIC", "-c", source, "-o", out := str(work / f"{Path(source).stem}.o"))
             return out
 
         work, library = Path(self.build_temp, target), Path(self.get_ext_fullpath(ext.name))
         work.mkdir(parents=True, exist_ok=True)
-        with ThreadPoolExecutor() as pool:
-            objects = list(pool.map(compile_one, ext.sources))
+        objects = compile_all(compile_one, ext.sources)
         # Linked as C: the kernels call nothing in libc++, which Zig would take minutes to build.
         zig("cc", "-O3", "-s", "-shared", *objects, "-o", work / library.name)
         library.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +96,6 @@ setup(
             "mllama_gguf.quant._kernels",
             sources=sorted(source.as_posix() for source in SOURCES.glob("*.cpp")),
             depends=[header.as_posix() for header in SOURCES.glob("*.h")],
-            extra_compile_args=FLAGS,
             py_limited_api=True,
             optional=True,  # Without a compiler the package still installs, and warns when it loads a model.
         )
