@@ -2,11 +2,14 @@
 
 python benchmarks/cpu_kernels.py {native,plain} [--types Q4_K ...]
 python benchmarks/cpu_kernels.py vision
+python benchmarks/cpu_kernels.py builds avx2 avx_vnni
+python benchmarks/cpu_kernels.py builds vnni vnni:FOLDER/_kernels.abi3.so
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
+from unittest import mock
 
 import numpy as np
 import torch
@@ -51,9 +54,9 @@ def native(*, types: Sequence[Literal[*TYPES]] = (*TYPES,), megabytes: int = 100
     for name in types:
         data = matrices(TYPES[name], megabytes)
         layers = [QuantLinear(matrix, TYPES[name]) for matrix in data]
-        read = partial(seconds, library.read, data, 4)  # Four streams a thread are quicker than one.
-        times = alternate({name: partial(milliseconds, layers, torch.randn(1, 1, LENGTH)), "reading": read}, rounds)
-        one_token, reading = float(times[name]), 1e3 * float(times["reading"]) / len(data)
+        reads = {streams: partial(seconds, library.read, data, streams) for streams in library.READ_STREAMS}
+        times = alternate({name: partial(milliseconds, layers, torch.randn(1, 1, LENGTH)), **reads}, rounds)
+        one_token, reading = float(times[name]), 1e3 * min(float(times[streams]) for streams in reads) / len(data)
         row = {"Type": name, "One token, ms": one_token, "GB/s": data[0].nbytes / one_token / 1e6}
         row["Share of the read rate"] = at_least(reading / one_token, READ_SHARES.get(name))
         passes = {f"{rows} tokens": (layers, torch.randn(rows, 1, LENGTH)) for rows in (2, 4, 8, 16)}
@@ -116,5 +119,55 @@ def vision(*, tokens: int = 6432, rounds: int = 3) -> Rows:
             yield {"": name, "Arithmetic": way, "Billions of operations a second": rate}
 
 
+def seconds_on(build: str) -> Callable[[Callable], float]:
+    name, _, file = build.partition(":")
+    loaded = library.load(file) if file else library._library()
+    if not (kernels := loaded.mllama_kernels(name.encode())):
+        raise SystemExit(f"{build} cannot run here.")
+
+    def timed(call: Callable) -> float:
+        with mock.patch.object(library, "run", lambda function, argument: getattr(loaded, function)(kernels, argument)):
+            return seconds(call)
+
+    return timed
+
+
+@torch.no_grad()
+def builds(
+    first: str,
+    second: str,
+    *,
+    types: Sequence[Literal[*TYPES]] = ("Q4_K", "Q6_K", "Q8_0", "Q4_0", "F16"),
+    megabytes: int = 200,
+    rounds: int = 7,
+) -> Rows:
+    """Milliseconds on two builds of the kernels, and the second's speed over the first's.
+
+    A build is an instruction set. After a colon may come the path of another library, such as a wheel's.
+    """
+    yield setting() | {"kernels": f"{first} and {second}"}
+    timers = seconds_on(first), seconds_on(second)
+
+    def compare(work: str, call: Callable, calls: int = 1) -> dict:
+        times = alternate({side: partial(timed, call) for side, timed in enumerate(timers)}, rounds)
+        first_ms, second_ms = (1e3 * float(each) / calls for each in times.values())
+        return {"Work": work, "First": first_ms, "Second": second_ms, "Speed": times[0] / times[1]}
+
+    with mock.patch.object(library, "multiplies_floats_best", lambda: True):
+        for name in types:
+            layers = [QuantLinear(matrix, TYPES[name]) for matrix in matrices(TYPES[name], megabytes)]
+            for tokens, some in (1, layers), (4, layers), (256, layers[:1]):
+                x = torch.randn(1, tokens, LENGTH)
+                yield compare(f"{name}, {tokens} x {LENGTH}", partial(milliseconds, some, x), len(some))
+    cache = torch.randn(1, 8, 4096, 128).half()
+    for queries in 1, 256:
+        q = torch.randn(1, queries, 32, 128)
+        yield compare(f"Attention, {queries} x 4096", partial(attention, q, cache, cache, None, None))
+    x, packed = torch.randn(1, 3216, 1280), torch.randn(5120, 1280).half().view(torch.uint8)
+    yield compare("int8 matmul", partial(int8.linear, x, [packed], [Q.F16.value], [], [], []))
+    q, bias = x.unflatten(-1, (16, -1)), torch.zeros(1, 1, x.shape[1])
+    yield compare("int8 attention", partial(int8.attention, q, q, q, bias, bias[0, 0].long()))
+
+
 if __name__ == "__main__":
-    raise SystemExit(main(native, plain, vision))
+    raise SystemExit(main(native, plain, vision, builds))

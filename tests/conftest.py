@@ -127,16 +127,13 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-RUNNABLE = [] if library.why_unavailable() else library.runnable()
-
-
-IN_DRIVERS = [*(f"sanitized {name}" for name in RUNNABLE), "emulated neon"]
+IN_DRIVERS = [*(f"sanitized {name}" for name in driver.SANITIZED), "emulated neon"]
 IN_WHEELS = ["aarch64-wheel neon", "aarch64-wheel portable"]
-IN_WHEELS += [f"x86-wheel {name}" for name in RUNNABLE if platform.machine() == "x86_64"]
+IN_WHEELS += [f"x86-wheel {name}" for name in driver.RUNNABLE if platform.machine() == "x86_64"]
 ON_LINUX = [pytest.param(name, marks=pytest.mark.slow) for name in (*IN_DRIVERS, *IN_WHEELS)]
 
 
-@pytest.fixture(scope="session", params=RUNNABLE + ON_LINUX * (sys.platform == "linux"))
+@pytest.fixture(scope="session", params=driver.RUNNABLE + ON_LINUX * (sys.platform == "linux"))
 def _kernel_build(request, tmp_path_factory, worker_id):
     """An instruction set, and the driver that runs it if that is not this process."""
     kind, _, name = request.param.rpartition(" ")

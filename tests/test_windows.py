@@ -43,7 +43,7 @@ def protection(address):
 def test_the_wheel_has_kernels_for_all_that_torch_finds_here():
     assert "site-packages" in library._library()._name
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        assert library.instruction_set() in ("avx2", "vnni")
+        assert library.instruction_set() in ("avx2", "avx_vnni", "vnni")
 
 
 def test_only_what_is_written_can_count_against_the_commit_limit(load, tmp_path):

@@ -95,7 +95,7 @@ class Bench:
         return sum(weight.nbytes for weight in weights) / (time.perf_counter() - start)
 
     def read_limit(self) -> float | None:
-        return max(self.read_rate(streams) or 0 for streams in (1, 2, 4)) or None
+        return max(self.read_rate(streams) or 0 for streams in library.READ_STREAMS) or None
 
 
 def peak_memory() -> int | None:

@@ -14,7 +14,8 @@ from mllama_gguf.quant import structs
 from mllama_gguf.quant.formats.codebooks import TABLES
 from mllama_gguf.quant.ggml_types import QuantType
 
-INSTRUCTION_SETS = ("vnni", "avx2", "neon", "portable")  # The first that runs here is used.
+INSTRUCTION_SETS = ("vnni", "avx_vnni", "avx2", "neon", "portable")  # The first that runs here is used.
+READ_STREAMS = 1, 2, 4  # Those of the GEMVs. Which is quickest depends on the processor.
 
 
 @functools.cache
@@ -23,11 +24,16 @@ def _library() -> ctypes.CDLL:
     if spec is None or spec.origin is None:
         advice = " with GCC or Clang on the PATH" if sys.platform == "linux" else ", and `pip install -v` will say why"
         raise OSError(f"they were not built: reinstall mllama-gguf{advice}")
+    return load(spec.origin)
+
+
+def load(path: str) -> ctypes.CDLL:
+    """A build of the library, ready to run. Raises `OSError` if it cannot be."""
     parallel_for = getattr(internals.torch_cpu_library(), "torch_parallel_for", None)
     if parallel_for is None:
         raise OSError("this build of torch does not export torch_parallel_for")
 
-    library, pointer = ctypes.CDLL(spec.origin), ctypes.c_void_p
+    library, pointer = ctypes.CDLL(path), ctypes.c_void_p
     if (
         not hasattr(library, "mllama_interface_version")
         or library.mllama_interface_version() != structs.INTERFACE_VERSION
@@ -72,7 +78,7 @@ def why_unavailable(qtype: QuantType = GGMLQuantizationType.F16) -> str | None:
 def multiplies_floats_best() -> bool:
     """Whether large matmuls of floats should be ours. Torch's may have wider vectors, or Apple's matrix unit."""
     ours, torchs = instruction_set(), torch.backends.cpu.get_cpu_capability()
-    return ours == "vnni" or (ours == "avx2" and torchs != "AVX512")
+    return ours == "vnni" or (ours in ("avx_vnni", "avx2") and torchs != "AVX512")
 
 
 class View(ctypes.Structure):

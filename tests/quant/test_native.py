@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf.quant import library, native
 from mllama_gguf.quant.ggml_types import BLOCK_SIZES, ExtraType
-from support import ggml, relative_error, threads
+from support import driver, ggml, relative_error, threads
 from support.blocks import BEYOND_GGUF, BLOCK_TYPES, NATIVE_TYPES, expanded, random_bytes, random_matrix, with_scales
 
 each_type = pytest.mark.parametrize("qtype", NATIVE_TYPES, ids=lambda qtype: qtype.name)
@@ -193,7 +194,7 @@ def test_threads_and_concurrent_callers_change_nothing(each_build, qtype, tokens
 @pytest.mark.parametrize("_kernel_build", ["emulated neon"], indirect=True)
 def test_an_arm_processor_without_dot_products_gets_the_portable_kernels(_kernel_build):
     program = _kernel_build[1].process.args[-2]
-    for name, status in ("neon", 3), ("avx2", 3), ("vnni", 3), ("portable", 0):
+    for name, status in ("neon", 3), ("avx2", 3), ("avx_vnni", 3), ("vnni", 3), ("portable", 0):
         command = [shutil.which("qemu-aarch64"), "-cpu", "cortex-a53", program, name]
         assert subprocess.run(command, stdin=subprocess.DEVNULL).returncode == status
 
@@ -215,6 +216,32 @@ def test_an_older_x86_processor_gets_only_what_it_can_run(processor, want):
     )
     python = sys.executable, "-S", "-c", program, library._library()._name, *library.INSTRUCTION_SETS
     assert subprocess.run(["qemu-x86_64", "-cpu", processor, *python], capture_output=True).stdout.strip() == want
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("objdump"), reason="needs objdump for x86-64")
+@pytest.mark.parametrize("build", ["installed", pytest.param("wheel", marks=pytest.mark.slow)])
+def test_the_avx_vnni_kernels_have_no_instruction_of_avx512(build, tmp_path):
+    """A processor with both would run one unnoticed. Each instruction set's code lies together in the library."""
+    file = library._library()._name if build == "installed" else driver.library_in("manylinux_2_28_x86_64", tmp_path)
+    code = subprocess.check_output(["objdump", "--disassemble", "--insn-width=15", file], text=True)
+    kernels = code[code.index("{vex} vpdp") : code.rindex("{vex} vpdp")]
+    evex = ":\t62 "
+    assert evex in code
+    assert kernels.count(evex) == 0
+    assert kernels.count("{vex} vpdp") == kernels.count("vpdp") > 1000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc/cpuinfo")
+def test_this_processor_gets_all_that_linux_finds_in_it():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {"vnni": {"avx512_vnni", "avx512vl", "avx512bw"}, "avx_vnni": {"avx_vnni"}, "avx2": {"avx2", "fma", "f16c"}}
+    assert [name for name in library.runnable() if name in needs] == [name for name in needs if needs[name] <= flags]
+
+
+@pytest.mark.parametrize("streams", library.READ_STREAMS)
+def test_reading_stays_inside_its_bytes(each_build, streams):
+    for count in 1, 63, 64 * streams, 4096 * streams + 65, 200_001:
+        library.read(torch.ones(count + 1, dtype=torch.uint8)[1:], streams)
 
 
 @pytest.mark.parametrize(("qtype", "length"), [(Q.F16, 300), (Q.Q4_K, 256)])

@@ -16,6 +16,7 @@ int mllama_attend(const Kernels*, const Attention*);
 int mllama_self_attention_layer(const Kernels*, const SelfAttentionLayer*);
 int mllama_cross_attention_layer(const Kernels*, const CrossAttentionLayer*);
 int mllama_quantize(const Kernels*, const Search*);
+int mllama_read(const Kernels*, const Reading*);
 int mllama_int8_linear(const Kernels*, const Int8Linear*);
 int mllama_int8_attention(const Kernels*, const Int8Attention*);
 }
@@ -69,6 +70,7 @@ int main(int, char** arguments) {
     if (function == 6) ok = mllama_quantize(kernels, static_cast<const Search*>(structure));
     if (function == 7) ok = mllama_int8_linear(kernels, static_cast<const Int8Linear*>(structure));
     if (function == 8) ok = mllama_int8_attention(kernels, static_cast<const Int8Attention*>(structure));
+    if (function == 9) ok = mllama_read(kernels, static_cast<const Reading*>(structure));
     if (!ok) return 4;
     for (Memory& m : memory) {
       std::fwrite(m.start + m.offset, 1, m.size, stdout);

@@ -6,6 +6,7 @@ import struct
 import subprocess
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +15,18 @@ import torch
 from filelock import FileLock
 
 from mllama_gguf._version import VERSION
-from mllama_gguf.quant import structs
+from mllama_gguf.quant import library, structs
 from mllama_gguf.quant.formats.codebooks import TABLES
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "mllama_gguf" / "quant" / "csrc"
 FUNCTIONS = ["mllama_init", *structs.FUNCTIONS]
 _QEMU = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
+
+RUNNABLE = [] if library.why_unavailable() else library.runnable()
+# With AVX-512, the sanitized build has that encoding of AVX-VNNI's instructions, which the processor may lack.
+_AS_EVEX = ("-DAVX_VNNI_AS_EVEX",) * ("vnni" in RUNNABLE)
+SANITIZED = [name for name in library.INSTRUCTION_SETS if name in RUNNABLE or (name == "avx_vnni" and _AS_EVEX)]
 
 
 class Build(NamedTuple):
@@ -31,7 +37,9 @@ class Build(NamedTuple):
 
 BUILDS = {
     "emulated": Build(("aarch64-linux-gnu-g++", "-O3", "-static"), _QEMU),
-    "sanitized": Build(("g++", "-O1", "-fsanitize=address", "--param=asan-instrumentation-with-call-threshold=0")),
+    "sanitized": Build(
+        ("g++", "-O1", "-fsanitize=address", "--param=asan-instrumentation-with-call-threshold=0", *_AS_EVEX)
+    ),
     "aarch64-wheel": Build(("aarch64-linux-gnu-g++",), _QEMU, "manylinux_2_28_aarch64"),
     "x86-wheel": Build(("g++",), (), "manylinux_2_28_x86_64"),
 }
@@ -43,6 +51,11 @@ def wheel_for(platform):
     return wheel
 
 
+def library_in(platform, folder):
+    """That of a Linux wheel, extracted."""
+    return zipfile.ZipFile(wheel_for(platform)).extract("mllama_gguf/quant/_kernels.abi3.so", folder)
+
+
 def command(kind, folder):
     """What runs the driver, but for the instruction set. It is built once, however many workers ask."""
     (compiler, emulator, wheel), program = BUILDS[kind], folder / f"driver-{kind}"
@@ -50,13 +63,20 @@ def command(kind, folder):
         pytest.skip(f"needs {missing}")
     with FileLock(f"{program}.lock"):
         if not program.exists():
-            if wheel:
-                library = zipfile.ZipFile(wheel_for(wheel)).extract("mllama_gguf/quant/_kernels.abi3.so", folder / kind)
-                kernels = [library, f"-Wl,-rpath,{Path(library).parent}"]
-            else:
-                kernels = SOURCES.glob("*.cpp")
             flags = "-std=c++17", "-ffp-contract=off", "-pthread", "-Wall", "-Werror", f"-I{SOURCES}"
-            subprocess.run([*compiler, *flags, Path(__file__).with_suffix(".cpp"), *kernels, "-o", program], check=True)
+
+            def build(out, *inputs):
+                subprocess.run([*compiler, *flags, *inputs, "-o", out], check=True)
+                return out
+
+            if wheel:
+                file = library_in(wheel, folder / kind)
+                kernels = [file, f"-Wl,-rpath,{Path(file).parent}"]
+            else:
+                with ThreadPoolExecutor() as pool:
+                    sources = SOURCES.glob("*.cpp")
+                    kernels = list(pool.map(lambda source: build(f"{program}-{source.stem}.o", "-c", source), sources))
+            build(program, Path(__file__).with_suffix(".cpp"), *kernels)
     return [*map(shutil.which, emulator[:1]), *emulator[1:], program]
 
 

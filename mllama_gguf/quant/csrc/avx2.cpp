@@ -15,13 +15,9 @@
 
 namespace {
 
+#define WITH_AVX2
 constexpr int kRegisters = 16;
 #include "x86.h"
-
-INLINE Bytes spread_bits(uint32_t word) {
-  const Bytes each_bit = Bytes(0x8040201008040201u + Longs{});
-  return Bytes((shuffle(Bytes(word + Words{}), Bytes(Longs{0, 1, 2, 3} * 0x0101010101010101)) & each_bit) == each_bit);
-}
 
 using Partial = Shorts;
 
@@ -37,7 +33,6 @@ INLINE Ints add_partial(Ints total, Partial sums) {
   return in_order(total + Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))));
 }
 
-#define WITH_AVX2
 #include "kernels.h"
 
 }  // namespace

@@ -81,17 +81,17 @@ struct OneToken<Q4_K> {
     Bytes packed[4];
     UNROLL for (int i = 0; i < 4; ++i) packed[i] = read<Bytes>(block + 16 + 32 * i);
     transpose(packed);
-    Shorts even = {}, odd = {};
+    Partial even = {}, odd = {};
     UNROLL for (int i = 0; i < 4; ++i) {
       even = accumulate<15>(even, packed[i] & 15, x->quants[i]);
       odd = accumulate<15>(odd, Bytes(Pairs(packed[i]) >> 4) & 15, x->quants[4 + i]);
     }
-    const Shorts sums = Shorts(_mm256_blend_epi32(__m256i(even), __m256i(odd), 0xf0)) +
-                        Shorts(_mm256_permute2x128_si256(__m256i(even), __m256i(odd), 0x21));
+    const Partial sums = Partial(_mm256_blend_epi32(__m256i(even), __m256i(odd), 0xf0)) +
+                         Partial(_mm256_permute2x128_si256(__m256i(even), __m256i(odd), 0x21));
 
     const auto span = [](int lane) { return lane % 4 * 2 + lane / 4; };
     const Floats scales = six_bit_factors<false>(block, span), mins = six_bit_factors<true>(block, span);
-    const Ints products = Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+    const Ints products = add_partial(kEmptySum + Ints{}, sums);
     *total = add_scaled(fma(mins, x->minus_sums, *total), products, scales, x->scales);
   }
 };

@@ -14,10 +14,10 @@
 
 #ifdef WITH_VNNI
 namespace wide::int8 {
-#include "int8_vnni.h"
+#include "int8_x86.h"
 #elif defined(WITH_AVX2)
 namespace int8 {
-#include "int8_avx2.h"
+#include "int8_x86.h"
 #else
 namespace int8 {
 #include "int8_neon.h"

@@ -26,7 +26,9 @@ INLINE void add_block(Blocks blocks, const Activations<F::span>* x, int tokens, 
     WeightsOf<F> w[stacks];
     UNROLL for (int s = 0; s < stacks; ++s) unpackers[s].get(i, w[s]);
     int n = 0;
-    if constexpr (Stride > 1 && !kPortable && !kIsCodebook<F>) {
+    if constexpr (Stride < kFewTokens) {  // Then it is their number. Unrolled, their totals can stay in registers.
+      UNROLL for (; n + step <= Stride; n += step) add_spans<stacks, step, Stride>(w, x + n, totals + n);
+    } else if constexpr (!kPortable && !kIsCodebook<F>) {
       for (; n + step <= tokens; n += step) add_spans<stacks, step, Stride>(w, x + n, totals + n);
     }
     NO_UNROLL for (; n < tokens; ++n) add_spans<stacks, 1, Stride>(w, x + n, totals + n);

@@ -1,16 +1,7 @@
 // The C functions that library.py loads. No torch header is included, so one build serves every torch version.
 #include "interface.h"
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
-// glibc may hold 0.5 GB that tensors freed and it cannot reuse.
-EXPORT void mllama_release_memory() {
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
-}
+EXPORT void mllama_release_memory() { release_memory(); }
 
 // Memory peaks at results of `large` bytes or more.
 static void make_room(int64_t count, size_t large) {
@@ -28,6 +19,7 @@ EXPORT void mllama_init(ParallelFor torch_parallel_for, const Tables* codebooks)
 // The first argument of the functions below, or null if that instruction set cannot run here.
 EXPORT const Kernels* mllama_kernels(const char* name) {
   if (!std::strcmp(name, "vnni")) return vnni_kernels();
+  if (!std::strcmp(name, "avx_vnni")) return avx_vnni_kernels();
   if (!std::strcmp(name, "avx2")) return avx2_kernels();
   if (!std::strcmp(name, "neon")) return neon_kernels();
   return std::strcmp(name, "portable") ? nullptr : portable_kernels();
@@ -53,6 +45,7 @@ EXPORT int mllama_cross_attention_layer(const Kernels* kernels, const CrossAtten
 }
 
 EXPORT int mllama_quantize(const Kernels* kernels, const Search* search) { return kernels->quantize(*search); }
+EXPORT int mllama_read(const Kernels* kernels, const Reading* reading) { return kernels->read(*reading); }
 
 EXPORT int mllama_int8_linear(const Kernels* kernels, const Int8Linear* linear) {
   const int64_t count = linear->tokens * all_rows(linear->down.matrix.packed ? linear->down : linear->up);
@@ -64,20 +57,4 @@ EXPORT int mllama_int8_linear(const Kernels* kernels, const Int8Linear* linear) 
 EXPORT int mllama_int8_attention(const Kernels* kernels, const Int8Attention* attention) {
   want_huge_pages(attention->out, attention->queries * attention->heads * attention->size * sizeof(float));
   return kernels->int8_attention(*attention);
-}
-
-// Only reads the bytes, in `streams` places at once on each thread: the limit that benchmarks compare with.
-EXPORT int mllama_read(const Kernels*, const Reading* reading) {
-  const auto read = [](int64_t first, int64_t last, void* context) {
-    const Reading& r = *static_cast<Reading*>(context);
-    const int64_t length = r.count / r.threads / r.streams * (last - first);
-    const volatile uint8_t* bytes = r.bytes + r.count / r.threads * first;
-    for (int64_t at = 0; at < length; at += 64) {
-      for (int64_t stream = 0; stream < r.streams; ++stream) {
-        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(bytes + stream * length + at) + 4096), 0, 2);
-        [[maybe_unused]] const uint8_t byte = bytes[stream * length + at];
-      }
-    }
-  };
-  return parallel_for(0, reading->threads, 1, read, const_cast<Reading*>(reading)) == 0;
 }

@@ -13,33 +13,13 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
+#include "allocation.h"
 
 #ifdef _WIN32
-#include <malloc.h>
-
 #define EXPORT extern "C" __declspec(dllexport)
-inline void* allocate_aligned(size_t bytes, size_t alignment) { return _aligned_malloc(bytes, alignment); }
-inline void free_aligned(void* data) { _aligned_free(data); }
 #else
 #define EXPORT extern "C" __attribute__((visibility("default")))
-inline void* allocate_aligned(size_t bytes, size_t alignment) {
-  void* data;
-  return posix_memalign(&data, alignment, bytes) ? nullptr : data;
-}
-inline void free_aligned(void* data) { std::free(data); }
 #endif
-
-// Large arrays are often fresh memory, and a fault for each small page would add a tenth to a matmul's time.
-inline void want_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t page = 2 << 20;
-  const uintptr_t start = (uintptr_t(data) + page - 1) / page * page, end = (uintptr_t(data) + bytes) / page * page;
-  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
-#endif
-}
 
 // quant/structs.py reads the structures below. Raise this after a change to one, so that an old build is refused.
 constexpr int kInterfaceVersion = 5;
@@ -201,12 +181,14 @@ struct Kernels {
   bool (*self_attention_layer)(const SelfAttentionLayer&);
   bool (*cross_attention_layer)(const CrossAttentionLayer&);
   bool (*quantize)(const Search&);
+  bool (*read)(const Reading&);  // The limit that benchmarks compare with.
   bool (*int8_linear)(const Int8Linear&);  // The portable build lacks these two, in which it would gain nothing.
   bool (*int8_attention)(const Int8Attention&);
 };
 
 // Null where this build or this processor lacks the instructions.
 const Kernels* vnni_kernels();
+const Kernels* avx_vnni_kernels();
 const Kernels* avx2_kernels();
 const Kernels* neon_kernels();
 const Kernels* portable_kernels();

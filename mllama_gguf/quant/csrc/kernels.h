@@ -6,6 +6,11 @@
 #else
 #include "stack.h"
 #endif
+#ifdef VNNI_ENCODING
+#include "vnni_sums.h"
+#else
+#include "sums.h"
+#endif
 #include "blocks.h"
 #include "formats.h"
 #include "codebooks.h"
@@ -45,7 +50,8 @@ inline bool attend(const Attention& a) {
 #include "linear.h"
 #include "decoder.h"
 #include "quantize.h"
+#include "reading.h"
 #include "int8_kernels.h"
 
-constexpr Kernels kKernels = {supports, linear,      expand,        attend, self_attention_layer, cross_attention_layer,
-                              quantize, kInt8Linear, kInt8Attention};
+constexpr Kernels kKernels = {supports, linear,    expand,      attend,        self_attention_layer, cross_attention_layer,
+                              quantize, only_read, kInt8Linear, kInt8Attention};

@@ -2,7 +2,11 @@
 // is one row. vnni_stack.h has two.
 
 constexpr int kStack = 1;
+#ifdef VNNI_ENCODING
+constexpr int kTileStacks = 2, kTileTokens = 4;  // With one stack, a GEMM's dot products would wait for their loads.
+#else
 constexpr int kTileStacks = kRegisters / 16, kTileTokens = 4;  // The sums and totals of a GEMM's tile fill registers.
+#endif
 constexpr int kCachedActivations = 128 << 10;  // So many fit the smallest second-level cache of such processors.
 
 using StackBytes = Bytes;
@@ -26,14 +30,4 @@ INLINE Vector stacked(const Vector& part) {
 template <class Address>
 INLINE Bytes read_sixteens(Address address) {
   return side_by_side(repeat16(address(0, 0)), repeat16(address(0, kLanes - 4)), 0);
-}
-
-// What is added to signed quants before `accumulate` sees them, and the Top for which it then needs to be built.
-constexpr int kSignedZero = 0;
-constexpr int top_for(int top) { return std::is_same_v<Partial, Ints> ? kSigned : top; }
-
-// Sums start from kEmptySum. This adds what they have gained, times both scales, to the total.
-constexpr int32_t kEmptySum = 0;
-INLINE Floats add_scaled(Floats total, Ints sums, Floats weight_scales, Floats activation_scales) {
-  return fma(to_floats(sums), weight_scales * activation_scales, total);
 }

@@ -16,12 +16,11 @@
 
 namespace {
 
+#define WITH_VNNI
+#define VNNI_ENCODING ""
 constexpr int kRegisters = 32;
 #include "x86.h"
 
-INLINE Bytes spread_bits(uint32_t word) { return Bytes(_mm256_movm_epi8(word)); }
-
-#define WITH_VNNI
 #include "kernels.h"
 
 }  // namespace

@@ -50,24 +50,3 @@ INLINE void transpose(StackBytes* four) {
   four[2] = StackBytes(_mm512_maskz_unpacklo_epi64(0xff, c, d));
   four[3] = StackBytes(_mm512_maskz_unpackhi_epi64(0xff, c, d));
 }
-
-// The instruction takes weights from 0 to 255.
-constexpr int kSignedZero = 128;
-constexpr int top_for(int) { return 255; }
-
-using Partial = StackInts;
-
-// In assembly, or GCC copies the sums from one register to another at each step.
-template <int Top>
-INLINE Partial accumulate(Partial sums, StackBytes weights, StackBytes activations) {
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(activations));
-  return sums;
-}
-
-// These are the bits of the float 1.5 * 2^23, whose last place is worth 1, so a sum needs no conversion. No weight's
-// scale has over 22 significant bits, so its product with that float is exact.
-constexpr int32_t kEmptySum = 0x4b400000;
-INLINE StackFloats add_scaled(StackFloats total, StackInts sums, StackFloats weight_scales,
-                              StackFloats activation_scales) {
-  return fma(fma(StackFloats(sums), weight_scales, weight_scales * -0x1.8p23f), activation_scales, total);
-}

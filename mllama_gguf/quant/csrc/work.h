@@ -52,12 +52,13 @@ class Tasks {
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : data_(allocate_aligned(count * sizeof(T), 64)) {}
+  explicit Scratch(int64_t count) : bytes_(count * sizeof(T)), data_(allocate(bytes_)) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { free_aligned(data_); }
+  ~Scratch() { deallocate(data_, bytes_); }
   operator T*() const { return static_cast<T*>(data_); }
 
  private:
+  size_t bytes_;
   void* data_;
 };
 

@@ -1,4 +1,7 @@
-// The vector functions that both builds for x86-64 share. vectors.h describes them.
+// The vector functions that the builds for x86-64 share. vectors.h describes them.
+//
+// WITH_VNNI is for AVX-512's 32 registers of 64 bytes, and WITH_AVX2 for 16 of 32 bytes. Either may have dot products,
+// and then VNNI_ENCODING is what the assembler wants before them.
 
 constexpr int kWidth = 32;
 #include "vectors.h"
@@ -15,6 +18,17 @@ INLINE LanePairs sign_extend(LaneBytes bytes) {
 INLINE Floats splat_half(const void* at) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(at))); }
 INLINE Bytes repeat16(const void* at) { return Bytes(_mm256_broadcastsi128_si256(read<__m128i>(at))); }
 INLINE Bytes shuffle(Bytes table, Bytes codes) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(codes))); }
+
+#ifdef WITH_VNNI
+#define REGISTER "v"
+INLINE Bytes spread_bits(uint32_t word) { return Bytes(_mm256_movm_epi8(word)); }
+#else
+#define REGISTER "x"  // One of the first 16, even if the compiler is told of AVX-512.
+INLINE Bytes spread_bits(uint32_t word) {
+  const Bytes each_bit = Bytes(0x8040201008040201u + Longs{});
+  return Bytes((shuffle(Bytes(word + Words{}), Bytes(Longs{0, 1, 2, 3} * 0x0101010101010101)) & each_bit) == each_bit);
+}
+#endif
 
 // Each load puts its float16 in place, since a blend is cheaper than an insertion.
 template <int Last = kLanes - 1>
@@ -42,7 +56,7 @@ INLINE void transpose(Bytes* four) {
 // Left to itself, GCC finishes one token's chain of sums before it starts the next, and the processor waits.
 template <class Vector>
 INLINE Vector in_order(Vector value) {
-  asm volatile("" : "+v"(value));
+  asm volatile("" : "+" REGISTER(value));
   return value;
 }
 
@@ -57,3 +71,14 @@ INLINE Vector from_loads(Lane lane) {
     return Vector(_mm256_blend_epi32(__m256i(before), __m256i(last), mask));
   }
 }
+
+#ifdef VNNI_ENCODING
+// Each lane of `sums` plus the products of its four bytes in `a`, which are unsigned, and in `b`, or of its two int16.
+// In assembly, or GCC copies the sums from one register to another at each step.
+template <bool OfBytes, class Sums, class Vector>
+INLINE Sums add_dot_products(Sums sums, Vector a, Vector b) {
+  if (OfBytes) asm volatile(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+" REGISTER(sums) : REGISTER(a), REGISTER(b));
+  else asm volatile(VNNI_ENCODING "vpdpwssd %2, %1, %0" : "+" REGISTER(sums) : REGISTER(a), REGISTER(b));
+  return sums;
+}
+#endif

@@ -22,6 +22,13 @@ inline bool has_avx2() {
   return has_all(saved_registers(), kXmmAndYmm) && __get_cpuid_count(7, 0, &a, &b, &c, &d) && has_all(b, bit_AVX2);
 }
 
+inline bool has_avx_vnni() {
+  constexpr uint32_t kAvxVnni = 1 << 4;  // An older cpuid.h has no name for it.
+  unsigned a, b, c, d;
+  if (!has_avx2() || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || a < 1) return false;  // `a` is the last subleaf.
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && has_all(a, kAvxVnni);
+}
+
 inline bool has_avx512_vnni() {
   constexpr uint32_t kMasksAndZmm = 0xe0;
   unsigned a, b, c, d;
