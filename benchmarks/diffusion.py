@@ -1,24 +1,26 @@
 """A diffusion pipeline's packed models at full width, with random weights.
 
     python benchmarks/diffusion.py step FOLDER [--release FOLDER_OR_PYTHON] [--sd-cli PROGRAM]
+    python benchmarks/diffusion.py vae
     python benchmarks/diffusion.py transformer flux.gguf
     python benchmarks/diffusion.py text-encoder t5-xxl.gguf
 
-Each writes its files unless they are there.
+Files are written unless they are there.
 """
 
+import copy
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
 import sd_cpp
 from denoisers import DENOISERS, Family, stock, time_step
-from diffusion_files import empty_transformer, made, write_clip_l, write_t5, write_transformer, write_vae
+from diffusion_files import empty_transformer, made, random_vae, write_clip_l, write_t5, write_transformer, write_vae
 from harness import (
     Python,
     Rows,
@@ -32,11 +34,15 @@ from harness import (
     main,
     memory,
     peak_resident,
+    reset_peak_resident,
 )
 from mllama_gguf import load_text_encoder, load_transformer
+from mllama_gguf.diffusion.vae import latent_channels
+from mllama_gguf.diffusion.vae_decoder import speed_up_decoder
 
 DType = Literal["float32", "bfloat16"]
 Side = Literal["eager", "compiled", "full", "release", "diffusers", "sd.cpp"]
+VaeName = Literal["flux", "flux2", "qwen", "wan2.1", "wan2.2"]
 
 FLUX = "FluxTransformer2DModel"
 WARM_UP_PIXELS = 128
@@ -111,6 +117,37 @@ def step(
                 yield from step_rows(family, size, alternate(calls, rounds, pause=0.2), outputs)
 
 
+def decode(model: Any, latents: torch.Tensor) -> dict:
+    reset_peak_resident()
+    before, watch = memory().resident, Stopwatch()
+    image = model.decode(latents).sample
+    return {"seconds": watch.elapsed(), "GB": (peak_resident() - before) / 1e9, "image": image}
+
+
+@torch.no_grad()
+def vae(*, names: Sequence[VaeName] = ("flux2", "qwen"), pixels: int = 512, frames: int = 1, rounds: int = 3) -> Rows:
+    """Decoding in float32, with the VAE as `load_pipeline` leaves it and with diffusers' own.
+
+    Memory is what the call adds at its peak. --frames counts a video's latent frames.
+    """
+    for name in names:
+        speed_up_decoder(ours := copy.deepcopy(theirs := random_vae(name)))
+        side, time = pixels // theirs.config.get("scale_factor_spatial", 8), [frames] * ("z_dim" in theirs.config)
+        latents = torch.randn(1, latent_channels(theirs.config), *time, side, side)
+        sides = {"ours": partial(decode, ours, latents), "diffusers": partial(decode, theirs, latents)}
+        runs = alternate(sides, rounds)
+        want = runs["diffusers"][0]["image"]
+        for who, own in runs.items():
+            yield {
+                "VAE": name,
+                "": who,
+                "Seconds": own.field("seconds"),
+                "Speed": runs["diffusers"].field("seconds") / own.field("seconds"),
+                "Peak GB": own.field("GB"),
+                "Difference": float(own[0]["image"].dist(want) / want.norm()),
+            }
+
+
 def load_flux(file: str, config: str, ours: bool) -> dict:
     before, watch = memory().private, Stopwatch()
     if ours:
@@ -163,4 +200,4 @@ def text_encoder(file: Path, *, tokens: int = 512, dtype: DType = "float32", blo
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(step, transformer, text_encoder))
+    raise SystemExit(main(step, vae, transformer, text_encoder))

@@ -51,11 +51,14 @@ def write_transformer(file: Path, model: diffusers.ModelMixin) -> None:
     write_gguf(file, {"general.architecture": "diffusion"}, entries)
 
 
-def write_vae(file: Path, name: str) -> None:
-    vaes = _support("vaes")
-    class_name, _, published = vaes.VAES[name]
+def random_vae(name: str) -> diffusers.ModelMixin:
+    class_name, _, published = _support("vaes").VAES[name]
     torch.manual_seed(0)
-    save_file(vaes.original(getattr(diffusers, class_name)(**published)), file)
+    return getattr(diffusers, class_name)(**published).eval()
+
+
+def write_vae(file: Path, name: str) -> None:
+    save_file(_support("vaes").original(random_vae(name)), file)
 
 
 def write_clip_l(file: Path) -> None:
