@@ -78,7 +78,8 @@ inline void* allocate(size_t bytes) {
 
 inline void deallocate(void* block, size_t bytes) {
   FreeList* list = FreeList::of(bytes);
-  list && block ? list->keep(block) : _aligned_free(block);
+  if (list && block) list->keep(block);
+  else _aligned_free(block);
 }
 
 inline void release_memory() { FreeList::release_all(); }

@@ -181,7 +181,7 @@ struct Kernels {
   bool (*self_attention_layer)(const SelfAttentionLayer&);
   bool (*cross_attention_layer)(const CrossAttentionLayer&);
   bool (*quantize)(const Search&);
-  bool (*read)(const Reading&);  // The limit that benchmarks compare with.
+  bool (*read)(const Reading&);
   bool (*int8_linear)(const Int8Linear&);  // The portable build lacks these two, in which it would gain nothing.
   bool (*int8_attention)(const Int8Attention&);
 };

@@ -53,5 +53,6 @@ inline bool attend(const Attention& a) {
 #include "reading.h"
 #include "int8_kernels.h"
 
-constexpr Kernels kKernels = {supports, linear,    expand,      attend,        self_attention_layer, cross_attention_layer,
-                              quantize, only_read, kInt8Linear, kInt8Attention};
+constexpr Kernels kKernels = {
+    supports, linear,    expand,      attend,        self_attention_layer, cross_attention_layer,
+    quantize, only_read, kInt8Linear, kInt8Attention};

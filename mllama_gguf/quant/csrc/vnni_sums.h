@@ -18,5 +18,8 @@ INLINE StackInts add_partial(StackInts total, Partial sums) { return total + sum
 constexpr int32_t kEmptySum = 0x4b400000;
 INLINE StackFloats add_scaled(StackFloats total, StackInts sums, StackFloats weight_scales,
                               StackFloats activation_scales) {
-  return fma(fma(StackFloats(sums), weight_scales, weight_scales * -0x1.8p23f), activation_scales, total);
+  const StackFloats scaled = fma(StackFloats(sums), weight_scales, weight_scales * -0x1.8p23f);
+  // In assembly, or Clang leaves the total in the sum's register, and then must move or spill it.
+  asm("vfmadd231ps %2, %1, %0" : "+" REGISTER(total) : REGISTER(scaled), REGISTER(activation_scales));
+  return total;
 }
