@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lief
-from pyproject_hooks import quiet_subprocess_runner
-
 from build import ProjectBuilder
+from pyproject_hooks import quiet_subprocess_runner
 
 ROOT = Path(__file__).parents[1]
 PYTHON_TAG = "cp311-abi3"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh
@@ -59,6 +60,14 @@ def _tower_layer(layer: Any, hidden_states: Tensor, attention_mask: Tensor | Non
         and not needs_gradients([layer])
     ):
         return type(layer).forward(layer, hidden_states, attention_mask, **kwargs)
+
+    if len(hidden_states) > 1 and not torch.compiler.is_compiling():  # One tile's work stays in the cache.
+        masks = (
+            [None] * len(hidden_states)
+            if attention_mask is None
+            else attention_mask.expand(len(hidden_states), -1, -1, -1)[:, None]
+        )
+        return torch.cat([_tower_layer(layer, x[None], mask) for x, mask in zip(hidden_states, masks, strict=True)])
 
     def attend(*qkv: Tensor) -> Tensor:
         return sdpa.attend(*(each.transpose(1, 2) for each in qkv), attention_mask, None, True)

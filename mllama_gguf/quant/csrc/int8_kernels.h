@@ -26,6 +26,7 @@ namespace int8 {
 #include "int8_statistics.h"
 #include "int8_weights.h"
 #include "int8_linear.h"
+#include "int8_head.h"
 #include "int8_attention.h"
 }  // namespace int8
 

@@ -160,7 +160,8 @@ using ColumnRounder = TileRounder<kTileColumns, kVectorZero, false>;
 // The integer products of a tile's rows and columns. Inlined, these two would share their registers with the caller,
 // and both compilers would keep some of the sums in memory.
 __attribute__((noinline)) inline void multiply_bytes(const Rounded* rows, const int8_t* row_bytes,
-                                                     const int8_t* columns, int64_t depth, const void* next, TileSums& out) {
+                                                     const int8_t* columns, int64_t depth, const void* next,
+                                                     TileSums& out) {
   TileSums sums;
   UNROLL for (int n = 0; n < kTileRows; ++n) {
     UNROLL for (int v = 0; v < kTileVectors; ++v) sums[n][v] = (kVectorZero ? rows[n].start : 0) + Ints{};

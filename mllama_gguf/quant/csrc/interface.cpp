@@ -3,9 +3,10 @@
 
 EXPORT void mllama_release_memory() { release_memory(); }
 
-// Memory peaks at results of `large` bytes or more.
-static void make_room(int64_t count, size_t large) {
-  if (count * sizeof(float) >= large) mllama_release_memory();
+// For a result of `count` floats. Memory peaks at the large ones.
+static void make_room(float* out, int64_t count) {
+  if (count * sizeof(float) >= 64 << 20) release_memory();
+  want_huge_pages(out, count * sizeof(float));
 }
 
 EXPORT int mllama_interface_version() { return kInterfaceVersion; }
@@ -28,8 +29,7 @@ EXPORT const Kernels* mllama_kernels(const char* name) {
 EXPORT int mllama_supports(const Kernels* kernels, int64_t type) { return kernels->supports(type); }
 
 EXPORT int mllama_linear(const Kernels* kernels, const Matmul* matmul) {
-  make_room(matmul->tokens * matmul->rows, 64 << 20);
-  want_huge_pages(matmul->out, matmul->tokens * matmul->rows * sizeof(float));
+  make_room(matmul->out, matmul->tokens * matmul->rows);
   return kernels->linear(*matmul);
 }
 
@@ -48,9 +48,7 @@ EXPORT int mllama_quantize(const Kernels* kernels, const Search* search) { retur
 EXPORT int mllama_read(const Kernels* kernels, const Reading* reading) { return kernels->read(*reading); }
 
 EXPORT int mllama_int8_linear(const Kernels* kernels, const Int8Linear* linear) {
-  const int64_t count = linear->tokens * all_rows(linear->down.matrix.packed ? linear->down : linear->up);
-  make_room(count, 24 << 20);  // Four tiles' tokens or keys.
-  want_huge_pages(linear->out, count * sizeof(float));
+  make_room(linear->out, linear->tokens * all_rows(linear->down.matrix.packed ? linear->down : linear->up));
   return kernels->int8_linear(*linear);
 }
 

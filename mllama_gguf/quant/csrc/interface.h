@@ -33,7 +33,7 @@ struct Matmul {
   const float* x;
   float* out;
   int64_t rows, length, tokens;
-  int64_t gemv;  // For the float types, whose GEMV and GEMM sum in different orders: whether to use the first.
+  int64_t gemv;        // For the float types, whose GEMV and GEMM sum in different orders: whether to use the first.
   int64_t transposed;  // Whether `packed` is float32 [length, rows] instead, as in a backward pass.
 };
 
