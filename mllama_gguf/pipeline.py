@@ -23,13 +23,12 @@ from mllama_gguf.mllama.checkpoint import load_checkpoint
 from mllama_gguf.mllama.client import Client
 from mllama_gguf.mllama.draft import DraftSource, check_draft, load_draft
 from mllama_gguf.mllama.lora import load_adapter
-from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model
+from mllama_gguf.mllama.model import MllamaModel, checked_model, fill_model, parse_options
 from mllama_gguf.mllama.pipeline_base import MovablePipeline
 from mllama_gguf.mllama.pipeline_lora import LoraMixin
 from mllama_gguf.mllama.processor import MllamaProcessor
 from mllama_gguf.mllama.prompter import Images, check_max_tiles
 from mllama_gguf.packing.offload import is_offloaded
-from mllama_gguf.packing.options import LoadOptions
 
 _COMPILE_THE_MODEL = (
     "torch.compile cannot take the pipeline, which tokenizes, schedules and samples in Python. Compile its model: "
@@ -124,7 +123,7 @@ class MllamaPipeline(LoraMixin, MovablePipeline):
         check_count("max_length", max_length)
         check_max_tiles(max_tiles)
         check_draft(draft)
-        chosen = LoadOptions.parse(**options)
+        chosen = parse_options(options)
         checkpoint = load_checkpoint(single_file(source, subfolder), chosen.files, adapted=True)
         adapter = checkpoint.adapter and read_gguf_adapter(checkpoint.adapter)
         # Every check comes before the weights are read.
@@ -163,7 +162,7 @@ class MllamaPipeline(LoraMixin, MovablePipeline):
             raise ValueError("Give max_tiles or a processor, which has its own, not both.")
         if "vision_precision" in options and model is not None:
             raise ValueError("Give vision_precision or a model, which has its own, not both.")
-        chosen, repository = LoadOptions.parse(**options), pretrained_model_name_or_path
+        chosen, repository = parse_options(options), pretrained_model_name_or_path
         saved = None if gguf_file else model_index.Index.find(repository, subfolder, chosen.files.hub)
         if saved:
             subfolder = posixpath.join(subfolder or "", model_index.MODEL_FOLDER)

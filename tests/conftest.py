@@ -156,3 +156,11 @@ def each_build(_kernel_build, monkeypatch):
     if not running or name == "portable":  # Which lacks some operators.
         monkeypatch.setattr(library, "instruction_set", lambda: name)
     return running
+
+
+@pytest.fixture
+def each_int8_build(each_build, _kernel_build):
+    """Gives the instruction set's name."""
+    if _kernel_build[0] == "portable":
+        pytest.skip("the portable kernels have no int8")
+    return _kernel_build[0]

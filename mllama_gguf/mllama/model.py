@@ -44,7 +44,7 @@ class MllamaModel(Pretrained, HfModel, ConfigMixin):
     @classmethod
     def from_gguf(cls, source: SourceLike, **options: Any) -> Self:
         """For `from_single_file`, which takes the pipeline's keywords but for `max_length`, `max_tiles` and `draft`."""
-        chosen = LoadOptions.parse(**options)
+        chosen = parse_options(options)
         checkpoint = load_checkpoint(source, chosen.files)
         model = fill_model(checked_model(cls, checkpoint), checkpoint, chosen)
         model.defaults = checkpoint.defaults()
@@ -96,6 +96,15 @@ def checked_model(kind: type[Model], checkpoint: Checkpoint) -> Model:
     if error := next(tensor_errors(model, checkpoint), None):
         raise error
     return model
+
+
+def parse_options(options: dict[str, Any]) -> LoadOptions:
+    if (chosen := LoadOptions.parse(**options)).precision != "auto":
+        raise ValueError(
+            f"precision={chosen.precision!r} does not apply to MLlama's pipeline, whose decoder never uses int8. "
+            "Its vision tower follows vision_precision=."
+        )
+    return chosen
 
 
 def fill_model(model: Model, checkpoint: Checkpoint, options: LoadOptions) -> Model:

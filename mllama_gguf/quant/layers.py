@@ -132,7 +132,7 @@ def use_precision(model: nn.Module, precision: Precision) -> None:
             rows, length = matrix_shape(layer.weight, layer.qtype)
             fits = length == layer.in_features <= int8.MAX_LENGTH and min(rows, length) >= _INT8_WIDTH
             # Rounding the weights costs the same for any number of tokens, and the block GEMM is a close rival.
-            tokens = 64 if weights == 1 else 256
+            tokens = 64 if weights == 1 else 384
             layer.int8_tokens = tokens if is_wanted and fits and layer.native and int8.is_available() else 0
 
 

@@ -25,8 +25,8 @@ def load_model(
         source: The text file, as for `MllamaPipeline.from_single_file`, or a folder that `save_pretrained` wrote.
         projector: Its mmproj file, which is otherwise looked for beside it. False loads only the text model.
         config: The original model's folder or repository, for the settings that the files do not record.
-        options: Those of `load_text_encoder`, such as `dtype`, `device`, `device_map` and `kernels`; `layout` for
-            MLlama; and transformers' `attn_implementation`, `gguf_file` and `subfolder`.
+        options: Those of `load_text_encoder`, such as `dtype`, `device`, `device_map`, `kernels` and `precision`;
+            `layout` for MLlama; and transformers' `attn_implementation`, `gguf_file` and `subfolder`.
 
     Raises:
         GGUFError: A file is damaged, is of an unknown kind, is another model's, or has tensors that do not fit.
@@ -44,7 +44,8 @@ def load_text_encoder(
     """A GGUF file as a diffusion pipeline's text encoder and tokenizer. The weights stay packed.
 
     The file holds a T5, UMT5, Llama, Mistral, Qwen3, Qwen2.5-VL, Qwen3-VL, Gemma 2 or Gemma 3. `source` and the
-    keywords are those of `MllamaPipeline.from_single_file`, less `max_length`. It also takes a folder that
+    keywords are those of `MllamaPipeline.from_single_file`, less `max_length`. `precision` says which weight types may
+    multiply long prompts in int8: "auto" those of up to 6.6 bits, "int8" all and "full" none. It also takes a folder that
     `save_pretrained` wrote. A Qwen-VL takes images if its `projector` is named or lies beside it. Only a Llama or
     Mistral spreads over devices.
 

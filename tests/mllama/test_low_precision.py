@@ -4,23 +4,12 @@ import warnings
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.quant import int8, library
-from support import SIZES, adapters, logits, noise_for, relative_error, tiny
+from support import SIZES, Operators, adapters, logits, noise_for, relative_error, tiny
 
 pytestmark = pytest.mark.skipif(not int8.is_available(), reason="needs AVX2 or NEON dot products")
-
-
-class Int8Calls(TorchDispatchMode):
-    """Counts the calls of `int8_linear`."""
-
-    count = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.count += "int8_linear" in operator.name()
-        return operator(*args, **kwargs or {})
 
 
 def features(pipe, *images):
@@ -30,15 +19,15 @@ def features(pipe, *images):
 
 
 def int8_calls(pipe):
-    with Int8Calls() as calls:
+    with Operators() as called:
         pipe("Hello", noise_for(1, 2), max_new_tokens=2)
-    return calls.count
+    return called["int8_linear"]
 
 
 def calls_for_all(pipe):
-    """Five in each vision layer, the projector, and each cross-attention layer's keys and values."""
+    """Three in each vision layer, the projector, and each cross-attention layer's keys and values."""
     tower = pipe.model.v
-    return 5 * (len(tower.blk) + len(tower.global_blk)) + 1 + 2 * len(pipe.model.text_config.cross_layers)
+    return 3 * (len(tower.blk) + len(tower.global_blk)) + 1 + 2 * len(pipe.model.text_config.cross_layers)
 
 
 @pytest.mark.parametrize("grid", SIZES, ids=str)
@@ -89,7 +78,7 @@ def test_a_hook_gets_its_layer_in_full_precision_and_a_warning(load):
     pipe, seen = load(), []
     pipe.model.v.blk[1].ffn_up.register_forward_hook(lambda *_: seen.append(1))
     with pytest.warns(UserWarning, match="full precision") as caught:
-        assert int8_calls(pipe) == calls_for_all(pipe) - 5
+        assert int8_calls(pipe) == calls_for_all(pipe) - 3
     assert seen
     assert len(caught) == 1
 
@@ -130,3 +119,8 @@ def test_the_portable_kernels_keep_floats(load, monkeypatch):
 def test_another_precision_is_refused(load):
     with pytest.raises(ValueError, match="vision_precision must be 'auto' or 'full', got 'int8'"):
         load("no such file", vision_precision="int8")
+
+
+def test_the_other_loaders_keyword_is_refused(load):
+    with pytest.raises(ValueError, match="follows vision_precision"):
+        load("no such file", precision="full")

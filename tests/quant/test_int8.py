@@ -15,11 +15,7 @@ from support.driver import Driver
 # Rounding normal values to 8 bits costs about 0.008 on each side, and more on AVX2, where pairs share their range.
 ROUNDING = 0.016
 
-
-@pytest.fixture
-def each_int8_build(each_build, _kernel_build):
-    if _kernel_build[0] == "portable":
-        pytest.skip("the portable kernels have no int8")
+pytestmark = pytest.mark.filterwarnings("error:.*too inexact")  # Or these would test the way round the kernels.
 
 
 @pytest.fixture(autouse=True)
@@ -95,12 +91,27 @@ def test_loras_are_merged_into_the_weights(each_int8_build):
     assert relative_error(got, want) < 1e-5
 
 
-def test_gelu_is_the_exact_one(each_int8_build):
+def test_matrices_side_by_side_are_one_matrix(each_int8_build):
+    x, bias = torch.randn(2, 30, 256), torch.randn(74)
+    (first, a), (second, b), (third, c) = map(random_matrix, (Q.Q4_K, Q.F16, Q.Q8_0), (7, 50, 17), [256] * 3)
+    down, up = torch.randn(2, 256) * b.std(), torch.randn(50, 2)
+    got = int8.linear(x, [first, second, third], [Q.Q4_K, Q.F16, Q.Q8_0], [down, up], [1], [0.5], bias, side_by_side=3)
+    for part, own_bias, weight in zip(
+        got.split([7, 50, 17], -1), bias.split([7, 50, 17]), (a, b + up @ down / 2, c), strict=True
+    ):
+        assert relative_error(part - own_bias, x.double() @ weight.double().T) < ROUNDING * 2**0.5
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_is_torchs(each_int8_build, approximate):
     values = torch.cat([torch.linspace(-10, 10, 252), torch.tensor([-1e30, -100, 100, 1e30])])
     (zeros, _), (identity, _), nothing = halves(torch.zeros(256, 256)), halves(torch.eye(256)), torch.zeros(256)
-    arguments = zeros, values, identity, None, nothing, nothing, 1e-5, torch.ones(1)
-    got = feed_forward(torch.zeros(1, 1, 256), *arguments)[0, 0]
-    torch.testing.assert_close(got, F.gelu(values.double()).float(), rtol=2e-7, atol=1e-6)
+    got = int8.linear(
+        nothing[None, None], [zeros, identity], [Q.F16] * 2, [], [], [], values, tanh_gelu=approximate == "tanh"
+    )
+    torch.testing.assert_close(
+        got[0, 0], F.gelu(values.double(), approximate=approximate).float(), rtol=2e-7, atol=1e-6
+    )
 
 
 def test_outliers_and_offsets_cost_no_accuracy(each_int8_build):
@@ -147,13 +158,43 @@ def test_attention_equals_torch(each_int8_build, shape):
     assert relative_error(int8.attention(q, k + 50, v + 50, bias, group_of) - 50, want) < ROUNDING
 
 
-def test_values_keep_11_bits_and_light_keys_count_beside_a_heavy_one(each_int8_build):
+def test_light_keys_count_beside_a_heavy_one(each_int8_build):
     q, k, v, bias, group_of = attention_arguments(2, 4000, 1, 16, groups=1)
-    bias[..., 0], v[:, 0] = 11, -2  # It outweighs each of the others more than 16 bits could say.
+    bias[..., 0], v[:, :128] = 11, -2  # It outweighs each of the others more than 16 bits could say.
     arguments = 0 * q, k, v + 2, bias, group_of
-    assert relative_error(int8.attention(*arguments), reference_attention(*arguments)) < 0.02
-    bias[..., 0] = 0
-    assert relative_error(int8.attention(*arguments), reference_attention(*arguments)) < 1e-4
+    assert relative_error(int8.attention(*arguments), reference_attention(*arguments)) < 1e-3
+
+
+def test_values_keep_8_bits_with_vnni_and_11_without(each_int8_build):
+    q, k, v, bias, group_of = attention_arguments(2, 4000, 1, 16, groups=1)
+    arguments = 0 * q, k, v + 2, bias, group_of
+    bound = 1e-4 * (2**3 if "vnni" in each_int8_build else 1)
+    assert relative_error(int8.attention(*arguments), reference_attention(*arguments)) < bound
+
+
+def test_grouped_heads_a_scale_and_strides(each_int8_build):
+    (q, *_, bias, group_of), (_, k, v, *_) = attention_arguments(60, 140, 6, 24), attention_arguments(60, 140, 2, 24)
+    want = reference_attention(q * 0.1 * 24**0.5, *(x.repeat_interleave(3, 2) for x in (k, v)), bias, group_of)
+    got = int8.attention(q, k, v, bias, group_of, 0.1)
+    assert relative_error(got, want) < ROUNDING
+    by_heads, by_features = q.transpose(1, 2).contiguous().transpose(1, 2), v.mT.contiguous().mT
+    assert torch.equal(int8.attention(by_heads, k, by_features, bias, group_of, 0.1), got)
+
+
+def test_loud_channels_and_offsets_cost_attention_no_accuracy(each_int8_build):
+    q, k, v, bias, group_of = attention_arguments(100, 300, 2, 64)
+    q[..., 3], k[..., 3] = q[..., 3] * 20, k[..., 3] / 20
+    q[..., 5], k[..., 5] = q[..., 5] + 100, k[..., 5] / 50
+    v[..., 7] *= 100
+    got, want = int8.attention(q, k, v, bias, group_of), reference_attention(q, k, v, bias, group_of)
+    assert relative_error(got[..., 8:], want[..., 8:]) < ROUNDING
+
+
+def test_scores_that_rise_or_fall_without_bound(each_int8_build):
+    q, k, v, bias, group_of = attention_arguments(20, 700, 1, 16)
+    bias[:, 0], bias[:, 1] = torch.arange(700) // 128 * 70.0, torch.arange(700) // 128 * -70.0
+    arguments = q, k, v, bias, group_of
+    assert relative_error(int8.attention(*arguments), reference_attention(*arguments)) < ROUNDING
 
 
 def test_a_full_block_of_the_largest_values_does_not_overflow(each_int8_build):
@@ -224,6 +265,7 @@ def test_opcheck():
     for operator, arguments in {
         int8.linear: (x, [up, down], [Q.F16.value] * 2, [], [], [], up_bias, *rest, x),
         int8.attention: attention_arguments(5, 7, 2, 8),
+        int8.layer_linear: (x, up, Q.F16.value, up_bias, 5),
     }.items():
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

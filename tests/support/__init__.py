@@ -1,10 +1,12 @@
 """Helpers that the tests share."""
 
+from collections import Counter
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # For tiles of 56 pixels: a (width, height) that gives each (rows, columns).
 SIZES = {
@@ -30,6 +32,19 @@ def noise_for(rows, columns, seed=0):
 def relative_error(got, want):
     assert got.shape == want.shape
     return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+class Operators(TorchDispatchMode):
+    """Gives a count of the calls of this package's operators, by name. Those within another are not seen."""
+
+    def __enter__(self):
+        super().__enter__().called = Counter()
+        return self.called
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "mllama_gguf":
+            self.called[operator.name().partition("::")[2]] += 1
+        return operator(*args, **kwargs or {})
 
 
 @contextmanager
