@@ -114,6 +114,14 @@ def test_it_compiles_with_no_break(name, dynamo):
     assert dynamo() == 1
 
 
+@pytest.mark.parametrize("name", ["flux", "qwen"])
+def test_it_compiles_with_no_break_where_it_takes_diffusers_way(name, dynamo):
+    ours, stock = (vae.double() for vae in pair(name))
+    ours.decode = torch.compile(ours.decode, fullgraph=True, backend="eager")
+    assert torch.equal(decode(ours, latents(ours)), decode(stock, latents(ours)))
+    assert dynamo() == 1
+
+
 def test_load_pipeline_speeds_up_what_it_loads_and_leaves_what_it_is_given(loose, tmp_path):
     files = loose("klein")
     (pipe := files.load()).save_pretrained(tmp_path)
