@@ -4,6 +4,8 @@ diffusers' dispatch takes no back end from outside, and its older processors cal
 module runs within `NativeAttention`, whichever processor it has or is given later.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,12 +21,13 @@ def use_attention(model: nn.Module, *, is_native: bool) -> None:
         if hasattr(module, "processor"):
             vars(module).update(attends_natively=is_native, attends_in_int8=uses_int8(module))
             if is_native and "forward" not in vars(module):
-                module.forward = InstanceMethod(_forward, module)
+                module.forward = InstanceMethod(partial(_forward, type(module).forward), module)
 
 
-def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is given the class's `forward`, since dynamo cannot look into a class that diffusers allows in a graph."""
     on_cpu = all(each.is_cpu for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
     if not (module.attends_natively and on_cpu):
-        return type(module).forward(module, *args, **kwargs)
+        return stock(module, *args, **kwargs)
     with NativeAttention(module.attends_in_int8):
-        return type(module).forward(module, *args, **kwargs)
+        return stock(module, *args, **kwargs)

@@ -44,10 +44,10 @@ def load_text_encoder(
     """A GGUF file as a diffusion pipeline's text encoder and tokenizer. The weights stay packed.
 
     The file holds a T5, UMT5, Llama, Mistral, Qwen3, Qwen2.5-VL, Qwen3-VL, Gemma 2 or Gemma 3. `source` and the
-    keywords are those of `MllamaPipeline.from_single_file`, less `max_length`. `precision` says which weight types may
-    multiply long prompts in int8: "auto" those of up to 6.6 bits, "int8" all and "full" none. It also takes a folder that
+    keywords are those of `MllamaPipeline.from_single_file`, less `max_length`. It also takes a folder that
     `save_pretrained` wrote. A Qwen-VL takes images if its `projector` is named or lies beside it. Only a Llama or
-    Mistral spreads over devices.
+    Mistral spreads over devices. `precision` says which weight types multiply long prompts in int8: "auto" those of up
+    to 6.6 bits, "int8" all, and "full" none.
 
     A T5, UMT5, Qwen or CLIP may also have no model keys, and lie in a whole checkpoint, of whose encoders this takes
     the one that is not CLIP. The tokenizer is None if the file has no vocabulary.

@@ -95,7 +95,7 @@ def test_other_processors_fused_projections_and_copies_keep_it(files, monkeypatc
     for same in copy.deepcopy(model), torch.load(io.BytesIO(stream.getvalue()), weights_only=False):
         assert error(same, model, image()) == 0
     model.fuse_qkv_projections()
-    assert int8_calls(model, image(), monkeypatch) == (9, 2)
+    assert int8_calls(model, image(), monkeypatch) == (7, 2)
 
 
 def test_an_image_has_the_same_bits_beside_another(files):

@@ -35,15 +35,15 @@ PROJECTOR_KEYS = {
 
 
 @torch.no_grad()
-def make(text, projector, *, tied=False):
+def make(text, projector, *, tied=False, width=32, image_size=32):
     """Write both files, and return the model in them."""
     keys = llama.vocabulary_keys(TOKENIZER) | {"llama.context_length": 512, "tokenizer.chat_template": TEMPLATE}
     keys["tokenizer.ggml.token_type"][-len(IMAGE_TOKENS) :] = [3] * len(IMAGE_TOKENS)
     decoder = llama.make(text, keys, vocab_size=TOKENIZER.get_vocab_size(), tie_word_embeddings=tied)
-    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = Idefics3Config(
         text_config=decoder.config,
-        vision_config=tower | {"image_size": 32, "patch_size": 8, "layer_norm_eps": 1e-3},
+        vision_config=tower | {"image_size": image_size, "patch_size": 8, "layer_norm_eps": 1e-3},
         image_token_id=TOKENIZER.token_to_id("<image>"),
         scale_factor=2,
     )
@@ -56,5 +56,7 @@ def make(text, projector, *, tied=False):
             weight.copy_((torch.randn_like(weight) * 0.12 + ("norm" in name and "weight" in name)).half())
             data = weight.half() if weight.ndim == 2 else weight
             stored[names.get_name(name, try_suffixes=[".weight", ".bias"])] = data.numpy()
-    write(projector, PROJECTOR_KEYS, stored)
+    sizes = {"embedding_length": width, "feed_forward_length": 2 * width}
+    sizes |= {"image_size": image_size, "preproc_image_size": 2 * image_size}
+    write(projector, PROJECTOR_KEYS | {f"clip.vision.{name}": size for name, size in sizes.items()}, stored)
     return model

@@ -5,6 +5,7 @@ With `-s` it prints the answers and the KL divergence.
 
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,15 @@ def test_smolvlm_in_q8_0_on_the_native_kernels_stays_near_the_original(files, re
     assert divergence.max() < 0.1
 
 
+def test_smolvlms_answers_in_int8_stay_near_those_in_full_precision(files, references):
+    fast, full = (load_model(files["F16"], device="cpu", precision=precision)[0] for precision in ("auto", "full"))
+    inputs, want = references[0]
+    forced = {**inputs, "input_ids": want.sequences[:, :-1], "attention_mask": None, "logits_to_keep": len(want.logits)}
+    with torch.no_grad(), warnings.catch_warnings(action="error"):
+        ours, theirs = (model(**forced).logits.log_softmax(-1) for model in (fast, full))
+    assert 0 < (theirs.exp() * (theirs - ours)).sum(-1).mean(-1).max() < 0.002
+
+
 def test_the_example_reads_a_scanned_page(files, images, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(files["Q8_0"]), str(images["page.png"]), READ])
     runpy.run_path(str(EXAMPLE))
@@ -104,7 +114,7 @@ def test_the_example_reads_a_scanned_page(files, images, monkeypatch, capsys):
 
 
 def test_smolvlms_tower_and_decoder_compile_whole(files, images, dynamo):
-    model, processor = load_model(files["F16"], device="cpu")  # No rounding to 8 bits, so the answers can be equal.
+    model, processor = load_model(files["F16"], device="cpu", precision="full")  # So that the answers can be equal.
     inputs = batches(processor, images)[0]
     want = answers(model, processor, inputs)
     model.model.vision_model.compile(fullgraph=True)

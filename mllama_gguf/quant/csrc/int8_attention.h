@@ -33,6 +33,7 @@ struct Finding {
   static constexpr int kQueries = 3;  // The one most at risk from the keys' rounding, from the values', and any other.
   float errors[kQueries], norms[kQueries];
   float all_norms;
+  float score_error;  // The most that is expected between a query and a key, in powers of 2.
 };
 
 // One thread's: takes tiles of queries through a head.
@@ -60,7 +61,7 @@ class Int8Attender {
     int64_t checked[Finding::kQueries] = {any, any, any};
     float highest[Finding::kQueries] = {-1, -1, -1};
     for (const int64_t* tile = order; tile < order + count; tile += kTileColumns) {
-      attend_tile(head, tile);
+      attend_tile(head, tile, found);
       for (int i = 0; i < kTileColumns && (!i || tile[i] != tile[i - 1]); ++i) {
         const Running& lanes = running_[i / kLanes];
         const float norm = std::sqrt(lanes.norm[i % kLanes]);
@@ -101,11 +102,14 @@ class Int8Attender {
     }
   }
 
-  void attend_tile(int64_t head, const int64_t* queries) {
+  void attend_tile(int64_t head, const int64_t* queries, Finding& found) {
     float scales[kTileColumns];
     for (int i = 0; i < kTileColumns; ++i) prefetch(head_.at(a_.q, queries[i], head), 0, a_.size * sizeof(float));
     for (int i = 0; i < kTileColumns; ++i) {
-      scales[i] = head_.round_query(head_.at(a_.q, queries[i], head), rounder_, i).scale * head_.score_scale();
+      const Rounded query = head_.round_query(head_.at(a_.q, queries[i], head), rounder_, i);
+      scales[i] = query.scale * head_.score_scale();
+      const float error = std::abs(scales[i]) * head_.largest_key_scale * std::sqrt(query.squares / 6);
+      found.score_error = std::max(found.score_error, error);
       prefetch<kSecondLevel>(result(queries[i], head), 0, a_.size * sizeof(float));
     }
     rounder_.store(size_, queries_);
@@ -273,6 +277,8 @@ inline bool int8_attention(const Int8Attention& a) {
   float usual = 0;
   for (int64_t task = 0; task < count; ++task) usual += findings[task].all_norms / (a.heads * a.queries);
   for (int64_t task = 0; task < count; ++task) {
+    // Past this, the rounded scores cannot tell which queries are at risk.
+    a.inexact[task / parts] |= findings[task].score_error > 6 * a.tolerance;
     for (int n = 0; n < Finding::kQueries; ++n) {
       a.inexact[task / parts] |= findings[task].errors[n] > a.tolerance * std::max(findings[task].norms[n], usual);
     }

@@ -22,6 +22,7 @@ class Int8Head {
   const Scratch<int32_t> values;      // [blocks][tiles of features][words][kTileRows]
   const Scratch<float> value_scales;  // [blocks][2][size]: the scales, and the means.
   const Scratch<float> steps;         // [blocks][2]: the largest scale of a key, and that of a feature of the values.
+  float largest_key_scale = 0;
 
   explicit Int8Head(const Int8Attention& a)
       : size(round_up(a.size, kUnit)),
@@ -44,7 +45,7 @@ class Int8Head {
   float score_scale() const { return a_.scale * kLog2E; }
 
   void round(int64_t head) {
-    head_ = head;
+    head_ = head, largest_key_scale = 0;
     const int64_t sharing = a_.heads / a_.key_heads;
     const auto measure_of = [&](const Heads& x, int64_t tokens, int64_t heads, int means, int shares) {
       const int count = std::min<int64_t>(tokens * heads, kHeadSample);
@@ -149,7 +150,7 @@ class Int8Head {
     return out;
   }
 
-  void round_keys(int64_t first) const {
+  void round_keys(int64_t first) {
     gather(a_.k, first, kKeyMeans);
     Ints step = {};
     for (int key = 0; key < kKeyBlock; ++key) {
@@ -163,6 +164,7 @@ class Int8Head {
       write(key_biases + first + key, dot_products(row(kQueryMeans), row(kBlock + key), size) * score_scale());
     }
     steps[first / kKeyBlock * 2] = Floats(step)[0];
+    largest_key_scale = std::max(largest_key_scale, Floats(step)[0]);
   }
 
   // A feature is a tile's row, with a scale and a mean for each block.
