@@ -15,7 +15,7 @@ from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import Tensor, nn
 
 from mllama_gguf import internals
-from mllama_gguf.diffusion.patches import InstanceMethod
+from mllama_gguf.packing.hooks import InstanceMethod
 
 # Another's code may take a view that this layout does not allow.
 _VAES = "AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderKLQwenImage", "AutoencoderKLWan"

@@ -124,7 +124,8 @@ def test_mllamas_decoder_attends_on_the_kernels_too():
 @torch.no_grad()
 @pytest.mark.parametrize("load", [load_model, load_text_encoder])
 def test_only_int8_rounds_a_float_decoder_and_only_a_long_prompt(tmp_path, load):
-    llama.make(file := tmp_path / "m.gguf", hidden_size=192, intermediate_size=128, num_key_value_heads=6)
+    keys = llama.vocabulary_keys() | {"llama.context_length": 512}
+    llama.make(file := tmp_path / "m.gguf", keys, hidden_size=192, intermediate_size=128, num_key_value_heads=6)
     ids = torch.randint(200, (1, 100))
     results = {}
     for each in "auto", "full", "int8":
