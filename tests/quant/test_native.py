@@ -240,7 +240,7 @@ def test_this_processor_gets_all_that_linux_finds_in_it():
 
 @pytest.mark.parametrize("streams", library.READ_STREAMS)
 def test_reading_stays_inside_its_bytes(each_build, streams):
-    for count in 1, 63, 64 * streams, 4096 * streams + 65, 200_001:
+    for count in 1, 127, 128 * streams, 4096 * streams + 129, 200_001:
         library.read(torch.ones(count + 1, dtype=torch.uint8)[1:], streams)
 
 

@@ -169,7 +169,7 @@ struct Search {
 struct Reading {
   int64_t threads;
   const uint8_t* bytes;
-  int64_t count, streams;
+  int64_t count, streams;  // 1, 2 or 4 streams.
 };
 
 // Each returns whether it got its memory and its threads.

@@ -1,19 +1,25 @@
 // Only reads memory, as a GEMV does: with its loads, its prefetching and its sharing of work. No GEMV can be quicker.
 
-// The bytes are cut into `streams` runs, and a thread reads the same part of each at once.
-inline bool only_read(const Reading& r) {
-  constexpr int64_t kPart = 4096;
-  const int64_t streams = r.streams, length = r.count / streams / 64 * 64;
-  const int distance = std::min<int64_t>(4096, kBandRows * kReadAhead / streams);
-  return tasks_by_row(divide_up(length, kPart), kPart * streams, r.threads).each([&](int64_t part) {
+// The bytes are cut into streams, and a thread reads the same part of each at once. Each has its own instructions, or
+// the processor would take the distance between them for a stride, and fetch what is never read.
+template <int Streams>
+bool read_streams(const Reading& r) {
+  constexpr int64_t kTurn = 128, kPart = 4096;
+  constexpr int distance = Streams == 1 ? 4096 : kBandRows * kReadAhead / Streams;
+  const int64_t length = r.count / Streams / kTurn * kTurn;
+  return tasks_by_row(divide_up(length, kPart), kPart * Streams, r.threads).each([&](int64_t part) {
     StackBytes all = {};
-    for (int64_t at = part * kPart, end = std::min(at + kPart, length); at < end; at += 64) {
-      for (int64_t stream = 0; stream < streams; ++stream) {
-        const uint8_t* line = r.bytes + stream * length + at;
-        read_ahead(line, 64, distance);
-        UNROLL for (size_t i = 0; i < 64; i += sizeof all) all |= read<StackBytes>(line + i);
+    for (int64_t at = part * kPart, end = std::min(at + kPart, length); at < end; at += kTurn) {
+      UNROLL for (int stream = 0; stream < Streams; ++stream) {
+        const uint8_t* bytes = r.bytes + stream * length + at;
+        read_ahead(bytes, kTurn, distance);
+        UNROLL for (int i = 0; i < kTurn; i += sizeof all) all |= read<StackBytes>(bytes + i);
       }
     }
     [[maybe_unused]] volatile StackBytes used = all;
   });
+}
+
+inline bool only_read(const Reading& r) {
+  return r.streams == 1 ? read_streams<1>(r) : r.streams == 2 ? read_streams<2>(r) : read_streams<4>(r);
 }
