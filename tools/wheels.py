@@ -3,7 +3,7 @@
     python tools/wheels.py [--out dist] [PLATFORM ...]
 
 The wheels are built from a source distribution, so nothing that an earlier build left in the tree gets into one.
-They use Zig's Clang, whose matmuls of many tokens are slower than GCC's.
+They use Zig's Clang.
 """
 
 import argparse
