@@ -43,7 +43,11 @@ INLINE void add_products(const W* w, const Activations<W::span>* x, Sums (&sums)
       }
     }
   };
-  if constexpr (std::is_same_v<Partial, Sums>) {
+  if constexpr (std::is_same_v<Partial, Sums> && kRegisters < 32 && Stacks * Tokens == 1 && W::span > 16) {
+    Partial odd[1][1] = {};  // In one long chain, each product would wait for the last.
+    UNROLL for (int i = 0; i < W::span / 4; i += 2) add(sums, i, 1), add(odd, i + 1, 1);
+    sums[0][0] += odd[0][0];
+  } else if constexpr (std::is_same_v<Partial, Sums>) {
     add(sums, 0, W::span / 4);
   } else {
     // So many vectors of products fit in a Partial, whatever their values.
