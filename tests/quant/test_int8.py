@@ -91,6 +91,14 @@ def test_loras_are_merged_into_the_weights(each_int8_build):
     assert relative_error(got, want) < 1e-5
 
 
+def test_a_large_matrix_goes_by_slabs(each_int8_build):
+    (packed, weight), x, bias = random_matrix(Q.Q4_0, 3203, 4128), torch.randn(1, 11, 4128), torch.randn(3203)
+    got = linear(x, packed, Q.Q4_0, bias * weight.std())
+    assert relative_error(got, x.double() @ weight.double().T + bias * weight.std()) < ROUNDING
+    with threads(1):
+        assert torch.equal(linear(x, packed, Q.Q4_0, bias * weight.std()), got)
+
+
 def test_matrices_side_by_side_are_one_matrix(each_int8_build):
     x, bias = torch.randn(2, 30, 256), torch.randn(74)
     (first, a), (second, b), (third, c) = map(random_matrix, (Q.Q4_K, Q.F16, Q.Q8_0), (7, 50, 17), [256] * 3)

@@ -63,9 +63,10 @@ def test_an_outlier_channel_sends_the_layer_to_full_precision(outcome):
     assert (without > 0.3, checked < 1e-4, warned) == (True, True, 1)
 
 
-def test_an_outlier_weight_in_a_row_that_no_sample_has(outcome):
-    x, weight = torch.randn(1, TOKENS, WIDTH), torch.randn(1000, WIDTH)
-    x[..., 7], weight[1, 7] = 0, 1e5
+@pytest.mark.parametrize(("rows", "length"), [(1000, WIDTH), (13000, 1000)], ids=["whole", "in a middle slab"])
+def test_an_outlier_weight_in_a_row_that_no_sample_has(outcome, rows, length):
+    x, weight = torch.randn(1, 9, length), torch.randn(rows, length)
+    x[..., 7], weight[rows // 2, 7] = 0, 1e6
     without, checked, warned = outcome(*of_linear(x, weight))
     assert (without > 0.3, checked < 1e-4, warned) == (True, True, 1)
 

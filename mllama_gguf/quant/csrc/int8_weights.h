@@ -36,16 +36,36 @@ struct Destination {
   Activation activation;
 };
 
-// Some tokens, rounded: one thread's work space.
+// Tokens in int8.
 struct TokenBlock {
-  const Scratch<float> floats;  // [depth], and a vector more.
-  const Scratch<int8_t> bytes;  // [tiles][depth][kTileRows], in runs.
-  const RowRounder rounder;
-  Rounded rows[kBlockTokens];
-  Floats signals[kBlockTokens];  // The squares of each token's results, in its own steps.
+  int8_t* bytes;  // [tiles][depth][kTileRows], in runs.
+  Rounded* rows;
+  Floats* signals;  // The squares of each token's results, in its own steps.
+};
 
-  explicit TokenBlock(int64_t depth) : floats(depth + kLanes), bytes(kBlockTokens * depth), rounder(depth) {}
-  explicit operator bool() const { return floats && bytes && rounder; }
+class TokenStore {
+ public:
+  TokenStore(int64_t count, int64_t depth) : depth_(depth), bytes_(count * depth), rows_(count), signals_(count) {
+    if (bytes_) want_huge_pages(bytes_, count * depth);
+  }
+  explicit operator bool() const { return bytes_ && rows_ && signals_; }
+  TokenBlock from(int64_t first) const { return {bytes_ + first * depth_, rows_ + first, signals_ + first}; }
+
+ private:
+  const int64_t depth_;
+  const Scratch<int8_t> bytes_;
+  const Scratch<Rounded> rows_;
+  const Scratch<Floats> signals_;
+};
+
+// One thread's.
+struct TokenSpace {
+  const Scratch<float> floats;  // [depth], and a vector more.
+  const RowRounder rounder;
+  const TokenStore store;
+
+  explicit TokenSpace(int64_t depth) : floats(depth + kLanes), rounder(depth), store(kBlockTokens, depth) {}
+  explicit operator bool() const { return floats && rounder && store; }
 };
 
 // Which of a call's tokens are too far off. A few are left to the caller, and more end the attempt.
@@ -72,21 +92,27 @@ class Int8Weights {
  public:
   const int64_t rows, length, depth;
 
-  Int8Weights(const Projection& p, const float* bias, int64_t length)
+  // It holds a slab of about `most` bytes of the matrix at a time.
+  Int8Weights(const Projection& p, const float* bias, float gate, int64_t length, int64_t most = INT64_MAX)
       : rows(all_rows(p)),
         length(length),
         depth(round_up(length, kRotated)),
+        columns_(round_up(rows, kTileColumns)),
+        slab_(round_up(divide_up(columns_, (columns_ * depth - 1) / most + 1), kTileColumns)),
         p_(p),
         bias_(bias),
-        columns_(round_up(rows, kTileColumns)),
-        bytes_((columns_ + kProbeRows) * depth),
+        gate_(gate),
+        bytes_((slab_ + kProbeRows) * depth),
         probes_(kProbeRows * depth),
         floats_(3 * depth + 3 * (columns_ + kProbeRows)) {}
 
-  // Rounds the weights, times `gate`, to suit the `count` tokens of `sample` [count][depth].
-  bool round(const float* sample, int count, float gate, int64_t threads) {
+  bool is_at_first_slab() const { return first_ == 0; }
+  bool is_at_last_slab() const { return last_ == columns_; }
+
+  // Suits itself to the `count` tokens of `sample` [count][depth], and rounds the first slab.
+  bool start(const float* sample, int count, int64_t threads) {
     if (!bytes_ || !probes_ || !floats_) return false;
-    want_huge_pages(bytes_, columns_ * depth);
+    want_huge_pages(bytes_, slab_ * depth);
     const auto measure_side = [&](int64_t side) {
       if (side == 0) return measure(sample, count, length, depth, means(), token_factors());
       for (int i = 0; i < kProbeRows; ++i) merged_row(row_of(columns_ + i), probes_ + i * depth);
@@ -94,41 +120,47 @@ class Int8Weights {
     };
     if (!Tasks(2, 1, threads).each(measure_side)) return false;
     balance(token_factors(), weight_factors(), depth, 1.0f / kRotated);
+    return next_slab(threads);
+  }
 
-    Tasks panels((columns_ + kProbeRows) / kTileColumns, 1, threads);
-    const bool is_done = panels.share([&] {
+  bool next_slab(int64_t threads) {
+    first_ = last_, last_ = std::min(first_ + slab_, columns_);
+    Tasks panels((last_ - first_ + kProbeRows * is_at_first_slab()) / kTileColumns, 1, threads);
+    const auto work = [&] {
       const Scratch<float> row(depth + kLanes);
       const ColumnRounder rounder(depth);
       if (!row || !rounder) return false;
       panels.drain([&](int64_t panel) {
-        for (int i = 0; i < kTileColumns; ++i) round_row(panel * kTileColumns + i, gate, row, rounder);
-        rounder.store(depth, bytes_ + panel * kTileColumns * depth);
+        const int64_t place = panel * kTileColumns, column = place < slab_ ? first_ + place : columns_ + place - slab_;
+        for (int i = 0; i < kTileColumns; ++i) round_row(column + i, row, rounder);
+        rounder.store(depth, bytes_ + place * depth);
       });
       return true;
-    });
-    for (int64_t i = 0; is_done && i < rows; ++i) {
+    };
+    if (!panels.share(work)) return false;
+    for (int64_t i = first_; i < std::min(last_, rows); ++i) {
       steps_ += scales()[i] * scales()[i], sizes_ += scales()[i] * scales()[i] * squares()[i];
     }
-    gate_ = gate;
-    return is_done;
+    return true;
   }
 
-  // Takes `count` tokens through the matrix. token(i, spare) gives the i-th, and may put it in `spare`.
+  // Takes `count` tokens through the slab. token(i, spare) gives the i-th, and may put it in `spare`. They are rounded
+  // into `block` for the first slab, and must stay there for the others.
   template <class Token>
-  void multiply(int64_t count, Token token, TokenBlock& block, const Destination& to) const {
-    for (int64_t first = 0; first < count; first += kTileRows) {
+  void multiply(int64_t count, Token token, TokenBlock block, const TokenSpace& space, const Destination& to) const {
+    for (int64_t first = 0; is_at_first_slab() && first < count; first += kTileRows) {
       for (int64_t i = first; i < first + kTileRows; ++i) {  // The last token fills its tile.
-        rotate(token(std::min(i, count - 1), block.floats), block.floats);
-        block.rows[i] = block.rounder.round(block.floats, depth, i - first), block.signals[i] = Floats{};
+        rotate(token(std::min(i, count - 1), space.floats), space.floats);
+        block.rows[i] = space.rounder.round(space.floats, depth, i - first), block.signals[i] = Floats{};
       }
-      block.rounder.store(depth, block.bytes + first * depth);
+      space.rounder.store(depth, block.bytes + first * depth);
     }
     multiply_rounded(count, block, to);
   }
 
   // After `multiply`, for a block that starts at the call's token `first`. What is not finite passes, and shows.
   template <class Token>
-  void check(int64_t first, int64_t count, Token token, TokenBlock& block, Verdict& verdict) const {
+  void check(int64_t first, int64_t count, Token token, TokenBlock block, float* spare, Verdict& verdict) const {
     const float allowed = verdict.tolerance * verdict.tolerance;
     int64_t worst = -1;
     float worst_error = -1;
@@ -140,7 +172,7 @@ class Int8Weights {
       else if (error > worst_error) worst = i, worst_error = error;
     }
     // So few rows give only a rough figure.
-    if (worst >= 0 && sampled_error(token(worst, block.floats), worst, block) > 4 * allowed) verdict.fail();
+    if (worst >= 0 && sampled_error(token(worst, spare), worst, block, spare) > 4 * allowed) verdict.fail();
   }
 
  private:
@@ -173,7 +205,7 @@ class Int8Weights {
     }
   }
 
-  void round_row(int64_t column, float gate, float* w, const ColumnRounder& rounder) const {
+  void round_row(int64_t column, float* w, const ColumnRounder& rounder) const {
     const int64_t row = row_of(column);
     const float *const mean = means(), *const factors = weight_factors();
     Floats of_means[2] = {};
@@ -185,8 +217,8 @@ class Int8Weights {
     };
     hadamard(balanced, depth, w);
     const Rounded rounded = rounder.round(w, depth, column % kTileColumns);
-    scales()[column] = gate * rounded.scale, squares()[column] = rounded.squares;
-    biases()[column] = gate * (sum_lanes(of_means[0] + of_means[1]) + (bias_ ? bias_[row] : 0));
+    scales()[column] = gate_ * rounded.scale, squares()[column] = rounded.squares;
+    biases()[column] = gate_ * (sum_lanes(of_means[0] + of_means[1]) + (bias_ ? bias_[row] : 0));
   }
 
   // Meanwhile the next token arrives, if it follows this one.
@@ -200,16 +232,16 @@ class Int8Weights {
     hadamard(balanced, depth, out);
   }
 
-  void multiply_rounded(int64_t count, TokenBlock& block, const Destination& to) const {
-    for (int64_t column = 0; column < rows; column += kTileColumns) {
-      const int8_t* panel = bytes_ + column * depth;
+  void multiply_rounded(int64_t count, TokenBlock block, const Destination& to) const {
+    for (int64_t column = first_; column < last_; column += kTileColumns) {
+      const int8_t* panel = bytes_ + (column - first_) * depth;
       for (int64_t token = 0; token < count; token += kTileRows) {
         // The tile's results, and a share of the next panel, arrive meanwhile.
         for (int64_t at = token * rows + column; at < (token + kTileRows) * rows; at += rows) {
           prefetch<kSecondLevel>(to.out, at * sizeof(float), kTileColumns * sizeof(float));
           if (to.residual) prefetch<kSecondLevel>(to.residual, at * sizeof(float), kTileColumns * sizeof(float));
         }
-        const int8_t* next = column + kTileColumns < rows ? panel + kTileColumns * depth : bytes_;
+        const int8_t* next = column + kTileColumns < last_ ? panel + kTileColumns * depth : bytes_;
         TileSums sums;
         multiply_bytes(block.rows + token, block.bytes + token * depth, panel, depth,
                        next + token / kTileRows * kFetched * depth % (kTileColumns * depth), sums);
@@ -238,8 +270,7 @@ class Int8Weights {
   }
 
   // The square of the relative error of a block's `index`-th token, on the probes.
-  float sampled_error(const float* token, int64_t index, TokenBlock& block) const {
-    float* const x = block.floats;
+  float sampled_error(const float* token, int64_t index, TokenBlock block, float* x) const {
     const float step = block.rows[index].scale;
     for (int64_t at = 0; at < depth; at += kLanes) {
       write(x + at, (read_upto(token + at, length - at) - read<Floats>(means() + at)) / step);
@@ -248,7 +279,7 @@ class Int8Weights {
     const int64_t tile = index - index % kTileRows;
     for (int first = 0; first < kProbeRows; first += kTileColumns) {
       TileSums sums;
-      const int8_t* panel = bytes_ + (columns_ + first) * depth;
+      const int8_t* panel = bytes_ + (slab_ + first) * depth;
       multiply_bytes(block.rows + tile, block.bytes + tile * depth, panel, depth, panel, sums);
       for (int v = 0; v < kTileVectors; ++v) {
         const int probe = first + v * kLanes;
@@ -257,14 +288,17 @@ class Int8Weights {
         error += sum_lanes(off * off), signal += sum_lanes(exact * exact);
       }
     }
-    return error / std::max(signal, sum_lanes(block.signals[index]) / rows * kProbeRows);
+    return error / std::max(signal, sum_lanes(block.signals[index]) / std::min(last_, rows) * kProbeRows);
   }
 
+  const int64_t columns_;  // The rows of the matrix are a tile's columns. This fills the last panel of them.
+  const int64_t slab_;
   const Projection& p_;
   const float* const bias_;
-  const int64_t columns_;        // The rows of the matrix are a tile's columns. This fills the last panel of them.
-  const Scratch<int8_t> bytes_;  // [panels][depth][kTileColumns], in runs.
+  const float gate_;
+  const Scratch<int8_t> bytes_;  // [panels][depth][kTileColumns], in runs: the slab, and then the probes.
   const Scratch<float> probes_;  // [kProbeRows][depth], as the matrix has them.
   const Scratch<float> floats_;
-  float gate_ = 1, steps_ = 0, sizes_ = 0;  // The last two sum the squares of the rows' steps, and of their values.
+  int64_t first_ = 0, last_ = 0;  // The slab's columns.
+  float steps_ = 0, sizes_ = 0;   // The squares of the steps of the rows so far, and of their values.
 };
