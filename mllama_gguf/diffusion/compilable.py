@@ -9,7 +9,6 @@ from packaging.version import Version
 from torch import nn
 
 from mllama_gguf import internals
-from mllama_gguf.diffusion.attention import use_attention
 from mllama_gguf.diffusion.breaks import checked_remover
 from mllama_gguf.diffusion.float16 import guard_float16
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_diffusers_parameter
@@ -17,6 +16,7 @@ from mllama_gguf.diffusion.patches import OLDEST_DIFFUSERS, incompatible
 from mllama_gguf.diffusion.projections import fuse_qkv_projections
 from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.errors import warn_once
+from mllama_gguf.packing.attention import use_attention
 from mllama_gguf.packing.hooks import InstanceMethod
 from mllama_gguf.packing.lora import allow_lycoris, is_packed
 from mllama_gguf.packing.offload import refuse_compiled_groups
@@ -28,7 +28,6 @@ from mllama_gguf.quant.layers import (
     check_kernels,
     check_precision,
     use_kernels,
-    use_native,
     use_precision,
 )
 
@@ -82,7 +81,9 @@ def make_compilable(model: Model, kernels: Kernels = "auto", *, precision: Preci
 def prepare(model: Any, remover: ModuleType | None, kernels: Kernels, precision: Precision) -> None:
     """The rest of `make_compilable`, for a model that has our layers."""
     use_precision(model, precision)
-    use_attention(model, is_native=use_native(kernels) and precision != "full")
+    for module in model.modules():
+        if hasattr(module, "processor"):
+            use_attention(module, kernels, precision)
     if remover:
         remover.remove_breaks(model)
     if not internals.repeated_blocks(model):

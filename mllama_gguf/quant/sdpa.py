@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from mllama_gguf.quant import attention, int8, library
 
 _INT8_QUERIES, _INT8_KEYS = 256, 128  # With fewer, rounding costs more than it gains.
+_FEW_SCORES = 4096  # Of one head. For so few, the way to the kernels takes longer than torch.
+_MASKED_QUERIES = 1024  # At a time, so that a causal mask stays small.
 _RUN = 256  # Queries that must share a row of the mask on average, since each row starts a tile of its own.
 
 
@@ -37,11 +39,11 @@ def _taken(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, float | None] | None:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, bool, float | None] | None:
     """The operator's arguments, or None for a call that is left to torch."""
-    if dropout_p or is_causal or not attention.takes(query, key, value) or torch.is_autocast_enabled("cpu"):
+    if dropout_p or (is_causal and attn_mask is not None) or torch.is_autocast_enabled("cpu"):
         return None
-    if not (query.ndim == key.ndim == value.ndim == 4 and query.dtype == key.dtype == value.dtype):
+    if not all(x.ndim == 4 and x.dtype == query.dtype and attention.takes(x) for x in (query, key, value)):
         return None
     (batch, heads, _, size), key_heads = query.shape, key.shape[1]
     fits = key.shape == value.shape and key.shape[0] == batch and key.shape[3] == size
@@ -49,21 +51,40 @@ def _taken(
         return None
     if attn_mask is not None and (attn_mask.requires_grad or (attn_mask.ndim > 2 and attn_mask.shape[-3] != 1)):
         return None
-    return query, key, value, attn_mask, scale
+    return query, key, value, attn_mask, is_causal, scale
 
 
 @torch.library.custom_op("mllama_gguf::scaled_dot_product_attention", mutates_args=(), device_types="cpu")
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, with_int8: bool) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, with_int8: bool
+) -> Tensor:
     """torch's arguments, and a result `[B, S, H, E]`. It chooses by the sizes, so a graph needs no guard on them."""
     (batch, _, queries, size), keys = q.shape, k.shape[2]
-    if q.numel() and keys and (grouped := _grouped(mask, batch, queries, keys)):
-        bias, group_of = grouped
-        if with_int8 and queries >= _INT8_QUERIES and keys >= _INT8_KEYS:
-            return int8.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, group_of, scale)
-        if bias.shape[1] == 1 and library.multiplies_floats_best():
-            scaled = q if scale in (None, size**-0.5) else q.float() * (scale * size**0.5)  # type: ignore[operator]
-            return attention.attention(scaled.transpose(1, 2), k, v, None, bias[:, 0]).to(q.dtype)
-    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2).contiguous()
+    if q.numel() and queries * keys > _FEW_SCORES:
+        grouped = None if is_causal else _grouped(mask, batch, queries, keys)
+        if grouped and with_int8 and queries >= _INT8_QUERIES and keys >= _INT8_KEYS:
+            return int8.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *grouped, scale)
+        bias = grouped[0][:, 0] if grouped and grouped[0].shape[1] == 1 else None
+        if library.multiplies_floats_best() and (bias is not None or mask is None or mask.dtype == torch.bool):
+            scaled = (q if scale in (None, size**-0.5) else q.float() * (scale * size**0.5)).transpose(1, 2)
+            out = _masked(scaled, k, v, mask) if bias is None else attention.attention(scaled, k, v, None, bias)
+            return out.to(q.dtype)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).contiguous()
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """In floats, for `q` `[B, S, H, E]` and a bool mask. With none, it is causal."""
+    (batch, queries), keys, parts = q.shape[:2], k.shape[2], []
+    for first in range(0, queries, _MASKED_QUERIES):
+        last = min(first + _MASKED_QUERIES, queries)
+        if mask is None:
+            visible = q.new_ones(last - first, min(last, keys), dtype=torch.bool).tril_(first).expand(batch, -1, -1)
+        else:
+            visible = mask.expand(batch, 1, queries, keys)[:, 0, first:last]
+        seen = visible.shape[-1]
+        parts.append(attention.attention(q[:, first:last], k[:, :, :seen], v[:, :, :seen], visible, None))
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
 @attend.register_fake

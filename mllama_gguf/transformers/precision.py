@@ -4,16 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh
 
 from mllama_gguf.internals import attention_implementation
 from mllama_gguf.packing import int8_layers
+from mllama_gguf.packing.attention import is_plain_attention, use_attention
 from mllama_gguf.packing.hooks import InstanceMethod, is_plain, needs_gradients
 from mllama_gguf.quant import attention, sdpa
-from mllama_gguf.quant.layers import Kernels, Precision, use_native, use_precision, uses_int8
-
-ATTENTION = "sdpa_mllama_gguf"  # transformers takes a name that has "sdpa" in it for a variant of its own.
+from mllama_gguf.quant.layers import Kernels, Precision, use_precision, uses_int8
 
 # The names of their two norms, and of their attention's last matrix.
 _SIGLIP = "layer_norm1", "layer_norm2", "out_proj"
@@ -30,19 +29,15 @@ def set_precision(model: Any, kernels: Kernels, precision: Precision) -> None:
     if (head := model.get_output_embeddings()) is not None:
         use_precision(head, "full")
     vision = getattr(model.config, "vision_config", None)
-    tower = next(
-        (part for part in model.modules() if isinstance(part, PreTrainedModel) and part.config is vision), None
-    )
-    if tower is None or precision == "full" or not use_native(kernels):
-        return
-    use_precision(tower, "int8")
-    for module in tower.modules():
-        vars(module)["attends_in_int8"] = uses_int8(module)
-        if type(module).__name__ in _FUSED_LAYERS and uses_int8(module):
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.config is vision and precision == "auto":
+            use_precision(part, "int8")
+    for module in model.modules():
+        name = type(module).__name__
+        if name.endswith("Attention") and not name.startswith(("T5", "UMT5")):  # Their heads each have a bias.
+            use_attention(module, kernels, precision, least_tokens=1 if "Cross" in name else 2)
+        elif name in _FUSED_LAYERS and uses_int8(module):
             module.forward = InstanceMethod(_tower_layer, module)
-    # The kernels gain little on causal attention, so a decoder gets them only if it attends to the image's keys.
-    parts = ["vision_config", *["text_config"] * hasattr(model.config.text_config, "cross_attention_layers")]
-    model.set_attn_implementation(dict.fromkeys(parts, ATTENTION))
 
 
 def _tower_layer(layer: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
@@ -52,9 +47,10 @@ def _tower_layer(layer: Any, hidden_states: Tensor, attention_mask: Tensor | Non
     matrices = [own.q_proj, own.k_proj, own.v_proj, getattr(own, last), mlp.fc1, mlp.fc2]
     if not (
         attention.takes(hidden_states)
-        and attention_implementation(own.config) == ATTENTION
+        and attention_implementation(own.config) == "sdpa"
         and type(mlp.activation_fn) in (GELUActivation, GELUTanh)
-        and all(is_plain(part, type(part)) for part in (own, mlp, mlp.activation_fn))
+        and is_plain_attention(own)
+        and all(is_plain(part, type(part)) for part in (mlp, mlp.activation_fn))
         and all(is_plain(norm, nn.LayerNorm) for norm in (first_norm, second_norm))
         and int8_layers.takes(matrices)
         and not needs_gradients([layer])
@@ -70,22 +66,10 @@ def _tower_layer(layer: Any, hidden_states: Tensor, attention_mask: Tensor | Non
         return torch.cat([_tower_layer(layer, x[None], mask) for x, mask in zip(hidden_states, masks, strict=True)])
 
     def attend(*qkv: Tensor) -> Tensor:
-        return sdpa.attend(*(each.transpose(1, 2) for each in qkv), attention_mask, None, True)
+        return sdpa.attend(*(each.transpose(1, 2) for each in qkv), attention_mask, False, None, True)
 
     gates = (layer.gate_attn.tanh(), layer.gate_ffn.tanh()) if getattr(layer, "is_gated", False) else (None, None)
     first = int8_layers.Branch(first_norm, matrices[:3], matrices[3], gates[0])
     second = int8_layers.Branch(second_norm, [mlp.fc1], mlp.fc2, gates[1])
     is_tanh = type(mlp.activation_fn) is GELUTanh
     return int8_layers.encoder_layer(hidden_states, first, attend, own.num_heads, second, tanh_gelu=is_tanh)
-
-
-def _attend(module: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not query.is_cpu:
-        return _SDPA(module, query, *args, **kwargs)
-    with sdpa.NativeAttention(getattr(module, "attends_in_int8", False)):
-        return _SDPA(module, query, *args, **kwargs)
-
-
-_SDPA = AttentionInterface()["sdpa"]
-AttentionInterface.register(ATTENTION, _attend)
-AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])

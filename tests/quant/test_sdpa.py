@@ -64,10 +64,17 @@ def test_grouped_heads_and_a_scale(queries, dtype):
     assert not queries or relative_error(got, want) < (0.016 if queries == QUERIES else 10 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(100, 100), (100, 70), (70, 100), (1100, 1100), (3, 3)])
+def test_causal_attention_stays_in_floats(queries, keys):
+    q, k, v = torch.randn(2, 4, queries, 8), torch.randn(2, 2, keys, 8), torch.randn(2, 2, keys, 8)
+    want = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    for mask in {"is_causal": True}, {"attn_mask": torch.ones(queries, keys, dtype=torch.bool).tril()}:
+        assert relative_error(attend(q, k, v, enable_gqa=True, **mask), want) < 1e-5
+
+
 def test_what_the_kernels_cannot_do_is_left_to_torch():
     q, k, v = tensors()
     with Operators() as called:
-        attend(q, k, v, is_causal=True)
         attend(q, k, v, dropout_p=0.5)
         attend(q, k, v[..., :8])
         attend(q, k[:1], v[:1])
@@ -91,4 +98,4 @@ def test_one_graph_serves_few_tokens_and_many():
 
 
 def test_opcheck():
-    assert set(torch.library.opcheck(sdpa.attend, (*tensors(), padding(), None, True)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(sdpa.attend, (*tensors(), padding(), False, None, True)).values()) == {"SUCCESS"}

@@ -10,6 +10,7 @@ from transformers.models.mllama.modeling_mllama import MllamaVisionEncoderLayer
 from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 
 from mllama_gguf import load_model, load_text_encoder
+from mllama_gguf.packing.attention import use_attention
 from mllama_gguf.quant import QuantLinear, int8
 from mllama_gguf.transformers import precision
 from support import Operators, llama, relative_error, smolvlm, tiny
@@ -96,7 +97,7 @@ def test_a_tower_compiles_whole_with_the_same_bits(vlm, dynamo):
 @torch.no_grad()
 @pytest.mark.parametrize("kind", ["siglip", "mllama", "gated mllama"])
 def test_the_other_towers_layers_equal_their_own_forward(kind):
-    sizes = {"hidden_size": 128, "intermediate_size": 200, "attn_implementation": precision.ATTENTION}
+    sizes = {"hidden_size": 128, "intermediate_size": 200, "attn_implementation": "sdpa"}
     if kind == "siglip":
         layer = SiglipEncoderLayer(SiglipVisionConfig(num_attention_heads=4, **sizes))
     else:
@@ -106,6 +107,7 @@ def test_the_other_towers_layers_equal_their_own_forward(kind):
     for path, linear in list(layer.named_modules()):
         if isinstance(linear, torch.nn.Linear):
             layer.set_submodule(path, QuantLinear(linear.weight.half().view(torch.uint8), 1, linear.bias))
+    use_attention(layer.self_attn, "auto", "auto")
     x, mask = torch.randn(1, 300, 128), torch.randn(1, 1, 1, 300)
     with Operators() as called:
         got = precision._tower_layer(layer, x, mask)
@@ -113,11 +115,14 @@ def test_the_other_towers_layers_equal_their_own_forward(kind):
     assert relative_error(got - x, layer(x, mask) - x) < 0.03
 
 
-def test_mllamas_decoder_attends_on_the_kernels_too():
+def test_a_prompt_attends_on_the_kernels_under_sdpas_own_name():
     fast, full = (load_model(tiny.F16, device="cpu", precision=each)[0] for each in ("auto", "full"))
     with torch.no_grad(), Operators() as called:
-        got, want = (model(torch.tensor([[5]])).logits for model in (fast, full))
-    assert called["scaled_dot_product_attention"] > 0
+        got, want = (model(torch.arange(70)[None]).logits for model in (fast, full))
+        fast(torch.tensor([[5]]))
+    text = fast.config.text_config
+    assert called["scaled_dot_product_attention"] == text.num_hidden_layers - len(text.cross_attention_layers)
+    assert text._attn_implementation == "sdpa"
     assert relative_error(got, want) < 1e-5
 
 
@@ -134,5 +139,5 @@ def test_only_int8_rounds_a_float_decoder_and_only_a_long_prompt(tmp_path, load)
             results[each] = model(ids)[0]
             model(ids[:, :20])
         assert called["layer_linear"] == (14 if each == "int8" else 0)
-    assert torch.equal(results["auto"], results["full"])
+    assert relative_error(results["auto"], results["full"]) < 1e-5
     assert relative_error(results["int8"], results["full"]) < 0.1

@@ -66,7 +66,8 @@ inline bool int8_linear(const Int8Linear& p) {
     if (verdict.has_failed()) return;
     const TokenBlock block = by_slabs ? all.from(first) : space.store.from(0);
     weights.multiply(n, tokens, block, space, to);
-    if (weights.is_at_first_slab() || weights.is_at_last_slab()) weights.check(first, n, tokens, block, space.floats, verdict);
+    if (weights.is_at_first_slab() || weights.is_at_last_slab())
+      weights.check(first, n, tokens, block, space.floats, verdict);
   };
   if (!twice) {
     const auto once = [&](int64_t first, int64_t n, const TokenSpace& space, float*) {
@@ -83,7 +84,8 @@ inline bool int8_linear(const Int8Linear& p) {
   Int8Weights down(p.down, p.down_bias, gate, up.rows);
   const Scratch<float> hidden_sample(count * down.depth);
   const auto sample_hidden = [&](int64_t first, int64_t n, const TokenSpace& space, float* hidden) {
-    up.multiply(n, rows_of(sample + first * up.depth, up.depth), space.store.from(0), space, {hidden, nullptr, activation});
+    up.multiply(n, rows_of(sample + first * up.depth, up.depth), space.store.from(0), space,
+                {hidden, nullptr, activation});
     for (int64_t i = 0; i < n; ++i) {
       copy_padded(hidden + i * up.rows, up.rows, down.depth, hidden_sample + (first + i) * down.depth);
     }
