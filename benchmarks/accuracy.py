@@ -1,11 +1,15 @@
-"""What the 8-bit vision kernels cost on trained weights, and how often the demo model is right.
+"""What the int8 kernels cost on trained weights, and how often the demo model is right.
 
 python benchmarks/accuracy.py vision PHOTOGRAPH ...
+python benchmarks/accuracy.py smolvlm MODEL-F16.gguf PHOTOGRAPH ...
+python benchmarks/accuracy.py t5 TEXT_FILE
 python benchmarks/accuracy.py demo
 """
 
 import copy
 import random
+import statistics
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
@@ -18,11 +22,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from harness import ROOT, Rows, at_most, import_from, main
-from mllama_gguf import MllamaPipeline
+from mllama_gguf import MllamaPipeline, load_model, load_text_encoder
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.config import VisionConfig
 from mllama_gguf.mllama.vision import VisionLayer
+from mllama_gguf.packing.state_dict import state_dict
 from mllama_gguf.quant import QuantLinear, library
+from peers_smolvlm import CHAT, chat
+from random_weights import write_gguf
 
 # With the mean and deviation that each takes off its pixels.
 MODELS = {
@@ -85,6 +92,62 @@ def vision(photographs: Sequence[Path], *, size: int = 224, models: Sequence[str
             }
 
 
+@torch.no_grad()
+def smolvlm(model: Path, photographs: Sequence[Path], *, tokens: int = 40) -> Rows:
+    """SmolVLM through `load_model`, in int8 and in bfloat16, against precision="full" in float32.
+
+    Each describes a photograph at one tile, and is given the latter's greedy answer so far. The KL divergence is a mean
+    over an answer's tokens.
+    """
+    full, processor = load_model(model, device="cpu", precision="full")
+    ways = {"int8": {}, "bfloat16": {"dtype": torch.bfloat16, "kernels": "torch"}}
+    ways = {name: load_model(model, device="cpu", **options)[0] for name, options in ways.items()}
+    features, divergences = ({name: [] for name in ways} for _ in range(2))
+    for path in photographs:
+        messages = chat({"type": "image", "path": str(path)})
+        inputs = processor.apply_chat_template(messages, processor_kwargs={"do_image_splitting": False}, **CHAT)
+        ids = full.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+        forced = {**inputs, "input_ids": ids[:, :-1], "attention_mask": None}
+        want = full(**forced, logits_to_keep=(count := ids.shape[1] - inputs.input_ids.shape[1]))
+        for name, way in ways.items():
+            got = way(**forced, logits_to_keep=count)
+            ours, theirs = (each.logits[0].float().log_softmax(-1) for each in (got, want))
+            divergences[name].append(float((theirs.exp() * (theirs - ours)).sum(-1).mean()))
+            features[name].append(float(errors(got.image_hidden_states, want.image_hidden_states)))
+    for name in ways:
+        yield {
+            "": name,
+            "Error of the image's features": statistics.mean(features[name]),
+            "KL divergence": statistics.mean(divergences[name]),
+            "For the worst photograph": at_most(max(divergences[name]), 0.002 if name == "int8" else None),
+        }
+
+
+@torch.no_grad()
+def t5(text: Path, *, name: str = "google/flan-t5-base", prompts: int = 4) -> Rows:
+    """The relative error of Flan-T5's last hidden state from an F16 file, against transformers in float32.
+
+    Each prompt is 512 tokens of the text.
+    """
+    dense = transformers.T5EncoderModel.from_pretrained(name).eval()
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text.read_text("utf-8"), return_tensors="pt").input_ids
+    ids, weights = ids[0, : prompts * 512].view(-1, 512), state_dict(dense)
+    kinds = {
+        key: GGMLQuantizationType.F16 if weight.ndim == 2 else GGMLQuantizationType.F32
+        for key, weight in weights.items()
+    }
+
+    def values(_: object, key: str, *rest: object) -> np.ndarray:
+        return (weights[key].half() if weights[key].ndim == 2 else weights[key]).detach().numpy()
+
+    with tempfile.TemporaryDirectory() as folder:
+        entries = [(key, tuple(weight.shape), kinds[key]) for key, weight in weights.items()]
+        file = write_gguf(Path(folder, "t5.gguf"), {"general.architecture": "t5"}, entries, values)
+        want, ours = dense(ids)[0], load_text_encoder(file, precision="int8")[0](ids)[0]
+    in_bfloat16 = transformers.T5EncoderModel.from_pretrained(name, dtype=torch.bfloat16)(ids)[0]
+    yield {"Model": name, "int8": float(errors(ours, want).mean()), "bfloat16": float(errors(in_bfloat16, want).mean())}
+
+
 def demo(*, batches: int = 100) -> Rows:
     """The demo model's right answers on images that it was not trained on."""
     shapes, rng = import_from(ROOT / "examples", "toy.shapes"), random.Random(1)  # Training uses the seed 0.
@@ -99,4 +162,4 @@ def demo(*, batches: int = 100) -> Rows:
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(vision, demo))
+    raise SystemExit(main(vision, smolvlm, t5, demo))
