@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+from torch.utils._device import DeviceContext
 
 # Python
 
@@ -41,6 +42,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     """Its own, or those registered for all modules."""
     own = module._forward_hooks or module._forward_pre_hooks
     return bool(own or every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
+def has_function_modes() -> bool:
+    """Whether a `TorchFunctionMode` is active, other than that of a default device."""
+    modes = [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+    return any(not isinstance(mode, DeviceContext) for mode in modes)
 
 
 def forward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
@@ -243,6 +250,12 @@ def ignored_on_load(model: Any) -> list[str]:
 def unsplit_blocks(model: Any) -> list[str]:
     """The names of the classes that a device map keeps on one device."""
     return sorted(model._no_split_modules)
+
+
+def only_captures_outputs(module: nn.Module) -> bool:
+    """Whether it has no forward hooks but those that transformers leaves for `output_attentions` and the like."""
+    hooks = [hook for table in forward_hook_tables([module]) for hook in table.values()]
+    return all(getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks)
 
 
 def attention_implementation(config: Any) -> str:

@@ -43,6 +43,13 @@ def test_modules():
     assert other(1) == "hooked"
 
 
+def test_function_modes():
+    with torch.device("cpu"):
+        assert not internals.has_function_modes()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert internals.has_function_modes()
+
+
 def test_tensors():
     assert internals.parse_to("meta", torch.half, non_blocking=True) == (torch.device("meta"), torch.half, True)
     tensor = torch.ones(1)

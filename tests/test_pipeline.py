@@ -163,7 +163,7 @@ def test_the_progress_bar_counts_tokens_and_takes_settings(demo, capsys):
 
 @pytest.mark.parametrize("kernels", ["torch", "auto"])
 def test_sequential_offload(load, kernels):
-    pipe = load(tiny.Q4_K_M, kernels=kernels)
+    pipe = load(tiny.Q4_K_M, kernels=kernels, vision_precision="full")  # As an offloaded tower runs.
     want = answer(pipe)
     pipe.reset()
     cpu_offload(pipe.model, torch.device("cpu"), offload_buffers=True)

@@ -19,7 +19,7 @@ from mllama_gguf.errors import warn_once
 from mllama_gguf.packing.attention import use_attention
 from mllama_gguf.packing.hooks import InstanceMethod
 from mllama_gguf.packing.lora import allow_lycoris, is_packed
-from mllama_gguf.packing.offload import refuse_compiled_groups
+from mllama_gguf.packing.offload import drop_hook_remains, refuse_compiled_groups
 from mllama_gguf.quant.layers import (
     Kernels,
     Precision,
@@ -81,6 +81,7 @@ def make_compilable(model: Model, kernels: Kernels = "auto", *, precision: Preci
 def prepare(model: Any, remover: ModuleType | None, kernels: Kernels, precision: Precision) -> None:
     """The rest of `make_compilable`, for a model that has our layers."""
     use_precision(model, precision)
+    drop_hook_remains(model)
     for module in model.modules():
         if hasattr(module, "processor"):
             use_attention(module, kernels, precision)

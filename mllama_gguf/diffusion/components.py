@@ -87,7 +87,7 @@ class Components:
                 self._check(name, part)
                 parts[name] = part
         parts |= {name: self._published(name) for name in self._parameters if name not in parts}
-        if VAE not in self._ready and self._options.kernels == "auto" and self._options.precision != "full":
+        if VAE not in self._ready and self._options.precision != "full":
             speed_up_decoder(parts.get(VAE))
 
         for name, part in parts.items():

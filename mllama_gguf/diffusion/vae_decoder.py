@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import Tensor, nn
 
-from mllama_gguf import internals
-from mllama_gguf.packing.hooks import InstanceMethod
+from mllama_gguf.packing.hooks import InstanceMethod, is_plain
 
 # Another's code may take a view that this layout does not allow.
 _VAES = "AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderKLQwenImage", "AutoencoderKLWan"
@@ -32,7 +31,7 @@ def speed_up_decoder(vae: Any) -> None:
             _replace(module.resample, "forward", _upsample)
     vae.decoder.conv_out.register_forward_hook(_contiguous)
     if type(vae).__name__ == "AutoencoderKLQwenImage":
-        _replace(vae, "decode", _decode_image)
+        vae.decode = partial(_either, "decode", _decode_image, vae)  # Whoever keeps only this keeps the VAE.
 
 
 def _replace(module: Any, method: str, ours: Callable[..., Any]) -> None:
@@ -76,11 +75,6 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
     return F.normalize(x, dim=1).mul_(norm.scale * norm.gamma)
 
 
-def _silu(_: nn.Module, x: Tensor) -> Tensor:
-    """Its input is a norm's output, which nothing else reads."""
-    return F.silu(x, inplace=True)
-
-
 def _causal_convolution(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
     """Frames before the first are zeros, so a lone image needs only the last third of the kernel."""
     x, (taps, height, width) = x.contiguous(memory_format=torch.channels_last_3d), conv.kernel_size
@@ -98,8 +92,7 @@ def _upsample(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Doubling the pixels and convolving by 3 x 3 is a transposed convolution by 4 x 4, with 4/9 of the products."""
     *_, conv = module.children()
     # It may have an adapter, a hook, or circular padding for a seamless image.
-    is_plain = type(conv) is nn.Conv2d and "forward" not in vars(conv) and not internals.has_forward_hooks(conv)
-    if args or kwargs or not is_plain or conv.padding_mode != "zeros":
+    if args or kwargs or not is_plain(conv, nn.Conv2d) or conv.padding_mode != "zeros":
         return type(module).forward(module, x, *args, **kwargs)
     kernel = F.avg_pool2d(F.pad(conv.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1).flip(2, 3)
     x = x.contiguous(memory_format=torch.channels_last)
@@ -110,7 +103,6 @@ def _upsample(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 _FORWARDS: dict[str, Callable[..., Tensor]] = {
     "GroupNorm": _group_norm,
     "RMS_norm": _rms_norm,
-    "SiLU": _silu,
     "CausalConv3d": _causal_convolution,
     "Upsample2D": _upsample,
 }

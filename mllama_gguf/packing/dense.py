@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mllama_gguf.internals import copy_hooks
+from mllama_gguf.packing.mixin import remove_mixins
 from mllama_gguf.quant.layers import QuantEmbedding, QuantLinear
 from mllama_gguf.quant.parameter import expanded
 
@@ -35,3 +36,4 @@ def dequantize_layers(model: nn.Module, dtype_of: Callable[[Any], torch.dtype]) 
             weights[layer.weight] = nn.Parameter(values, requires_grad=False)
         dense.weight = weights[layer.weight]
         replace_layer(model, path, dense)
+    remove_mixins(model)

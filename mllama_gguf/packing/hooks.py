@@ -1,4 +1,4 @@
-"""Whether a module is as it was loaded, so that other code may do its work, and the way to give it that code."""
+"""Whether a module is as it was loaded, so that other code may do its work, and a way to give it a method."""
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -17,11 +17,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_plain(module: Any, kind: type[nn.Module]) -> bool:
     """Hooks, adapters, patches and subclasses need their modules to be called."""
-    return (
-        type(module) is kind
-        and not has_hooks(module)
-        and getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__  # Or the class is patched.
-    )
+    return type(module) is kind and not has_hooks(module) and not is_patched(kind)
+
+
+def is_patched(kind: type[nn.Module]) -> bool:
+    """A wrapper from one of its own bases, as transformers has for gradient checkpointing, is no patch."""
+    return getattr(kind.forward, "__globals__", {}).get("__name__") not in [base.__module__ for base in kind.__mro__]
 
 
 def needs_gradients(parts: Iterable[nn.Module], inputs: Sequence[Tensor] = ()) -> bool:

@@ -24,6 +24,12 @@ def takes(*tensors: Tensor) -> bool:
     return all(tensor.is_cpu and tensor.dtype in _DTYPES and not tensor.requires_grad for tensor in tensors)
 
 
+def with_scale(q: Tensor, scale: float | None) -> Tensor:
+    """The queries whose usual scores are these ones' with `scale`."""
+    size = q.shape[-1]
+    return q if scale is None or scale == size**-0.5 else q.float() * (scale * size**0.5)
+
+
 def _check(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, bias: Tensor | None) -> None:
     """Native code trusts its arguments, so every one is checked here."""
     if q.ndim == k.ndim == 4:

@@ -5,6 +5,7 @@ themselves, and the tokens or heads that they reject are computed again here in 
 gradient. Native code trusts its arguments, so every one is checked here.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
 
@@ -15,15 +16,17 @@ from torch import Tensor
 from mllama_gguf.errors import warn_once
 from mllama_gguf.quant import library, native, structs
 from mllama_gguf.quant.attention import attention as float_attention
+from mllama_gguf.quant.attention import with_scale
 from mllama_gguf.quant.native import expect, matrix_structs
 
 MAX_LENGTH = 1 << 16  # So many products of bytes add up in 32 bits.
 
 # The relative errors that are allowed in one token of a matmul, and in one query of a head. Most have 0.01 to 0.02.
+# A query's is relative to the layer's usual result, where that is larger than its own.
 LINEAR_TOLERANCE = 0.05
 ATTENTION_TOLERANCE = 0.08
 
-_WIDENED_TOKENS = 2048  # At a time, so that the float32 copies of 16-bit activations stay small.
+_WIDENED_TOKENS = 2048  # At a time, for 16-bit activations. The weights are rounded again for each part.
 _TOO_INEXACT = (
     "mllama_gguf found int8 too inexact for some layers' inputs, and runs those layers in full precision, which is "
     "slower. Nothing needs to be done."
@@ -51,8 +54,7 @@ def _optional(name: str, tensor: Tensor | None, *shape: int) -> Tensor | None:
     return None if tensor is None else _floats(name, tensor, *shape)
 
 
-@torch.library.custom_op("mllama_gguf::int8_linear", mutates_args=(), device_types="cpu")
-def linear(
+def _linear(
     x: Tensor,
     matrices: list[Tensor],
     qtypes: list[int],
@@ -94,6 +96,7 @@ def linear(
     if residual is not None:
         expect("The residual", [residual], (batch, tokens, width), residual.dtype)
 
+    @torch.autocast("cpu", enabled=False)
     def product(h: Tensor, indices: range, bias: Tensor | None) -> Tensor:
         parts = {index: native.linear(h, matrices[index], qtypes[index]) for index in indices}
         for first, second, target, scale in zip(loras[::2], loras[1::2], targets, scales, strict=True):
@@ -155,11 +158,14 @@ def _rejected(inexact: Tensor, most: int) -> Sequence[Tensor]:
     return indices.split(most)
 
 
+linear = torch.library.custom_op("mllama_gguf::int8_linear", _linear, mutates_args=(), device_types="cpu")
+
+
 @linear.register_fake
 def _(x: Tensor, matrices: list[Tensor], *rest: object) -> Tensor:
     if any(isinstance(each, Tensor) and each.device != x.device for each in (*matrices, *rest)):
         raise ValueError(f"The input is on {x.device}, and so must all the weights be.")
-    is_all_up = rest[11:12] == (len(matrices),)
+    is_all_up = inspect.signature(_linear).bind(x, matrices, *rest).arguments.get("side_by_side") == len(matrices)
     return x.new_empty(*x.shape[:-1], sum(matrix.shape[0] for matrix in (matrices if is_all_up else matrices[-1:])))
 
 
@@ -212,7 +218,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, group_of: Tensor, s
             own_k, own_v = (each.transpose(1, 2)[:, rejected // (heads // key_heads)] for each in own[1:])
             for group in group_of.unique():
                 places = (group_of == group).nonzero(), rejected
-                own_q = own[0][0][places][None] * (scale * size**0.5)
+                own_q = with_scale(own[0][0][places][None], scale)
                 out[entry][places] = float_attention(own_q, own_k, own_v, None, bias[entry, group, None])[0]
     return out.to(q.dtype)
 

@@ -17,6 +17,8 @@ Precision = Literal["auto", "full", "int8"]
 
 _INT8_BITS = 6.6  # Up to so many bits a weight, int8 adds little to the file's own error.
 _INT8_WIDTH = 128  # A narrower matrix gains nothing.
+# Rounding the weights costs the same for any number of tokens. From so many on, it beats the block and the float GEMM.
+_INT8_TOKENS, _INT8_TOKENS_OF_FLOATS = 384, 64
 
 
 def check_kernels(kernels: str) -> None:
@@ -131,8 +133,7 @@ def use_precision(model: nn.Module, precision: Precision) -> None:
             is_wanted = precision == "int8" or (precision == "auto" and 8 * size / weights <= _INT8_BITS)
             rows, length = matrix_shape(layer.weight, layer.qtype)
             fits = length == layer.in_features <= int8.MAX_LENGTH and min(rows, length) >= _INT8_WIDTH
-            # Rounding the weights costs the same for any number of tokens, and the block GEMM is a close rival.
-            tokens = 64 if weights == 1 else 384
+            tokens = _INT8_TOKENS_OF_FLOATS if weights == 1 else _INT8_TOKENS
             layer.int8_tokens = tokens if is_wanted and fits and layer.native and int8.is_available() else 0
 
 

@@ -59,16 +59,18 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, with_int8: bool
 ) -> Tensor:
     """torch's arguments, and a result `[B, S, H, E]`. It chooses by the sizes, so a graph needs no guard on them."""
-    (batch, _, queries, size), keys = q.shape, k.shape[2]
-    if q.numel() and queries * keys > _FEW_SCORES:
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    # Whoever turns flash attention off wants torch's plain arithmetic.
+    if q.numel() and queries * keys > _FEW_SCORES and torch.backends.cuda.flash_sdp_enabled():
         grouped = None if is_causal else _grouped(mask, batch, queries, keys)
         if grouped and with_int8 and queries >= _INT8_QUERIES and keys >= _INT8_KEYS:
             return int8.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *grouped, scale)
-        bias = grouped[0][:, 0] if grouped and grouped[0].shape[1] == 1 else None
-        if library.multiplies_floats_best() and (bias is not None or mask is None or mask.dtype == torch.bool):
-            scaled = (q if scale in (None, size**-0.5) else q.float() * (scale * size**0.5)).transpose(1, 2)
-            out = _masked(scaled, k, v, mask) if bias is None else attention.attention(scaled, k, v, None, bias)
-            return out.to(q.dtype)
+        if library.multiplies_floats_best():
+            scaled = attention.with_scale(q, scale).transpose(1, 2)
+            if grouped and grouped[0].shape[1] == 1:
+                return attention.attention(scaled, k, v, None, grouped[0][:, 0]).to(q.dtype)
+            if is_causal or (mask is not None and mask.dtype == torch.bool):
+                return _masked(scaled, k, v, mask).to(q.dtype)
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
     return out.transpose(1, 2).contiguous()
 

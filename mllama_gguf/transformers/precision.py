@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh
 
-from mllama_gguf.internals import attention_implementation
-from mllama_gguf.packing import int8_layers
-from mllama_gguf.packing.attention import is_plain_attention, use_attention
-from mllama_gguf.packing.hooks import InstanceMethod, is_plain, needs_gradients
+from mllama_gguf.internals import attention_implementation, only_captures_outputs
+from mllama_gguf.packing.attention import OnKernels, use_attention
+from mllama_gguf.packing.hooks import is_patched, is_plain, needs_gradients
+from mllama_gguf.packing.int8_layers import Branch, encoder_layer, takes
+from mllama_gguf.packing.mixin import Mixin
 from mllama_gguf.quant import attention, sdpa
 from mllama_gguf.quant.layers import Kernels, Precision, use_precision, uses_int8
 
@@ -35,41 +36,50 @@ def set_precision(model: Any, kernels: Kernels, precision: Precision) -> None:
     for module in model.modules():
         name = type(module).__name__
         if name.endswith("Attention") and not name.startswith(("T5", "UMT5")):  # Their heads each have a bias.
-            use_attention(module, kernels, precision, least_tokens=1 if "Cross" in name else 2)
+            use_attention(module, kernels, precision, in_decoding="Cross" in name)
         elif name in _FUSED_LAYERS and uses_int8(module):
-            module.forward = InstanceMethod(_tower_layer, module)
+            FusedLayer.apply(module)
 
 
-def _tower_layer(layer: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
-    """Its parts are called one by one only if something would miss that. They then use int8 each by itself."""
-    *norms, last = _FUSED_LAYERS[type(layer).__name__]
-    own, mlp, (first_norm, second_norm) = layer.self_attn, layer.mlp, [getattr(layer, name) for name in norms]
-    matrices = [own.q_proj, own.k_proj, own.v_proj, getattr(own, last), mlp.fc1, mlp.fc2]
-    if not (
-        attention.takes(hidden_states)
-        and attention_implementation(own.config) == "sdpa"
-        and type(mlp.activation_fn) in (GELUActivation, GELUTanh)
-        and is_plain_attention(own)
-        and all(is_plain(part, type(part)) for part in (mlp, mlp.activation_fn))
-        and all(is_plain(norm, nn.LayerNorm) for norm in (first_norm, second_norm))
-        and int8_layers.takes(matrices)
-        and not needs_gradients([layer])
-    ):
-        return type(layer).forward(layer, hidden_states, attention_mask, **kwargs)
+class FusedLayer(Mixin):
+    """A tower's layer. Its parts are called only if something would miss that, and then use int8 each by itself."""
 
-    if len(hidden_states) > 1 and not torch.compiler.is_compiling():  # One tile's work stays in the cache.
-        masks = (
-            [None] * len(hidden_states)
-            if attention_mask is None
-            else attention_mask.expand(len(hidden_states), -1, -1, -1)[:, None]
-        )
-        return torch.cat([_tower_layer(layer, x[None], mask) for x, mask in zip(hidden_states, masks, strict=True)])
+    def forward(self: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+        first, second = _branches(self)
+        if not (attention.takes(hidden_states) and _is_as_loaded(self, first, second)):
+            return super().forward(hidden_states, attention_mask, **kwargs)  # type: ignore[misc]
 
-    def attend(*qkv: Tensor) -> Tensor:
-        return sdpa.attend(*(each.transpose(1, 2) for each in qkv), attention_mask, False, None, True)
+        def run(x: Tensor, mask: Tensor | None) -> Tensor:
+            def attend(*qkv: Tensor) -> Tensor:
+                return sdpa.attend(*(each.transpose(1, 2) for each in qkv), mask, False, None, True)
 
+            is_tanh = type(self.mlp.activation_fn) is GELUTanh
+            return encoder_layer(x, first, attend, self.self_attn.num_heads, second, tanh_gelu=is_tanh)
+
+        if torch.compiler.is_compiling() or (tiles := len(hidden_states)) < 2:
+            return run(hidden_states, attention_mask)
+        masks = [None] * tiles if attention_mask is None else attention_mask.expand(tiles, -1, -1, -1).split(1)
+        return torch.cat(list(map(run, hidden_states.split(1), masks)))  # One tile's work stays in the cache.
+
+
+def _branches(layer: Any) -> tuple[Branch, Branch]:
+    own, (first_norm, second_norm, last) = layer.self_attn, _FUSED_LAYERS[layer.stock.__name__]
     gates = (layer.gate_attn.tanh(), layer.gate_ffn.tanh()) if getattr(layer, "is_gated", False) else (None, None)
-    first = int8_layers.Branch(first_norm, matrices[:3], matrices[3], gates[0])
-    second = int8_layers.Branch(second_norm, [mlp.fc1], mlp.fc2, gates[1])
-    is_tanh = type(mlp.activation_fn) is GELUTanh
-    return int8_layers.encoder_layer(hidden_states, first, attend, own.num_heads, second, tanh_gelu=is_tanh)
+    return (
+        Branch(getattr(layer, first_norm), [own.q_proj, own.k_proj, own.v_proj], getattr(own, last), gates[0]),
+        Branch(getattr(layer, second_norm), [layer.mlp.fc1], layer.mlp.fc2, gates[1]),
+    )
+
+
+def _is_as_loaded(layer: Any, *branches: Branch) -> bool:
+    own, mlp = layer.self_attn, layer.mlp
+    return (
+        isinstance(own, OnKernels)
+        and attention_implementation(layer.self_attn.config) == "sdpa"  # Which gives no weights to capture.
+        and only_captures_outputs(layer.self_attn)
+        and not ("forward" in vars(own) or is_patched(own.stock) or is_patched(layer.stock))
+        and type(mlp.activation_fn) in (GELUActivation, GELUTanh)
+        and all(is_plain(part, type(part)) for part in (mlp, mlp.activation_fn))
+        and all(is_plain(each.norm, nn.LayerNorm) and takes([*each.first, each.last]) for each in branches)
+        and not needs_gradients([layer])
+    )

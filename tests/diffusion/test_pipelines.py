@@ -143,7 +143,10 @@ def test_a_guided_batch_that_is_not_square(folder, stock, logged):
     encoder, tokenizer = load_text_encoder(folder / "llama.gguf", device="cpu")
     reference = diffusers.HiDreamImagePipeline.from_pretrained(folder, transformer=stock("hidream"))
     pipe = diffusers.HiDreamImagePipeline.from_pretrained(
-        folder, transformer=make_compilable(stock("hidream")), text_encoder_4=encoder, tokenizer_4=tokenizer
+        folder,
+        transformer=make_compilable(stock("hidream"), precision="full"),
+        text_encoder_4=encoder,
+        tokenizer_4=tokenizer,
     )
     assert not [message for message in logged if "text_encoder_4" in message or "tokenizer_4" in message]
     pipe = diffusers.HiDreamImagePipeline.from_pipe(pipe)

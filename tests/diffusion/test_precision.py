@@ -1,11 +1,13 @@
 """`precision=`: an image's matmuls and attention in int8, against the same model on plain operators."""
 
 import copy
+import inspect
 import io
 
 import pytest
 import torch
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
+from diffusers.hooks.layer_skip import AttentionScoreSkipFunctionMode
+from diffusers.models.transformers.transformer_flux import FluxAttention, FluxAttnProcessor
 from gguf import GGMLQuantizationType as Q
 from peft import LoraConfig
 
@@ -15,7 +17,6 @@ from support import Operators, diffusion, relative_error
 from support.diffusion import error
 
 pytestmark = pytest.mark.skipif(not int8.is_available(), reason="needs AVX2 or NEON dot products")
-ATTENTION = "scaled_dot_product_attention"
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +127,40 @@ def test_one_graph_serves_small_images_and_large(files, monkeypatch, whole):
         assert error(model, eager, image(side)) < 1e-5
     assert int8_calls(model, image(), monkeypatch) == (11, 2)
     assert len(graphs) == (1 if whole else 2)
+
+
+def test_blocks_of_one_kind_share_a_graph(tmp_path, dynamo):
+    model = load(diffusion.make("flux", tmp_path, types=[Q.Q4_K], num_single_layers=6))
+    model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    model(**image())
+    assert dynamo() == 3  # The first single block's input has other strides than the rest's.
+
+
+def test_a_patched_class_and_its_signature_are_seen(files, monkeypatch):
+    model, seen, stock = load(files[Q.Q4_K]), [], FluxAttention.forward
+    assert inspect.signature(type(model.transformer_blocks[0].attn).forward) == inspect.signature(stock)
+    monkeypatch.setattr(FluxAttention, "forward", lambda *args, **kwargs: seen.append(1) or stock(*args, **kwargs))
+    assert int8_calls(model, image(), monkeypatch) == (11, 2)
+    assert seen == [1, 1]
+
+
+def test_another_mode_or_back_end_gets_the_attention_that_it_asked_for(files, monkeypatch):
+    """Perturbed attention guidance uses that mode."""
+    fast, full = (load(files[Q.Q4_K], precision=each) for each in ("auto", "full"))
+    plain = full(**image()).sample
+    with AttentionScoreSkipFunctionMode():
+        assert error(fast, full, image()) < relative_error(full(**image()).sample, plain) / 10
+    with torch.device("cpu"):
+        assert int8_calls(fast, image(), monkeypatch) == (11, 2)
+    fast.set_attention_backend("_native_math")
+    assert int8_calls(fast, image(), monkeypatch) == (11, 0)
+
+
+def test_a_dequantized_model_uses_no_kernel(files):
+    (model := load(files[Q.Q4_K])).dequantize()
+    with Operators() as called:
+        model(**image())
+    assert not called
 
 
 def test_an_unknown_precision_is_refused_before_the_file_is_opened(files):

@@ -133,6 +133,14 @@ def test_outliers_and_offsets_cost_no_accuracy(each_int8_build):
     assert errors.median() < 3 * ROUNDING
 
 
+def test_a_quiet_token_among_tokens_that_share_a_mean(each_int8_build):
+    (packed, weight), x = halves(torch.randn(300, 256)), torch.randn(1, 200, 256) + torch.randn(256)
+    x[0, 5], x[0, 100:] = 0.01 * torch.randn(256), 0
+    got = linear(x, packed)
+    assert relative_error(got[0, 5], x[0, 5].double() @ weight.T) < 2 * ROUNDING
+    assert (got[0, 100:] == 0).all()
+
+
 def test_the_longest_rows_of_the_largest_values_do_not_saturate(each_int8_build):
     """A lone channel in each 128 is rotated into values that are all of one size."""
     pattern = (torch.arange(int8.MAX_LENGTH) % 128 == 0).float()

@@ -91,9 +91,10 @@ def test_a_whole_feed_forward_network_with_its_loras_falls_back(outcome, tanh_ge
     hidden = F.linear(F.layer_norm(x, [40], *norm, 0.1), up.float() + 0.5 * loras[1] @ loras[0], up_bias)
     want = x + gate * F.linear(F.gelu(hidden, approximate="tanh" if tanh_gelu else "none"), down.float(), down_bias)
     matrices = [up.view(torch.uint8), down.view(torch.uint8)], [Q.BF16] * 2, loras, [0], [0.5]
-    without, checked, warned = outcome(
-        lambda: int8.linear(x, *matrices, up_bias, down_bias, *norm, 0.1, gate, x, 1, tanh_gelu), want
-    )
+    with torch.autocast("cpu"):
+        without, checked, warned = outcome(
+            lambda: int8.linear(x, *matrices, up_bias, down_bias, *norm, 0.1, gate, x, 1, tanh_gelu), want
+        )
     assert (without > 0.3, checked < 1e-4, warned) == (True, True, 1)
 
 

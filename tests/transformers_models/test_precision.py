@@ -75,6 +75,26 @@ def test_hooks_and_other_attention_get_each_part_in_int8_by_itself(vlm, bound):
     assert seen == [1]
 
 
+def test_asking_for_hidden_states_leaves_the_layers_fused(vlm):
+    tower = tower_of(vlm[0])
+    assert features(tower, output_hidden_states=True)[1] == features(tower)[1] == features(tower_of(vlm[0]))[1]
+
+
+def test_a_dequantized_model_is_transformers_own(vlm):
+    model = load_model(vlm[0], device="cpu")[0].dequantize()
+    got, called = features(model.model.vision_model)
+    assert not called
+    assert relative_error(got, features(vlm[1])[0]) < 1e-5
+
+
+def test_a_fused_layer_still_takes_gradient_checkpointing(vlm):
+    (tower := tower_of(vlm[0]).train()).gradient_checkpointing_enable()
+    layer, seen = tower.encoder.layers[0], []
+    layer.layer_norm1.register_forward_hook(lambda *_: seen.append(1))
+    layer(torch.randn(1, 256, 128, requires_grad=True), None).sum().backward()
+    assert seen == [1, 1]
+
+
 def test_a_lora_joins_the_fused_layers_and_trains_beside_them(vlm, bound):
     fast, full = (load_model(vlm[0], device="cpu", precision=each)[0] for each in ("auto", "full"))
     for model in fast, full:
@@ -95,6 +115,13 @@ def test_a_tower_compiles_whole_with_the_same_bits(vlm, dynamo):
 
 
 @torch.no_grad()
+def test_a_layer_exports_for_any_batch(vlm):
+    layer, x = tower_of(vlm[0]).encoder.layers[0], torch.randn(3, 256, 128)
+    program = torch.export.export(layer, (x[:2], None), dynamic_shapes=({0: torch.export.Dim("batch")}, None))
+    assert torch.equal(program.module()(x, None), layer(x, None))
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("kind", ["siglip", "mllama", "gated mllama"])
 def test_the_other_towers_layers_equal_their_own_forward(kind):
     sizes = {"hidden_size": 128, "intermediate_size": 200, "attn_implementation": "sdpa"}
@@ -109,10 +136,12 @@ def test_the_other_towers_layers_equal_their_own_forward(kind):
             layer.set_submodule(path, QuantLinear(linear.weight.half().view(torch.uint8), 1, linear.bias))
     use_attention(layer.self_attn, "auto", "auto")
     x, mask = torch.randn(1, 300, 128), torch.randn(1, 1, 1, 300)
+    want = layer(x, mask)
+    precision.FusedLayer.apply(layer)
     with Operators() as called:
-        got = precision._tower_layer(layer, x, mask)
+        got = layer(x, mask)
     assert called["int8_linear"] == 3
-    assert relative_error(got - x, layer(x, mask) - x) < 0.03
+    assert relative_error(got - x, want - x) < 0.03
 
 
 def test_a_prompt_attends_on_the_kernels_under_sdpas_own_name():

@@ -63,7 +63,9 @@ def test_it_is_transformers_model_with_its_logits_and_answers(family):
     assert dict(model.named_parameters()).keys() == dict(want.named_parameters()).keys()
     assert {layer.weight.dtype for layer in model.modules() if isinstance(layer, torch.nn.Linear)} == {torch.uint8}
     assert_same(model, want, inputs)
-    assert relative_error(logits(load(files(family)[0], kernels="auto")[0], inputs), logits(want, inputs)) < 1e-4
+    native, rounded = (load(files(family)[0], kernels="auto", precision=each)[0] for each in ("full", "auto"))
+    assert relative_error(logits(native, inputs), logits(want, inputs)) < 1e-4
+    assert relative_error(logits(rounded, inputs), logits(want, inputs)) < 1e-2
 
     answer = want.generate(**inputs, **GREEDY, eos_token_id=None)
     for cache in "dynamic", "static":
@@ -293,9 +295,10 @@ def test_qwen_image_2_1_reads_qwen3_vl():
 @each_family
 def test_the_decoder_traces_whole(family, dynamo):
     model, processor = load(files(family)[0], kernels="auto")
+    want = logits(model, batch(processor))
     for part in [model.get_decoder(), *[getattr(model.model, "vision_tower", None)] * (family == "gemma3")]:
         part.compile(fullgraph=True, backend="eager")
-    assert relative_error(logits(model, batch(processor)), logits(dense(family), batch(processor))) < 1e-4
+    assert relative_error(logits(model, batch(processor)), want) < 1e-4
     assert dynamo() == 1 + (family == "gemma3")
 
 

@@ -36,26 +36,31 @@ struct Destination {
   Activation activation;
 };
 
+struct TokenFacts {
+  Floats signal;  // The squares of its results, in its own steps.
+  float centred;  // 1 if it lost the mean, and 0 if that would have made it larger.
+};
+
 // Tokens in int8.
 struct TokenBlock {
   int8_t* bytes;  // [tiles][depth][kTileRows], in runs.
   Rounded* rows;
-  Floats* signals;  // The squares of each token's results, in its own steps.
+  TokenFacts* facts;
 };
 
 class TokenStore {
  public:
-  TokenStore(int64_t count, int64_t depth) : depth_(depth), bytes_(count * depth), rows_(count), signals_(count) {
+  TokenStore(int64_t count, int64_t depth) : depth_(depth), bytes_(count * depth), rows_(count), facts_(count) {
     if (bytes_) want_huge_pages(bytes_, count * depth);
   }
-  explicit operator bool() const { return bytes_ && rows_ && signals_; }
-  TokenBlock from(int64_t first) const { return {bytes_ + first * depth_, rows_ + first, signals_ + first}; }
+  explicit operator bool() const { return bytes_ && rows_ && facts_; }
+  TokenBlock from(int64_t first) const { return {bytes_ + first * depth_, rows_ + first, facts_ + first}; }
 
  private:
   const int64_t depth_;
   const Scratch<int8_t> bytes_;
   const Scratch<Rounded> rows_;
-  const Scratch<Floats> signals_;
+  const Scratch<TokenFacts> facts_;
 };
 
 // One thread's.
@@ -103,8 +108,8 @@ class Int8Weights {
         bias_(bias),
         gate_(gate),
         bytes_((slab_ + kProbeRows) * depth),
-        probes_(kProbeRows * depth),
-        floats_(3 * depth + 3 * (columns_ + kProbeRows)) {}
+        probes_(kSample * depth),
+        floats_(3 * depth + 4 * (columns_ + kProbeRows)) {}
 
   bool is_at_first_slab() const { return first_ == 0; }
   bool is_at_last_slab() const { return last_ == columns_; }
@@ -113,10 +118,11 @@ class Int8Weights {
   bool start(const float* sample, int count, int64_t threads) {
     if (!bytes_ || !probes_ || !floats_) return false;
     want_huge_pages(bytes_, slab_ * depth);
+    const int some = std::min<int64_t>(rows, kSample);
     const auto measure_side = [&](int64_t side) {
       if (side == 0) return measure(sample, count, length, depth, means(), token_factors());
-      for (int i = 0; i < kProbeRows; ++i) merged_row(row_of(columns_ + i), probes_ + i * depth);
-      measure(probes_, kProbeRows, length, depth, nullptr, weight_factors());
+      for (int i = 0; i < some; ++i) merged_row(sampled(i, some, rows), probes_ + i * depth);
+      measure(probes_, some, length, depth, nullptr, weight_factors());
     };
     if (!Tasks(2, 1, threads).each(measure_side)) return false;
     balance(token_factors(), weight_factors(), depth, 1.0f / kRotated);
@@ -150,8 +156,12 @@ class Int8Weights {
   void multiply(int64_t count, Token token, TokenBlock block, const TokenSpace& space, const Destination& to) const {
     for (int64_t first = 0; is_at_first_slab() && first < count; first += kTileRows) {
       for (int64_t i = first; i < first + kTileRows; ++i) {  // The last token fills its tile.
-        rotate(token(std::min(i, count - 1), space.floats), space.floats);
-        block.rows[i] = space.rounder.round(space.floats, depth, i - first), block.signals[i] = Floats{};
+        const auto rotated = [&](float centred) {
+          block.facts[i] = {Floats{}, centred};
+          return rotate(token(std::min(i, count - 1), space.floats), centred, space.floats);
+        };
+        if (!rotated(1)) rotated(0);
+        block.rows[i] = space.rounder.round(space.floats, depth, i - first);
       }
       space.rounder.store(depth, block.bytes + first * depth);
     }
@@ -167,7 +177,7 @@ class Int8Weights {
     for (int64_t i = 0; i < count; ++i) {
       if (!(block.rows[i].scale > 0)) continue;
       // A rounding's variance is a twelfth of its step's square.
-      const float error = (sizes_ + steps_ * block.rows[i].squares) / 12 / sum_lanes(block.signals[i]);
+      const float error = (sizes_ + steps_ * block.rows[i].squares) / 12 / sum_lanes(block.facts[i].signal);
       if (error > allowed) verdict.reject(first + i);
       else if (error > worst_error) worst = i, worst_error = error;
     }
@@ -179,9 +189,10 @@ class Int8Weights {
   float* means() const { return floats_; }  // These three are [depth].
   float* token_factors() const { return floats_ + depth; }
   float* weight_factors() const { return floats_ + 2 * depth; }
-  float* scales() const { return floats_ + 3 * depth; }  // These three are [columns + kProbeRows].
+  float* scales() const { return floats_ + 3 * depth; }  // These four are [columns + kProbeRows].
   float* biases() const { return scales() + columns_ + kProbeRows; }
-  float* squares() const { return biases() + columns_ + kProbeRows; }
+  float* centred_biases() const { return biases() + columns_ + kProbeRows; }
+  float* squares() const { return centred_biases() + columns_ + kProbeRows; }
 
   // The last row fills its panel, and the probes follow.
   int64_t row_of(int64_t column) const {
@@ -210,6 +221,7 @@ class Int8Weights {
     const float *const mean = means(), *const factors = weight_factors();
     Floats of_means[2] = {};
     merged_row(row, w);
+    if (column >= columns_) std::copy_n(w, depth, probes_ + (column - columns_) * depth);
     const auto balanced = [&](int64_t at) LAMBDA {
       const Floats values = read<Floats>(w + at), sum = fma(values, read<Floats>(mean + at), of_means[0]);
       of_means[0] = of_means[1], of_means[1] = sum;
@@ -218,18 +230,24 @@ class Int8Weights {
     hadamard(balanced, depth, w);
     const Rounded rounded = rounder.round(w, depth, column % kTileColumns);
     scales()[column] = gate_ * rounded.scale, squares()[column] = rounded.squares;
-    biases()[column] = gate_ * (sum_lanes(of_means[0] + of_means[1]) + (bias_ ? bias_[row] : 0));
+    biases()[column] = gate_ * (bias_ ? bias_[row] : 0);
+    centred_biases()[column] = gate_ * sum_lanes(of_means[0] + of_means[1]) + biases()[column];
   }
 
-  // Meanwhile the next token arrives, if it follows this one.
-  void rotate(const float* token, float* out) const {
+  // Returns false if it left the token far larger than it was. Meanwhile the next one arrives, if it follows.
+  bool rotate(const float* token, float centred, float* out) const {
     const float *const mean = means(), *const factors = token_factors();
     const int64_t all = length;
+    Ints before = {}, after = {};
     const auto balanced = [&](int64_t at) LAMBDA {
       prefetch<kSecondLevel>(token + at, all * sizeof(float), 1);
-      return (read_upto(token + at, all - at) - read<Floats>(mean + at)) * read<Floats>(factors + at);
+      const Floats given = read_upto(token + at, all - at), factor = read<Floats>(factors + at);
+      const Floats values = fma(read<Floats>(mean + at), splat(-centred), given) * factor;
+      before = with_size(before, given * factor), after = with_size(after, values);
+      return values;
     };
     hadamard(balanced, depth, out);
+    return !(largest(after) > 1.5f * largest(before));
   }
 
   void multiply_rounded(int64_t count, TokenBlock block, const Destination& to) const {
@@ -246,34 +264,35 @@ class Int8Weights {
         multiply_bytes(block.rows + token, block.bytes + token * depth, panel, depth,
                        next + token / kTileRows * kFetched * depth % (kTileColumns * depth), sums);
         for (int n = 0; n < std::min<int64_t>(count - token, kTileRows); ++n) {
-          block.signals[token + n] += finish(sums[n], block.rows[token + n].scale, token + n, column, to);
+          finish(sums[n], block.rows[token + n].scale, block.facts[token + n], token + n, column, to);
         }
       }
     }
   }
 
-  // Writes one token's part of a tile, and returns its signal.
-  INLINE Floats finish(const Ints (&sums)[kTileVectors], float scale, int64_t token, int64_t column,
-                       const Destination& to) const {
-    Floats signal = {};
+  // Writes one token's part of a tile.
+  INLINE void finish(const Ints (&sums)[kTileVectors], float scale, TokenFacts& facts, int64_t token, int64_t column,
+                     const Destination& to) const {
+    Floats signal = facts.signal;
+    const float* const bias = facts.centred ? centred_biases() : biases();
     UNROLL for (int v = 0; v < kTileVectors; ++v, column += kLanes) {
       const int64_t at = token * rows + column, left = rows - column;
       if (left <= 0) break;
       const Floats product = to_floats(sums[v]) * read_upto(scales() + column, left);
-      Floats y = fma(product, splat(scale), read<Floats>(biases() + column));
+      Floats y = fma(product, splat(scale), read<Floats>(bias + column));
       if (to.activation != Activation::kNone) y = to.activation == Activation::kGelu ? gelu(y) : tanh_gelu(y);
       if (to.residual) y += read_upto(to.residual + at, left);
       write_upto(to.out + at, left, y);
       signal = fma(product, product, signal);
     }
-    return signal;
+    facts.signal = signal;
   }
 
   // The square of the relative error of a block's `index`-th token, on the probes.
   float sampled_error(const float* token, int64_t index, TokenBlock block, float* x) const {
-    const float step = block.rows[index].scale;
+    const float step = block.rows[index].scale, centred = block.facts[index].centred;
     for (int64_t at = 0; at < depth; at += kLanes) {
-      write(x + at, (read_upto(token + at, length - at) - read<Floats>(means() + at)) / step);
+      write(x + at, (read_upto(token + at, length - at) - centred * read<Floats>(means() + at)) / step);
     }
     float error = 0, signal = 0;
     const int64_t tile = index - index % kTileRows;
@@ -288,7 +307,7 @@ class Int8Weights {
         error += sum_lanes(off * off), signal += sum_lanes(exact * exact);
       }
     }
-    return error / std::max(signal, sum_lanes(block.signals[index]) / std::min(last_, rows) * kProbeRows);
+    return error / std::max(signal, sum_lanes(block.facts[index].signal) / std::min(last_, rows) * kProbeRows);
   }
 
   const int64_t columns_;  // The rows of the matrix are a tile's columns. This fills the last panel of them.
@@ -297,7 +316,7 @@ class Int8Weights {
   const float* const bias_;
   const float gate_;
   const Scratch<int8_t> bytes_;  // [panels][depth][kTileColumns], in runs: the slab, and then the probes.
-  const Scratch<float> probes_;  // [kProbeRows][depth], as the matrix has them.
+  const Scratch<float> probes_;  // [kProbeRows][depth], as the matrix has them. At first it holds the sample of rows.
   const Scratch<float> floats_;
   int64_t first_ = 0, last_ = 0;  // The slab's columns.
   float steps_ = 0, sizes_ = 0;   // The squares of the steps of the rows so far, and of their values.
