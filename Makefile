@@ -9,7 +9,7 @@ WINDOWS_TESTS := $(addprefix tests/,test_windows.py test_saving.py test_interrup
 	$(addprefix apps/captioning/test_,files.py documents.py training_sets.py losing_nothing.py) \
 	$(addprefix engine/test_,grammar.py schedules.py threads.py speculation.py) \
 	$(addprefix mllama/,convert test_checkpoint.py test_layout.py test_generate.py test_fused.py test_adapters.py test_low_precision.py) \
-	$(addprefix quant/test_,int8.py backward.py native.py attention.py quantize.py))
+	$(addprefix quant/test_,int8.py int8_check.py backward.py native.py attention.py quantize.py))
 TEST_TOOLS := hypothesis instructor jsonschema langchain-ollama langchain-openai llama-models==0.3.0 lm-eval ollama openai pexpect pytest pytest-xdist trl
 ORACLE := $(shell grep -o 'transformers>=[0-9.]*,<[0-9.]*' pyproject.toml)
 

@@ -63,7 +63,7 @@ def test_an_outlier_channel_sends_the_layer_to_full_precision(outcome):
     assert (without > 0.3, checked < 1e-4, warned) == (True, True, 1)
 
 
-@pytest.mark.parametrize(("rows", "length"), [(1000, WIDTH), (13000, 1000)], ids=["whole", "in a middle slab"])
+@pytest.mark.parametrize(("rows", "length"), [(1000, WIDTH), (12700, 1000)], ids=["whole", "in a middle slab"])
 def test_an_outlier_weight_in_a_row_that_no_sample_has(outcome, rows, length):
     x, weight = torch.randn(1, 9, length), torch.randn(rows, length)
     x[..., 7], weight[rows // 2, 7] = 0, 1e6
@@ -73,13 +73,12 @@ def test_an_outlier_weight_in_a_row_that_no_sample_has(outcome, rows, length):
 
 def test_roundings_that_all_go_one_way(outcome):
     """The prediction takes them to be independent, so only the exact sample can find this."""
-    x, weight = torch.randn(1, TOKENS, 1).expand(-1, -1, 16384).clone(), torch.zeros(48, 16384)
-    x[..., torch.arange(16384) % 128 > 1] = 0
-    x[..., 1::128] *= 1.37
-    weight[:, ::128], weight[:, 1::128] = 1.375, -0.96875
+    x, weight = torch.zeros(1, 20, 16384), torch.zeros(48, 16384)
+    x[..., ::128] = torch.randn(20, 1)
+    x[..., 1::128] = 1.37 * x[..., ::128]
+    weight[:, ::128], weight[:, 1::128] = 1.375, -1  # The two nearly cancel, in the same way 128 times.
     without, checked, warned = outcome(*of_linear(x, weight))
-    assert checked < min(without, 2 * int8.LINEAR_TOLERANCE) * 1.001
-    assert warned == (without > 2 * int8.LINEAR_TOLERANCE)
+    assert (without > 0.15, checked < 1e-3, warned) == (True, True, 1)
 
 
 @pytest.mark.parametrize("tanh_gelu", [False, True])
