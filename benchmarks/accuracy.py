@@ -59,11 +59,11 @@ def errors(got: Tensor, want: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def vision(photographs: Sequence[Path], *, size: int = 224, models: Sequence[str] = tuple(MODELS)) -> Rows:
+def vision(photographs: Sequence[Path], *, size: int = 560, models: Sequence[str] = tuple(MODELS)) -> Rows:
     """The relative error of a vision transformer's last hidden state, against transformers in float32.
 
     Each model's layers become this package's own, with F16 matrices. Our mean error may be twice that of transformers
-    in bfloat16. `--size 560` gives DINOv2 as many tokens as one of our tiles.
+    in bfloat16. The size is that of MLlama's tiles.
     """
     images = np.stack([Image.open(path).convert("RGB").resize((size, size)) for path in photographs])
     for name in models:
@@ -113,7 +113,7 @@ def smolvlm(model: Path, photographs: Sequence[Path], *, tokens: int = 40) -> Ro
             got = way(**forced, logits_to_keep=count)
             ours, theirs = (each.logits[0].float().log_softmax(-1) for each in (got, want))
             divergences[name].append(float((theirs.exp() * (theirs - ours)).sum(-1).mean()))
-            features[name].append(float(errors(got.image_hidden_states, want.image_hidden_states)))
+            features[name].append(float(errors(got.image_hidden_states[0][None], want.image_hidden_states[0][None])))
     for name in ways:
         yield {
             "": name,

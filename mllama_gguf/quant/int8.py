@@ -24,7 +24,7 @@ MAX_LENGTH = 1 << 16  # So many products of bytes add up in 32 bits.
 # The relative errors that are allowed in one token of a matmul, and in one query of a head. Most have 0.01 to 0.02.
 # A query's is relative to the layer's usual result, where that is larger than its own.
 LINEAR_TOLERANCE = 0.05
-ATTENTION_TOLERANCE = 0.08
+ATTENTION_TOLERANCE = 0.04
 
 _WIDENED_TOKENS = 2048  # At a time, for 16-bit activations. The weights are rounded again for each part.
 _TOO_INEXACT = (

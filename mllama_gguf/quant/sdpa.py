@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from mllama_gguf.quant import attention, int8, library
 
-_INT8_QUERIES, _INT8_KEYS = 256, 128  # With fewer, rounding costs more than it gains.
+_INT8_QUERIES = 256  # With fewer, rounding costs more than it gains.
+_INT8_KEYS = 512  # A heavy key coarsens the weights of its block, which must be a small part of them all.
 _FEW_SCORES = 4096  # Of one head. For so few, the way to the kernels takes longer than torch.
 _MASKED_QUERIES = 1024  # At a time, so that a causal mask stays small.
 _RUN = 256  # Queries that must share a row of the mask on average, since each row starts a tile of its own.

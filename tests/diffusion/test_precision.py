@@ -35,7 +35,7 @@ def load(file, **options):
     return load_transformer(file, config=file.parent, **options)
 
 
-def image(side=40, **options):
+def image(side=46, **options):
     return diffusion.inputs("flux", height=side, width=side, **options)
 
 
@@ -51,13 +51,13 @@ def int8_calls(model, given, monkeypatch):
 @pytest.mark.parametrize(
     ("qtype", "options", "side", "calls"),
     [
-        (Q.Q4_K, {}, 40, (11, 2)),
-        (Q.Q6_K, {}, 40, (11, 2)),
-        (Q.Q8_0, {}, 40, (0, 0)),
-        (Q.Q8_0, {"precision": "int8"}, 40, (11, 2)),
+        (Q.Q4_K, {}, 46, (11, 2)),
+        (Q.Q6_K, {}, 46, (11, 2)),
+        (Q.Q8_0, {}, 46, (0, 0)),
+        (Q.Q8_0, {"precision": "int8"}, 46, (11, 2)),
         (Q.Q4_K, {"precision": "int8"}, 8, (0, 0)),
-        (Q.Q4_K, {"precision": "full"}, 40, (0, 0)),
-        (Q.Q4_K, {"precision": "int8", "kernels": "torch"}, 40, (0, 0)),
+        (Q.Q4_K, {"precision": "full"}, 46, (0, 0)),
+        (Q.Q4_K, {"precision": "int8", "kernels": "torch"}, 46, (0, 0)),
     ],
 )
 def test_int8_goes_by_the_type_and_the_tokens(files, monkeypatch, qtype, options, side, calls):
@@ -123,7 +123,7 @@ def test_one_graph_serves_small_images_and_large(files, monkeypatch, whole):
     eager, model, graphs = load(files[Q.Q4_K]), load(files[Q.Q4_K]), []
     options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True, "dynamic": True}
     (model.compile if whole else model.compile_repeated_blocks)(**options)
-    for side in 14, 40:
+    for side in 14, 46:
         assert error(model, eager, image(side)) < 1e-5
     assert int8_calls(model, image(), monkeypatch) == (11, 2)
     assert len(graphs) == (1 if whole else 2)

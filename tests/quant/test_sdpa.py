@@ -6,7 +6,7 @@ from mllama_gguf.quant import int8, sdpa
 from support import Operators, relative_error
 
 pytestmark = pytest.mark.skipif(not int8.is_available(), reason="needs AVX2 or NEON dot products")
-QUERIES, KEYS = 530, 140
+QUERIES, KEYS = 530, 520
 
 
 def tensors(key_heads=4, queries=QUERIES, dtype=torch.float32):

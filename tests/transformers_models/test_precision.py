@@ -16,7 +16,7 @@ from mllama_gguf.transformers import precision
 from support import Operators, llama, relative_error, smolvlm, tiny
 
 pytestmark = pytest.mark.skipif(not int8.is_available(), reason="needs AVX2 or NEON dot products")
-SIZE = 128  # 256 patches.
+SIZE = 192  # 576 patches.
 
 
 @pytest.fixture(scope="module")
