@@ -30,5 +30,5 @@ class OnKernels(Mixin):
 
 def use_attention(module: nn.Module, kernels: Kernels, precision: Precision, *, in_decoding: bool = False) -> None:
     """It attends in int8 if its own matrices multiply so. A decoding step gains only over an image's many keys."""
-    OnKernels.apply(module, wanted=use_native(kernels) and precision != "full")
+    OnKernels.mix_into(module, wanted=use_native(kernels) and precision != "full")
     vars(module).update(attends_in_int8=uses_int8(module), attends_in_decoding=in_decoding)

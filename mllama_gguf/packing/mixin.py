@@ -16,7 +16,7 @@ class Mixin:
     stock: ClassVar[type[nn.Module]]
 
     @classmethod
-    def apply(cls: Any, module: nn.Module, wanted: bool = True) -> None:
+    def mix_into(cls: Any, module: nn.Module, wanted: bool = True) -> None:
         """Or take it away again."""
         stock: Any = module.stock if isinstance(module, Mixin) else type(module)
         module.__class__ = _mixed(cls, stock) if wanted else stock
@@ -41,4 +41,4 @@ def _empty(mixin: Any, stock: Any) -> nn.Module:
 def remove_mixins(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Mixin):
-            Mixin.apply(module, wanted=False)
+            Mixin.mix_into(module, wanted=False)

@@ -19,7 +19,8 @@ def name_after_package(kind: type) -> None:
 
 
 def module_text(class_name: str) -> str:
-    return f'"""This folder needs the package mllama-gguf."""\n\nfrom {PACKAGE} import {class_name}\n'
+    """Any one gives all our classes, since Python may run the bytecode of another that diffusers copied just before."""
+    return f'"""This folder needs the package mllama-gguf."""\n\nfrom {PACKAGE} import {class_name}, __getattr__\n'
 
 
 def public_name(component: object) -> str:

@@ -38,7 +38,7 @@ def set_precision(model: Any, kernels: Kernels, precision: Precision) -> None:
         if name.endswith("Attention") and not name.startswith(("T5", "UMT5")):  # Their heads each have a bias.
             use_attention(module, kernels, precision, in_decoding="Cross" in name)
         elif name in _FUSED_LAYERS and uses_int8(module):
-            FusedLayer.apply(module)
+            FusedLayer.mix_into(module)
 
 
 class FusedLayer(Mixin):

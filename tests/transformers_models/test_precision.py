@@ -137,7 +137,7 @@ def test_the_other_towers_layers_equal_their_own_forward(kind):
     use_attention(layer.self_attn, "auto", "auto")
     x, mask = torch.randn(1, 300, 128), torch.randn(1, 1, 1, 300)
     want = layer(x, mask)
-    precision.FusedLayer.apply(layer)
+    precision.FusedLayer.mix_into(layer)
     with Operators() as called:
         got = layer(x, mask)
     assert called["int8_linear"] == 3
