@@ -19,12 +19,6 @@ from support.diffusion import error
 pytestmark = pytest.mark.skipif(not int8.is_available(), reason="needs AVX2 or NEON dot products")
 
 
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
-
-
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     types = Q.Q4_K, Q.Q6_K, Q.Q8_0
