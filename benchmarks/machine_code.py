@@ -16,17 +16,17 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mllama_gguf.quant.gpu.tuning import Kernel
+from mllama_gguf.quant.gpu import runtime, trial
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?([A-Z0-9_.]+)([^;]*);")
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
 
-    def compiled(self, capability: int, tile: dict[str, Any]) -> Any:
+    def compiled(self, capability: int) -> Any:
         """Triton binds and specializes the arguments just as for a real launch."""
         driver = SimpleNamespace(
             get_current_device=lambda: capability,
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
         with mock.patch.object(triton.runtime.driver, "_active", driver):
-            return self.kernel.function.warmup(grid=self.grid, **self.arguments, **tile)
+            return self.kernel.warmup(grid=self.grid, **self.arguments)
 
 
 @contextmanager
@@ -42,14 +42,14 @@ def held_launches() -> Iterator[list[Launch]]:
     """The operators' launches are listed and not run, and give zeros."""
     launches = []
 
-    def hold(kernel: Kernel, grid: tuple[int, ...], *arguments: Any, tune: bool = False, **constants: Any) -> None:
-        launches.append(Launch(kernel, grid, dict(zip(kernel.function.arg_names, arguments, strict=False)) | constants))
+    def hold(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        launches.append(Launch(kernel, grid, dict(zip(kernel.arg_names, arguments, strict=False)) | options))
         if "out" in (given := launches[-1].arguments):
             ctypes.memset(
                 given["out"].data_ptr(), 0, given["out"].nbytes
             )  # By no operator of torch's, which would be counted.
 
-    with mock.patch.object(Kernel, "__call__", hold):
+    with mock.patch.object(runtime, "launch", hold), mock.patch.object(trial, "passes", lambda *_: True):
         yield launches
 
 

@@ -28,10 +28,11 @@ def warm_up(client: Client, *, images: bool, batches: bool) -> None:
     network = client.network
     compiled = any(map(is_compiled, network.blk))
     batches |= bool(client.draft)  # Drafted tokens are rows of a batch.
-    stages, on_gpu = [("text", False, 1, 1)], gpu.is_gpu(execution_device(client.engine.model))
+    device = execution_device(client.engine.model)
+    stages, on_gpu = [("text", False, 1, 1)], gpu.is_gpu(device)
     if compiled or on_gpu:
         stages += [("a batch", False, 2, 1)] * batches
-        if on_gpu and client.max_length > (tokens := gpu.most_tokens(network.dtype) + 2 * _PROMPT) + _ANSWER:
+        if on_gpu and client.max_length > (tokens := gpu.most_tokens(network.dtype, device) + 2 * _PROMPT) + _ANSWER:
             stages += [("a long prompt", False, 1, tokens)]  # It expands the matrices.
         if images and network.v is not None:
             stages += [("an image", True, 1, 1)] + [("a batch with images", True, 2, 1)] * batches

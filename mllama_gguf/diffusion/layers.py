@@ -15,6 +15,7 @@ from mllama_gguf.quant.formats import dequantize
 from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, expand_rows, use_kernels
 from mllama_gguf.quant.parameter import PackedParameter, packed_parameter
+from mllama_gguf.quant.plain import add_bias
 
 _PEAK = 16  # A matmul in float16 then overflows only if a row's weights sum to over 4,000 in magnitude.
 
@@ -32,11 +33,11 @@ class AdoptedLinear(QuantLinear):
         self.weight = packed_parameter(packed, qtype)
         self.compute_dtype = dtype  # peft gives it to an adapter.
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not self.in_float16 or (self.native and x.is_cpu):  # The CPU kernels take float32 in any case.
-            return super().multiply(x)
+            return super().multiply(x, bias)
         scale = token_scale(x, _PEAK)
-        return super().multiply((x / scale).half()) * scale
+        return add_bias(super().multiply((x / scale).half(), None) * scale, bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `.to(dtype)`, but not into the 8-bit types that layerwise casting only stores in."""
@@ -66,8 +67,9 @@ class UnalignedLinear(AdoptedLinear):
         self.out_features, self.in_features = self.out_features * self.in_features // in_features, in_features
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
 
-    def multiply(self, x: Tensor) -> Tensor:
-        return F.linear(x, expand_rows(self.weight, self.qtype, x.dtype, self.kernels).view(-1, self.in_features))
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weights = expand_rows(self.weight, self.qtype, x.dtype, self.kernels).view(-1, self.in_features)
+        return F.linear(x, weights, None if bias is None else bias.to(x.dtype))
 
 
 def is_diffusers_parameter(tensor: Tensor | None) -> bool:

@@ -32,7 +32,7 @@ class Attention(nn.Module):
         if visible is not None and slots is not None and not is_mask(visible):
             if q.shape[1] > 1:
                 return gpu.prefill_attention(q, *kv, slots, self.causal).flatten(2)
-            if self.kernels == "auto" and gpu.works("attention", q.dtype, q.device):
+            if self.kernels == "auto" and gpu.has_kernels(q.device):
                 return torch.ops.mllama_gguf.triton_attention(q, *kv, visible, slots, None, 0.0).flatten(2)
             visible = torch.arange(slots.shape[1], device=q.device) < visible.clamp(min=1)[..., None]
         if self._is_native(kv) and takes(q) and (bias is None or takes(bias)):
@@ -102,5 +102,6 @@ def _attend_without_mask(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, group_of
     picks = (group_of[:, None] == torch.arange(more, device=q.device)).to(q.dtype)
     held = F.pad((bias.mT * size**0.5).clamp(min=torch.finfo(torch.float16).min), (0, more - bias.shape[1]))
     q, k = (torch.cat([x, own[..., None, :].expand(*x.shape[:3], -1)], dim=-1) for x, own in ((q, picks), (k, held)))
-    q, k, v = (x.transpose(1, 2) for x in (q, k, F.pad(v, (0, more))))
-    return F.scaled_dot_product_attention(q, k, v, scale=size**-0.5)[..., :size].transpose(1, 2)
+    dtype, wide = q.dtype, gpu.attention_dtype(q.dtype, q.device)
+    q, k, v = (x.transpose(1, 2).to(wide) for x in (q, k, F.pad(v, (0, more))))
+    return F.scaled_dot_product_attention(q, k, v, scale=size**-0.5)[..., :size].transpose(1, 2).to(dtype)

@@ -26,7 +26,7 @@ from mllama_gguf.packing import int8_layers
 from mllama_gguf.packing.hooks import has_hooks, is_plain, needs_gradients
 from mllama_gguf.packing.offload import in_group, is_offloaded
 from mllama_gguf.quant import QuantEmbedding, QuantLinear, attention, gpu, int8, plain
-from mllama_gguf.quant.layers import Kernels, use_native
+from mllama_gguf.quant.layers import Kernels, use_native, use_precision
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -48,13 +48,18 @@ _FULL_PRECISION = (
 _FLAT_GRAPH = regions.flat_graph_warning("each layer with hooks, adapters or gradients")
 
 
-def allow(network: nn.Module, kernels: Kernels, *, with_int8: bool) -> None:
+def allow(network: Any, kernels: Kernels, *, with_int8: bool) -> None:
     """Record on a network's modules which back ends its user allows."""
     for module in network.modules():
         if isinstance(module, Attention):
             module.kernels, module.native = kernels, use_native(kernels)
         elif hasattr(type(module), "allows_int8"):
             vars(module)["allows_int8"] = with_int8 and kernels == "auto" and int8.is_available()
+    # A CPU fuses these or runs them in full precision. On a GPU each matrix uses int8 by itself.
+    matrices = [each for layer in network.cross_layers for each in (layer.cross_attn_k_proj, layer.cross_attn_v_proj)]
+    if network.v is not None:
+        matrices += network.v.blk, network.v.global_blk, network.mm
+    use_precision(nn.ModuleList(matrices), "int8" if with_int8 else "full", on_cpu=False)
 
 
 # The decoder
@@ -67,9 +72,9 @@ class Step(NamedTuple):
 
 def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Callable[[Tensor], Tensor]]:
     """The steps through the layers, and what then gives the logits. `x` is the batch's embeddings."""
-    on_cpu = bool(batch.text.layers) and x.is_cpu and not x.requires_grad
+    on_cpu = len(batch.text.layers) > 0 and x.is_cpu and not x.requires_grad
     decodes_on_gpu = x.shape[1] == 1 and not is_mask(batch.text.visible) and not torch.is_grad_enabled()
-    on_gpu = decodes_on_gpu and plain.has_few_tokens(x, gpu.most_tokens(x.dtype))
+    on_gpu = decodes_on_gpu and plain.has_few_tokens(x, gpu.most_tokens(x.dtype, x.device))
     caches = iter(batch.text.layers), iter(batch.images.layers if batch.images else [])
 
     steps: list[Step] = []
@@ -98,7 +103,7 @@ def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Call
         steps.append(Step(layers, functools.partial(backend, layers, kv, batch)))
 
     norm, output = network.output_norm, network.output
-    if on_gpu and is_plain(norm, nn.RMSNorm) and triton.takes([output]) and triton.head_works(norm, output):
+    if on_gpu and is_plain(norm, nn.RMSNorm) and triton.takes([output]):
         return steps, functools.partial(triton.head, norm, output)
     return steps, network.head
 
@@ -126,9 +131,7 @@ def _fuses_on_cpu(layer: Any, dtype: torch.dtype) -> bool:
 def _fuses_on_gpu(layer: Any) -> bool:
     if layer.attend.kernels != "auto":
         return False
-    if _decodes_as_loaded(layer, triton.takes) and triton.pairs_share_types(layer):
-        return triton.layer_works(layer)
-    return _fall_back(_UNFUSED_ON_GPU)
+    return (_decodes_as_loaded(layer, triton.takes) and triton.pairs_share_types(layer)) or _fall_back(_UNFUSED_ON_GPU)
 
 
 def _decodes_as_loaded(layer: Any, takes: Callable[[list[Any]], bool]) -> bool:

@@ -27,7 +27,7 @@ LINEAR_TOLERANCE = 0.05
 ATTENTION_TOLERANCE = 0.04
 
 _WIDENED_TOKENS = 2048  # At a time, for 16-bit activations. The weights are rounded again for each part.
-_TOO_INEXACT = (
+TOO_INEXACT = (
     "mllama_gguf found int8 too inexact for some layers' inputs, and runs those layers in full precision, which is "
     "slower. Nothing needs to be done."
 )
@@ -154,7 +154,7 @@ def _rejected(inexact: Tensor, most: int) -> Sequence[Tensor]:
     if not len(indices := inexact.nonzero()[:, 0]):
         return ()
     if len(indices) > len(inexact) / 2:
-        warn_once(_TOO_INEXACT)
+        warn_once(TOO_INEXACT)
     return indices.split(most)
 
 

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
 from mllama_gguf.errors import warn_once
-from mllama_gguf.quant import backward, gpu, int8, library, native
+from mllama_gguf.quant import backward, gpu, int8, library, native, plain
 from mllama_gguf.quant.formats import dequantize, matrix_shape
 from mllama_gguf.quant.ggml_types import BLOCK_SIZES, QuantType, quant_type
 
@@ -72,6 +72,7 @@ class QuantLinear(nn.Linear):
     kernels: Kernels
     native: bool
     int8_tokens = 0  # From so many tokens on it multiplies in int8, unless this is 0. See `use_precision`.
+    int8_on_cpu = False  # Whether that holds on a CPU too.
     _slow_on_cpu = False
 
     def __init__(self, packed: Tensor, qtype: QuantType, bias: Tensor | None = None, kernels: Kernels = "auto") -> None:
@@ -90,29 +91,25 @@ class QuantLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"Expected {self.in_features} input features, got the shape {tuple(x.shape)}.")
-        if self.int8_tokens and self._may_use_int8(x):
-            return int8.layer_linear(x, self.weight, self.qtype.value, self.bias, self.int8_tokens)
-        out = self.multiply(x)
-        if self.bias is None:
-            return out
-        return (out + self.bias).to(out.dtype) if out.requires_grad else out.add_(self.bias)
+        return self.multiply(x, self.bias)
 
-    def _may_use_int8(self, x: Tensor) -> bool:
-        """In a graph the operator counts the tokens, so that their number needs no guard."""
-        is_trained = x.requires_grad or (self.bias is not None and self.bias.requires_grad)
-        if not (self.native and x.is_cpu) or (is_trained and torch.is_grad_enabled()):
-            return False
-        return torch.compiler.is_compiling() or int8.entry_tokens(x) >= self.int8_tokens
-
-    def multiply(self, x: Tensor) -> Tensor:
-        """The result without the bias."""
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._slow_on_cpu and x.is_cpu:
             _warn_if_slow_on_cpu(self.qtype.value)
+        is_trained = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
         if self.native and x.is_cpu:
-            return native.layer_linear(x, self.weight, self.qtype.value)
+            if self.int8_on_cpu and not is_trained and self._may_have_int8_tokens(x):
+                return int8.layer_linear(x, self.weight, self.qtype.value, bias, self.int8_tokens)
+            return plain.add_bias(native.layer_linear(x, self.weight, self.qtype.value), bias)
         # The GPU's path warns on a device for which it has no kernels.
-        by_triton = self.kernels == "auto" and (gpu.is_gpu(x.device) or not x.is_cpu)
-        return backward.linear(x, self.weight, self.qtype, by_triton=by_triton)
+        by_triton = self.kernels == "auto" and (not x.is_cpu or gpu.is_gpu(x.device))
+        if by_triton and not is_trained:
+            return gpu.linear(x, self.weight, self.qtype, bias, self.int8_tokens)
+        return plain.add_bias(backward.linear(x, self.weight, self.qtype, by_triton=by_triton), bias)
+
+    def _may_have_int8_tokens(self, x: Tensor) -> bool:
+        """In a graph the operator counts them, so that their number needs no guard."""
+        return torch.compiler.is_compiling() or int8.entry_tokens(x) >= self.int8_tokens
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, qtype={self.qtype.name}, native={self.native}"
@@ -125,7 +122,7 @@ def use_kernels(layer: QuantLinear, kernels: Kernels) -> None:
     layer._slow_on_cpu = slow  # noqa: SLF001
 
 
-def use_precision(model: nn.Module, precision: Precision) -> None:
+def use_precision(model: nn.Module, precision: Precision, *, on_cpu: bool = True) -> None:
     """Decide which of a model's packed layers multiply many tokens in int8."""
     for layer in model.modules():
         if isinstance(layer, QuantLinear):
@@ -134,11 +131,13 @@ def use_precision(model: nn.Module, precision: Precision) -> None:
             rows, length = matrix_shape(layer.weight, layer.qtype)
             fits = length == layer.in_features <= int8.MAX_LENGTH and min(rows, length) >= _INT8_WIDTH
             tokens = _INT8_TOKENS_OF_FLOATS if weights == 1 else _INT8_TOKENS
-            layer.int8_tokens = tokens if is_wanted and fits and layer.native and int8.is_available() else 0
+            layer.int8_tokens = tokens if is_wanted and fits and layer.kernels == "auto" else 0
+            layer.int8_on_cpu = on_cpu and layer.int8_tokens > 0 and layer.native and int8.is_available()
 
 
 def uses_int8(module: nn.Module) -> bool:
-    return any(isinstance(layer, QuantLinear) and layer.int8_tokens for layer in module.modules())
+    """On a CPU."""
+    return any(isinstance(layer, QuantLinear) and layer.int8_on_cpu for layer in module.modules())
 
 
 def expand_rows(rows: Tensor, qtype: QuantType, dtype: torch.dtype, kernels: Kernels) -> Tensor:

@@ -33,6 +33,12 @@ def linear(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
+def add_bias(out: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return out
+    return (out + bias).to(out.dtype) if out.requires_grad else out.add_(bias)
+
+
 def _gemm(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     return F.linear(x, dequantize(packed, qtype, x.dtype))
 

@@ -61,14 +61,34 @@ def mend_interpreter(monkeypatch):
 @pytest.fixture
 def device(monkeypatch):
     """Where the Triton kernels run. None has been tried yet."""
-    pytest.importorskip("mllama_gguf.quant.gpu.operators", exc_type=ImportError)
-    (forget := trial._verdict.cache_clear)()
+    pytest.importorskip("mllama_gguf.quant.gpu.decoder_operators", exc_type=ImportError)
+    monkeypatch.setattr(trial, "verdicts", {})
+    (forget := support._has_kernels.cache_clear)()
     if DEVICE.type == "cpu":
         monkeypatch.setattr(support, "DEVICE_TYPES", ("cpu",))
     if os.environ.get("TRITON_INTERPRET") == "1":
         mend_interpreter(monkeypatch)
     yield DEVICE
     forget()
+
+
+@pytest.fixture
+def int8(device, monkeypatch, tmp_path):
+    """The module, with nothing remembered. Its trial reads the times from `.speeds`, by which int8 is faster."""
+    from mllama_gguf.quant.gpu import int8, runtime
+
+    def cache(key, real=int8.get_cache_manager):
+        with int8.triton.knobs.cache.scope():
+            int8.triton.knobs.cache.dir = str(tmp_path)
+            return real(key)
+
+    def seconds(call, _):
+        return int8.speeds["int8" if getattr(call, "func", None) is int8._in_int8 else "other"]
+
+    monkeypatch.setattr(int8, "speeds", {"int8": 1, "other": 2}, raising=False)
+    monkeypatch.setattr(runtime, "seconds", seconds)
+    monkeypatch.setattr(int8, "get_cache_manager", cache)
+    return int8
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from mllama_gguf.quant.gpu import prefill, trial
 from support import relative_error
 from support.blocks import random_matrix
 
+pytestmark = pytest.mark.filterwarnings("error:mllama_gguf's Triton")  # A fallback would hide a wrong kernel.
 ops = torch.ops.mllama_gguf
 each_case = pytest.mark.parametrize(
     ("dtype", "tokens"), [(torch.float32, 2), (torch.float16, 3), (torch.bfloat16, 1), (torch.bfloat16, 9)], ids=str
@@ -94,15 +95,10 @@ def test_rms_norm(device, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("tile", [0, 1])
-def test_attention_reads_only_each_rows_keys(device, dtype, tile, monkeypatch):
-    from mllama_gguf.quant.gpu import operators
-
-    kernel = operators.KERNELS["attend_to_split"]
-    monkeypatch.setattr(kernel, "tiles", kernel.tiles[tile:])
-    monkeypatch.setattr(kernel, "_tuner", None)
-    monkeypatch.setattr(operators, "SPLITS", 4)
-    lengths, norm = [1, 0, 65, 301], torch.rand(20).to(dtype) if tile else None
+@pytest.mark.parametrize("normed", [False, True])
+def test_attention_reads_only_each_rows_keys(device, dtype, normed, monkeypatch):
+    monkeypatch.setattr("mllama_gguf.quant.gpu.decoder_operators.SPLITS", 4)
+    lengths, norm = [1, 0, 65, 301], torch.rand(20).to(dtype) if normed else None
     q, (keys, values) = torch.randn(4, 1, 6, 20).to(dtype), torch.randn(2, 1, 2, 400, 20).to(dtype)
     slots = torch.stack([torch.randperm(399)[:303] + 1 for _ in lengths])
     for row, length in zip(slots, lengths, strict=True):
@@ -118,17 +114,18 @@ def test_attention_reads_only_each_rows_keys(device, dtype, tile, monkeypatch):
 
 
 def test_a_whole_images_keys_are_split_and_a_nan_among_them_shows(device, monkeypatch):
-    from mllama_gguf.quant.gpu import operators
+    from mllama_gguf.quant.gpu import runtime
 
-    merged, real = [], operators.KERNELS["merge_splits"]
-    monkeypatch.setitem(operators.KERNELS, "merge_splits", lambda *args: merged.append(args[2]) or real(*args))
+    launches, real = [], runtime.launch
+    monkeypatch.setattr(runtime, "launch", lambda *args, **options: launches.append(args) or real(*args, **options))
+    monkeypatch.setattr(trial, "passes", lambda *_: True)
     q, (keys, values) = torch.randn(1, 1, 2, 16), torch.randn(2, 1, 2, 6404, 16)
     keys[0, 1, 5000] = torch.nan
     got = ops.triton_attention(*on(device, q, keys, values, torch.tensor([[6404]]), torch.arange(6404)[None]), None, 0)
     want = F.scaled_dot_product_attention(q[:, :, 0].double(), keys[:, 0].double(), values[:, 0].double())
     assert_near(got[:, :, 0], want, torch.float32)
     assert got[:, :, 1].isnan().all()
-    assert merged[0][0, 0].isfinite().sum() >= 128 / 8  # The 11B has 8 key heads.
+    assert launches[-1][3][0, 0].isfinite().sum() >= 128 / 8  # The 11B has 8 key heads.
 
 
 @pytest.mark.parametrize(("queries", "causal"), [(13, True), (5, True), (5, False)])
@@ -199,40 +196,3 @@ def test_bad_arguments_never_reach_a_kernel(device):
     ]:
         with pytest.raises(ValueError, match="on one device"):
             operator(*arguments)
-
-
-@pytest.mark.parametrize("name", trial._TRIALS)
-def test_each_kernel_passes_its_trial_unless_it_is_wrong(device, name, monkeypatch):
-    types = {"qkv": [Q.Q4_K, Q.Q6_K], "rms_norm": [], "attention": []}.get(name, [Q.Q4_K])
-    state, sound = torch.get_rng_state(), getattr(ops, f"triton_{name}")
-    assert trial.works(name, torch.bfloat16, device, *types)
-    assert torch.equal(torch.get_rng_state(), state)
-    monkeypatch.setattr(ops, f"triton_{name}", lambda *arguments: sound(*arguments) * 1.001)
-    with pytest.warns(UserWarning, match=f"Triton {name}.* in torch.float32 fails.*differs"):
-        assert not trial.works(name, torch.float32, device, *types)
-
-
-def test_tuning_times_each_tile_once_and_a_failure_of_it_is_told_once(device, monkeypatch, tmp_path):
-    from mllama_gguf.quant.gpu import operators, tuning
-
-    def bench(call, **_):
-        call()
-        return [times.pop()] * 3
-
-    kernel, times = operators.KERNELS["product"], [1.0, 2.0]
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setitem(operators.KERNELS, "product", kernel := tuning.Kernel(kernel.function, kernel.tiles, ["rows"]))
-    monkeypatch.setattr(operators, "_TUNED_WEIGHTS", 0)
-    monkeypatch.setattr(tuning, "TUNED_DEVICES", (device.type,))
-    monkeypatch.setattr("triton.testing.do_bench", bench)
-
-    def multiply(rows):
-        (packed, weights), x = random_matrix(Q.Q4_0, rows, 2080), torch.randn(1, 2080)
-        assert_near(ops.triton_product(*on(device, x, packed, Q.Q4_0)), x.double() @ weights.double().T, torch.float32)
-
-    with pytest.warns(UserWarning, match="compiling and tuning"):
-        multiply(5), multiply(5)
-    assert (times, kernel._tuner.best_config.kwargs) == ([], {"W": 8})
-    with pytest.warns(UserWarning, match="cannot tune.*empty list") as told:
-        multiply(6), multiply(7)
-    assert len(told) == 1

@@ -13,7 +13,6 @@ from mllama_gguf.engine import graphs, inputs
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.pipeline import client_of
-from mllama_gguf.quant.gpu import trial
 from support import logits_of_each_step, noise_for, relative_error, tiny
 from support.engine import budgets, finish, solo, start, step
 from support.speculation import row_costs
@@ -191,7 +190,6 @@ def test_warming_up_meets_every_kernel(load_for_gpu, device, monkeypatch):
         }
 
     pipe = load_for_gpu(tiny.Q4_K_M, kernels="auto", dtype=torch.bfloat16)
-    monkeypatch.setattr(trial, "_verdict", lambda *_: True)
     with held_launches() as launches:
         warm_up(client_of(pipe), images=True, batches=True)
         warmed = variants()

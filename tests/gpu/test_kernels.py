@@ -15,14 +15,20 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf.quant import QuantEmbedding, QuantLinear, gpu
-from mllama_gguf.quant.gpu import choice, trial
+from mllama_gguf.quant.gpu import support
+from mllama_gguf.quant.layers import warn_of_slow_layers
 from mllama_gguf.quant.quantizing import WRITABLE
 from support import relative_error
 from support.blocks import BEYOND_GGUF, expanded, random_bytes, random_matrix
 
+pytestmark = pytest.mark.filterwarnings("error:mllama_gguf's Triton")  # A fallback would hide a wrong kernel.
 each_type = pytest.mark.parametrize("qtype", sorted(gpu.TYPES), ids=lambda qtype: qtype.name)
 ops = torch.ops.mllama_gguf
 EXACTLY = {"rtol": 0, "atol": 0, "equal_nan": True}
+
+
+def linear(x, packed, qtype, bias=None):
+    return ops.triton_linear(x, packed, qtype, bias, 0)
 
 
 def shapes(qtype):
@@ -55,7 +61,7 @@ def test_expansion_to_16_bits(device, dtype):
 def test_product(device, qtype, tokens, dtype):
     for rows, length in shapes(qtype):
         (packed, weights), x = random_matrix(qtype, rows, length), torch.randn(tokens, 1, length).to(dtype)
-        got = ops.triton_product(x.to(device), packed.to(device), qtype).cpu()
+        got = linear(x.to(device), packed.to(device), qtype).cpu()
         want, size = x.double() @ weights.double().T, x.double().abs() @ weights.double().abs().T
         assert (got.shape, got.dtype) == (want.shape, dtype)
         # Rounding the weights costs half a step of each term, and rounding the sum at most a step.
@@ -63,19 +69,42 @@ def test_product(device, qtype, tokens, dtype):
         assert rows == 1 or relative_error(got, want) < max(torch.finfo(dtype).eps, 1e-6)
 
 
+@pytest.mark.parametrize("qtype", [Q.Q4_K, Q.F16], ids=lambda qtype: qtype.name)
 @pytest.mark.parametrize("tokens", [0, 1, 3, 40])
-def test_the_choice_of_kernel_with_strided_tensors_and_slices(device, tokens, monkeypatch):
-    monkeypatch.setattr(choice, "_SLICE", 8 * 256)
-    (packed, weights), x = random_matrix(Q.Q4_K, 40, 256), torch.randn(256, tokens).T
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "mllama_gguf")
-        got = gpu.linear(x.to(device), packed.to(device)[::2], Q.Q4_K)
-    torch.testing.assert_close(got.cpu(), x @ weights[::2].T, rtol=1e-4, atol=1e-4)
+def test_the_choice_of_kernel_with_strided_tensors_and_slices(device, tokens, qtype, monkeypatch):
+    monkeypatch.setattr("mllama_gguf.quant.gpu.linear_operators._SLICE", 8 * 256)
+    (packed, weights), x, bias = random_matrix(qtype, 40, 256), torch.randn(256, tokens).T, torch.randn(40)
+    got = gpu.linear(x.to(device), packed.to(device)[::2], qtype, bias.to(device)[::2])
+    torch.testing.assert_close(got.cpu(), x @ weights[::2].T + bias[::2], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("qtype", "expansions"), [(Q.BF16, 0), (Q.Q4_K, 3)], ids=str)
+def test_many_tokens_cost_no_pass_but_the_expansion_and_the_matmul(device, qtype, expansions, monkeypatch):
+    monkeypatch.setattr("mllama_gguf.quant.gpu.linear_operators._SLICE", 8 * 256)
+    packed, weights = (each.to(device) for each in random_matrix(qtype, 24, 256))
+    x, bias = torch.randn(70, 256, device=device).bfloat16(), torch.randn(24, device=device).bfloat16()
+    assert relative_error(gpu.linear(x, packed, qtype, bias), x.float() @ weights.T + bias) < 1e-2
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        gpu.linear(x, packed, qtype, bias)
+    (whole,) = (event for event in profile.events() if event.name == "mllama_gguf::triton_linear")
+    names = [event.name for event in whole.cpu_children]
+    assert (names.count("aten::addmm"), names.count("aten::new_empty")) >= (max(expansions, 1), 1 + expansions)
+    assert not {"aten::cat", "aten::add", "aten::add_"} & {*names}
+    assert expansions or "aten::copy_" not in names
+
+
+def test_autocast_decides_the_type(device):
+    (packed, weights), x = random_matrix(Q.Q4_K, 8, 256), torch.randn(70, 256)
+    with torch.autocast(device.type, torch.bfloat16):
+        for tokens in 1, 70:
+            got = gpu.linear(x[:tokens].to(device), packed.to(device), Q.Q4_K, torch.ones(8, device=device))
+            assert got.dtype == torch.bfloat16
+            assert relative_error(got.cpu(), x[:tokens].double() @ weights.double().T + 1) < 1e-2
 
 
 def test_a_slice_that_starts_at_no_multiple_of_16_bytes(device):
     (packed, weights), x = random_matrix(Q.Q6_K, 6, 256), torch.randn(257)
-    got = ops.triton_product(x.to(device)[1:], packed.to(device)[1:], Q.Q6_K)
+    got = linear(x.to(device)[1:], packed.to(device)[1:], Q.Q6_K)
     assert relative_error(got.cpu(), x[1:] @ weights[1:].T) < 1e-6
 
 
@@ -87,7 +116,7 @@ def test_no_load_reaches_the_page_after_a_matrix(device, qtype):
     assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + 4096), 4096, 0)
     last = memory[start : start + packed.numel()].view_as(packed).copy_(packed)
     x = torch.randn(1, weights.shape[1])
-    assert relative_error(ops.triton_product(x, last, qtype), x @ weights.T) < 1e-5
+    assert relative_error(linear(x, last, qtype), x @ weights.T) < 1e-5
 
 
 def test_bad_arguments_never_reach_a_kernel(device):
@@ -98,9 +127,10 @@ def test_bad_arguments_never_reach_a_kernel(device):
         ((x, packed[:, 1:], Q.Q4_K), "144-byte blocks"),
         ((x, packed[0], Q.Q4_K), "No Triton kernel"),
         ((x, packed, Q.IQ2_S), "No Triton kernel"),
+        ((x, packed, Q.Q4_K, x[0, :3]), "Cannot add"),
     ]:
         with pytest.raises(ValueError, match=message):
-            ops.triton_product(*arguments)
+            linear(*arguments)
 
 
 def assert_falls_back(device, qtype, *messages):
@@ -114,27 +144,26 @@ def assert_falls_back(device, qtype, *messages):
     assert all(message in text for message, text in zip(messages, ours, strict=True))
 
 
-@each_type
-def test_the_trials_matrices_suit_every_type(device, qtype):
-    assert trial.works("expand", torch.float16, device, qtype.value)
-
-
 def test_every_type_that_is_written_has_kernels():
     assert {*WRITABLE, Q.IQ4_NL, Q.IQ4_XS} - gpu.TYPES == {Q.F32}  # Which is never packed.
 
 
-def test_a_kernel_that_disagrees_is_not_used(device, monkeypatch):
-    sound = ops.triton_product
-    monkeypatch.setattr(ops, "triton_product", lambda *arguments: sound(*arguments) * 1.001)
-    assert_falls_back(device, Q.Q4_K, "product for Q4_K in torch.float32 fails, so a slower way is used: it differs")
-
-
 def test_kernels_that_do_not_build_are_not_used(device, monkeypatch):
     def fail(*_, **__):
+        raise RuntimeError("ptxas failed.")
+
+    monkeypatch.setattr("mllama_gguf.quant.gpu.runtime.launch", fail)
+    assert_falls_back(device, Q.Q4_K, "product for Q4_K", "expand for Q4_K in torch.float32 fails")
+
+
+def test_a_missing_compiler_is_found_before_any_kernel_and_its_packages_are_named(monkeypatch):
+    def fail(_):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr("mllama_gguf.quant.gpu.tuning.Kernel.__call__", fail)
-    assert_falls_back(device, Q.Q4_K, "product for Q4_K", "expand for Q4_K in torch.float32 fails")
+    monkeypatch.setattr(type(pytest.importorskip("triton").runtime.driver), "active", property(fail))
+    monkeypatch.setattr(support, "_why_no_driver", support._why_no_driver.__wrapped__)
+    with pytest.warns(UserWarning, match=r"Python.h.*gcc and python3.\d+-dev .Failed to find C compiler"):
+        warn_of_slow_layers(QuantLinear(random_matrix(Q.Q4_K, 1, 256)[0], Q.Q4_K), torch.device("cuda"))
 
 
 def test_other_types_use_plain_operators(device):

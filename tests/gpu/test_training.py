@@ -21,7 +21,7 @@ def test_a_layer_keeps_only_its_packed_bytes(device, tokens, monkeypatch):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         layer(x).backward(grad.to(device))
     assert relative_error(x.grad.cpu(), grad @ weight) < 1e-5
-    assert sum(event.name == "mllama_gguf::triton_expand" for event in profile.events()) >= 2
+    assert sum(event.name == "mllama_gguf::triton_expand" for event in profile.events()) == 2
     assert saved_bytes(lambda: layer(x)) == 0
 
 

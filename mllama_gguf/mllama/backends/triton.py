@@ -22,6 +22,7 @@ def takes(matrices: list[Any]) -> bool:
         and each.kernels == "auto"
         and each.bias is None
         and not each.in_features % gpu.LENGTH_STEP
+        and gpu.has_kernels(each.weight.device, each.qtype.value)
         for each in matrices
     )
 
@@ -29,28 +30,6 @@ def takes(matrices: list[Any]) -> bool:
 def pairs_share_types(layer: Any) -> bool:
     """One loop multiplies the gate and up matrices, and one the queries' and the keys'."""
     return layer.ffn_gate.qtype == layer.ffn_up.qtype and (layer.is_cross or layer.attn_q.qtype == layer.attn_k.qtype)
-
-
-def layer_works(layer: Any) -> bool:
-    """Whether all of its kernels pass their trials."""
-    dtype, device = layer.attn_norm.weight.dtype, layer.attn_norm.weight.device
-    if not layer.is_cross:
-        first, output = gpu.works("qkv", dtype, device, *_types(layer.attn_q, layer.attn_v)), layer.attn_output
-    else:
-        first, output = gpu.works("product", dtype, device, *_types(layer.cross_attn_q_proj)), layer.cross_attn_o_proj
-    return (
-        first
-        and gpu.works("rms_norm", dtype, device)
-        and gpu.works("attention", dtype, device)
-        and gpu.works("project", dtype, device, *_types(output))
-        and gpu.works("swiglu", dtype, device, *_types(layer.ffn_gate))
-        and gpu.works("project", torch.float32 if dtype == torch.float16 else dtype, device, *_types(layer.ffn_down))
-    )
-
-
-def head_works(norm: Any, output: Any) -> bool:
-    dtype, device = norm.weight.dtype, norm.weight.device
-    return gpu.works("rms_norm", dtype, device) and gpu.works("project", dtype, device, *_types(output))
 
 
 def run(layers: Sequence[Any], kv: list[KeyValues], batch: ForwardBatch, x: Tensor, rotation: Tensor) -> Tensor:
@@ -78,7 +57,7 @@ def _self_attention_layer(
 
 def _cross_attention_layer(layer: Any, x: Tensor, images: KeyValues, view: KVView) -> Tensor:
     query, norm, lengths = layer.cross_attn_q_proj, layer.cross_attn_q_norm, view.visible
-    q = layer.split_heads(_ops.triton_product(_normed(layer.attn_norm, x), query.weight, *_types(query)))
+    q = layer.split_heads(gpu.linear(_normed(layer.attn_norm, x), query.weight, query.qtype))
     attended = _ops.triton_attention(q, *images, lengths, view.slots, norm.weight, _eps(norm))
     x = _projected(layer.cross_attn_o_proj, attended.flatten(2), x, layer.cross_attn_attn_gate, lengths)
     return _projected(layer.ffn_down, _swiglu(layer, x), x, layer.cross_attn_mlp_gate, lengths)

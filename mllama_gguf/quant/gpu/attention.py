@@ -25,7 +25,7 @@ def rms_norm(
     tl.store(out + at, _normed(tl.load(x + at, column < width, 0), weight, column, width, eps), column < width)
 
 
-@triton.jit(do_not_specialize=["window", "capacity"])
+@triton.jit(do_not_specialize=["is_normed", "window", "capacity"])
 def attend_to_split(
     q: tl.tensor,
     keys: tl.tensor,
@@ -36,6 +36,7 @@ def attend_to_split(
     partial: tl.tensor,
     log_sums: tl.tensor,
     eps: tl.tensor,
+    is_normed: tl.tensor,
     window: tl.tensor,
     capacity: tl.tensor,
     group: tl.constexpr,
@@ -60,8 +61,8 @@ def attend_to_split(
 
     if start < stop:
         queries = tl.load(q + head[:, None] * size + column, present, 0)
-        if norm is not None:
-            queries = _normed(queries, norm, column, size, eps)
+        if is_normed:
+            queries = _normed(queries, norm, column, size, eps).to(queries.dtype)
         queries, sums = queries.to(keys.dtype.element_ty), tl.zeros((G, E), tl.float32)
         for first in range(start, stop, KEYS):
             key = first + tl.arange(0, KEYS)

@@ -7,7 +7,7 @@ that few registers are live.
 
 import triton
 import triton.language as tl
-from gguf import GGMLQuantizationType, quants
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
 from mllama_gguf.quant.gpu.loads import apart, as_float, floats, interleaved, vector, words
 
@@ -178,6 +178,16 @@ def _q6_k(base: tl.tensor, block: tl.tensor, lane: tl.tensor) -> tl.tuple:
 
 
 @triton.constexpr_function
+def _block(qtype: int) -> tuple[int, int]:
+    return GGML_QUANT_SIZES[GGMLQuantizationType(qtype)]
+
+
+@triton.jit
+def row_bytes(length: tl.tensor, qtype: tl.constexpr) -> tl.tensor:
+    return length // _block(qtype)[0] * _block(qtype)[1]
+
+
+@triton.constexpr_function
 def spans(length: int) -> int:
     return (length + 255) // 256
 
@@ -213,7 +223,7 @@ def run_offset(run: int, qtype: int) -> int:
 
 
 @triton.jit
-def _within(index: tl.tensor, count: tl.constexpr, ragged: tl.constexpr) -> tl.tensor:
+def _within(index: tl.tensor, count: tl.tensor, ragged: tl.constexpr) -> tl.tensor:
     return tl.minimum(index, count - 1) if ragged else index
 
 
@@ -223,7 +233,7 @@ def load_runs(
     row: tl.tensor,
     span: tl.tensor,
     lane: tl.tensor,
-    length: tl.constexpr,
+    length: tl.tensor,
     qtype: tl.constexpr,
     ragged: tl.constexpr,
 ) -> tl.tuple:
@@ -231,7 +241,7 @@ def load_runs(
 
     If `ragged`, some may lie past its `length`. Those repeat others of the row, and are for the caller to mask.
     """
-    block = _within(span, spans(length), ragged)
+    block = _within(span, (length + 255) // 256, ragged)
     runs: tl.tuple = ()
     if (qtype == F16) | (qtype == BF16):
         for run in tl.static_range(4):

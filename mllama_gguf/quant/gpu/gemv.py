@@ -7,16 +7,18 @@ the weights in the registers where they were unpacked. Only the final sum over t
 
 import triton
 import triton.language as tl
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from mllama_gguf.quant.gpu.formats import first_run, is_ragged, load_runs, restoring_factor, run_offset, spans, weights
+from mllama_gguf.quant.gpu.formats import (
+    first_run,
+    is_ragged,
+    load_runs,
+    restoring_factor,
+    row_bytes,
+    run_offset,
+    spans,
+    weights,
+)
 from mllama_gguf.quant.gpu.loads import apart, floats
-
-
-@triton.constexpr_function
-def row_bytes(length: int, qtype: int) -> int:
-    count, size = GGML_QUANT_SIZES[GGMLQuantizationType(qtype)]
-    return length // count * size
 
 
 @triton.jit
@@ -32,13 +34,13 @@ def places(P: tl.constexpr, W: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def rows_from(
-    packed: tl.tensor, first: tl.tensor, own: tl.tensor, rows: tl.tensor, length: tl.constexpr, qtype: tl.constexpr
+    packed: tl.tensor, first: tl.tensor, own: tl.tensor, rows: tl.tensor, length: tl.tensor, qtype: tl.constexpr
 ) -> tl.tuple:
     """The `base` and `row` of `load_runs`, for row `first + own`. 8 divides `first`, so 16 divides the base.
 
     Rows past the end read the last one again, and must not be stored.
     """
-    size: tl.constexpr = row_bytes(length, qtype)
+    size = row_bytes(length, qtype)
     return packed + first.to(tl.int64) * size, tl.minimum(own, rows - 1 - first) * size
 
 

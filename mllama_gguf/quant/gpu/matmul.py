@@ -7,7 +7,7 @@ same weights run together.
 import triton
 import triton.language as tl
 
-from mllama_gguf.quant.gpu.formats import first_run, is_ragged, load_runs, restoring_factor, run_offset, weights
+from mllama_gguf.quant.gpu.formats import first_run, load_runs, restoring_factor, run_offset, weights
 from mllama_gguf.quant.gpu.gemv import multiply, places, rows_from
 
 
@@ -37,33 +37,38 @@ def _adjacent_rows(
     return first + 2 * tl.arange(0, P)[:, None], even, odd
 
 
-@triton.jit(do_not_specialize=["tokens", "rows"])
+@triton.jit(
+    do_not_specialize=["stride", "is_gated", "rows", "tokens"], do_not_specialize_on_alignment=["gate", "lengths"]
+)
 def product(
     x: tl.tensor,
     packed: tl.tensor,
     out: tl.tensor,
-    residual: tl.tensor,
+    added: tl.tensor,
     gate: tl.tensor,
     lengths: tl.tensor,
-    tokens: tl.tensor,
+    stride: tl.tensor,
+    is_gated: tl.tensor,
     rows: tl.tensor,
+    tokens: tl.tensor,
     length: tl.constexpr,
     qtype: tl.constexpr,
     T: tl.constexpr,
     P: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
-    """`out = residual + gate * (x @ weights.T)`, or just `residual` where `lengths` is 0. Those three may be None."""
+    """`out = added + gate * (x @ weights.T)`, or just `added` where the int64 `lengths` is 0.
+
+    `added` has that `stride` between tokens. It is not read if that is negative, nor the next two unless `is_gated`.
+    """
     row, even, odd = _adjacent_rows(x, tokens, packed, tl.program_id(1), rows, length, qtype, T, P, W)
     token = _own_tokens(T)
-    if gate is not None:
-        kept, factor = tl.load(lengths + token, token < tokens, 0) > 0, tl.load(gate).to(tl.float32)
-        even, odd = tl.where(kept, factor * even, 0), tl.where(kept, factor * odd, 0)
+    kept = tl.load(lengths.to(tl.pointer_type(tl.int64)) + token, (token < tokens) & (is_gated != 0), 1) > 0
+    factor = tl.load(gate, is_gated != 0, 1).to(tl.float32)
     for second in tl.static_range(2):
-        at, present, values = token * rows + row + second, (token < tokens) & (row + second < rows), (even, odd)[second]
-        if residual is not None:
-            values += tl.load(residual + at, present).to(tl.float32)
-        tl.store(out + at, values, present)
+        present = (token < tokens) & (row + second < rows)
+        values = tl.load(added + token * stride + row + second, present & (stride >= 0), 0).to(tl.float32)
+        tl.store(out + token * rows + row + second, values + tl.where(kept, factor * (even, odd)[second], 0), present)
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
@@ -72,8 +77,8 @@ def swiglu(
     gate: tl.tensor,
     up: tl.tensor,
     out: tl.tensor,
-    tokens: tl.tensor,
     rows: tl.tensor,
+    tokens: tl.tensor,
     length: tl.constexpr,
     qtype: tl.constexpr,
     T: tl.constexpr,
@@ -101,12 +106,12 @@ def qkv(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    tokens: tl.tensor,
     window: tl.tensor,
     capacity: tl.tensor,
     rows: tl.constexpr,
     kv_rows: tl.constexpr,
     E: tl.constexpr,
+    tokens: tl.tensor,
     length: tl.constexpr,
     qtype: tl.constexpr,
     v_type: tl.constexpr,
@@ -144,7 +149,7 @@ def expand(
     packed: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
-    length: tl.constexpr,
+    length: tl.tensor,
     qtype: tl.constexpr,
     P: tl.constexpr,
     W: tl.constexpr,
@@ -153,7 +158,7 @@ def expand(
     _, warp, own, lane = places(P, W, 1)
     first, span = tl.program_id(0) * P, tl.program_id(1) * W + warp
     base, offset = rows_from(packed, first, own, rows, length, qtype)
-    runs = load_runs(base, offset, span, lane, length, qtype, is_ragged(length, W))
+    runs = load_runs(tl.multiple_of(base, 16), offset, span, lane, length, qtype, True)
     for run in tl.static_range(4):
         column = 16 * (first_run(span, lane, qtype) + run_offset(run, qtype))
         at = (out + (first + own).to(tl.int64) * length + column)[:, None] + tl.arange(0, 16)[None, :]

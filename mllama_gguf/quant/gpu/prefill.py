@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from mllama_gguf.internals import efficient_attention, flash_attention
+from mllama_gguf.quant.gpu.support import attention_dtype
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -27,9 +28,11 @@ def prefill_attention(q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, ca
     If `causal`, the queries are those of the last S keys. As an operator, it chooses its kernel when it runs.
     """
     # Each key head is a batch entry, since only the flash kernel takes fewer key heads than query heads.
-    rows = q[0].unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)  # [K, H / K, S, E]
-    k, v = (pool[0].index_select(1, slots[0])[:, None].expand(-1, rows.shape[1], -1, -1) for pool in (keys, values))
-    return _attention(rows, k, v, causal).permute(2, 0, 1, 3).contiguous().view(q.shape)
+    dtype = attention_dtype(q.dtype, q.device)
+    rows = q[0].to(dtype).unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)  # [K, H / K, S, E]
+    k, v = (pool[0].index_select(1, slots[0]).to(dtype)[:, None] for pool in (keys, values))
+    k, v = (each.expand(-1, rows.shape[1], -1, -1) for each in (k, v))
+    return _attention(rows, k, v, causal).permute(2, 0, 1, 3).to(q.dtype).contiguous().view(q.shape)
 
 
 @prefill_attention.register_fake
