@@ -15,6 +15,7 @@ from mllama_gguf.engine.model import Encoding
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.mllama.vision import VisionTower
+from mllama_gguf.packing.float16 import normed
 
 Steps = Generator[int, None, Tensor]  # Each yields the number of tiles that it took through a layer.
 
@@ -26,12 +27,12 @@ def encoding_steps(network: Mllama, pixels: Tensor, aspect_id: Tensor, real_tile
     if x.is_cpu and first.attend.native and not planner.use_int8_linear(network, network.mm, x):
         tiles = list(x.split(network.tower.config.tile_tokens, dim=1))
         for index in range(len(tiles)):
-            tiles[index] = network.mm(tiles[index])
+            tiles[index] = network.project(tiles[index])
             yield 1
         x = torch.cat(tiles, dim=1)
         del tiles
     else:
-        x = planner.image_linear(network, network.mm, x)
+        x = network.project(x)
 
     layers = []
     for layer in network.cross_layers:
@@ -48,7 +49,7 @@ def _tower(tower: VisionTower, pixels: Tensor, aspect_id: Tensor, real_tiles: Te
         x = yield from _layer(layer, x, *biases)
     if len(tower.blk) in tower.config.taps:
         taps.append(x)
-    x = tower.post_tile_position_embd(tower.post_ln(x), aspect_id)
+    x = tower.embed_again(x, aspect_id)
     for layer in tower.global_blk:
         x = yield from _layer(layer, x, *biases)
     return tower.join(x, taps, pixels.shape[1])
@@ -59,7 +60,7 @@ def _layer(layer: Any, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> St
         x = layer(mark_dynamic(x, 1), tile_bias, padding_bias)
         yield x.shape[1]
         return x
-    h, tiles = layer.attn_norm(x), []
+    h, tiles = normed(layer.attn_norm, x), []
     kv = KeyValues(layer.attn_k(h), layer.attn_v(h))
     yield 0
     for own in (slice(tile, tile + 1) for tile in range(x.shape[1])):

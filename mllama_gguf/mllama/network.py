@@ -9,6 +9,7 @@ Attributes carry the names of the GGUF tensors. Comments give shapes in these le
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from mllama_gguf.mllama.config import TextConfig, VisionConfig
 from mllama_gguf.mllama.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.mllama.training import Checkpointing, causal_lm_loss
 from mllama_gguf.mllama.vision import VisionTower
-from mllama_gguf.packing.float16 import normed, widened
+from mllama_gguf.packing.float16 import affine, normed, widened
 from mllama_gguf.packing.offload import visiting
 
 # Keywords of transformers' forward that peft and collators pass, though they ask for nothing.
@@ -135,7 +136,13 @@ class Mllama(Checkpointing):
         x = self.tower(pixels.flatten(0, 1), aspect_ids.flatten(), real_tiles.flatten(0, 1)).flatten(1, 2)
         if tokens is not None:
             x = x[:, tokens.to(x.device)]
-        return planner.image_linear(self, self.mm, x).unflatten(0, pixels.shape[:2])
+        return self.project(x).unflatten(0, pixels.shape[:2])
+
+    def project(self, x: Tensor) -> Tensor:
+        """The projector's output, for the tower's `[N, M, D * (1 + taps)]`."""
+        dtype = self.tower.class_embd.dtype
+        out = affine(partial(planner.image_linear, self, self.mm), x, dtype)
+        return out.half() if dtype == torch.float16 else out
 
     def image_kv(self, features: Tensor, *, compact: bool = False) -> list[KeyValues]:
         """Each cross-attention layer's, `[N, K, M, E]`, for `features` `[N, M, D]`."""

@@ -13,6 +13,7 @@ from mllama_gguf.mllama.backends import int8
 from mllama_gguf.mllama.config import VisionConfig
 from mllama_gguf.mllama.planner import region, use_int8
 from mllama_gguf.mllama.training import Checkpointing
+from mllama_gguf.packing.float16 import affine, normed, widened
 
 
 class PositionEmbedding(nn.Module):
@@ -71,14 +72,14 @@ class VisionLayer(nn.Module):
         self.ffn_gate = nn.Parameter(torch.ones(1))
 
     def forward(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
-        """`x` is `[N, T, P, D]`. The biases are those of `attention_biases`."""
+        """`x` is `[N, T, P, D]`, and float32 in a float16 model. The biases are those of `attention_biases`."""
         return self.all_tiles(x, tile_bias, padding_bias)
 
     @region
     def all_tiles(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         if use_int8(self, x):
             return int8.vision_layer(self, x, tile_bias, padding_bias)
-        h = self.attn_norm(x)
+        h = normed(self.attn_norm, x)
         return self.update(x, h, KeyValues(self.attn_k(h), self.attn_v(h)), tile_bias, padding_bias)
 
     def update(self, x: Tensor, h: Tensor, kv: KeyValues, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
@@ -86,7 +87,8 @@ class VisionLayer(nn.Module):
         q, kv = self.split_heads(self.attn_q(h)), kv.map(self.split_heads)
         attended = attend_to_tiles(self.attend, q, kv, tile_bias, padding_bias, self.tile_tokens, self.max_tiles)
         x = torch.addcmul(x, self.attn_gate, self.attn_output(attended))
-        return torch.addcmul(x, self.ffn_gate, self.ffn_down(F.gelu(self.ffn_up(self.ffn_norm(x)))))
+        hidden = F.gelu(self.ffn_up(normed(self.ffn_norm, x)))
+        return torch.addcmul(x, self.ffn_gate, affine(self.ffn_down, hidden, self.ffn_gate.dtype))
 
     def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1))
@@ -139,7 +141,7 @@ class VisionTower(Checkpointing):
             x = self.checkpointed(layer, mark_dynamic(x, 1), *biases)
         if len(self.blk) in self.config.taps:
             taps.append(x)
-        x = self.post_tile_position_embd(self.post_ln(x), aspect_ids)
+        x = self.embed_again(x, aspect_ids)
         for layer in self.global_blk:
             x = self.checkpointed(layer, mark_dynamic(x, 1), *biases)
         return self.join(x, taps, pixels.shape[1])
@@ -159,7 +161,11 @@ class VisionTower(Checkpointing):
         x = torch.cat([self.class_embd.expand(*x.shape[:2], 1, -1), x], dim=2)
         x = self.pre_ln(self.tile_position_embd(self.position_embd(x), aspect_ids))
         x = F.pad(x, (0, 0, 0, -config.tile_tokens % 8))  # Real tokens attend to this padding too.
-        return x, [mark_dynamic(bias, 0, 1) for bias in attention_biases(x, real_tiles, config)]
+        return widened(x), [mark_dynamic(bias, 0, 1) for bias in attention_biases(x, real_tiles, config)]
+
+    def embed_again(self, x: Tensor, aspect_ids: Tensor) -> Tensor:
+        """The first global layer's input, from the last local one's output."""
+        return widened(self.post_tile_position_embd(normed(self.post_ln, x), aspect_ids))
 
     def join(self, x: Tensor, taps: list[Tensor], tiles: int) -> Tensor:
         """The last layer's output, then the taps interleaved channel by channel. Filling them in place saves a copy."""
