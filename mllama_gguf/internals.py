@@ -8,7 +8,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -79,10 +79,22 @@ def torch_cpu_library() -> ctypes.CDLL:
     return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
 
 
-def abandon_capture(pool: Any) -> None:
-    """Some releases of torch leave the current GPU's allocator set for a CUDA graph whose capture has failed."""
-    with suppress(RuntimeError):  # The others have reset it.
+_abandoned_graphs: list[torch.cuda.CUDAGraph] = []
+
+
+def abandon_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """On the stream of a capture that has failed.
+
+    Some releases of torch then leave its allocators and its default generator capturing (pytorch issue 180395).
+    """
+    try:
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    except RuntimeError:  # The capture was ended in full.
+        return
+    _abandoned_graphs.append(graph)  # The allocator of pinned memory cannot be told, and keeps a pointer to it.
+    # The generator refuses to draw until some capture ends.
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), None, torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        torch.zeros(1, device="cuda")  # An empty graph would warn.
 
 
 # torch's compiler

@@ -61,7 +61,8 @@ def test_tensors():
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 def test_abandoning_a_capture():
     assert re.search(r"\(arg0: .*, arg1: tuple", torch._C._cuda_endAllocateToPool.__doc__, re.IGNORECASE)
-    internals.abandon_capture((0, 12345))  # There is none to abandon.
+    internals.abandon_capture(None, (0, 12345))  # There is none to abandon.
+    assert None not in internals._abandoned_graphs
 
 
 def test_compiled_modules():

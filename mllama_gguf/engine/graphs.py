@@ -5,6 +5,7 @@ import gc
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from mllama_gguf.packing.memory import is_out_of_memory
 
 BATCH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64  # The tensor cores take 8 rows at a time. More than 64 run eagerly.
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
+_POOLED_STREAMS = 32  # torch has so many of each priority on a GPU, and hands them out in turn.
+_captured_on = WeakKeyDictionary[Any, torch.cuda.Stream]()  # Of each graph that is alive.
 
 Step = Callable[[list[Tensor]], Tensor]  # From a step's inputs to its logits.
 
@@ -33,24 +36,41 @@ def capture(work: Callable[[], Tensor], device: torch.device, beside: Any | None
     """A graph of the `work`, and the tensor that each replay fills. It shares its memory with the graph `beside`."""
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle() if beside is None else beside.pool()
     # The stream's own context restores it if the capture fails.
-    with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(stream := _capture_stream(device)):
+    with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(stream := _capture_stream(device, beside)):
         collecting = gc.isenabled()
         gc.disable()  # To free another graph or a kernel would spoil the capture.
         try:
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                return graph, work()
+                result = work()
         except BaseException:
-            abandon_capture(pool)
+            abandon_capture(graph, pool)
             raise
         finally:
             if collecting:
                 gc.enable()
+        _captured_on[graph] = stream
+    return graph, result
+
+
+def _capture_stream(device: torch.device, beside: Any | None) -> torch.cuda.Stream:
+    """Graphs have one stream if they share their memory, and only then.
+
+    The first capture on a stream puts cuBLAS's workspace in its own memory, later ones use it, and the end of any of
+    them frees it (pytorch issue 193402). That is harmless only while the others keep that memory, and replay in turn.
+    """
+    if beside is not None:
+        return _captured_on[beside]
+    taken = set(_captured_on.values())
+    for stream in _streams(device):
+        if stream not in taken:
+            return stream
+    raise RuntimeError(f"{_POOLED_STREAMS} other pipelines have graphs on {device}, and torch has no more streams.")
 
 
 @functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Graphs share memory only if they were captured on one stream."""
-    return torch.cuda.Stream(device)
+def _streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """Of high priority, which a program's own streams seldom are."""
+    return [torch.cuda.Stream(device, priority=-1) for _ in range(_POOLED_STREAMS)]
 
 
 class DecodeGraphs:

@@ -1,13 +1,17 @@
 """Decoding by CUDA graphs. Without a GPU, a stand-in replays the captured operators on the captured tensors."""
 
+import contextlib
 import functools
+import itertools
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from mllama_gguf import internals
 from mllama_gguf.apps.warmup import warm_up
 from mllama_gguf.engine import graphs, inputs
 from mllama_gguf.engine.pool import Budget
@@ -98,7 +102,6 @@ def test_a_filler_rows_nan_reaches_no_request(pipe, load_for_gpu):
     assert pipe._engine.worker.kv_cache.pool.layers[0].values[:, :, 0].isnan().all()
 
 
-@pytest.mark.skipif(torch.cuda.is_available() and torch.__version__ < "2.14", reason="it may spoil the process")
 def test_a_step_that_cannot_be_captured_warns_once_and_runs_eagerly(pipe, load_for_gpu):
     class Reading(torch.nn.RMSNorm):
         def forward(self, x):
@@ -111,12 +114,16 @@ def test_a_step_that_cannot_be_captured_warns_once_and_runs_eagerly(pipe, load_f
         for _ in range(2):
             assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
     assert len(told) == 1
+    # The process can still draw from the default generator, and capture.
+    assert torch.rand(1, device=pipe.device) < 1
+    assert relative_error(logits_of_each_step(load_for_gpu(), *ASKED).cpu(), want) < 5e-5
+    assert len(load_for_gpu.graphs) == 1
 
 
-def test_a_graph_that_replays_wrongly_is_not_used(pipe, load_for_gpu, monkeypatch):
+def test_a_graph_that_replays_wrongly_is_not_used(pipe, load_for_gpu):
     want, pipe = logits_of_each_step(pipe, *ASKED), load_for_gpu()
-    monkeypatch.setattr(graphs, "capture", lambda work, *_, real=graphs.capture: real(lambda: work() + 1, *_))
-    with pytest.warns(UserWarning, match="logits differ"):
+    wrong = mock.patch.object(graphs, "capture", lambda work, *_, real=graphs.capture: real(lambda: work() + 1, *_))
+    with wrong, pytest.warns(UserWarning, match="logits differ"):
         assert relative_error(logits_of_each_step(pipe, *ASKED).cpu(), want) < 5e-5
 
 
@@ -207,3 +214,66 @@ def test_drafted_rows_are_replayed_too(load_for_gpu, draft):
         drafted = answer(draft=draft)
     assert drafted.sequences == answer().sequences
     assert drafted.stats["accepted_tokens"]
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """The GPU, or else the CPU behind a `torch.cuda` that has a pool of 32 streams, and whose captures do nothing."""
+    if torch.cuda.is_available():
+        yield torch.device("cuda:0")
+        return
+    streams = itertools.cycle(range(32))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *_, **__: next(streams))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {"pool": lambda _: None, "replay": lambda _: None}))
+    for name in "graph", "graph_pool_handle", "device", "stream":
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
+    yield torch.device("cpu")
+    graphs._streams.cache_clear()
+
+
+def test_graphs_share_a_stream_only_with_their_memory(cuda, monkeypatch):
+    def capture(beside=None):
+        return graphs.capture(lambda: torch.ones(1, device=cuda), cuda, beside)[0]
+
+    monkeypatch.setattr(graphs, "_captured_on", streams := weakref.WeakKeyDictionary())
+    made = [capture() for _ in range(32)]
+    assert len(set(streams.values())) == 32
+    first, made[0] = streams[made[0]], capture(made[0])
+    assert streams[made[0]] == first
+    with pytest.raises(RuntimeError, match="no more streams"):
+        capture()
+    del made[0]
+    assert streams[capture()] == first
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("shares_memory", [False, True])
+def test_a_matmul_replays_after_another_graph_has_ended(cuda, shares_memory):
+    a, b = torch.ones(16, 1 << 16, device=cuda), torch.ones(1 << 16, 16, device=cuda)  # cuBLAS splits so long a sum.
+    work = functools.partial(torch.mm, a, b)
+    want, first = work(), graphs.capture(work, cuda, None)[0]
+    second, got = graphs.capture(work, cuda, first if shares_memory else None)
+    del first
+    torch.cuda.empty_cache()
+    others = [torch.ones(1 << 23, device=cuda) for _ in range(4)]  # Where a freed workspace would have been.
+    second.replay()
+    assert torch.equal(got, want)
+    assert all(each.eq(1).all() for each in others)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a real capture fails in another test")
+@pytest.mark.parametrize("left_capturing", [False, True])
+def test_a_failed_capture_is_ended_if_torch_left_it(cuda, monkeypatch, left_capturing):
+    end = mock.Mock(side_effect=None if left_capturing else RuntimeError)
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end, raising=False)
+    monkeypatch.setattr(internals, "_abandoned_graphs", [])
+    for name in "current_device", "current_stream":
+        monkeypatch.setattr(torch.cuda, name, int)
+    begun = []
+    monkeypatch.setattr(
+        torch.cuda, "graph", lambda graph, *_, **__: begun.append(weakref.ref(graph)) or contextlib.nullcontext()
+    )
+    with mock.patch.object(torch, "zeros"), pytest.raises(ZeroDivisionError):
+        graphs.capture(lambda: 1 / 0, cuda, None)
+    assert [graph() is not None for graph in begun] == ([True, False] if left_capturing else [False])
+    assert not graphs._captured_on
