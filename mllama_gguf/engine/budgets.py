@@ -8,7 +8,7 @@ import torch
 
 from mllama_gguf.engine.model import Model
 from mllama_gguf.engine.pool import Budget
-from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, WORKING_BYTES, free_bytes
+from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, free_bytes, working_bytes
 from mllama_gguf.quant import gpu
 
 IDLE_TILES = 16  # Four photographs.
@@ -30,7 +30,7 @@ class Budgets:
 
         A small GPU has room for one image first, then for the tokens that loading reserves, and then for more images.
         """
-        spare, on_gpu = _spare_bytes(model, device), gpu.is_gpu(device)
+        spare, on_gpu = _spare_bytes(model, dtype, device), gpu.is_gpu(device)
         token_bytes, image_token_bytes, tile_tokens, tiles, native = model.cache_sizes(dtype, device)
 
         kept, first, for_images = max_length, 0, spare // 2
@@ -46,9 +46,9 @@ class Budgets:
         return cls(text, images, tile_tokens, *chunks, cuts_at_images=on_gpu)
 
 
-def _spare_bytes(model: Model, device: torch.device) -> int:
+def _spare_bytes(model: Model, dtype: torch.dtype, device: torch.device) -> int:
     """What a GPU has free beside the work of a step, or else half of the memory that the weights leave."""
     if device.type == "cuda" and torch.cuda.is_available():
-        return max(free_bytes(device) - WORKING_BYTES, 0)
+        return max(free_bytes(device) - working_bytes(dtype), 0)
     weights = [weight for weight in model.parameters() if weight.is_cpu]
     return max(psutil.virtual_memory().total - sum(weight.nbytes for weight in weights), 0) // 2

@@ -14,7 +14,13 @@ from torch import nn
 
 from mllama_gguf.errors import warn_once
 from mllama_gguf.packing.devices import check_device, usable_gpus
-from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKENS, WORKING_BYTES, free_bytes
+from mllama_gguf.packing.memory import (
+    LEAST_RESERVED_TOKENS,
+    MOST_RESERVED_TOKENS,
+    free_bytes,
+    reserved_bytes,
+    working_bytes,
+)
 from mllama_gguf.packing.offload import drop_hook_remains
 
 Place = str | int  # A CUDA GPU's number, "cpu", "disk", or the name of another device.
@@ -38,14 +44,14 @@ class Partition:
     def reserve(self, tokens: int) -> int:
         """The bytes for so many `tokens`, one image, and the work of a step."""
         caches = min(tokens, self.max_length) * self.token_bytes + self.image_bytes
-        return caches + WORKING_BYTES * self.dtype.itemsize // 2
+        return caches + working_bytes(self.dtype)
 
-    def sizes(self, model: nn.Module) -> dict[str, int]:
-        """The bytes of each part that the model has. A tied weight counts once."""
+    def sizes(self, model: nn.Module, *, rounded: bool = False) -> dict[str, int]:
+        """The bytes of each part that the model has, perhaps `rounded` as on a GPU. A tied weight counts once."""
         modules, seen, sizes = dict(model.named_modules()), set[nn.Parameter](), {}
         for name in filter(modules.__contains__, self.parts):
             own = set(modules[name].parameters()) - seen
-            sizes[name] = sum(parameter.nbytes for parameter in own)
+            sizes[name] = sum(reserved_bytes(each.nbytes) if rounded else each.nbytes for each in own)
             seen |= own
         return sizes
 
@@ -89,7 +95,7 @@ class Placement:
 
     def plan(self, model: nn.Module, partition: Partition) -> dict[str, Place]:
         """A place for each part."""
-        sizes = partition.sizes(model)
+        sizes = partition.sizes(model, rounded=self.measured)
         if not isinstance(self.wanted, str):
             return _as_named(model, list(sizes), partition, self.wanted)
         evenly = self.wanted != "sequential"
@@ -148,7 +154,7 @@ def _disjoint(module: nn.Module, wanted: Mapping[str, Place], prefix: str = "") 
 
 def plan_if_too_large(model: nn.Module, partition: Partition, device: torch.device) -> dict[str, Place] | None:
     """For a model that does not fit the default GPU, the plan of `device_map="auto"`, with a warning."""
-    sizes, free = partition.sizes(model), free_bytes(device)
+    sizes, free = partition.sizes(model, rounded=True), free_bytes(device)
     weights, reserve = sum(sizes.values()), partition.reserve(MOST_RESERVED_TOKENS)
     if weights + reserve <= free:
         return None

@@ -9,16 +9,38 @@ T = TypeVar("T")
 
 _SIGNS = "can't allocate memory", "not enough memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
 SPREAD = "load with device_map='auto' (--device-map auto), which keeps what does not fit off the GPU"
-# For the tensors of a step, the largest being an image's encoding in 16 bits, and for graphs and loaded kernels.
-WORKING_BYTES = 700_000_000
+_MIB = 1 << 20
+# For graphs, loaded kernels, and the 11B's tensors in a step, which peak at 390, 540 and 770 MB.
+_STEP_BYTES = {torch.bfloat16: 700_000_000, torch.float16: 850_000_000, torch.float32: 1_400_000_000}
+_TUNING_BYTES = 64 * _MIB  # What the autotuner needs beside a kernel's operands.
 # The room that is kept for the KV cache. A larger `max_length` is a limit that few requests reach.
 MOST_RESERVED_TOKENS = 8192
 LEAST_RESERVED_TOKENS = 2048  # Where more would push layers of the decoder off the GPU.
 
 
+def working_bytes(dtype: torch.dtype) -> int:
+    """What a GPU needs beside the weights and the caches."""
+    return _STEP_BYTES[dtype] + _TUNING_BYTES
+
+
+def reserved_bytes(size: int) -> int:
+    """What a tensor of `size` bytes takes from a GPU: its share of a segment that torch fills with its like."""
+    block = _rounded_up(max(size, 1), 512)
+    segment = 20 * _MIB if _MIB < block < 10 * _MIB else _rounded_up(block, 2 * _MIB)
+    return segment // (segment // block)
+
+
+def _rounded_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
 def free_bytes(device: torch.device) -> int:
-    """Of a CUDA GPU, with what torch's allocator holds and does not use."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    """Of a CUDA GPU, with the segments that torch's allocator could give back, but not the gaps in its others."""
+    stats = torch.cuda.memory_stats(device)
+    reserved, used, gaps = (
+        stats.get(f"{kind}_bytes.all.current", 0) for kind in ("reserved", "allocated", "inactive_split")
+    )
+    return torch.cuda.mem_get_info(device)[0] + reserved - used - gaps
 
 
 def is_out_of_memory(error: Exception) -> bool:

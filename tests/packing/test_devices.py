@@ -143,24 +143,25 @@ def test_a_gpu_with_room_takes_the_whole_model(placed, told):
 
 
 def test_an_8_gb_gpu_keeps_the_decoder_with_no_flag(placed, told):
-    assert placed(8.1) == placed(8.1, device_map="auto") == ["v"]
+    assert placed(8.4) == placed(8.4, device_map="auto") == ["v"]
     (message,) = told()
     assert "places them as device_map='auto' does. The vision tower is copied" in message
 
 
 def test_the_caches_room_gives_way_before_the_decoder_does(placed, told):
-    assert placed(7.3) == placed(7.3, device_map="auto") == ["mm", "v"]
-    assert placed(6.9) == ["blk.38", "blk.39", "mm", "v"]
+    assert placed(7.5) == placed(7.5, device_map="auto") == ["mm", "v"]
+    assert placed(7.1) == ["blk.38", "blk.39", "mm", "v"]
     with_a_display, too_small = told()
     assert re.search(r"the decoder stays there.*room for about 3,\d+ tokens", with_a_display)
     assert "0.3 GB to the GPU for every token" in too_small
 
 
 @pytest.mark.parametrize("tokens", [3000, 8192])
-def test_the_engines_budgets_fit_what_was_left(full_size, machine, tokens):
-    machine("cuda", [(8, 6)], memory=full_size.partition(torch.bfloat16, 8192).reserve(tokens))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_engines_budgets_fit_what_was_left(full_size, machine, tokens, dtype):
+    machine("cuda", [(8, 6)], memory=full_size.partition(dtype, 8192).reserve(tokens))
     with mock.patch.object(torch.cuda, "is_available"):
-        budgets = Budgets.of(full_size, torch.bfloat16, torch.device("cuda"), 8192)
+        budgets = Budgets.of(full_size, dtype, torch.device("cuda"), 8192)
     assert (budgets.text, budgets.images) == (Budget(tokens, tokens, 2048), Budget(6404, 6404))
 
 
