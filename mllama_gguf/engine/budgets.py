@@ -12,6 +12,9 @@ from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKE
 from mllama_gguf.quant import gpu
 
 IDLE_TILES = 16  # Four photographs.
+# Without the CPU kernels, each chunk expands every weight, which on a GPU takes as long as about 200 tokens' matmuls.
+# So many tokens need about the memory of an image's encoding, which `working_bytes` covers.
+_GPU_CHUNK = 2048
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,7 @@ class Budgets:
         text = Budget(kept, max(spare // 2 // token_bytes, kept), first)
         image_limit = for_images // max(image_token_bytes, 1)
         images = Budget(min(IDLE_TILES * tile_tokens, image_limit), image_limit)
-        # Other kernels expand every weight for each chunk, so they gain more from long ones.
-        chunks = (256, 64) if native else (512, 512)
+        chunks = (256, 64) if native else (_GPU_CHUNK if on_gpu else 512, 512)
         return cls(text, images, tile_tokens, *chunks, cuts_at_images=on_gpu)
 
 

@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
+from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.packing.memory import free_bytes, reserved_bytes
+from support import logits_of_each_step, relative_error
 
 MIB = 1 << 20
 # In MiB: a tensor's size, how many of them, and the segments that they fill. The larger four are the 11B's matrices.
@@ -29,3 +31,10 @@ def test_gaps_between_the_weights_are_not_free():
         assert stats.keys() <= torch.cuda.memory_stats().keys()
     with mock.patch.multiple(torch.cuda, mem_get_info=lambda _: (100, 200), memory_stats=lambda _: stats):
         assert free_bytes(torch.device("cuda")) == 120
+
+
+def test_a_long_prompt_is_prefilled_in_long_chunks(pipe, load_for_gpu):
+    want, pipe = logits_of_each_step(pipe, "x" * 2100, None), load_for_gpu()
+    with mock.patch.object(Mllama, "decoder", autospec=True, side_effect=Mllama.decoder) as decoder:
+        assert relative_error(logits_of_each_step(pipe, "x" * 2100, None).cpu(), want) < 5e-5
+    assert decoder.call_args_list[0].args[1].ids.shape == (1, 2048)
