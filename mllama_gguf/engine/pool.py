@@ -10,6 +10,7 @@ from torch import Tensor
 from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.internals import mark_static_address
+from mllama_gguf.packing.memory import warn_if_spilled
 
 PADDING_SLOT = 0  # It is no request's, so that no request's NaN reaches the masked keys of another.
 _SLOT_STEP = 128
@@ -75,6 +76,8 @@ class KVPool:
             self.layers[index] = layer.map(lambda old: _enlarged(old, capacity))
         self._free[:0] = range(capacity - 1, self.capacity - 1, -1)
         self.capacity = capacity
+        for device in {layer.keys.device for layer in self.layers}:
+            warn_if_spilled(device)
 
 
 def _only_padding(like: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import torch
 
+from mllama_gguf.errors import warn_once
+
 T = TypeVar("T")
 
 _SIGNS = "can't allocate memory", "not enough memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
@@ -41,6 +43,18 @@ def free_bytes(device: torch.device) -> int:
         stats.get(f"{kind}_bytes.all.current", 0) for kind in ("reserved", "allocated", "inactive_split")
     )
     return torch.cuda.mem_get_info(device)[0] + reserved - used - gaps
+
+
+def warn_if_spilled(device: torch.device) -> None:
+    """On Windows and in WSL, a full GPU raises no error, and so torch never gives back what it has cached."""
+    if device.type != "cuda" or not torch.cuda.is_initialized() or torch.cuda.mem_get_info(device)[0]:
+        return
+    torch.cuda.empty_cache()
+    if not torch.cuda.mem_get_info(device)[0]:
+        warn_once(
+            f"{device} is full, so its driver may be using system memory in its place, which is many times slower. "
+            "Use a smaller quantization, or offload more of the model."
+        )
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from mllama_gguf.loaders import FileOptions, HubOptions
 from mllama_gguf.packing.device_map import STRATEGIES, Partition, Place, Placement, dispatch, plan_if_too_large
 from mllama_gguf.packing.devices import check_device, default_device, fastest_dtype, named_device
-from mllama_gguf.packing.memory import SPREAD, with_advice
+from mllama_gguf.packing.memory import SPREAD, warn_if_spilled, with_advice
 from mllama_gguf.quant.layers import Kernels, Precision, check_kernels, check_precision, warn_of_slow_layers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -171,4 +171,5 @@ class LoadOptions:
         advice += "lower max_memory (--max-memory)." if plan else remedy
         move = partial(dispatch, model, plan) if plan else partial(model.to, self.device)
         with_advice(move, advice, free=partial(model.to_empty, device="meta"))
+        warn_if_spilled(self.device)
         return model

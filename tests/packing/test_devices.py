@@ -165,6 +165,14 @@ def test_the_engines_budgets_fit_what_was_left(full_size, machine, tokens, dtype
     assert (budgets.text, budgets.images) == (Budget(tokens, tokens, 2048), Budget(6404, 6404))
 
 
+@pytest.mark.parametrize("cached", [0, 10**9])
+def test_a_gpu_that_is_full_and_raises_no_error_warns(placed, told, monkeypatch, cached):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(torch.cuda, "mem_get_info", lambda _: (cached, 0)))
+    placed(0, device="cuda")
+    assert ["system memory" in message for message in told()] == ([] if cached else [True])
+
+
 def test_an_old_gpu_beside_a_new_one(machine, told):
     machine("cuda", [(6, 1), (8, 6)])
     assert chosen() == "cuda:1"
