@@ -66,7 +66,7 @@ class MllamaModel(Pretrained, HfModel, ConfigMixin):
         device, dtype, non_blocking = parse_to(*args, **kwargs)
         if device is not None:
             super().to(device, non_blocking=non_blocking)
-        return nn.Module.to(self, dtype=dtype)  # ModelMixin's own warns about any dtype.
+        return self if dtype is None else nn.Module.to(self, dtype=dtype)  # ModelMixin's own warns about any dtype.
 
     def enable_group_offload(self, *args: Any, **kwargs: Any) -> None:
         """As in diffusers, with the vision tower in groups of its own, so that it is not fetched for every token."""

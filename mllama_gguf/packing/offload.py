@@ -32,10 +32,15 @@ def execution_device(model: Any) -> torch.device:
     return torch.device("cpu") if device.type == "cpu" else device
 
 
+def has_model_offload(model: nn.Module) -> bool:
+    """From `enable_model_cpu_offload`."""
+    return isinstance(accelerate_hook(model), CpuOffload)
+
+
 def offload_when_idle(model: nn.Module) -> None:
-    """Under `enable_model_cpu_offload`, move it off its device. diffusers' own way moves the whole pipeline."""
-    if isinstance(hook := accelerate_hook(model), CpuOffload):
-        hook.init_hook(model)
+    """Under model offloading, move it off its device. diffusers' own way moves the whole pipeline."""
+    if has_model_offload(model):
+        accelerate_hook(model).init_hook(model)
         torch.cuda.empty_cache()
 
 

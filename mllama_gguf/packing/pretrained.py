@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from mllama_gguf.loaders import SourceLike, in_repository, single_file
 from mllama_gguf.packing.device_map import STRATEGIES
+from mllama_gguf.packing.mapped_weights import moved
+from mllama_gguf.packing.offload import has_model_offload
 from mllama_gguf.packing.remote_code import model_texts, name_after_package
 from mllama_gguf.packing.save import Origin, SaveOptions, save
 from mllama_gguf.packing.state_dict import Rename
@@ -26,10 +29,10 @@ class Pretrained:
         name_after_package(cls)
 
     def _apply(self: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Every cast of the model comes through here: `to`, `half`, `bfloat16` and `type`."""
+        """Every cast or move of the model comes through here: `to`, `cuda`, `half`, `bfloat16` and `type`."""
         if (dtype := fn(torch.empty(0, dtype=torch.float32, device="cpu")).dtype).itemsize < 4:
             keep_before_cast(self, dtype)
-        return super()._apply(fn, recurse)  # type: ignore[misc]
+        return super()._apply(partial(moved, fn, will_return=has_model_offload(self)), recurse)  # type: ignore[misc]
 
     @classmethod
     def from_pretrained(
