@@ -21,7 +21,7 @@ from mllama_gguf.packing.memory import (
     reserved_bytes,
     working_bytes,
 )
-from mllama_gguf.packing.offload import drop_hook_remains
+from mllama_gguf.packing.offload import drop_hook_remains, keep_cache_while_fetching
 
 Place = str | int  # A CUDA GPU's number, "cpu", "disk", or the name of another device.
 
@@ -213,6 +213,7 @@ def dispatch(model: nn.Module, plan: dict[str, Place]) -> None:
         dispatch_model(model, plan, main, **options, force_hooks="disk" in places)  # Implied from accelerate 1.15.
     finally:
         log.removeFilter(_is_news)
+    keep_cache_while_fetching(model)
     if away and places <= {main, *_HOST}:  # Nothing moves between GPUs, and hooks would rule out fusing and graphs.
         for part in (part for part, place in plan.items() if place == main and part in modules):
             drop_hook_remains(remove_hook_from_module(modules[part], recurse=True))

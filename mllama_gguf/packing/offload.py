@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-from accelerate.hooks import CpuOffload
+from accelerate.hooks import AlignDevicesHook, CpuOffload
+from accelerate.utils import send_to_device
 from torch import nn
 
-from mllama_gguf.internals import accelerate_hook, group_offload_hook, is_compiled
+from mllama_gguf.internals import accelerate_hook, group_offload_hook, is_compiled, own_parameters
+from mllama_gguf.packing.hooks import InstanceMethod
 
 
 def device_of(layer: nn.Module, default: torch.device) -> torch.device:
@@ -42,6 +44,25 @@ def offload_when_idle(model: nn.Module) -> None:
     if has_model_offload(model):
         accelerate_hook(model).init_hook(model)
         torch.cuda.empty_cache()
+
+
+def keep_cache_while_fetching(model: nn.Module) -> None:
+    """For a device map. accelerate empties the GPU's cache after each tensor that it fetches, and so waits for it.
+
+    It does so however many one hook fetches, and a hook for a whole layer would fail once that layer has an adapter.
+    """
+    fetch = torch.compiler.disable(_fetch)
+    for hook in map(accelerate_hook, model.modules()):
+        if type(hook) is AlignDevicesHook and hook.offload and not hook.io_same_device:
+            hook.pre_forward = InstanceMethod(fetch, hook)
+            hook.tied_pointers_to_remove = set()  # Its own `pre_forward` leaves this for `post_forward`.
+
+
+def _fetch(hook: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    device = hook.execution_device
+    for name, empty in module.named_parameters(recurse=False):
+        own_parameters(module)[name] = type(empty)(hook.weights_map[name].to(device, empty.dtype), empty.requires_grad)
+    return send_to_device(args, device), send_to_device(kwargs, device, skip_keys=hook.skip_keys)
 
 
 def drop_hook_remains(model: nn.Module) -> None:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import dispatch_model
+from accelerate.utils import set_module_tensor_to_device
 from diffusers.hooks import group_offloading
 from diffusers.hooks.group_offloading import ModuleGroup
 
@@ -157,6 +158,16 @@ def test_a_budget_keeps_the_text_layers_and_offloads_the_tower(load, check):
     check(pipe)
     with pytest.raises(ValueError, match="device mapping"):
         pipe.enable_model_cpu_offload(device=DEVICE)
+
+
+def test_fetching_the_tower_does_not_empty_the_gpus_cache():
+    pipe = mapped({"": DEVICE, "v": "disk"})
+    given = pipe.processor(text="<|image|>", images=noise_for(1, 1)).to(DEVICE)
+    spy = mock.patch("accelerate.hooks.set_module_tensor_to_device", side_effect=set_module_tensor_to_device)
+    with spy as move, mock.patch.object(torch.cuda, "empty_cache") as empty_cache:
+        assert pipe.model(**given).logits.isfinite().all()
+    assert {call.args[2] for call in move.call_args_list} == {"meta"}  # For any GPU, that function empties it.
+    empty_cache.assert_not_called()
 
 
 @pytest.mark.parametrize("device_map", ["auto", "sequential", "cpu", {"": "cpu"}], ids=str)
