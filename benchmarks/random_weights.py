@@ -16,6 +16,8 @@ Entry = tuple[str, tuple[int, ...], Q]  # A tensor's name, shape and type.
 
 # For each block format: the byte offset of each half-precision scale, and its value for a deviation near 1.
 SCALES = {Q.Q4_K: {0: 1 / 260, 2: 7.5 / 260}, Q.Q6_K: {208: 1 / 1370}, Q.Q8_0: {0: 1 / 74}, Q.Q4_0: {0: 1 / 4.6}}
+# Normal values are slow to draw, so a larger matrix repeats so many. It is a prime, so that no two rows are alike.
+POOL = 262139
 
 
 def random_packed(rng: np.random.Generator, rows: int, length: int, qtype: QuantType) -> np.ndarray:
@@ -25,12 +27,14 @@ def random_packed(rng: np.random.Generator, rows: int, length: int, qtype: Quant
     """
     deviation = length**-0.5
     if qtype.name in ("F16", "F32"):
-        values = rng.standard_normal((rows, length), dtype=np.float32) * np.float32(deviation)
-        return values.astype({"F16": np.float16, "F32": np.float32}[qtype.name]).view(np.uint8)
+        values = rng.standard_normal(min(rows * length, POOL), dtype=np.float32) * np.float32(deviation)
+        values = values.astype({"F16": np.float16, "F32": np.float32}[qtype.name])
+        return np.resize(values, (rows, length)).view(np.uint8)
     weights, size = BLOCK_SIZES[qtype]
-    blocks = rng.integers(0, 256, (rows * length // weights, size), dtype=np.uint8)
+    count = rows * length // weights * size
+    blocks = rng.bit_generator.random_raw(count // 8 + 1).view(np.uint8)[:count].reshape(-1, size)
     for offset, scale in SCALES.get(qtype, {}).items():
-        blocks[:, offset : offset + 2] = np.array([scale * deviation], dtype=np.float16).view(np.uint8)
+        blocks.view(np.float16)[:, offset // 2] = scale * deviation
     return blocks.reshape(rows, -1)
 
 
