@@ -89,10 +89,14 @@ class Tally:
         emit(vars(self))
 
 
-def main(stage: str, model: str, device: torch.device) -> int:
+def announce(device: torch.device) -> None:
     if device.type == "cuda" and not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} sees no CUDA GPU")
     emit({"card": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)})
+
+
+def main(stage: str, model: str, device: torch.device) -> int:
+    announce(device)
     if stage == "tests":  # Those that need no GPU are left to the usual tests.
         options = "-q", "--tb=short", "-n", str(min(os.cpu_count() or 1, 8)), "-k", "not (interpreter_off or benchmark)"
         return pytest.main([*options, str(TESTS)], plugins=[Tally()])

@@ -7,8 +7,9 @@ It measures the package in this tree, which need not be installed. The stages ru
 Each is a process of its own, so one that fails or runs out of memory or time does not stop the others. With --only,
 the other stages keep the figures that --out already has. The exit status is 1 unless every stage that ran finished.
 
---model is any source that takes images, and by default a random file of the 11B's shapes. --work keeps that file (8 GB)
-and the installed wheels. `--device cpu` only checks this script.
+--model is any source that takes images, and by default a random file of the 11B's shapes. The Flux stages time a step
+of a random FLUX.1-dev at each size of --pixels, and need 48 GB of GPU memory. --work keeps those files (8 and 7 GB) and
+the installed wheels. `--device cpu` only checks this script.
 """
 
 import json
@@ -24,7 +25,8 @@ HERE = ROOT / "benchmarks"
 RESULTS_VERSION = 1
 GOAL = {"tokens_per_second": 200, "seconds_to_first_token": 0.25, "peak_bytes": 10e9}  # On an H100, with an image.
 # In order, with the most that each may take of the time limit. A stage that runs alone may take all of it.
-STAGES = {"copy": 0.15, "eager": 0.5, "dense": 0.2, "plain": 0.2, "tests": 0.5, "compiled": 1, "dense compiled": 1}
+STAGES = {"copy": 0.15, "eager": 0.5, "dense": 0.2, "plain": 0.2, "flux": 0.5, "tests": 0.5}
+STAGES |= {"flux compiled": 0.5, "compiled": 1, "dense compiled": 1}
 INSTALL = "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--upgrade", "--target"
 BUILD_KERNELS = "-c", f"import os, runpy; os.chdir({str(ROOT)!r}); runpy.run_path('setup.py')", "build_ext", "--inplace"
 
@@ -69,6 +71,19 @@ class Results:
             "Note": note,
         }
 
+    def step_rows(self, stage: str) -> Rows:
+        for pixels, sides in self.stages[stage].get("steps", {}).items():
+            for side, figures in sides.items():
+                yield {
+                    "Stage": stage,
+                    "Pixels": pixels,
+                    "Side": side,
+                    "Seconds": figures["seconds"],
+                    "Speed over dense": figures["speed"],
+                    "Peak GB": figures["peak_bytes"] and figures["peak_bytes"] / 1e9,
+                    "Error": figures["error"],
+                }
+
 
 def on_gpu(
     *,
@@ -76,6 +91,7 @@ def on_gpu(
     out: Path = Path("gpu-results.json"),
     minutes: float = 9.5,
     only: Sequence[Literal[*STAGES]] = (),
+    pixels: Sequence[int] = (1024, 512),
     wheels: Path | None = None,
     work: Path = ROOT / "build" / "gpu",
     device: str = "cuda:0",
@@ -99,13 +115,18 @@ def on_gpu(
         if not results.finished("wheels"):
             return
     for stage in stages:
+        share = STAGES[stage] if len(stages) > 1 else 1
+        if stage.startswith("flux"):
+            flux = work / "flux" / "transformer.gguf"
+            yield record(stage, HERE / "gpu_flux.py", stage, flux, device, *pixels, share=share)
+            yield from results.step_rows(stage)
+            continue
         if stage == "tests" and wheels:  # They compare with the CPU kernels, which a bare tree lacks.
             yield record("CPU kernels", *BUILD_KERNELS)
         if stage not in ("copy", "tests") and not model and not source.exists():
             yield record("file", HERE / "make_full_size.py", source)
             if not results.finished("file"):
                 return
-        share = STAGES[stage] if len(stages) > 1 else 1
         yield record(stage, HERE / "gpu_stages.py", stage, source, device, share=share)
         if stage == "copy" and not results.finished(stage):  # No GPU, or no torch for it.
             return

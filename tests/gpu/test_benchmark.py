@@ -9,12 +9,16 @@ import zipfile
 import psutil
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Q
 
+import gpu_flux
 import gpu_stages
 import on_gpu
 from harness import Python, stream
 from mllama_gguf.quant import QuantLinear
+from random_weights import write_gguf
 from support import logits, relative_error, tiny
+from support.transformer_files import dense
 
 
 @pytest.fixture
@@ -39,6 +43,16 @@ def stand_ins(tmp_path, monkeypatch):
         monkeypatch.setattr(on_gpu, "HERE", tmp_path)
 
     return use
+
+
+@pytest.fixture
+def flux(tmp_path):
+    """A small file where the Flux stages keep theirs. diffusers converts the authors' names only at full width."""
+    model, folder = dense(gpu_flux.FLUX), tmp_path / "work" / "flux"
+    model.save_config(folder)
+    state = model.state_dict()
+    entries = [(name, tuple(weight.shape), Q.Q8_0 if weight.ndim == 2 else Q.F32) for name, weight in state.items()]
+    return write_gguf(folder / "transformer.gguf", {"general.architecture": "flux"}, entries)
 
 
 @pytest.mark.slow
@@ -112,3 +126,21 @@ def test_the_dense_model_is_the_same_model(load):
     gpu_stages.make_dense(pipe.model)
     assert not any(isinstance(layer, QuantLinear) for layer in pipe.model.modules())
     assert relative_error(logits(pipe), want) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", gpu_flux.SIDES)
+def test_a_flux_stage_compares_its_sides(command, flux, capsys, stage):
+    status, stages = command("--only", stage, "--pixels", 32)
+    assert (status, list(stages)) == (0, [stage]), stages[stage]["stderr"]
+    sides = stages[stage]["steps"]["32"]
+    assert tuple(sides) == gpu_flux.SIDES[stage]
+    assert (sides["dense"]["speed"], sides["dense"]["error"]) == (1, 0)
+    assert all(side["seconds"] > 0 and side["error"] < 0.05 for side in sides.values())
+    assert "Speed over dense" in capsys.readouterr().out
+
+
+def test_the_dense_flux_is_diffusers_own(flux):
+    model, want = gpu_flux.load("dense", flux, torch.device("cpu")), dense(gpu_flux.FLUX)
+    assert all(type(ours) is type(theirs) for ours, theirs in zip(model.modules(), want.modules(), strict=True))
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
