@@ -37,6 +37,7 @@ from harness import (
     reset_peak_resident,
 )
 from mllama_gguf import load_text_encoder, load_transformer
+from mllama_gguf.diffusion.inputs import step_inputs
 from mllama_gguf.diffusion.vae import latent_channels
 from mllama_gguf.diffusion.vae_decoder import speed_up_decoder
 
@@ -45,7 +46,7 @@ Side = Literal["eager", "compiled", "full", "release", "diffusers", "sd.cpp"]
 VaeName = Literal["flux", "flux2", "qwen", "wan2.1", "wan2.2"]
 
 FLUX = "FluxTransformer2DModel"
-WARM_UP_PIXELS = 128
+WARM_UP_PIXELS, TEXT_TOKENS = 128, 256
 STEP_TARGETS = {  # By the pixels, a side, and the side that it is compared with.
     (512, "eager", "release"): 1.25,
     (1024, "eager", "release"): 1.6,
@@ -56,9 +57,15 @@ STEP_TARGETS = {  # By the pixels, a side, and the side that it is compared with
 
 def step_file(folder: Path, family: Family) -> Path:
     """With its configuration beside it, which diffusers needs."""
-    model = empty_transformer(DENOISERS[family].class_name, DENOISERS[family].config)
+    model = empty_transformer(*DENOISERS[family])
     model.save_config(folder / family)
     return made(folder / family / "transformer.gguf", write_transformer, model)
+
+
+def write_inputs(file: Path, family: Family, pixels: int, dtype: DType) -> None:
+    """They travel as a file, since the release may be unable to make them."""
+    model = empty_transformer(*DENOISERS[family])
+    torch.save(step_inputs(model, pixels, torch.device("cpu"), getattr(torch, dtype), TEXT_TOKENS), file)
 
 
 def sd_cpp_step(program: Path, file: Path, pixels: int) -> Callable[[], float]:
@@ -101,10 +108,11 @@ def step(
     pythons |= {"release": Python.at(release)} if release and "release" in sides else {}
     with ExitStack() as stack:
         workers = {side: stack.enter_context(Worker(python)) for side, python in pythons.items()}
-        outputs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        scratch, outputs = (Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2))
 
         def call(side: Side, family: Family, file: Path, size: int) -> float:
-            return workers[side](time_step, side, family, file, dtype, size, outputs / side)
+            inputs = made(scratch / f"{family}-{size}.pt", write_inputs, family, size, dtype)
+            return workers[side](time_step, side, family, file, dtype, inputs, outputs / side)
 
         for family in families:
             file = step_file(folder, family)
