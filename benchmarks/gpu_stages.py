@@ -15,6 +15,7 @@ from torch import nn
 from harness import ROOT, Samples, Stopwatch, emit, repeat
 from mllama_gguf import MllamaPipeline
 from mllama_gguf.apps.bench import SHORT_PROMPT, Bench, setting
+from mllama_gguf.apps.bench.report import peak_gpu_memory, reset_peak_gpu_memory
 from mllama_gguf.quant import QuantLinear, dequantize
 
 TESTS = ROOT / "tests" / "gpu"
@@ -60,16 +61,14 @@ def generate(stage: str, model: str | Path, device: torch.device) -> Iterator[di
     for _ in range(2):
         bench.run(SHORT_PROMPT, 4, image=bench.image(4))
         yield {"warm_up_seconds": watch.elapsed()}
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
+    reset_peak_gpu_memory()
     for more in 1, 2, 3:
         rounds.append(bench.run(SHORT_PROMPT + more, 5 if stage == "plain" else 65, image=bench.image(4)))
         names = "tokens_per_second", "bytes_per_second", "seconds_to_first_token"
         yield {
             "rounds": len(rounds),
             **{name: float(rounds.field(name)) for name in names},
-            "peak_bytes": torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
+            "peak_bytes": peak_gpu_memory(),
         }
 
 

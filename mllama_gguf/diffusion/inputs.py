@@ -113,5 +113,8 @@ def step_inputs(
     model: Any, pixels: int, device: torch.device, dtype: torch.dtype, text_tokens: int = TEXT_TOKENS
 ) -> Inputs:
     """The keywords of the model's `forward`, for a square image. Only its class and its configuration are read."""
+    if (name := type(model).__name__) not in FAMILIES:
+        known = ", ".join(each.partition("Transformer")[0] for each in FAMILIES)
+        raise ValueError(f"A step of a {name} cannot be timed. Inputs can be made up only for {known}.")
     make = _Tensors(pixels // TOKEN_PIXELS, text_tokens, device, dtype)
-    return FAMILIES[type(model).__name__](model.config, make) | {"return_dict": False}
+    return FAMILIES[name](model.config, make) | {"return_dict": False}

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from mllama_gguf._version import VERSION
 from mllama_gguf.apps.cli import commands
@@ -28,6 +29,12 @@ def _whole(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def _pixels(text: str) -> int:
+    if not text.isdecimal() or int(text) not in range(16, 4097, 16):
+        raise argparse.ArgumentTypeError(f"must be a multiple of 16, up to 4096, got {text}")
+    return int(text)
 
 
 def _extension(text: str) -> str:
@@ -65,8 +72,8 @@ def _memory(text: str) -> dict[int | str | None, str]:
     return sizes
 
 
-def _add_placing(add: _Add) -> None:
-    add("--max-length", type=int, default=8192, metavar="N", help="of prompt plus answer (default: 8192)")
+def _add_placing(add: _Add, max_length: int | None = 8192) -> None:
+    add("--max-length", type=int, default=max_length, metavar="N", help="of prompt plus answer (default: 8192)")
     add("--device", metavar="DEVICE", help="cpu, cuda, cuda:1, ... (default: a GPU, with what does not fit offloaded)")
     add("--device-map", metavar="MAP", help="'auto' or 'sequential' spread the model over all GPUs")
     add("--max-memory", type=_memory, metavar="SIZES", help="for weights on the device, as 6GB; or 0=6GB,1=10GB")
@@ -224,9 +231,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON, which also lists every tensor")
 
     add = command(
-        "bench", commands.bench, "time a model on this machine: decoding, a batch, a long prompt and an image"
+        "bench",
+        commands.bench,
+        "time a model on this machine: decoding, a batch, a long prompt and an image; or a diffusion step",
+        flags=[partial(_add_placing, max_length=None), _add_speed, _add_lora],  # To tell whether it was given.
     )
     add("--tiles", type=int, metavar="N", help="the image's size, from 0 for none to 4 (default: 1)")
+    add("--pixels", type=_pixels, metavar="N", help="a diffusion model's width and height (default: 1024)")
+    add("--config", metavar="SOURCE", help="a diffusion model's config.json, folder or repository, if it needs one")
     add("--compile", action="store_true", help="compile the repeated layers first")
     add("--json", action="store_true", help="print JSON")
 

@@ -10,17 +10,28 @@ from functools import partial
 
 from mllama_gguf.apps.cli.messages import running_the_model, show_figures, show_logprobs, with_progress
 from mllama_gguf.apps.cli.options import (
+    LOADING,
     PLACING,
     existing_folder,
     given_flags,
     load,
     loading,
+    refuse_flags,
     sampling,
     seeding,
     writing_files,
 )
 from mllama_gguf.apps.cli.streams import read_pipe, say, show
 from mllama_gguf.errors import GGUFError, warn_once
+
+# The flags of `bench` that suit only one kind of model.
+_DIFFUSION_FLAGS = "pixels", "config"
+_LANGUAGE_FLAGS = (
+    "tiles",
+    "lora",
+    "lora_scale",
+    *(name for name in LOADING if name not in ("device", "dtype", "kernels")),
+)
 
 
 def inspect(args: argparse.Namespace) -> None:
@@ -38,10 +49,20 @@ def inspect(args: argparse.Namespace) -> None:
 
 
 def bench(args: argparse.Namespace) -> None:
-    from mllama_gguf.apps.bench import measure, render
+    from mllama_gguf.apps.bench import is_language_model
 
+    options = loading(args, "kernels", *_DIFFUSION_FLAGS)
     with running_the_model():
-        report = measure(load(args), args.tiles, compiled=args.compile, say=say)
+        if is_language_model(args.source):
+            from mllama_gguf.apps.bench import mllama
+
+            refuse_flags(args, "a language model", *_DIFFUSION_FLAGS)
+            report, render = mllama.measure(load(args), args.tiles, compiled=args.compile, say=say), mllama.render
+        else:
+            from mllama_gguf.apps.bench import diffusion
+
+            refuse_flags(args, "a diffusion transformer", *_LANGUAGE_FLAGS)
+            report, render = diffusion.measure(args.source, compiled=args.compile, say=say, **options), diffusion.render
     show(json.dumps(report, indent=2) if args.json else render(report))
 
 

@@ -26,6 +26,12 @@ def given_flags(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
+def refuse_flags(args: argparse.Namespace, kind: str, *names: str) -> None:
+    for name, value in given_flags(args, *names).items():
+        flag = "--" + "no-" * (value is False) + name.replace("_", "-")
+        raise ValueError(f"{flag} does not apply to {args.source}, which is {kind}. Leave it out.")
+
+
 def loading(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     import torch
 

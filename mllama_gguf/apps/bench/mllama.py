@@ -1,28 +1,28 @@
-"""What `mllama-gguf bench` measures. Every request has fresh tokens and images, so no cache helps unasked."""
+"""Times a language model. Every request has fresh tokens and images, so no cache helps unasked."""
 
-import platform
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
-import torch
 from PIL import Image
 
-from mllama_gguf._version import VERSION
+from mllama_gguf.apps.bench.report import (
+    REPORT_VERSION,
+    Report,
+    model_setting,
+    peak_gpu_memory,
+    peak_memory,
+    reset_peak_gpu_memory,
+    table,
+)
 from mllama_gguf.apps.warmup import warm_up
 from mllama_gguf.engine.request import Request
 from mllama_gguf.engine.results import Stats
-from mllama_gguf.packing.offload import execution_device
 from mllama_gguf.pipeline import MllamaPipeline, client_of
-from mllama_gguf.quant import QuantLinear, gpu, library
+from mllama_gguf.quant import library
 
-REPORT_VERSION = 1
 SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, BATCH, ROUNDS = 16, 256, 17, 4, 3
-
-Report = dict[str, Any]
 
 
 class Bench:
@@ -98,32 +98,8 @@ class Bench:
         return max(self.read_rate(streams) or 0 for streams in library.READ_STREAMS) or None
 
 
-def peak_memory() -> int | None:
-    """The most bytes that this process has had resident, the parts of the file that it read included."""
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _kernels(pipe: MllamaPipeline) -> str:
-    layers = [layer for layer in pipe.model.modules() if isinstance(layer, QuantLinear) and layer.kernels == "auto"]
-    if (device := execution_device(pipe.model)).type == "cpu":
-        return library.instruction_set() if any(layer.native for layer in layers) else "torch"
-    return "torch" if all(gpu.why_unavailable(layer.qtype, device) for layer in layers) else "triton"
-
-
 def setting(pipe: MllamaPipeline) -> Report:
-    return {
-        "mllama_gguf": VERSION,
-        "torch": torch.__version__,
-        "machine": platform.machine(),
-        "device": str(pipe.device),
-        "dtype": str(pipe.dtype).removeprefix("torch."),
-        "threads": torch.get_num_threads(),
-        "kernels": _kernels(pipe),
-    }
+    return model_setting(pipe.model, pipe.dtype)
 
 
 def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Callable[[str], None]) -> Report:
@@ -139,6 +115,7 @@ def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Cal
     warm_up(bench.client, images=image is not None, batches=True)
     if image:
         bench.read_file()
+    reset_peak_gpu_memory()
 
     rounds = []
     for number in range(ROUNDS):
@@ -158,25 +135,24 @@ def measure(pipe: MllamaPipeline, tiles: int | None, *, compiled: bool, say: Cal
         say("An image")
     return {
         "version": REPORT_VERSION,
+        "kind": "mllama",
         **setting(pipe),
         "compiled": compiled,
         "speculative": bool(bench.client.draft),
         "text": text,
         "picture": image and {"tiles": tiles, **bench.ask_twice(image)},
+        "peak_gpu_memory": peak_gpu_memory(),
         "peak_memory": peak_memory(),
     }
 
 
 def render(report: Report) -> str:
     text, image = report["text"], report["picture"]
-    how = "{kernels} kernels on {device} ({machine}), {threads} threads, {dtype}".format_map(report)
     decode = f"{text['tokens_per_second']:.2f} tokens/s, {text['bytes_per_second'] / 1e9:.1f} GB/s"
     if limit := text["read_limit"]:
         decode += f", {text['bytes_per_second'] / limit:.0%} of the {limit / 1e9:.1f} GB/s of only reading"
     batch = text["batch_tokens_per_second"]
     rows = [
-        ("Versions", "mllama-gguf {mllama_gguf}, torch {torch}".format_map(report)),
-        ("Running", how + ", compiled" * report["compiled"] + ", speculative" * report["speculative"]),
         ("Decode", decode),
         (f"Decode, batch of {BATCH}", f"{batch:.2f} tokens/s, {batch / text['tokens_per_second']:.1f} times as many"),
         (f"Prefill, {LONG_PROMPT} tokens", f"{text['prefill_tokens_per_second']:.1f} tokens/s"),
@@ -185,6 +161,4 @@ def render(report: Report) -> str:
         times = "first token in {seconds_to_first_token:.2f} s, then {tokens_per_second:.2f} tokens/s"
         rows.append((f"Image, {image['tiles']}-tile", times.format_map(image)))
         rows.append(("Second question", f"first token in {image['seconds_to_second_answer']:.2f} s"))
-    if report["peak_memory"]:
-        rows.append(("Peak memory", f"{report['peak_memory'] / 1e9:.2f} GB"))
-    return "\n".join(f"{label:21}{value}" for label, value in rows)
+    return table(report, rows)
