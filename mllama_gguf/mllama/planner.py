@@ -75,7 +75,7 @@ def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Call
     on_cpu = len(batch.text.layers) > 0 and x.is_cpu and not x.requires_grad
     decodes_on_gpu = x.shape[1] == 1 and not is_mask(batch.text.visible) and not torch.is_grad_enabled()
     on_gpu = decodes_on_gpu and plain.has_few_tokens(x, gpu.most_tokens(x.dtype, x.device))
-    caches = iter(batch.text.layers), iter(batch.images.layers if batch.images else [])
+    caches = {False: iter(batch.text.layers), True: iter(batch.images.layers if batch.images else [])}
 
     steps: list[Step] = []
     open_run = None  # Self-attention layers in a row are one call of the native library.

@@ -92,7 +92,7 @@ def test_outliers_cost_little_more_than_on_a_cpu(int8, device, kind):
     assert errors.max() < on_cpu.LINEAR_TOLERANCE
     if on_cpu.is_available() and kind != "padding":  # Where both sides' errors vanish.
         theirs = token_errors(on_cpu.layer_linear(x, packed, Q.F16, None, 1), want)
-        assert errors.mean() < 1.5 * theirs.mean()
+        assert errors.mean() < 1.5 * theirs.mean() + 2**-9  # The factors are as coarse as bfloat16.
 
 
 def test_a_nan_stays_in_its_token(int8, device):

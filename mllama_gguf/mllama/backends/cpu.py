@@ -16,12 +16,12 @@ from mllama_gguf.internals import children, own_parameters
 from mllama_gguf.packing.matrices import is_native_matrix, unwrapped
 from mllama_gguf.quant import decoder
 
-# What a decoding step reads of a self-attention layer and of a cross-attention layer, in the operators' order.
-MATRICES = (
-    ("attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "attn_k", "attn_v"),
-    ("cross_attn_q_proj", "cross_attn_o_proj", "ffn_gate", "ffn_up", "ffn_down"),
-)
-NORMS = ("attn_norm", "ffn_norm"), ("attn_norm", "ffn_norm", "cross_attn_q_norm")
+# What a decoding step reads of a layer, by its `is_cross`, in the operators' order.
+MATRICES = {
+    False: ("attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "attn_k", "attn_v"),
+    True: ("cross_attn_q_proj", "cross_attn_o_proj", "ffn_gate", "ffn_up", "ffn_down"),
+}
+NORMS = {False: ("attn_norm", "ffn_norm"), True: ("attn_norm", "ffn_norm", "cross_attn_q_norm")}
 
 
 def takes(matrices: list[Any]) -> bool:
