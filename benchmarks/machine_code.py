@@ -42,14 +42,15 @@ def held_launches() -> Iterator[list[Launch]]:
     """The operators' launches are listed and not run, and give zeros."""
     launches = []
 
-    def hold(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        launches.append(Launch(kernel, grid, dict(zip(kernel.arg_names, arguments, strict=False)) | options))
+    def hold(launch: runtime.Launch, *tensors: Any) -> None:
+        arguments = dict(zip(launch.kernel.arg_names, (*tensors, *launch.numbers), strict=True))
+        launches.append(Launch(launch.kernel, launch.grid, arguments | launch.options))
         if "out" in (given := launches[-1].arguments):
             ctypes.memset(
                 given["out"].data_ptr(), 0, given["out"].nbytes
             )  # By no operator of torch's, which would be counted.
 
-    with mock.patch.object(runtime, "launch", hold), mock.patch.object(trial, "passes", lambda *_: True):
+    with mock.patch.object(runtime.Launch, "__call__", hold), mock.patch.object(trial, "passes", lambda *_: True):
         yield launches
 
 

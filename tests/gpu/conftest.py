@@ -62,12 +62,14 @@ def mend_interpreter(monkeypatch):
 def device(monkeypatch):
     """Where the Triton kernels run. None has been tried yet."""
     pytest.importorskip("mllama_gguf.quant.gpu.decoder_operators", exc_type=ImportError)
+    monkeypatch.setattr("mllama_gguf.quant.gpu.linear_operators.plans", {})
     monkeypatch.setattr(trial, "verdicts", {})
     (forget := support._has_kernels.cache_clear)()
     if DEVICE.type == "cpu":
         monkeypatch.setattr(support, "DEVICE_TYPES", ("cpu",))
     if os.environ.get("TRITON_INTERPRET") == "1":
         mend_interpreter(monkeypatch)
+        monkeypatch.setattr("mllama_gguf.quant.gpu.int8_launches._THREADS", 4096)  # Its time goes by the programs.
     yield DEVICE
     forget()
 
@@ -83,9 +85,11 @@ def int8(device, monkeypatch, tmp_path):
             return real(key)
 
     def seconds(call, _):
-        return int8.speeds["int8" if getattr(call, "func", None) is int8._in_int8 else "other"]
+        return int8.speeds["int8" if isinstance(call.func, int8.Unchecked) else "other"]
 
     monkeypatch.setattr(int8, "speeds", {"int8": 1, "other": 2}, raising=False)
+    monkeypatch.setattr(int8, "fastest", {})
+    int8.accurate.clear()
     monkeypatch.setattr(runtime, "seconds", seconds)
     monkeypatch.setattr(int8, "get_cache_manager", cache)
     return int8

@@ -116,8 +116,8 @@ def test_attention_reads_only_each_rows_keys(device, dtype, normed, monkeypatch)
 def test_a_whole_images_keys_are_split_and_a_nan_among_them_shows(device, monkeypatch):
     from mllama_gguf.quant.gpu import runtime
 
-    launches, real = [], runtime.launch
-    monkeypatch.setattr(runtime, "launch", lambda *args, **options: launches.append(args) or real(*args, **options))
+    launches, real = [], runtime.Launch.__call__
+    monkeypatch.setattr(runtime.Launch, "__call__", lambda *args: launches.append(args) or real(*args))
     monkeypatch.setattr(trial, "passes", lambda *_: True)
     q, (keys, values) = torch.randn(1, 1, 2, 16), torch.randn(2, 1, 2, 6404, 16)
     keys[0, 1, 5000] = torch.nan
@@ -125,7 +125,7 @@ def test_a_whole_images_keys_are_split_and_a_nan_among_them_shows(device, monkey
     want = F.scaled_dot_product_attention(q[:, :, 0].double(), keys[:, 0].double(), values[:, 0].double())
     assert_near(got[:, :, 0], want, torch.float32)
     assert got[:, :, 1].isnan().all()
-    assert launches[-1][3][0, 0].isfinite().sum() >= 128 / 8  # The 11B has 8 key heads.
+    assert launches[-1][2][0, 0].isfinite().sum() >= 128 / 8  # The 11B has 8 key heads.
 
 
 @pytest.mark.parametrize(("queries", "causal"), [(13, True), (5, True), (5, False)])

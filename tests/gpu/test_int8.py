@@ -19,6 +19,11 @@ pytestmark = pytest.mark.filterwarnings("error:mllama_gguf")
 TOKENS = 384  # The fewest for which a layer asks for int8.
 
 
+@pytest.fixture
+def launches(device):
+    return pytest.importorskip("mllama_gguf.quant.gpu.int8_launches")
+
+
 def product_of(integers, terms, tokens, rows):
     """As `rounding.round_both` defines it, with the sums in int64."""
     first = -(-tokens // 256) * 256
@@ -28,8 +33,10 @@ def product_of(integers, terms, tokens, rows):
     return a.long() @ b.long().T, of_tokens, of_rows
 
 
-def through_integers(int8, x, packed, qtype):
-    sums, of_tokens, of_rows = product_of(*int8.rounded(x, packed, qtype.value), len(x), len(packed))
+def through_integers(launches, x, packed, qtype):
+    sums, of_tokens, of_rows = product_of(
+        *launches.Rounding(launches.Matmul.of(x, packed, qtype.value))(x, packed), len(x), len(packed)
+    )
     return sums.double() * of_tokens[:, :1] * of_rows[:, 0] + of_tokens[:, 1:] * of_rows[:, 1]
 
 
@@ -38,29 +45,30 @@ def token_errors(got, want):
 
 
 @pytest.mark.parametrize(("tokens", "rows", "depth"), [(1, 1, 256), (131, 259, 768), (1157, 48, 256)])
-@pytest.mark.parametrize("way", [0, 1, "Hopper's", "Turing's"])
-def test_the_sums_are_exact(int8, device, monkeypatch, way, tokens, rows, depth):
-    if way == "Hopper's" and (rows % 16 or (device.type == "cuda" and support.capability(device) < (9, 0))):
-        pytest.skip("the copy engine takes neither these rows nor this GPU")
-    monkeypatch.setattr(support, "capability", lambda _: {"Hopper's": (9, 0), "Turing's": (7, 5)}.get(way, (8, 6)))
+@pytest.mark.parametrize(("capability", "tile"), [((7, 5), 0), ((8, 6), 0), ((8, 6), 1), ((9, 0), 0)], ids=str)
+def test_the_sums_are_exact(launches, device, monkeypatch, capability, tile, tokens, rows, depth):
+    if device.type == "cuda" and capability > support.capability(device):
+        pytest.skip("the tile is too large for this GPU")
+    monkeypatch.setattr(support, "capability", lambda _: capability)
     total = -(-tokens // 256) * 256 + -(-rows // 256) * 256
     integers = torch.randint(-127, 128, (total, depth), dtype=torch.int8)
     # With powers of two and whole numbers, float32 holds every step of the epilogue.
     terms = torch.stack([2.0 ** torch.randint(2, (total,)), torch.randint(-9, 10, (total,))])
     bias, out = torch.randint(-99, 100, (rows,)).float(), torch.full((tokens, rows), torch.nan, device=device)
 
-    tile = int8.tiles_for(device, rows)[way == 1]
-    int8.multiply(out, integers.to(device), terms.to(device), bias.to(device), int8.gemm.multiply, tile)
+    sizes = launches.Matmul((tokens, rows), tokens, depth, Q.Q4_K.value, out.dtype, device)
+    gemm = launches.Gemm(sizes, True, launches.tiles_for(device)[tile])
+    gemm(integers.to(device), terms.to(device), bias.to(device), out)
     sums, of_tokens, of_rows = product_of(integers, terms, tokens, rows)
     want = sums * of_tokens[:, :1].long() * of_rows[:, 0].long() + (of_tokens[:, 1:] * of_rows[:, 1] + bias).long()
     assert torch.equal(out.cpu().double(), want.double())
 
 
 @pytest.mark.parametrize("qtype", sorted(gpu.TYPES), ids=lambda qtype: qtype.name)
-def test_rounding_keeps_the_product(int8, device, qtype):
+def test_rounding_keeps_the_product(launches, device, qtype):
     length = {1: 1072, 32: 2336, 256: 1280}[GGML_QUANT_SIZES[qtype][0]]
     (packed, weights), x = random_matrix(qtype, 37, length), torch.randn(11, length).bfloat16()
-    got = through_integers(int8, x.to(device), packed.to(device), qtype)
+    got = through_integers(launches, x.to(device), packed.to(device), qtype)
     assert token_errors(got, x.double() @ weights.double().T).max() < 0.025
 
 
@@ -85,20 +93,20 @@ def outlying(kind):
 @pytest.mark.parametrize(
     "kind", ["none", "loud channels", "quiet channels", "offset", "loud and quiet tokens", "padding"]
 )
-def test_outliers_cost_little_more_than_on_a_cpu(int8, device, kind):
+def test_outliers_cost_little_more_than_on_a_cpu(launches, device, kind):
     x, weights = outlying(kind)
     packed, want = weights.half().view(torch.uint8), x.double() @ weights.half().double().T
-    errors = token_errors(through_integers(int8, x.to(device), packed.to(device), Q.F16), want)
+    errors = token_errors(through_integers(launches, x.to(device), packed.to(device), Q.F16), want)
     assert errors.max() < on_cpu.LINEAR_TOLERANCE
     if on_cpu.is_available() and kind != "padding":  # Where both sides' errors vanish.
         theirs = token_errors(on_cpu.layer_linear(x, packed, Q.F16, None, 1), want)
         assert errors.mean() < 1.5 * theirs.mean() + 2**-9  # The factors are as coarse as bfloat16.
 
 
-def test_a_nan_stays_in_its_token(int8, device):
+def test_a_nan_stays_in_its_token(launches, device):
     (packed, weights), x = random_matrix(Q.Q4_K, 20, 256), torch.randn(8, 256)
     x[2, 5], x[4, 9] = torch.nan, torch.inf
-    got = through_integers(int8, x.to(device), packed.to(device), Q.Q4_K)
+    got = through_integers(launches, x.to(device), packed.to(device), Q.Q4_K)
     assert not got[[2, 4]].isfinite().any()
     assert token_errors(got, x.double() @ weights.double().T)[[0, 1, 3, 5, 6, 7]].max() < 0.03
 
@@ -138,23 +146,24 @@ def test_what_needs_a_gradient_stays_out_of_int8(int8, device):
     assert error_of(layer_on(device), torch.randn(TOKENS, 256, device=device, requires_grad=True)) == 0
 
 
-def test_many_tokens_are_rounded_in_parts(int8, device, monkeypatch):
-    layer, parts, real = layer_on(device), [], int8.rounded
-    monkeypatch.setattr(int8, "_WORKING_BYTES", 300 * 256)
-    monkeypatch.setattr(int8, "rounded", lambda x, *rest: parts.append(len(x)) or real(x, *rest))
-    assert 0.005 < error_of(layer, torch.randn(555, 256, device=device)) < 0.02
-    assert parts[-3:] == [256, 256, 43] or parts[-2:] == [512, 43]
+def test_many_tokens_are_rounded_in_parts(int8, launches, device, monkeypatch):
+    layer, parts, real = layer_on(device), [], launches.Rounding.__call__
+    monkeypatch.setattr(launches, "_WORKING_BYTES", 256 * 256)
+    monkeypatch.setattr(launches.Rounding, "__call__", lambda *args: parts.append(len(args[1])) or real(*args))
+    assert 0.005 < error_of(layer, torch.randn(1, 555, 256, device=device)) < 0.02
+    assert parts[-3:] == [256, 256, 43]
 
 
 @pytest.mark.parametrize("fault", ["wrong", "broken", "slow"])
 def test_a_failed_trial_falls_back_with_one_warning(int8, device, monkeypatch, fault):
-    def multiply(out, *rest, real=int8.multiply):
+    def call(*args, real=int8.Unchecked.__call__):
         if fault == "broken":
             raise RuntimeError("ptxas failed.")
-        real(out, *rest)
+        out = real(*args)
         out[-1] *= 1.1 if fault == "wrong" else 1
+        return out
 
-    monkeypatch.setattr(int8, "multiply", multiply)
+    monkeypatch.setattr(int8.Unchecked, "__call__", call)
     int8.speeds["int8"] = 3 if fault == "slow" else 1
     layers, x = [layer_on(device) for _ in range(2)], torch.randn(TOKENS, 256, device=device)
     with warnings.catch_warnings(record=True) as caught:
@@ -185,7 +194,9 @@ def test_a_later_process_on_the_same_gpu_times_nothing(int8, device, monkeypatch
         first = layer(x)
 
     def anew():
-        for state in trial.verdicts, int8._tiles, int8._accurate:
+        from mllama_gguf.quant.gpu import linear_operators
+
+        for state in trial.verdicts, int8.fastest, int8.accurate, linear_operators.plans:
             state.clear()
         int8.speeds["int8"] = 3 if is_faster else 1
         return layer(x)

@@ -72,7 +72,7 @@ def test_product(device, qtype, tokens, dtype):
 @pytest.mark.parametrize("qtype", [Q.Q4_K, Q.F16], ids=lambda qtype: qtype.name)
 @pytest.mark.parametrize("tokens", [0, 1, 3, 40])
 def test_the_choice_of_kernel_with_strided_tensors_and_slices(device, tokens, qtype, monkeypatch):
-    monkeypatch.setattr("mllama_gguf.quant.gpu.linear_operators._SLICE", 8 * 256)
+    monkeypatch.setattr("mllama_gguf.quant.gpu.expansion._SLICE", 8 * 256)
     (packed, weights), x, bias = random_matrix(qtype, 40, 256), torch.randn(256, tokens).T, torch.randn(40)
     got = gpu.linear(x.to(device), packed.to(device)[::2], qtype, bias.to(device)[::2])
     torch.testing.assert_close(got.cpu(), x @ weights[::2].T + bias[::2], rtol=1e-4, atol=1e-4)
@@ -80,17 +80,15 @@ def test_the_choice_of_kernel_with_strided_tensors_and_slices(device, tokens, qt
 
 @pytest.mark.parametrize(("qtype", "expansions"), [(Q.BF16, 0), (Q.Q4_K, 3)], ids=str)
 def test_many_tokens_cost_no_pass_but_the_expansion_and_the_matmul(device, qtype, expansions, monkeypatch):
-    monkeypatch.setattr("mllama_gguf.quant.gpu.linear_operators._SLICE", 8 * 256)
+    monkeypatch.setattr("mllama_gguf.quant.gpu.expansion._SLICE", 8 * 256)
     packed, weights = (each.to(device) for each in random_matrix(qtype, 24, 256))
     x, bias = torch.randn(70, 256, device=device).bfloat16(), torch.randn(24, device=device).bfloat16()
     assert relative_error(gpu.linear(x, packed, qtype, bias), x.float() @ weights.T + bias) < 1e-2
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         gpu.linear(x, packed, qtype, bias)
-    (whole,) = (event for event in profile.events() if event.name == "mllama_gguf::triton_linear")
-    names = [event.name for event in whole.cpu_children]
-    assert (names.count("aten::addmm"), names.count("aten::new_empty")) >= (max(expansions, 1), 1 + expansions)
-    assert not {"aten::cat", "aten::add", "aten::add_"} & {*names}
-    assert expansions or "aten::copy_" not in names
+    names = [event.name for event in profile.events()]
+    assert (names.count("aten::addmm"), names.count("aten::new_empty") > 1) == (max(expansions, 1), expansions > 0)
+    assert not {"aten::cat", "aten::add", "aten::add_", "aten::_to_copy", "aten::clone"} & {*names}
 
 
 def test_autocast_decides_the_type(device):
@@ -152,7 +150,7 @@ def test_kernels_that_do_not_build_are_not_used(device, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("ptxas failed.")
 
-    monkeypatch.setattr("mllama_gguf.quant.gpu.runtime.launch", fail)
+    monkeypatch.setattr("mllama_gguf.quant.gpu.runtime.Launch.__call__", fail)
     assert_falls_back(device, Q.Q4_K, "product for Q4_K", "expand for Q4_K in torch.float32 fails")
 
 

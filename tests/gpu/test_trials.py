@@ -46,15 +46,15 @@ def spoil(device, monkeypatch):
     from mllama_gguf.quant.gpu import runtime
 
     def start(when=lambda arguments: True):
-        def launch(kernel, grid, *given, **options):
-            real(kernel, grid, *given, **options)
-            arguments = dict(zip(kernel.arg_names, given, strict=True))
+        def call(launch, *tensors):
+            real(launch, *tensors)
+            arguments = dict(zip(launch.kernel.arg_names, (*tensors, *launch.numbers), strict=True))
             if when(arguments) and (out := arguments.get("out", arguments.get("queries"))) is not None:
                 out.mul_(1.001)
 
-        monkeypatch.setattr(runtime, "launch", launch)
+        monkeypatch.setattr(runtime.Launch, "__call__", call)
 
-    real = runtime.launch
+    real = runtime.Launch.__call__
     return start
 
 

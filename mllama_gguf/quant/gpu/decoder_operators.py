@@ -12,9 +12,10 @@ import triton
 from torch import Tensor
 
 from mllama_gguf.quant.gpu import attention as kernels
-from mllama_gguf.quant.gpu import exact, linear_operators, matmul, runtime, trial
-from mllama_gguf.quant.gpu.linear_operators import described, fused, product, rows_of, tiles_of
-from mllama_gguf.quant.gpu.runtime import aligned, operator
+from mllama_gguf.quant.gpu import exact, fused, matmul, trial
+from mllama_gguf.quant.gpu.fused import Fused, Product, tiles_of
+from mllama_gguf.quant.gpu.linear_operators import described, rows_of
+from mllama_gguf.quant.gpu.runtime import Launch, Matmul, aligned, cdiv, operator
 
 SPLITS = 32  # Of one row's keys. With 8 key heads, that is two programs for each multiprocessor of an H100.
 KEY_BYTES = 128  # Of each feature, that attention takes at a time. Two stages of them fit any GPU's shared memory.
@@ -47,9 +48,13 @@ def project(
     x: Tensor, packed: Tensor, qtype: int, residual: Tensor | None, gate: Tensor | None, lengths: Tensor | None
 ) -> Tensor:
     """The product in float32, or added to a `residual`. A `gate` scales it, or where `lengths` is 0, drops it."""
-    out = _new_projection(x, packed, qtype, residual, gate, lengths)
-    product(out, x, packed, qtype, residual, gate, lengths)
-    return out
+    dtype = _new_projection(x, packed, qtype, residual, gate, lengths).dtype
+    product = Product(
+        Matmul.of(x, packed, qtype), dtype, None if residual is None else len(packed), gated=gate is not None
+    )
+    return product(
+        aligned(x), aligned(packed), *(None if each is None else aligned(each) for each in (residual, gate, lengths))
+    )
 
 
 def _new_swiglu(x: Tensor, gate: Tensor, up: Tensor, qtype: int) -> Tensor:
@@ -61,9 +66,8 @@ def _new_swiglu(x: Tensor, gate: Tensor, up: Tensor, qtype: int) -> Tensor:
 def swiglu(x: Tensor, gate: Tensor, up: Tensor, qtype: int) -> Tensor:
     """`silu(x @ gate.T) * (x @ up.T)`. For float16, which it could overflow, the result is float32."""
     out, rows = _new_swiglu(x, gate, up, qtype), len(gate)
-    arguments, tiles = (aligned(gate), aligned(up), out, rows), -(-rows // linear_operators.PAIRS)
-    plainly = functools.partial(exact.swiglu, out, x, gate, up, qtype)
-    fused(matmul.swiglu, tiles, x, arguments, (qtype,), None, plainly, lambda: [out])
+    kernel = Fused(matmul.swiglu, Matmul.of(x, gate, qtype), cdiv(rows, fused.PAIRS), [rows], None)
+    kernel((*map(aligned, (x, gate, up)), out), functools.partial(exact.swiglu, out, x, gate, up, qtype), lambda: [out])
     return out
 
 
@@ -118,7 +122,7 @@ def qkv(
     """The rotated queries `[B, 1, H, E]`. Each row's rotated key and its value go to the slot of its position."""
     queries = _new_queries(x, matrices, qtype, v_type, rotation, positions, slots, keys, values)
     shape = len(matrices[0]), len(matrices[1]), keys.shape[3]
-    tensors = *map(aligned, (*matrices, rotation, positions, slots)), queries, keys, values
+    tensors = *map(aligned, (x, *matrices, rotation, positions, slots)), queries, keys, values
 
     def own_slots() -> Tensor:
         return slots.gather(1, positions)[:, 0]
@@ -129,8 +133,8 @@ def qkv(
     def results() -> list[Tensor]:
         return [queries, keys[:, :, own_slots()], values[:, :, own_slots()]]
 
-    arguments, tiles = (*tensors, slots.shape[1], keys.shape[2], *shape), tiles_of(shape[0]) + 2 * tiles_of(shape[1])
-    fused(matmul.qkv, tiles, x, arguments, (qtype, v_type), shape, plainly, results)
+    numbers, tiles = (slots.shape[1], keys.shape[2], *shape), tiles_of(shape[0]) + 2 * tiles_of(shape[1])
+    Fused(matmul.qkv, Matmul.of(x, matrices[0], qtype), tiles, numbers, shape, v_type)(tensors, plainly, results)
     return queries
 
 
@@ -143,11 +147,8 @@ def _new_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """It is computed in float32, and has the type of `weight`."""
     out, width = _new_norm(x, weight, eps), len(weight)
-
-    def launch() -> None:
-        arguments = aligned(x), aligned(weight), out, eps, width, triton.next_power_of_2(width)
-        runtime.launch(kernels.rms_norm, (x.numel() // width,), *arguments, num_warps=8)
-
+    kernel = Launch(kernels.rms_norm, (x.numel() // width,), eps, width, triton.next_power_of_2(width), num_warps=8)
+    launch = functools.partial(kernel, aligned(x), aligned(weight), out)
     case = trial.Case("rms_norm", x.device, out.dtype, (), (x.dtype, width))
     return _run(case, launch, functools.partial(exact.rms_norm, out, x, weight, eps), out)
 
@@ -173,16 +174,20 @@ def attention(
     """Each row attends to the first `lengths` of its `slots`. With a `norm`, its queries first pass that RMS norm."""
     out = _new_attended(q, keys, values, lengths, slots, norm, eps)
     (rows, _, heads, size), (_, key_heads, capacity, _), window = q.shape, keys.shape, slots.shape[1]
+    members, columns = (max(triton.next_power_of_2(n), 16) for n in (heads // key_heads, size))  # `tl.dot`'s least.
+    numbers = eps, int(norm is not None), window, capacity, heads // key_heads, size, members, columns
+    attend = Launch(
+        kernels.attend_to_split, (SPLITS, key_heads, rows), *numbers, KEY_BYTES // keys.itemsize, num_stages=2
+    )
+    merge = Launch(kernels.merge_splits, (rows * heads,), size, columns, SPLITS)
 
     def launch() -> None:
         partial = q.new_empty(rows, heads, SPLITS, size, dtype=torch.float32)
-        log_sums, group = partial.new_empty(rows, heads, SPLITS), heads // key_heads
-        members, columns = (max(triton.next_power_of_2(count), 16) for count in (group, size))  # `tl.dot`'s least.
-        tensors = map(aligned, (q, keys, values, lengths, slots, q if norm is None else norm.to(q.dtype)))
-        numbers = eps, int(norm is not None), window, capacity, group, size, members, columns
-        grid, taken = (SPLITS, key_heads, rows), KEY_BYTES // keys.itemsize
-        runtime.launch(kernels.attend_to_split, grid, *tensors, partial, log_sums, *numbers, taken, num_stages=2)
-        runtime.launch(kernels.merge_splits, (rows * heads,), partial, log_sums, out, size, columns, SPLITS)
+        log_sums = partial.new_empty(rows, heads, SPLITS)
+        attend(
+            *map(aligned, (q, keys, values, lengths, slots, q if norm is None else norm.to(q.dtype))), partial, log_sums
+        )
+        merge(partial, log_sums, out)
 
     case = trial.Case("attention", q.device, q.dtype, (), (keys.dtype, heads, key_heads, size))
     return _run(case, launch, functools.partial(exact.attention, out, q, keys, values, lengths, slots, norm, eps), out)

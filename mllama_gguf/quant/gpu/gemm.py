@@ -46,7 +46,6 @@ def _finish(
     rows: tl.tensor,
     first_token: tl.tensor,
     first_row: tl.tensor,
-    BULK: tl.constexpr,
 ) -> None:
     token, of_rows, second = (
         first_token + tl.arange(0, sums.shape[0]),
@@ -60,11 +59,26 @@ def _finish(
         added = tl.load(bias + row, row < biased_rows, 0).to(tl.float32)[None, :]
         added += along * tl.load(of_rows + second + row)[None, :]
         values = parts[part].to(tl.float32) * scale * tl.load(of_rows + row)[None, :] + added
-        if BULK:
-            out.store([first_token, first_row + part * _COLUMNS], values.to(out.dtype))
-        else:
-            present = (token < tokens)[:, None] & (row < rows)[None, :]
-            tl.store(out + token.to(tl.int64)[:, None] * rows + row[None, :], values, present)
+        present = (token < tokens)[:, None] & (row < rows)[None, :]
+        tl.store(out + token.to(tl.int64)[:, None] * rows + row[None, :], values, present)
+
+
+@triton.jit
+def _sums(
+    integers: tl.tensor,
+    token: tl.tensor,
+    row: tl.tensor,
+    depth: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    sums, column = tl.zeros((M, N), tl.int32), tl.arange(0, K)
+    for first in range(0, depth, K):
+        a = tl.load(integers + (token * depth + first) + (tl.arange(0, M)[:, None] * depth + column[None, :]))
+        b = tl.load(integers + (row * depth + first) + (tl.arange(0, N)[None, :] * depth + column[:, None]))
+        sums = tl.dot(a, b, sums, out_dtype=tl.int32)
+    return sums
 
 
 @triton.jit(do_not_specialize=["biased_rows", "tokens"])
@@ -80,36 +94,15 @@ def multiply(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    BULK: tl.constexpr,
-    FLAT: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ) -> None:
-    """The programs take the tiles in turn. With `BULK`, Hopper's copy engine moves them."""
-    if BULK:
-        shape = [padded(tokens) + padded(rows), depth]
-        of_tokens = tl.make_tensor_descriptor(integers, shape, [depth, 1], [M, K])
-        of_rows = of_tokens if M == N else tl.make_tensor_descriptor(integers, shape, [depth, 1], [N, K])
-        out = tl.make_tensor_descriptor(out, [tokens, rows], [rows, 1], [M, _COLUMNS])
-    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, M) * tl.cdiv(rows, N), tl.num_programs(0), flatten=FLAT):
-        token, row = _corner(tile, tokens, rows, M, N)
-        sums = tl.zeros((M, N), tl.int32)
-        for first in range(0, depth, K):
-            if BULK:
-                a, b = of_tokens.load([token, first]), of_rows.load([padded(tokens) + row, first])
-            else:
-                a, b = (
-                    _block(integers, token, first, depth, M, K),
-                    _block(integers, padded(tokens) + row, first, depth, N, K),
-                )
-            sums = tl.dot(a, tl.trans(b), sums, out_dtype=tl.int32)
-        _finish(sums, terms, bias, out, biased_rows, tokens, rows, token, row, BULK)
-
-
-@triton.jit
-def _block(
-    integers: tl.tensor, row: tl.tensor, column: tl.tensor, depth: tl.tensor, R: tl.constexpr, K: tl.constexpr
-) -> tl.tensor:
-    start = integers + row.to(tl.int64) * depth + column
-    return tl.load(start + (tl.arange(0, R)[:, None] * depth + tl.arange(0, K)[None, :]))
+    """A program takes one tile. `PERSISTENT` ones take turns, and load the next while they store the last."""
+    last = tl.cdiv(tokens, M) * tl.cdiv(rows, N) if PERSISTENT else 1
+    first, step = tl.program_id(0) if PERSISTENT else 0, tl.num_programs(0) if PERSISTENT else 1
+    for tile in tl.range(first, last, step, flatten=PERSISTENT):
+        token, row = _corner(tile if PERSISTENT else tl.program_id(0), tokens, rows, M, N)
+        sums = _sums(integers, token, padded(tokens) + row, depth, M, N, K)
+        _finish(sums, terms, bias, out, biased_rows, tokens, rows, token, row)
 
 
 @triton.jit(do_not_specialize=["biased_rows", "tokens"])
@@ -126,4 +119,4 @@ def finish(
     """The end of `multiply`, for `sums` `[padded tokens, padded rows]` that cuBLAS made."""
     token, row = tl.program_id(0) * M, tl.program_id(1) * _COLUMNS
     at = (token + tl.arange(0, M)).to(tl.int64)[:, None] * padded(rows) + row + tl.arange(0, _COLUMNS)[None, :]
-    _finish(tl.load(sums + at), terms, bias, out, biased_rows, tokens, rows, token, row, False)
+    _finish(tl.load(sums + at), terms, bias, out, biased_rows, tokens, rows, token, row)

@@ -37,9 +37,7 @@ def _adjacent_rows(
     return first + 2 * tl.arange(0, P)[:, None], even, odd
 
 
-@triton.jit(
-    do_not_specialize=["stride", "is_gated", "rows", "tokens"], do_not_specialize_on_alignment=["gate", "lengths"]
-)
+@triton.jit(do_not_specialize=["stride", "is_gated", "rows", "tokens"])
 def product(
     x: tl.tensor,
     packed: tl.tensor,

@@ -102,15 +102,20 @@ def balance(
 
 
 @triton.jit
-def _words(channels: tl.tensor, side: tl.constexpr, place: tl.tensor) -> tl.tuple:
-    """A thread's four runs. They are stored `[spans / 8, sides, runs, 4, 32 threads, 4]`, so a warp's loads are whole."""
-    runs: tl.tuple = ()
-    for run in tl.static_range(4):
-        parts: tl.tuple = ()
-        for part in tl.static_range(4):
-            parts += (vector(channels, place // 32 * 1024 + place % 32, (16 * side + 4 * run + part) * 32),)
-        runs += (interleaved(parts[0], parts[1], parts[2], parts[3]),)
-    return runs
+def _words(
+    channels: tl.tensor, side: tl.constexpr, run: tl.constexpr, place: tl.tensor, again: tl.constexpr = False
+) -> tl.tensor:
+    """They are stored `[spans / 8, sides, runs, 4, 32 threads, 4]`, so that a warp's loads are whole."""
+    at = (channels + 4 * (place // 32 * 1024 + place % 32))[:, None] + tl.arange(0, 4)[None, :]
+    parts: tl.tuple = ()
+    for part in tl.static_range(4):
+        parts += (tl.load(at + (16 * side + 4 * run + part) * 128, eviction_policy="evict_last" if again else ""),)
+    return interleaved(parts[0], parts[1], parts[2], parts[3])
+
+
+@triton.jit
+def _mean(words: tl.tensor) -> tl.tensor:
+    return as_float(words.to(tl.uint32, bitcast=True) << 16)
 
 
 @triton.jit
@@ -119,15 +124,6 @@ def _across_row(own: tl.tensor, R: tl.constexpr, greatest: tl.constexpr = False)
     rows = tl.reshape(own, (R, own.numel // R))
     total = tl.max(rows, 1, keep_dims=True) if greatest else tl.sum(rows, 1, keep_dims=True)
     return tl.reshape(tl.broadcast_to(total, rows.shape), own.shape)
-
-
-@triton.jit
-def _along_mean(runs: tl.tuple, words: tl.tuple, counts: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """Each row's product with the mean token."""
-    total = 0.0
-    for run in tl.static_range(4):
-        total += tl.sum(runs[run] * as_float(words[run] << 16), 1)
-    return _across_row(tl.where(counts, total, 0), R)
 
 
 @triton.jit
@@ -145,16 +141,79 @@ def _rotated(runs: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _store_rounded(runs: tl.tuple, start: tl.tensor, counts: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    """Returns the scale."""
-    runs = _rotated(runs)
-    sizes = tl.maximum(tl.maximum(tl.abs(runs[0]), tl.abs(runs[1])), tl.maximum(tl.abs(runs[2]), tl.abs(runs[3])))
-    peak = _across_row(tl.max(sizes, 1), R, greatest=True)
-    inverse = 127 / tl.maximum(peak, 1e-30)
+def _balanced_tokens(
+    x: tl.tensor,
+    token: tl.tensor,
+    channels: tl.tensor,
+    place: tl.tensor,
+    counts: tl.tensor,
+    length: tl.tensor,
+    qtype: tl.constexpr,
+    R: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tuple:
+    """Their runs without their parts along the mean token, and those parts."""
+    first, along, square = first_run(place // 4, place % 4, qtype), 0.0, 0.0
+    runs: tl.tuple = ()
     for run in tl.static_range(4):
-        rounded = tl.fma(runs[run], inverse[:, None], _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
-        tl.store(start[:, None] + tl.arange(64 * run, 64 * run + 16)[None, :], rounded, counts[:, None])
-    return peak / (127 * 8)  # The rotation makes each side 8 times as long.
+        present, words = 16 * (first + run_offset(run, qtype)) < length, _words(channels, 0, run, place)
+        if MODE & 2:
+            base = token * (length // 8) + place // 4 * 32 + place % 4
+            pairs = tl.permute(
+                tl.join(vector(x, base, 8 * run, present), vector(x, base, 8 * run + 4, present)), 0, 2, 1
+            )
+            values = tl.reshape(as_float(tl.join(pairs << 16, pairs & 0xFFFF0000)), (place.shape[0], 16))
+        else:
+            values = floats(
+                x, token * (length // 16) + first, run_offset(run, qtype), present, x.dtype.element_ty, True
+            )
+        runs += (values * words,)
+        along += tl.sum(runs[run] * _mean(words), 1)
+        square += tl.sum(_mean(words) * _mean(words), 1)
+    if MODE & 4:
+        along = tl.where(counts, along, 1)
+    elif MODE & 8:
+        both = tl.sum(
+            tl.reshape(tl.join(tl.where(counts, along, 0), tl.where(counts, square, 0)), (R, place.numel // R, 2)), 1
+        )
+        along, square = tl.split(both)
+        along = tl.reshape(
+            tl.broadcast_to((along / tl.maximum(square, 1e-30))[:, None], (R, place.numel // R)), place.shape
+        )
+    else:
+        along = _across_row(tl.where(counts, along, 0), R) / tl.maximum(
+            _across_row(tl.where(counts, square, 0), R), 1e-30
+        )
+    centred: tl.tuple = ()
+    for run in tl.static_range(4):  # Another policy makes this a second load, which costs less than 64 more registers.
+        if MODE & 4:
+            centred += (runs[run],)
+        else:
+            centred += (
+                runs[run] - along[:, None] * _mean(_words(channels, 0, run, place, MODE & 1)),
+            )
+    return centred, along
+
+
+@triton.jit
+def _balanced_rows(
+    packed: tl.tensor,
+    row: tl.tensor,
+    channels: tl.tensor,
+    place: tl.tensor,
+    counts: tl.tensor,
+    length: tl.tensor,
+    qtype: tl.constexpr,
+    R: tl.constexpr,
+) -> tl.tuple:
+    """Their runs, and their products with the mean token."""
+    held, product = load_runs(packed, row * row_bytes(length, qtype), place // 4, place % 4, length, qtype, True), 0.0
+    runs: tl.tuple = ()
+    for run in tl.static_range(4):
+        words = _words(channels, 1, run, place)
+        runs += (weights(held[run], qtype) * words,)
+        product += tl.sum(runs[run] * _mean(words), 1)
+    return runs, _across_row(tl.where(counts, product, 0), R)
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
@@ -170,43 +229,38 @@ def round_both(
     qtype: tl.constexpr,
     R: tl.constexpr,
     SPANS: tl.constexpr,
-    TURNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    MODE: tl.constexpr = 1,
 ) -> None:
     """`integers` `[padded tokens + padded rows, depth]`, and two rows of `terms` with an entry for each of those.
 
     A token times a row is the product of their integers and their first terms, plus that of their second terms. A
-    program holds R whole tokens or rows at a time, and takes so many TURNS.
+    program holds R whole tokens, or R whole rows.
     """
-    index, spans, token_programs = tl.arange(0, R * SPANS * 4), tl.cdiv(length, 256), tl.cdiv(tokens, R * TURNS)
+    index, spans, token_programs = tl.arange(0, R * SPANS * 4), tl.cdiv(length, 256), tl.cdiv(tokens, R)
     # Threads past the end of a row repeat its last span, and those past the last row repeat that.
-    own, counts, lane = index // (SPANS * 4), index // 4 % SPANS < spans, index % 4
-    span = tl.minimum(index // 4 % SPANS, spans - 1)
-    start, second, is_first = integers + 256 * span + 16 * lane, padded(tokens) + padded(rows), index % (SPANS * 4) == 0
-    if tl.program_id(0) < token_programs:
-        words, means, first = _words(channels, 0, 4 * span + lane), (), first_run(span, lane, qtype)
-        for run in tl.static_range(4):
-            means += (as_float(words[run] << 16),)
-        square = tl.maximum(_along_mean(means, words, counts, R), 1e-30)
-        for turn in tl.range(TURNS, num_stages=STAGES):
-            token, runs, centred = tl.minimum((tl.program_id(0) * TURNS + turn) * R + own, tokens - 1), (), ()
-            for run in tl.static_range(4):
-                at, present = token * (length // 16) + first, 16 * (first + run_offset(run, qtype)) < length
-                runs += (
-                    floats(x, at, run_offset(run, qtype), present, x.dtype.element_ty, True) * as_float(words[run]),
-                )
-            along = _along_mean(runs, words, counts, R) / square
-            for run in tl.static_range(4):
-                centred += (runs[run] - along[:, None] * means[run],)
-            tl.store(terms + token, _store_rounded(centred, start + token * 256 * spans, counts, R), is_first)
-            tl.store(terms + second + token, along, is_first)
+    own, span, lane = index // (SPANS * 4), index // 4 % SPANS, index % 4
+    place, counts = 4 * tl.minimum(span, spans - 1) + lane, span < spans
+    program = tl.program_id(0)
+    is_token = program < token_programs
+    if MODE & 16:
+        before = program.to(tl.int64) * token_programs // tl.num_programs(0)
+        is_token = (program + 1).to(tl.int64) * token_programs // tl.num_programs(0) > before
+        program = tl.where(is_token, before, token_programs + program - before).to(tl.int32)
+    if is_token:
+        number = tl.minimum(program * R + own, tokens - 1)
+        runs, second = _balanced_tokens(x, number, channels, place, counts, length, qtype, R, MODE)
     else:
-        wordsw = _words(channels, 1, 4 * span + lane)
-        for turn in tl.range(TURNS, num_stages=STAGES):
-            row, runsw = tl.minimum(((tl.program_id(0) - token_programs) * TURNS + turn) * R + own, rows - 1), ()
-            held = load_runs(packed, row * row_bytes(length, qtype), span, lane, length, qtype, True)
-            for run in tl.static_range(4):
-                runsw += (weights(held[run], qtype) * as_float(wordsw[run]),)
-            row += padded(tokens)
-            tl.store(terms + second + row, _along_mean(runsw, wordsw, counts, R), is_first)
-            tl.store(terms + row, _store_rounded(runsw, start + row * 256 * spans, counts, R), is_first)
+        number = tl.minimum((program - token_programs) * R + own, rows - 1)
+        runs, second = _balanced_rows(packed, number, channels, place, counts, length, qtype, R)
+        number += padded(tokens)
+
+    runs = _rotated(runs)
+    sizes = tl.maximum(tl.maximum(tl.abs(runs[0]), tl.abs(runs[1])), tl.maximum(tl.abs(runs[2]), tl.abs(runs[3])))
+    peak = _across_row(tl.max(sizes, 1), R, greatest=True)
+    inverse, start = 127 / tl.maximum(peak, 1e-30), integers + (number * spans + span) * 256 + 16 * lane
+    for run in tl.static_range(4):
+        rounded = tl.fma(runs[run], inverse[:, None], _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+        tl.store(start[:, None] + tl.arange(64 * run, 64 * run + 16)[None, :], rounded, counts[:, None])
+    is_first = index % (SPANS * 4) == 0
+    tl.store(terms + number, peak / (127 * 8), is_first)  # The rotation makes each side 8 times as long.
+    tl.store(terms + padded(tokens) + padded(rows) + number, second, is_first)

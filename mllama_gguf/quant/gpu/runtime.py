@@ -1,15 +1,39 @@
 """Registers the operators, and launches and times their kernels."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
+Linear = Callable[
+    [Tensor, Tensor, Tensor | None], Tensor
+]  # It takes `x`, the packed weights and a bias, all `aligned`.
 
 _TIMED_SECONDS, _MOST_CALLS = 2e-3, 16  # Of one timing.
+
+
+class Matmul(NamedTuple):
+    """The sizes and types of `x @ weights.T`, for which kernels are chosen once."""
+
+    shape: tuple[int, ...]  # The result's.
+    tokens: int
+    length: int
+    qtype: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, x: Tensor, packed: Tensor, qtype: int) -> "Matmul":
+        *entries, length = x.shape
+        return cls((*entries, len(packed)), math.prod(entries), length, qtype, x.dtype, x.device)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-1]
 
 
 def operator(fake: Callable[..., Tensor], mutates: Sequence[str] = ()) -> Callable[[Function], Function]:
@@ -26,13 +50,28 @@ def operator(fake: Callable[..., Tensor], mutates: Sequence[str] = ()) -> Callab
     return register
 
 
-def launch(kernel: Any, grid: Any, first: Tensor, *arguments: Any, **options: Any) -> None:
-    """On the GPU that holds `first`. Triton would take the current one."""
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            kernel[grid](first, *arguments, **options)
-    else:
-        kernel[grid](first, *arguments, **options)
+class Launch:
+    """A kernel, its grid, and the numbers that follow its tensors. Every call has `aligned` tensors of the same types.
+
+    So only the first needs Triton to find the compiled kernel, which takes twice as long as launching it.
+    """
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *numbers: Any, **options: Any) -> None:
+        self.kernel, self.grid, self.numbers, self.options = kernel, (*grid, 1, 1)[:3], numbers, options
+        self._compiled: Callable[..., None] | None = None
+
+    def __call__(self, *tensors: Tensor) -> None:
+        if (index := tensors[0].get_device()) >= 0 and index != torch.cuda.current_device():
+            with torch.cuda.device(index):  # Triton launches on the current GPU, whichever one holds the tensors.
+                self(*tensors)
+        elif self._compiled:
+            self._compiled(*tensors, *self.numbers)
+        elif compiled := self.kernel[self.grid](*tensors, *self.numbers, **self.options):  # The interpreter has none.
+            self._compiled = compiled[self.grid]
+
+
+def cdiv(count: int, step: int) -> int:
+    return -(-count // step)
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -52,7 +91,6 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
         torch.get_device_module(device).synchronize(device)
         return (time.perf_counter() - start) / calls
 
-    call()  # It may compile.
     once = timed(1)
     calls = min(int(_TIMED_SECONDS / once), _MOST_CALLS)
     return min(timed(calls) for _ in range(3)) if calls else once

@@ -12,7 +12,7 @@ from mllama_gguf.errors import cause_of, warn_once
 from mllama_gguf.quant.ggml_types import quant_type
 
 _COMPILING_SECONDS = 1  # A trial that takes longer did not find its kernel in Triton's cache.
-_LARGE = 1 << 20  # Bytes of weights. A toy model compiles few kernels.
+_LARGE = 1 << 20  # Weights. A toy model compiles few kernels.
 
 
 class Case(NamedTuple):
@@ -49,24 +49,32 @@ def trying(case: Case) -> Iterator[None]:
 
 
 @contextmanager
-def compiling(weights: Tensor) -> Iterator[None]:
-    """Explains the wait, if a first launch within takes long."""
+def compiling(weights: int) -> Iterator[None]:
+    """Explains the wait, if a first launch on so many weights takes long."""
     start = time.perf_counter()
     yield
-    if weights.numel() >= _LARGE and time.perf_counter() - start > _COMPILING_SECONDS:
+    if weights >= _LARGE and time.perf_counter() - start > _COMPILING_SECONDS:
         warn_once("mllama_gguf is compiling its kernels for this GPU. Later runs find them in Triton's cache.")
 
 
 def passes(
-    case: Case, kernel: Callable[[], object], exact: Callable[[], object], results: Callable[[], Sequence[Tensor]]
+    case: Case,
+    kernel: Callable[[], object],
+    exact: Callable[[], object],
+    results: Callable[[], Sequence[Tensor]],
+    weights: int = 0,
 ) -> bool:
     """Whether to use the `kernel`. It and `exact` both write the `results`.
 
     Zeros and NaNs settle nothing, so after those the next call tries again.
     """
-    if case not in verdicts and not is_capturing(case.device):
+    if (verdict := verdicts.get(case)) is not None:
+        return verdict
+    if not is_capturing(case.device):
         with trying(case):
-            kernel()
+            with compiling(weights):
+                kernel()
+            kernel()  # A `Launch` takes another way from its second call on.
             given = [each.to(torch.float64, copy=True) for each in results()]
             exact()
             sizes = [float(each.double().norm()) for each in results()]

@@ -1,0 +1,81 @@
+"""Launches the matmuls for a few tokens, which unpack each block and multiply it at once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mllama_gguf.quant.gpu import exact, expansion, matmul, support, trial
+from mllama_gguf.quant.gpu.runtime import Launch, Matmul, aligned, cdiv
+
+PAIRS = 8  # Of rows in a program, and tokens on the tensor cores: the shape of their instruction.
+# So few registers let 24 warps share a multiprocessor, and hide each other's loads. Only NVIDIA's compiler has a limit.
+_REGISTERS = {} if torch.version.hip else {"maxnreg": 80}
+
+
+def tiles_of(rows: int) -> int:
+    return cdiv(rows, 2 * PAIRS)
+
+
+class Fused:
+    """One of `matmul`'s kernels, with its trial. `variant` is what else it is compiled for.
+
+    Without tensor cores, each token is a pass over the weights, which the next finds in the L2 cache.
+    """
+
+    def __init__(
+        self, kernel: Any, sizes: Matmul, tiles: int, numbers: Sequence[int], variant: Any, *more_types: int
+    ) -> None:
+        _, tokens, length, qtype, dtype, device = sizes
+        each = PAIRS if tokens > 1 and support.has_tensor_cores(dtype, device) else 1
+        # More warps shorten a program, which pays until there are enough programs to fill the GPU a few times.
+        warps, qtypes = 8 if tiles < 12 * support.multiprocessors(device) else 4, (qtype, *more_types)
+        numbers = *numbers, tokens, length, *qtypes, each, PAIRS, warps
+        self._launch = Launch(
+            kernel, (cdiv(tokens, each), tiles), *numbers, num_warps=warps, num_stages=1, **_REGISTERS
+        )
+        self._case = trial.Case(kernel.__name__, device, dtype, qtypes, (length, each, warps, variant))
+        self._weights = sizes.rows * length
+
+    def __call__(
+        self, tensors: Sequence[Tensor], plainly: Callable[[exact.Multiply], None], results: Callable[[], list[Tensor]]
+    ) -> None:
+        if not tensors[0].numel():
+            return
+        if trial.passes(
+            self._case, lambda: self._launch(*tensors), lambda: plainly(exact.in_float64), results, self._weights
+        ):
+            self._launch(*tensors)
+        else:
+            plainly(_in_float32)
+
+
+def _in_float32(x: Tensor, packed: Tensor, qtype: int) -> Tensor:
+    """Which no product overflows."""
+    x = x.float()
+    return expansion.ByExpansion(Matmul.of(x, packed, qtype))(x, aligned(packed), None)
+
+
+class Product:
+    """`added + gate * (x @ weights.T)`. What is left out costs no compiling of its own.
+
+    `added` is a bias if its `stride` between tokens is 0, and is left out if that is None.
+    """
+
+    def __init__(self, sizes: Matmul, dtype: torch.dtype, stride: int | None, *, gated: bool = False) -> None:
+        numbers = -1 if stride is None else stride, int(gated), sizes.rows
+        self._sizes, self._dtype = sizes, dtype
+        self._fused = Fused(matmul.product, sizes, tiles_of(sizes.rows), numbers, dtype)
+
+    def __call__(
+        self, x: Tensor, packed: Tensor, added: Tensor | None, gate: Tensor | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        out = x.new_empty(self._sizes.shape, dtype=self._dtype)
+        gating = (x, x) if gate is None or lengths is None else (gate.to(x.dtype), lengths.view(x.dtype))
+
+        def plainly(multiply: exact.Multiply) -> None:
+            exact.project(out, x, packed, self._sizes.qtype, added, gate, lengths, multiply)
+
+        self._fused((x, packed, out, out if added is None else added, *gating), plainly, lambda: [out])
+        return out
