@@ -72,7 +72,7 @@ class EngineModel(Mllama):
 
     def encode_image(self, caller: Any, image: TiledImage, device: torch.device) -> Encoding:
         config = self.tower.config
-        inputs = {name: tensor.to(device) for name, tensor in image_inputs([[image]], config).items()}
+        inputs = image_inputs([[image]], config, device)
         pixels, aspect_id, real_tiles = inputs.values()
         tokens = len(image.tiles) * config.tile_tokens  # Real tiles come first.
         if planner.encodes_in_parts(caller, self):

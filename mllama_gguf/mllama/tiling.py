@@ -47,17 +47,21 @@ def tile_image(image: Image.Image | UprightImage, config: VisionConfig, max_tile
     return TiledImage(torch.from_numpy(pixels).flatten(0, 1), config.grids.index((rows, columns)) + 1)
 
 
-def image_inputs(batch: list[list[TiledImage]], config: VisionConfig) -> dict[str, Tensor]:
+def image_inputs(
+    batch: list[list[TiledImage]], config: VisionConfig, device: torch.device | None = None
+) -> dict[str, Tensor]:
     """The vision tower's inputs, with one empty tile more than the largest image has, up to the most there are."""
     tiles = min(max(len(image.tiles) for images in batch for image in images) + 1, config.max_tiles)
     shape = len(batch), max(map(len, batch)), tiles
-    pixels = torch.zeros(*shape, 3, config.tile_size, config.tile_size, dtype=torch.float32)
-    aspect_ids, real_tiles = torch.zeros(shape[:2], dtype=torch.long), torch.zeros(shape, dtype=torch.long)
-    mean, deviation = torch.tensor([MEAN, DEVIATION], dtype=torch.float32)[:, :, None, None]
+    pixels = torch.zeros(*shape, 3, config.tile_size, config.tile_size, dtype=torch.float32, device=device)
+    aspect_ids, real_tiles = (torch.zeros(size, dtype=torch.long, device=device) for size in (shape[:2], shape))
+    # CUDA would divide by a plain 255 through its reciprocal, which rounds differently.
+    constants = torch.tensor([(255, 255, 255), MEAN, DEVIATION], dtype=torch.float32, device=device)
+    white, mean, deviation = constants[:, :, None, None]
     for row, images in enumerate(batch):
         for index, image in enumerate(images):
-            own = image.tiles
-            pixels[row, index, : len(own)] = own if own.is_floating_point() else (own.float() / 255 - mean) / deviation
+            own = image.tiles.to(pixels.device)
+            pixels[row, index, : len(own)] = own if own.is_floating_point() else (own / white - mean) / deviation
             real_tiles[row, index, : len(image.tiles)] = 1
             aspect_ids[row, index] = image.aspect_id
     return {"pixel_values": pixels, "aspect_ratio_ids": aspect_ids, "aspect_ratio_mask": real_tiles}
