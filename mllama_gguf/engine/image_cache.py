@@ -59,11 +59,13 @@ class ImageCache:
         self.pool = self.pool or KVPool(layers, self.budget, growth=1)
         slots = self.pool.reserve(layers[0].keys.shape[2], self._evict)
         index = torch.tensor(slots, device="cpu")
+        # A blocking copy would wait for the tower, while the host could be launching the prefill.
+        indices = {at: index.to(at, non_blocking=at.type == "cuda") for at in {layer.keys.device for layer in layers}}
         for pooled in self.pool.layers:
             if pooled.keys.is_cpu:  # So that the pool grows by no more than the list has shrunk.
                 library.release_memory()
             for target, source in zip(pooled, layers.pop(0), strict=True):
-                target.index_copy_(2, index.to(target.device), source)
+                target.index_copy_(2, indices[target.device], source)
         self.pool.take(slots)
         cached.pixels, cached.slots = None, index.numpy()
 
