@@ -45,7 +45,7 @@ class Checksums:
         if not self._others:
             return self._kept.checksums()
         with outside_tracing():
-            parts = [_bytes(each, whole).to("cpu" if moves else each.device) for each, whole, moves in self._others]
+            parts = [_bytes(each, whole).cpu() if moves else _bytes(each, whole) for each, whole, moves in self._others]
             return self._kept.checksums() + _Memory(parts).checksums()
 
 
@@ -74,5 +74,7 @@ def weighted_sum(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _bytes(weight: Tensor, whole: bool) -> Tensor:
+    if not whole and weight.dtype == torch.uint8 and weight.is_contiguous():  # One operator, for hundreds of matrices.
+        return weight.as_strided([min(weight.numel(), _SAMPLE)], [1])
     flat = weight.detach().reshape(-1)
     return (flat if whole else flat[:_SAMPLE]).contiguous().view(torch.uint8)
