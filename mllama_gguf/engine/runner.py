@@ -25,8 +25,8 @@ class ModelRunner:
         """`model` is what gets called, and may be compiled."""
         self.model, self.device = model, device
         self.network: Model = network_of(model)
-        self._on_gpu = gpu.is_gpu(device)
-        self._graphs = DecodeGraphs(self.network, device) if self._on_gpu else None
+        self.on_gpu = gpu.is_gpu(device)
+        self._graphs = DecodeGraphs(self.network, device) if self.on_gpu else None
         self._text_window = self._image_window = 0  # Of a GPU's decoding steps. They only grow, so graphs last.
 
     def forward(
@@ -43,7 +43,7 @@ class ModelRunner:
             request, ids, slots = chunk.request, chunk.ids, chunk.request.slots + own
             if chunk.positions.start < len(request.prompt.ids):
                 # A lone token goes twice, to one slot, since 1 means decode. On a GPU it may as well be decoded.
-                copies = 2 if len(ids) == 1 and not self._on_gpu else 1
+                copies = 2 if len(ids) == 1 and not self.on_gpu else 1
                 rows.append(Row(ids * copies, list(chunk.positions) * copies, slots, request))
             else:
                 numbered = enumerate(ids, chunk.positions.start)
@@ -79,7 +79,7 @@ class ModelRunner:
         image_slots, image_lengths = zip(*map(image_view, rows), strict=True)
         text_window = max(2, *(len(row.slots) for row in rows))  # A size of 1 would be another compiled variant.
         image_window = max(map(len, image_slots))
-        if self._on_gpu and positions.shape[1] == 1:
+        if self.on_gpu and positions.shape[1] == 1:
             text_window = self._text_window = max(self._text_window, window_for(text_window))
             if image_window:
                 image_window = self._image_window = max(self._image_window, window_for(image_window))
@@ -89,7 +89,7 @@ class ModelRunner:
             views.append((np.stack(image_lengths), slot_table(image_slots, image_window)))
         arrays: list[Array] = [np.array([row.ids for row in rows], np.int64), positions]
         for lengths, slots in views:
-            arrays += lengths if self._on_gpu else np.arange(slots.shape[1]) < lengths[..., None], slots
+            arrays += lengths if self.on_gpu else np.arange(slots.shape[1]) < lengths[..., None], slots
         return arrays
 
     def is_batch_invariant(self, *, with_images: bool) -> bool:

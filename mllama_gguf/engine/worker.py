@@ -154,8 +154,13 @@ class Worker:
 
     def _encode(self, image: CachedImage, waiting: list[Chunk]) -> list[Outcome]:
         self.watch.follow_tower()
+        # A GPU runs a layer in less time than the host takes between two steps, so it pauses only for other calls.
+        calls = {chunk.request.call for chunk in waiting}
+        is_whole = self.runner.on_gpu and all(request.call in calls for request in self.scheduler.running)
         try:
             layers = self.runner.encode(image)
+            while is_whole and layers is None and not all(chunk.request.done for chunk in waiting):
+                layers = self.runner.encode(image)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
