@@ -153,7 +153,9 @@ class Engine:
 
     def _step(self, admit: bool) -> None:
         arrivals = list(self._arrivals) if admit else []  # One that comes later has to be checked for too.
-        if self._is_stale([request for call in arrivals for request in call]):
+        with_streams = any(request.call.is_stream for request in self._requests)
+        launched = self.worker.launch_ahead(with_streams=with_streams) if self.worker and not arrivals else None
+        if self._is_stale([request for call in arrivals for request in call], by_value=with_streams and not launched):
             self.invalidate()
         self._remove_done()
         self._take_in(len(arrivals))
@@ -165,15 +167,18 @@ class Engine:
                 self.invalidate()
             self.worker = self.worker or Worker(model, device, self.max_length, self.draft)
             self.worker.runner.model = model  # It may have been compiled since.
-        self.worker.step(self._requests, min(self.max_running, self._ceiling))
+        self.worker.step(self._requests, min(self.max_running, self._ceiling), launched)
 
     def _take_in(self, calls: int) -> None:
         for _ in range(calls):
             self._requests += self._arrivals[0]
             self._arrivals.popleft()
 
-    def _is_stale(self, arrivals: list[Request]) -> bool:
-        """Anything may have changed before a request arrives. Between steps, only a stream's reader has had a turn."""
+    def _is_stale(self, arrivals: list[Request], *, by_value: bool) -> bool:
+        """Anything may have changed before a request arrives. Between steps, only a stream's reader has had a turn.
+
+        `by_value` looks for that reader's writes, as a step that was launched ahead has done already.
+        """
         if not self.worker:
             return False
         watch = self.worker.watch
@@ -182,7 +187,7 @@ class Engine:
             return watch.changed() or watch.was_patched() or watch.was_written(with_images=with_images)
         if watch.changed(only_decoder=not any(each.may_encode for each in self._requests)):
             return True
-        return any(each.call.is_stream for each in self._requests) and watch.seems_written()
+        return by_value and watch.seems_written()
 
     def _ran_out_of_memory(self, running: list[Request], error: Exception) -> None:
         """A request fails only if it runs out alone, from empty caches. So none fails for another's sake."""

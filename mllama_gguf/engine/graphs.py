@@ -95,18 +95,22 @@ class DecodeGraphs:
             )
         return hooked
 
-    def run(self, arrays: list[Array], caches: Sequence[list[KeyValues]], model: nn.Module, step: Step) -> Tensor:
-        """The logits, which the next step may overwrite. `step` runs the `model` on the `caches` and on `arrays`."""
-        shapes, flat = [array.shape for array in arrays], torch.from_numpy(joined(arrays))
-        addresses = [(tensor.data_ptr(), tensor.shape) for cache in caches for layer in cache for tensor in layer]
-        key, layout = (len(arrays[0]), len(arrays)), (id(model), *shapes, *addresses)
+    def replay(self, arrays: list[Array], caches: Sequence[list[KeyValues]], model: nn.Module) -> Tensor | None:
+        """The logits, which the next step may overwrite, or None if no graph fits."""
+        key, layout = _key_and_layout(arrays, caches, model)
         recording = self._recordings.get(key)
-        is_current = recording is not None and recording.layout == layout
-        if recording and is_current and recording.graph:
-            recording.inputs.copy_(pinned(flat, self._device), non_blocking=True)
-            recording.graph.replay()
-            return recording.logits
+        if not (recording and recording.graph and recording.layout == layout):
+            return None
+        # Not pinned: that takes the host longer than the driver's own staging, and the GPU is idle.
+        recording.inputs.copy_(torch.from_numpy(joined(arrays)), non_blocking=True)
+        recording.graph.replay()
+        return recording.logits
 
+    def run(self, arrays: list[Array], caches: Sequence[list[KeyValues]], model: nn.Module, step: Step) -> Tensor:
+        """The logits of an eager `step`, which runs the `model` on the `caches` and on `arrays`. It is recorded too."""
+        shapes, flat = [array.shape for array in arrays], torch.from_numpy(joined(arrays))
+        key, layout = _key_and_layout(arrays, caches, model)
+        is_current = key in self._recordings and self._recordings[key].layout == layout
         with torch.inference_mode(False), torch.no_grad():  # A later step may be outside that mode.
             inputs = pinned(flat, self._device).to(self._device, non_blocking=True, copy=True)
             work = functools.partial(step, [mark_dynamic(part, 0, 1) for part in parted(inputs, shapes)])
@@ -137,3 +141,10 @@ class DecodeGraphs:
             f"{cause:.300}"
         )
         return None, logits
+
+
+def _key_and_layout(
+    arrays: list[Array], caches: Sequence[list[KeyValues]], model: nn.Module
+) -> tuple[Hashable, Hashable]:
+    addresses = [(tensor.data_ptr(), tensor.shape) for cache in caches for layer in cache for tensor in layer]
+    return (len(arrays[0]), len(arrays)), (id(model), *(array.shape for array in arrays), *addresses)

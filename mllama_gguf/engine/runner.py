@@ -28,32 +28,30 @@ class ModelRunner:
         self.on_gpu = gpu.is_gpu(device)
         self._graphs = DecodeGraphs(self.network, device) if self.on_gpu else None
         self._text_window = self._image_window = 0  # Of a GPU's decoding steps. They only grow, so graphs last.
+        self._launched: tuple[list[Row], Tensor] | None = None  # By `launch_ahead`, with their logits.
+        self.is_replaying = False  # Whether the latest step was a CUDA graph's.
 
     def forward(
         self, chunks: list[Chunk], new_slots: list[list[int]], text: KVPool, images: KVPool | None
     ) -> list[Tensor]:
-        """Write each chunk's KV to its `new_slots`. Each gets the logits after it and after each drafted token.
+        """Write each chunk's KV to its `new_slots`. Each gets the logits after it and after each drafted token."""
+        rows = list(map(self._rows, chunks, new_slots))
+        parts = self.run([row for own in rows for row in own], text, images).split(list(map(len, rows)))
+        counts = (1 + len(chunk.draft) for chunk in chunks)
+        return [part if len(part) == count else part[-count:] for part, count in zip(parts, counts, strict=True)]
 
-        A prompt's tokens always go through prefill, and an answer's through decode, a row for each. So a token's
-        arithmetic is the same however it is scheduled. The two ways agree bit for bit only for block formats.
-        """
-        rows: list[Row] = []
-        counts: list[int] = []
-        for chunk, own in zip(chunks, new_slots, strict=True):
-            request, ids, slots = chunk.request, chunk.ids, chunk.request.slots + own
-            if chunk.positions.start < len(request.prompt.ids):
-                # A lone token goes twice, to one slot, since 1 means decode. On a GPU it may as well be decoded.
-                copies = 2 if len(ids) == 1 and not self.on_gpu else 1
-                rows.append(Row(ids * copies, list(chunk.positions) * copies, slots, request))
-            else:
-                numbered = enumerate(ids, chunk.positions.start)
-                rows += (Row([token], [position], slots[: position + 1], request) for position, token in numbered)
-            counts.append(len(rows) - sum(counts))
-        parts = zip(self.run(rows, text, images).split(counts), (1 + len(chunk.draft) for chunk in chunks), strict=True)
-        return [part if len(part) == wanted else part[-wanted:] for part, wanted in parts]
+    def launch_ahead(
+        self, chunks: list[Chunk], new_slots: list[list[int]], text: KVPool, images: KVPool | None
+    ) -> None:
+        """Start a decoding step if it has a graph, without calling the model. The next `run` may take its logits."""
+        assert self._graphs
+        rows = [row for own in map(self._rows, chunks, new_slots) for row in own]
+        logits = self._graphs.replay(*self._graph_inputs(rows, text, images), self.model)
+        self._launched = None if logits is None else (rows, logits)
 
     def run(self, rows: list[Row], text: KVPool, images: KVPool | None = None) -> Tensor:
         """The logits after each row, `[rows, vocabulary]`, until the next step. A prefill has one row."""
+        launched, self._launched, self.is_replaying = self._launched, None, False
         first, count = rows[0].positions, len(rows)
         graphs = self._graphs if len(first) == 1 and count <= BATCH_SIZES[-1] else None
         if graphs is None or graphs.is_hooked(self.model):
@@ -61,10 +59,36 @@ class ModelRunner:
             last = self._input(np.array([first[-1] - first[0]], np.int64)) if len(first) > 1 else None
             return self._call(tensors, text.layers, images.layers if images else [], last)
 
-        size = min(size for size in BATCH_SIZES if size >= count)
-        arrays = self._arrays(rows + [FILLER] * (size - count))
-        caches = text.static_layers, images.static_layers if images and len(arrays) > _TEXT_ARRAYS else []
-        return graphs.run(arrays, caches, self.model, lambda inputs: self._call(inputs, *caches))[:count]
+        logits: Tensor | None
+        if launched and launched[0] == rows:
+            logits = launched[1]
+        else:
+            arrays, caches = self._graph_inputs(rows, text, images)
+            if (logits := graphs.replay(arrays, caches, self.model)) is None:
+                return graphs.run(arrays, caches, self.model, lambda inputs: self._call(inputs, *caches))[:count]
+        self.is_replaying = True
+        return logits[:count]
+
+    def _rows(self, chunk: Chunk, new_slots: list[int]) -> list[Row]:
+        """A prompt's tokens always go through prefill, and an answer's through decode, a row for each.
+
+        So a token's arithmetic is the same however it is scheduled. The two agree bit for bit only for block formats.
+        """
+        request, ids, slots = chunk.request, chunk.ids, chunk.request.slots + new_slots
+        if chunk.positions.start < len(request.prompt.ids):
+            # A lone token goes twice, to one slot, since 1 means decode. On a GPU it may as well be decoded.
+            copies = 2 if len(ids) == 1 and not self.on_gpu else 1
+            return [Row(ids * copies, list(chunk.positions) * copies, slots, request)]
+        numbered = enumerate(ids, chunk.positions.start)
+        return [Row([token], [position], slots[: position + 1], request) for position, token in numbered]
+
+    def _graph_inputs(
+        self, rows: list[Row], text: KVPool, images: KVPool | None
+    ) -> tuple[list[Array], tuple[list[KeyValues], list[KeyValues]]]:
+        """The arrays, with filler up to a graph's size, and the caches that they index."""
+        size = next((size for size in BATCH_SIZES if size >= len(rows)), len(rows))
+        arrays = self._arrays(rows + [FILLER] * (size - len(rows)))
+        return arrays, (text.static_layers, images.static_layers if images and len(arrays) > _TEXT_ARRAYS else [])
 
     def _call(
         self, tensors: list[Tensor], text: list[KeyValues], images: list[KeyValues], last: Tensor | None = None

@@ -2,6 +2,7 @@
 
 import itertools
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 
@@ -19,7 +20,8 @@ CHANGED = (
 class ModelWatch:
     """`changed` sees replaced modules and weights, recorded writes, moves, casts, and peft's switches and scales.
 
-    The methods that read the weights' values come after it. They raise `GGUFError` if a mapped file has changed.
+    The methods that read the weights' values come after it, unless the decoder is on a GPU. They raise
+    `GGUFError` if a mapped file has changed.
     """
 
     def __init__(self, model: Any, draft: object) -> None:
@@ -48,6 +50,10 @@ class ModelWatch:
 
     def changed(self, only_decoder: bool = False) -> bool:
         return self._written or self._decoder.is_stale() or (not only_decoder and self._tower.is_stale())
+
+    def is_decoder_allocated(self) -> bool:
+        """Whether a CUDA graph may be replayed before `changed` is asked: no weight that it reads has been freed."""
+        return self._decoder.is_allocated()
 
     def was_patched(self) -> bool:
         """Whether a module has another class, or a class or the whole model another `forward`."""
@@ -99,6 +105,8 @@ class _Snapshot:
         self.weights = [member for member in self._members if isinstance(member, Tensor)]
         self._versioned = [weight for weight in self.weights if not weight.is_inference()]
         self._resident = [weight for weight in self.weights if weight not in moving]
+        self._storages = WeakSet(weight.untyped_storage() for weight in self._resident)
+        self._storage_count = len(self._storages)
         floats = [own for own in tables if own.get("weight") is not None and own["weight"].is_floating_point()]
         self._floats = floats[:1]
         self._adapted = [module for module in modules if "lora_A" in children(module)]
@@ -107,6 +115,9 @@ class _Snapshot:
 
     def is_stale(self) -> bool:
         return self._read() != self._state
+
+    def is_allocated(self) -> bool:
+        return len(self._storages) == self._storage_count
 
     def _read(self) -> list[object]:
         return [

@@ -42,6 +42,7 @@ class Worker:
         self.image_cache = ImageCache(budgets.images)
         self.scheduler = Scheduler(self.kv_cache, self.image_cache, budgets)
         self.speculator = Speculator(draft, max_length, self.runner, self.kv_cache)
+        self._has_draft = bool(draft)
         self._hooks, self._pace = Hooks(), Pace()
         self._step_bytes = {
             with_images: sum(weight.nbytes for weight in network.decoding_weights(with_images=with_images))
@@ -54,9 +55,28 @@ class Worker:
             self.scheduler.remove_done()
             self.speculator.prune(self.scheduler.running)
 
-    def step(self, requests: list[Request], max_running: int) -> None:
-        """`requests` are all that the engine has, in their order."""
-        start = time.perf_counter()
+    def launch_ahead(self, *, with_streams: bool) -> float | None:
+        """Replay the CUDA graph of the likely next step, so that the GPU works while the host checks and schedules.
+
+        It writes only to free slots, so a wrong guess needs no undoing. Returns when it began, or None if it did not.
+        """
+        if not self.runner.is_replaying or self._has_draft or self.inconsistent:
+            return None
+        start, cache = time.perf_counter(), self.kv_cache
+        active = [request for request in self.scheduler.running if not (request.paused or request.done)]
+        if not (active and all(request.is_decoding and not request.may_encode for request in active)):
+            return None
+        if cache.in_use + len(active) > cache.pool.budget.limit or not self.watch.is_decoder_allocated():
+            return None
+        if with_streams and self.watch.seems_written():  # It waits for the GPU, so it cannot come after.
+            return None
+        chunks = [Chunk(request, range(len(request.slots), request.length)) for request in active]
+        self.runner.launch_ahead(chunks, self._reserve(chunks), cache.pool, self.image_cache.pool)
+        return start
+
+    def step(self, requests: list[Request], max_running: int, launched: float | None) -> None:
+        """`requests` are all that the engine has, in their order. `launched` is from `launch_ahead`."""
+        start = launched or time.perf_counter()
         self._follow_hooks(requests)
         with self._bookkeeping():
             step = self.scheduler.schedule(requests, max_running)
@@ -190,11 +210,14 @@ class Worker:
             call.bytes_read += step_bytes
         return outcomes
 
-    def _forward(self, chunks: list[Chunk]) -> list[Outcome]:
+    def _reserve(self, chunks: list[Chunk]) -> list[list[int]]:
         counts = [len(chunk.positions) + len(chunk.draft) for chunk in chunks]
         with self._bookkeeping():
             reserved = iter(self.kv_cache.reserve(sum(counts)))
-        slots = [[next(reserved) for _ in range(count)] for count in counts]
+        return [[next(reserved) for _ in range(count)] for count in counts]
+
+    def _forward(self, chunks: list[Chunk]) -> list[Outcome]:
+        slots = self._reserve(chunks)
         try:
             logits = self.runner.forward(chunks, slots, self.kv_cache.pool, self.image_cache.pool)
         except Exception as error:
