@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import itertools
 import warnings
 import weakref
 from unittest import mock
@@ -59,7 +60,9 @@ def test_a_graph_outlasts_steps_arrivals_and_departures(pipe, load_for_gpu):
     step(pipe)
     runner = pipe._engine.worker.runner
     runner.run = lambda *args: run(runner, *args)
-    with mock.patch.object(Mllama, "decoder", decoder):
+    # The kinds of step share the time, so on a real clock an answer may end before the next request has a token.
+    with mock.patch.object(Mllama, "decoder", decoder), mock.patch("mllama_gguf.engine.worker.time") as clock:
+        clock.perf_counter.side_effect = itertools.count(1)
         for ask, options in asks[1:]:
             while len(made[-1].answer.tokens) < 2:
                 step(pipe)
