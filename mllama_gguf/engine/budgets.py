@@ -12,6 +12,7 @@ from mllama_gguf.packing.memory import LEAST_RESERVED_TOKENS, MOST_RESERVED_TOKE
 from mllama_gguf.quant import gpu
 
 IDLE_TILES = 16  # Four photographs.
+_GPU_IDLE_TILES = 8  # A GPU has less memory to spare, and soon encodes an image again.
 # Without the CPU kernels, each chunk expands every weight, which on a GPU takes as long as about 200 tokens' matmuls.
 # So many tokens need about the memory of an image's encoding, which `working_bytes` covers.
 _GPU_CHUNK = 2048
@@ -43,7 +44,10 @@ class Budgets:
             for_images = max(min(for_images, spare - min(kept, MOST_RESERVED_TOKENS) * token_bytes), 0)
         text = Budget(kept, max(spare // 2 // token_bytes, kept), first)
         image_limit = for_images // max(image_token_bytes, 1)
-        images = Budget(min(IDLE_TILES * tile_tokens, image_limit), image_limit)
+        idle = (_GPU_IDLE_TILES if on_gpu else IDLE_TILES) * tile_tokens
+        # Where they take nothing from the text, the pool starts with all of them and its padding, so that graphs last.
+        is_roomy = on_gpu and idle * image_token_bytes <= min(for_images, spare - kept * token_bytes)
+        images = Budget(min(idle, image_limit), image_limit, idle + 1 if is_roomy else 0)
         chunks = (256, 64) if native else (_GPU_CHUNK if on_gpu else 512, 512)
         return cls(text, images, tile_tokens, *chunks, cuts_at_images=on_gpu)
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import itertools
 import warnings
 import weakref
 from unittest import mock
@@ -83,7 +82,7 @@ def test_a_graph_is_recorded_anew_when_a_cache_or_a_window_grows(pipe, load_for_
     wanted = [solo(pipe, *ask, **options) for ask in asks]
     pipe, counts = load_for_gpu(), []
     monkeypatch.setattr(inputs, "_LEAST_WINDOW", 32)
-    with budgets(text=Budget(999, 999)):
+    with budgets(text=Budget(999, 999), images=Budget(999, 999)):
         for ask, want in zip(asks, wanted, strict=True):
             finish(pipe, got := start(pipe, *ask, **options))
             assert_same_steps(got, want)

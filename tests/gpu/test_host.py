@@ -13,7 +13,7 @@ from mllama_gguf.engine.staleness import CHANGED, ModelWatch
 from mllama_gguf.mllama.tiling import image_inputs
 from mllama_gguf.processing.prompt import TiledImage
 from support import noise_for, relative_error
-from support.engine import finish, solo, start, step
+from support.engine import finish, solo, start, step, work_of
 
 IMAGE = noise_for(1, 2)
 LONG = {"max_new_tokens": 16, "logit_bias": {70: 100}}
@@ -128,3 +128,14 @@ def test_no_graph_is_replayed_after_a_weight_is_freed(load_for_gpu):
     with order_of_work() as order:
         step(pipe)
     assert (order, str(request.error)) == (["poll"], CHANGED)
+
+
+def test_fresh_images_share_one_graph_and_the_last_two_stay_cached(load_for_gpu):
+    pipe, images = load_for_gpu(), [noise_for(2, 2, seed) for seed in range(5)]
+    for image in images:
+        finish(pipe, start(pipe, "<|image|>One", image))
+    with work_of(pipe) as work:
+        for image in images[-2:]:
+            finish(pipe, start(pipe, "<|image|>Two", image))
+    assert "image" not in work
+    assert len(load_for_gpu.graphs) == 1
