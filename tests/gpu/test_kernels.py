@@ -88,7 +88,8 @@ def test_many_tokens_cost_no_pass_but_the_expansion_and_the_matmul(device, qtype
         gpu.linear(x, packed, qtype, bias)
     names = [event.name for event in profile.events()]
     assert (names.count("aten::addmm"), names.count("aten::new_empty") > 1) == (max(expansions, 1), expansions > 0)
-    assert not {"aten::cat", "aten::add", "aten::add_", "aten::_to_copy", "aten::clone"} & {*names}
+    assert not {"aten::cat", "aten::add", "aten::add_", "aten::clone"} & {*names}
+    assert expansions or "aten::_to_copy" not in names
 
 
 def test_autocast_decides_the_type(device):

@@ -57,12 +57,12 @@ def product(
 ) -> None:
     """`out = added + gate * (x @ weights.T)`, or just `added` where the int64 `lengths` is 0.
 
-    `added` has that `stride` between tokens. It is not read if that is negative, nor the next two unless `is_gated`.
+    `added` has that `stride` between tokens. It counts unless that is negative, and the next two if `is_gated`.
     """
     row, even, odd = _adjacent_rows(x, tokens, packed, tl.program_id(1), rows, length, qtype, T, P, W)
     token = _own_tokens(T)
     kept = tl.load(lengths.to(tl.pointer_type(tl.int64)) + token, (token < tokens) & (is_gated != 0), 1) > 0
-    factor = tl.load(gate, is_gated != 0, 1).to(tl.float32)
+    factor = tl.where(is_gated != 0, tl.load(gate).to(tl.float32), 1)
     for second in tl.static_range(2):
         present = (token < tokens) & (row + second < rows)
         values = tl.load(added + token * stride + row + second, present & (stride >= 0), 0).to(tl.float32)
