@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from mllama_gguf.quant.gpu import exact, expansion, matmul, support, trial
-from mllama_gguf.quant.gpu.runtime import Launch, Matmul, aligned, cdiv
+from mllama_gguf.quant.gpu.runtime import Launch, Matmul, aligned, cdiv, registers
 
 PAIRS = 8  # Of rows in a program, and tokens on the tensor cores: the shape of their instruction.
-# So few registers let 24 warps share a multiprocessor, and hide each other's loads. Only NVIDIA's compiler has a limit.
-_REGISTERS = {} if torch.version.hip else {"maxnreg": 80}
+_REGISTERS = registers(80)  # So few let 24 warps share a multiprocessor, and hide each other's loads.
 
 
 def tiles_of(rows: int) -> int:

@@ -80,7 +80,8 @@ class InInt8:
         key = repr((support.gpu_name(device), VERSION, torch.__version__, triton.__version__, tiles_for(device), rest))
         cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
         if path := cache.get_file("int8.json"):
-            return json.loads(Path(path).read_bytes())
+            fields = json.loads(Path(path).read_bytes())
+            return fields and Tile(*fields)
         tile = self._timed_tile(x, packed, bias)
         cache.put(json.dumps(tile), "int8.json", binary=False)
         return tile

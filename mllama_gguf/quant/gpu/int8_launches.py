@@ -1,14 +1,14 @@
 """Launches the three kernels of an int8 matmul. Nothing here checks them."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from mllama_gguf.quant.gpu import gemm, rounding, support
-from mllama_gguf.quant.gpu.runtime import Launch, Matmul, cdiv
-
-Tile = dict[str, int]  # The last arguments of `gemm.multiply`, and its warps and stages.
+from mllama_gguf.quant.gpu.runtime import Launch, Matmul, cdiv, registers
 
 _MAX_LENGTH = 1 << 15  # A program's registers hold a whole row.
 _MAX_WEIGHTS = 1 << 29  # The kernels' offsets have 32 bits.
@@ -16,6 +16,22 @@ _WORKING_BYTES = 1 << 27  # For the tokens that are rounded at a time. The matri
 _SAMPLE = 32  # Tokens and rows from which the channels are balanced.
 _THREADS = 128  # Of a program that rounds, unless one row needs more.
 _TURING = 7, 5  # The first with integer tensor cores, which only cuBLAS reaches there.
+
+
+class Tile(NamedTuple):
+    """Of `gemm.multiply`."""
+
+    tokens: int
+    rows: int
+    depth: int
+    persistent: bool
+    warps: int
+    stages: int
+
+
+# With each, two programs share a multiprocessor or one has eight warps, so that the tensor cores seldom wait.
+_TILES = Tile(128, 128, 64, False, 4, 4), Tile(128, 256, 64, False, 8, 3)
+_DEEP_TILES = Tile(128, 128, 128, True, 4, 3), Tile(128, 128, 128, False, 4, 3)  # For 228 KB of shared memory.
 
 
 def takes(sizes: Matmul) -> bool:
@@ -43,7 +59,7 @@ class Rounding:
         held = max(_THREADS // 4 // room, 1)
         grid = (cdiv(tokens, held) + cdiv(rows, held),)
         self._round = Launch(
-            rounding.round_both, grid, *numbers, held, room, 1, num_warps=held * room // 8, maxnreg=128
+            rounding.round_both, grid, *numbers, held, room, num_warps=held * room // 8, **registers(128)
         )
 
     def __call__(self, x: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,15 +77,22 @@ class Gemm:
     """Multiplies those into `out`. Where there is no bias, any tensor of its type stands in."""
 
     def __init__(self, sizes: Matmul, biased: bool, tile: Tile) -> None:
-        self._numbers = sizes.rows * biased, sizes.tokens, sizes.rows
+        numbers = sizes.rows * biased, sizes.tokens, sizes.rows
         self._first_row = padded(sizes.tokens) if _by_cublas(sizes.device) else 0
         if self._first_row:
-            self._launch = Launch(gemm.finish, (cdiv(sizes.tokens, 32), cdiv(sizes.rows, 64)), *self._numbers, 32)
+            self._launch = Launch(gemm.finish, (cdiv(sizes.tokens, 32), cdiv(sizes.rows, 64)), *numbers, 32)
             return
-        count = cdiv(sizes.tokens, tile["M"]) * cdiv(sizes.rows, tile["N"])
-        grid = (min(count, 2 * support.multiprocessors(sizes.device)) if tile["PERSISTENT"] else count,)
-        numbers = *self._numbers, 256 * cdiv(sizes.length, 256), tile["M"], tile["N"], tile["K"], tile["PERSISTENT"]
-        self._launch = Launch(gemm.multiply, grid, *numbers, num_warps=tile["num_warps"], num_stages=tile["num_stages"])
+        count = cdiv(sizes.tokens, tile.tokens) * cdiv(sizes.rows, tile.rows)
+        grid = (min(count, 2 * support.multiprocessors(sizes.device)) if tile.persistent else count,)
+        self._launch = Launch(
+            gemm.multiply,
+            grid,
+            *numbers,
+            256 * cdiv(sizes.length, 256),
+            *tile[:4],
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
 
     def __call__(self, integers: Tensor, terms: Tensor, bias: Tensor, out: Tensor) -> None:
         if first := self._first_row:
@@ -77,19 +100,10 @@ class Gemm:
         self._launch(integers, terms, bias, out)
 
 
-def tiles_for(device: torch.device) -> list[Tile]:
-    """With each, two programs fit a multiprocessor or one has eight warps, so that the tensor cores do not wait."""
+def tiles_for(device: torch.device) -> Sequence[Tile]:
     if _by_cublas(device):
-        return [{}]
-    has_much_shared_memory = support.capability(device)[0] in (9, 10) and not torch.version.hip
-    tiles = (
-        [(128, 128, 1, 4, 3), (128, 128, 0, 4, 3)]
-        if has_much_shared_memory
-        else [(128, 64, 0, 4, 4), (256, 64, 0, 8, 3)]
-    )
-    return [
-        dict(zip(("M", "N", "K", "PERSISTENT", "num_warps", "num_stages"), (128, *each), strict=True)) for each in tiles
-    ]
+        return _TILES[:1]  # Which is not used.
+    return _DEEP_TILES if support.capability(device)[0] in (9, 10) and not torch.version.hip else _TILES
 
 
 class Unchecked:

@@ -52,9 +52,12 @@ def _sizes(values: tl.tensor, usual: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _word(factor: tl.tensor, mean: tl.tensor) -> tl.tensor:
-    """The float32 nearest to `factor` whose low half is the bfloat16 `mean`."""
-    return (factor.to(tl.uint32, bitcast=True) + 0x8000 - mean) & 0xFFFF0000 | mean
+def _with_mean(factor: tl.tensor, mean: tl.tensor) -> tl.tensor:
+    """The float32 nearest to `factor` whose low half is the bfloat16 `mean`, so that one load brings both.
+
+    The two sides' factors then cancel only to bfloat16's precision.
+    """
+    return as_float((factor.to(tl.uint32, bitcast=True) + 0x8000 - mean) & 0xFFFF0000 | mean)
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
@@ -68,7 +71,7 @@ def balance(
     qtype: tl.constexpr,
     SAMPLE: tl.constexpr,
 ) -> None:
-    """From a sample of each side, a word for each side of each channel, with its factor and the mean token's value.
+    """From a sample of each side, both sides' `_factors` for each channel, with the mean token's value.
 
     The grid is (spans, 4 runs). Every program also reads the same few values from all over, for their usual size.
     """
@@ -94,28 +97,25 @@ def balance(
     noise = (channel + 64 * run + 256 * span).to(tl.uint32) * 0x9E3779B1
     factor = tl.where((noise ^ noise >> 15) * 0x2C1B3C6D >> 31 == 0, 1.0, -1.0) * tl.sqrt(in_weights / in_tokens)
     mean = (mean * factor).to(tl.uint32, bitcast=True) + 0x8000 >> 16
-    of_tokens = _word(factor, mean)
+    of_tokens = _with_mean(factor, mean)
     present = 16 * (first_run(span, channel // 16, qtype) + offset) < length
     at = channels + ((span // 8 * 32 + 4 * run + channel % 4) * 8 + span % 8) * 16 + channel // 4
-    tl.store(at, as_float(of_tokens))
-    tl.store(at + 2048, tl.where(present, as_float(_word(restoring_factor(qtype) / as_float(of_tokens), mean)), 0))
+    tl.store(at, of_tokens)
+    tl.store(at + 2048, tl.where(present, _with_mean(restoring_factor(qtype) / of_tokens, mean), 0))
 
 
 @triton.jit
-def _words(
-    channels: tl.tensor, side: tl.constexpr, run: tl.constexpr, place: tl.tensor, again: tl.constexpr = False
-) -> tl.tensor:
+def _factors(channels: tl.tensor, side: tl.constexpr, run: tl.constexpr, place: tl.tensor) -> tl.tensor:
     """They are stored `[spans / 8, sides, runs, 4, 32 threads, 4]`, so that a warp's loads are whole."""
-    at = (channels + 4 * (place // 32 * 1024 + place % 32))[:, None] + tl.arange(0, 4)[None, :]
     parts: tl.tuple = ()
     for part in tl.static_range(4):
-        parts += (tl.load(at + (16 * side + 4 * run + part) * 128, eviction_policy="evict_last" if again else ""),)
-    return interleaved(parts[0], parts[1], parts[2], parts[3])
+        parts += (vector(channels, place // 32 * 1024 + place % 32, (16 * side + 4 * run + part) * 32),)
+    return as_float(interleaved(parts[0], parts[1], parts[2], parts[3]))
 
 
 @triton.jit
-def _mean(words: tl.tensor) -> tl.tensor:
-    return as_float(words.to(tl.uint32, bitcast=True) << 16)
+def _mean(factors: tl.tensor) -> tl.tensor:
+    return as_float(factors.to(tl.uint32, bitcast=True) << 16)
 
 
 @triton.jit
@@ -150,48 +150,20 @@ def _balanced_tokens(
     length: tl.tensor,
     qtype: tl.constexpr,
     R: tl.constexpr,
-    MODE: tl.constexpr,
 ) -> tl.tuple:
     """Their runs without their parts along the mean token, and those parts."""
     first, along, square = first_run(place // 4, place % 4, qtype), 0.0, 0.0
     runs: tl.tuple = ()
     for run in tl.static_range(4):
-        present, words = 16 * (first + run_offset(run, qtype)) < length, _words(channels, 0, run, place)
-        if MODE & 2:
-            base = token * (length // 8) + place // 4 * 32 + place % 4
-            pairs = tl.permute(
-                tl.join(vector(x, base, 8 * run, present), vector(x, base, 8 * run + 4, present)), 0, 2, 1
-            )
-            values = tl.reshape(as_float(tl.join(pairs << 16, pairs & 0xFFFF0000)), (place.shape[0], 16))
-        else:
-            values = floats(
-                x, token * (length // 16) + first, run_offset(run, qtype), present, x.dtype.element_ty, True
-            )
-        runs += (values * words,)
-        along += tl.sum(runs[run] * _mean(words), 1)
-        square += tl.sum(_mean(words) * _mean(words), 1)
-    if MODE & 4:
-        along = tl.where(counts, along, 1)
-    elif MODE & 8:
-        both = tl.sum(
-            tl.reshape(tl.join(tl.where(counts, along, 0), tl.where(counts, square, 0)), (R, place.numel // R, 2)), 1
-        )
-        along, square = tl.split(both)
-        along = tl.reshape(
-            tl.broadcast_to((along / tl.maximum(square, 1e-30))[:, None], (R, place.numel // R)), place.shape
-        )
-    else:
-        along = _across_row(tl.where(counts, along, 0), R) / tl.maximum(
-            _across_row(tl.where(counts, square, 0), R), 1e-30
-        )
+        present, factors = 16 * (first + run_offset(run, qtype)) < length, _factors(channels, 0, run, place)
+        values = floats(x, token * (length // 16) + first, run_offset(run, qtype), present, x.dtype.element_ty, True)
+        runs += (values * factors,)
+        along += tl.sum(runs[run] * _mean(factors), 1)
+        square += tl.sum(_mean(factors) * _mean(factors), 1)
+    along = _across_row(tl.where(counts, along, 0), R) / tl.maximum(_across_row(tl.where(counts, square, 0), R), 1e-30)
     centred: tl.tuple = ()
-    for run in tl.static_range(4):  # Another policy makes this a second load, which costs less than 64 more registers.
-        if MODE & 4:
-            centred += (runs[run],)
-        else:
-            centred += (
-                runs[run] - along[:, None] * _mean(_words(channels, 0, run, place, MODE & 1)),
-            )
+    for run in tl.static_range(4):
+        centred += (runs[run] - along[:, None] * _mean(_factors(channels, 0, run, place)),)
     return centred, along
 
 
@@ -210,9 +182,9 @@ def _balanced_rows(
     held, product = load_runs(packed, row * row_bytes(length, qtype), place // 4, place % 4, length, qtype, True), 0.0
     runs: tl.tuple = ()
     for run in tl.static_range(4):
-        words = _words(channels, 1, run, place)
-        runs += (weights(held[run], qtype) * words,)
-        product += tl.sum(runs[run] * _mean(words), 1)
+        factors = _factors(channels, 1, run, place)
+        runs += (weights(held[run], qtype) * factors,)
+        product += tl.sum(runs[run] * _mean(factors), 1)
     return runs, _across_row(tl.where(counts, product, 0), R)
 
 
@@ -229,7 +201,6 @@ def round_both(
     qtype: tl.constexpr,
     R: tl.constexpr,
     SPANS: tl.constexpr,
-    MODE: tl.constexpr = 1,
 ) -> None:
     """`integers` `[padded tokens + padded rows, depth]`, and two rows of `terms` with an entry for each of those.
 
@@ -241,14 +212,9 @@ def round_both(
     own, span, lane = index // (SPANS * 4), index // 4 % SPANS, index % 4
     place, counts = 4 * tl.minimum(span, spans - 1) + lane, span < spans
     program = tl.program_id(0)
-    is_token = program < token_programs
-    if MODE & 16:
-        before = program.to(tl.int64) * token_programs // tl.num_programs(0)
-        is_token = (program + 1).to(tl.int64) * token_programs // tl.num_programs(0) > before
-        program = tl.where(is_token, before, token_programs + program - before).to(tl.int32)
-    if is_token:
+    if program < token_programs:
         number = tl.minimum(program * R + own, tokens - 1)
-        runs, second = _balanced_tokens(x, number, channels, place, counts, length, qtype, R, MODE)
+        runs, second = _balanced_tokens(x, number, channels, place, counts, length, qtype, R)
     else:
         number = tl.minimum((program - token_programs) * R + own, rows - 1)
         runs, second = _balanced_rows(packed, number, channels, place, counts, length, qtype, R)

@@ -70,6 +70,11 @@ class Launch:
             self._compiled = compiled[self.grid]
 
 
+def registers(most: int) -> dict[str, int]:
+    """A launch's option. Only NVIDIA's compiler has such a limit."""
+    return {} if torch.version.hip else {"maxnreg": most}
+
+
 def cdiv(count: int, step: int) -> int:
     return -(-count // step)
 
