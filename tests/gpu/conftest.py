@@ -69,13 +69,20 @@ def device(monkeypatch):
         monkeypatch.setattr(support, "DEVICE_TYPES", ("cpu",))
     if os.environ.get("TRITON_INTERPRET") == "1":
         mend_interpreter(monkeypatch)
-        monkeypatch.setattr("mllama_gguf.quant.gpu.int8_launches._THREADS", 4096)  # Its time goes by the programs.
     yield DEVICE
     forget()
 
 
 @pytest.fixture
-def int8(device, monkeypatch, tmp_path):
+def few_programs(device, monkeypatch):
+    """The interpreter's time goes by their number."""
+    sizes = {"fused.PAIRS": 256, "expansion.ROWS": 256, "decoder_operators.SPLITS": 2, "int8_launches._THREADS": 16384}
+    for name, size in sizes.items() if device.type == "cpu" else ():
+        monkeypatch.setattr(f"mllama_gguf.quant.gpu.{name}", size)
+
+
+@pytest.fixture
+def int8(few_programs, monkeypatch, tmp_path):
     """The module, with nothing remembered. Its trial reads the times from `.speeds`, by which int8 is faster."""
     from mllama_gguf.quant.gpu import int8, runtime
 
@@ -89,7 +96,7 @@ def int8(device, monkeypatch, tmp_path):
 
     monkeypatch.setattr(int8, "speeds", {"int8": 1, "other": 2}, raising=False)
     monkeypatch.setattr(int8, "fastest", {})
-    int8.accurate.clear()
+    int8.calls.clear()
     monkeypatch.setattr(runtime, "seconds", seconds)
     monkeypatch.setattr(int8, "get_cache_manager", cache)
     return int8

@@ -93,7 +93,7 @@ def outlying(kind):
 @pytest.mark.parametrize(
     "kind", ["none", "loud channels", "quiet channels", "offset", "loud and quiet tokens", "padding"]
 )
-def test_outliers_cost_little_more_than_on_a_cpu(launches, device, kind):
+def test_outliers_cost_little_more_than_on_a_cpu(launches, few_programs, device, kind):
     x, weights = outlying(kind)
     packed, want = weights.half().view(torch.uint8), x.double() @ weights.half().double().T
     errors = token_errors(through_integers(launches, x.to(device), packed.to(device), Q.F16), want)
@@ -143,7 +143,9 @@ def test_the_rule_is_the_cpus(int8, device, precision, qtype, shape, is_rounded)
 
 
 def test_what_needs_a_gradient_stays_out_of_int8(int8, device):
-    assert error_of(layer_on(device), torch.randn(TOKENS, 256, device=device, requires_grad=True)) == 0
+    layer, x = layer_on(device), torch.randn(TOKENS, 256, device=device, requires_grad=True)
+    got, layer.int8_tokens = layer(x).detach(), 0
+    torch.testing.assert_close(got, layer(x.detach()))
 
 
 def test_many_tokens_are_rounded_in_parts(int8, launches, device, monkeypatch):
@@ -173,16 +175,18 @@ def test_a_failed_trial_falls_back_with_one_warning(int8, device, monkeypatch, f
     assert {"wrong": "too inexact", "broken": "ptxas failed", "slow": "no faster"}[fault] in message
 
 
-def test_each_matrix_is_checked_on_its_own_tokens(int8, device):
-    good, bad, x = layer_on(device), layer_on(device, "int8", Q.F16), torch.randn(TOKENS, 256, device=device)
-    same = layer_on(device, "int8", Q.F16)
+@pytest.mark.parametrize("usual_calls", [0, 3])
+def test_each_matrix_is_checked_on_its_own_tokens_and_again_later(int8, device, usual_calls):
+    good, bad = (layer_on(device, "int8", Q.F16) for _ in range(2))
     bad.weight.view(torch.float16)[:, 128:] = -bad.weight.view(torch.float16)[:, :128]
-    x[:, 128:] = x[:, :128] + x[:, 128:] / 100  # So the products all but cancel.
-    assert error_of(good, x) > 0 and error_of(same, x) > 0
-    assert not bad(torch.zeros_like(x)).sub(bad.bias).any()
+    usual = torch.randn(64, 256, device=device)
+    x = torch.cat([usual[:, :128], usual[:, :128] + usual[:, 128:] / 100], dim=1)  # So the products all but cancel.
+    assert error_of(good, x) > 0
+    assert torch.equal(bad(torch.zeros_like(x))[0], bad.bias)  # Which settles nothing.
+    assert all(error_of(bad, usual) > 0 for _ in range(usual_calls))
     with pytest.warns(UserWarning, match="too inexact"):
         assert error_of(bad, x) == 0
-    assert error_of(same, x) > 0
+    assert (error_of(bad, usual), error_of(good, x) > 0) == (0, True)
 
 
 @pytest.mark.parametrize("is_faster", [True, False])
@@ -196,7 +200,7 @@ def test_a_later_process_on_the_same_gpu_times_nothing(int8, device, monkeypatch
     def anew():
         from mllama_gguf.quant.gpu import linear_operators
 
-        for state in trial.verdicts, int8.fastest, int8.accurate, linear_operators.plans:
+        for state in trial.verdicts, int8.fastest, int8.calls, linear_operators.plans:
             state.clear()
         int8.speeds["int8"] = 3 if is_faster else 1
         return layer(x)

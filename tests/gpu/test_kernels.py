@@ -15,7 +15,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf.quant import QuantEmbedding, QuantLinear, gpu
-from mllama_gguf.quant.gpu import support
+from mllama_gguf.quant.gpu import support, trial
 from mllama_gguf.quant.layers import warn_of_slow_layers
 from mllama_gguf.quant.quantizing import WRITABLE
 from support import relative_error
@@ -38,7 +38,8 @@ def shapes(qtype):
 
 
 @each_type
-def test_expansion_equals_gguf_for_any_bytes(device, qtype):
+def test_expansion_equals_gguf_for_any_bytes(device, qtype, monkeypatch):
+    monkeypatch.setattr(trial, "passes", lambda *_: True)  # The NaNs would leave it to the plain operators.
     for rows, length in shapes(qtype):
         data = random_bytes(qtype, rows, length)
         got, want = ops.triton_expand(torch.from_numpy(data).to(device), qtype, torch.float32), expanded(data, qtype)

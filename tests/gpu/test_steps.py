@@ -35,13 +35,9 @@ def steps(pipe, *request, **options):
 
 
 @pytest.fixture
-def through_triton(load_for_gpu, device, monkeypatch):
+def through_triton(load_for_gpu, few_programs, monkeypatch):
     """Loads a pipeline with its Triton kernels. Their trials have tests of their own."""
     monkeypatch.setattr(trial, "passes", lambda *_: True)
-    if device.type == "cpu":  # The interpreter's time goes by the number of programs.
-        monkeypatch.setattr("mllama_gguf.quant.gpu.fused.PAIRS", 256)
-        monkeypatch.setattr("mllama_gguf.quant.gpu.expansion.ROWS", 256)
-        monkeypatch.setattr("mllama_gguf.quant.gpu.decoder_operators.SPLITS", 2)
     return functools.partial(load_for_gpu, kernels="auto")
 
 

@@ -36,9 +36,13 @@ def _new_projection(
     x: Tensor, packed: Tensor, qtype: int, residual: Tensor | None, gate: Tensor | None, lengths: Tensor | None
 ) -> Tensor:
     shape = *x.shape[:-1], rows_of(x, packed, qtype)
-    gated = gate is not None and lengths is not None and gate.numel() == 1 and lengths.shape == shape[:-1]
+    gated = (
+        gate is not None
+        and lengths is not None
+        and (gate.numel(), lengths.shape, lengths.dtype) == (1, shape[:-1], torch.int64)
+    )
     holds = (residual is None or residual.shape == shape) and (gated or (gate is None and lengths is None))
-    wanted = "A projection takes a residual like its result, and one gate with a length for each token"
+    wanted = "A projection takes a residual like its result, and one gate with an int64 length for each token"
     _expect(holds, wanted, x, packed, residual, gate, lengths)
     return x.new_empty(shape, dtype=torch.float32 if residual is None else residual.dtype)
 

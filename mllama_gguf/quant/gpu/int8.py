@@ -1,6 +1,6 @@
 """A layer's matmul for many tokens, in int8. It is used only where a trial finds it right, and faster than expanding.
 
-The trial times each shape once for a GPU, and checks each matrix once for a process, on its first real tokens.
+The trial times each shape once for a GPU, and checks each matrix on its real tokens: at first, and then ever less often.
 """
 
 import functools
@@ -18,11 +18,15 @@ from triton.runtime.cache import get_cache_manager
 
 from mllama_gguf._version import VERSION
 from mllama_gguf.errors import warn_once
-from mllama_gguf.quant.gpu import exact, runtime, support, trial
+from mllama_gguf.quant.formats import dequantize
+from mllama_gguf.quant.ggml_types import quant_type
+from mllama_gguf.quant.gpu import runtime, support, trial
 from mllama_gguf.quant.gpu.int8_launches import Tile, Unchecked, tiles_for
 from mllama_gguf.quant.gpu.runtime import Linear, Matmul
 from mllama_gguf.quant.int8 import LINEAR_TOLERANCE, TOO_INEXACT
 
+_CHECKED_CALLS = frozenset(4**power for power in range(32))  # The first may be a warm-up, on tokens that say little.
+_REJECTED = -1
 _CHECKED_ROWS = 128
 _CHECKED_VALUES = 1 << 23  # Of the tokens, at a time.
 _TOO_SLOW = (
@@ -30,7 +34,7 @@ _TOO_SLOW = (
 )
 
 fastest: dict[trial.Case, Tile | None] = {}  # None is for the expansion.
-accurate = defaultdict[trial.Case, dict[int, bool]](dict)  # By the id of each matrix that has been checked.
+calls = defaultdict[trial.Case, dict[int, int]](dict)  # How often each matrix, by its id, has answered in int8.
 _TRIAL = threading.Lock()  # Two at once would spoil each other's times.
 
 
@@ -41,21 +45,25 @@ class InInt8:
         shape = sizes.rows, sizes.length, sizes.tokens.bit_length()
         self._case = trial.Case("int8 matmul", sizes.device, sizes.dtype, (sizes.qtype,), shape)
         self._with_tile, self._otherwise = functools.partial(Unchecked, sizes, biased), otherwise
-        self._accurate = accurate[self._case]
+        self._calls = calls[self._case]
         self._kernels: Linear | None = None
 
     def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        if self._kernels and self._accurate.get(id(packed)):
+        done = self._calls.get(id(packed), 0)
+        if done == _REJECTED or not trial.verdicts.get(self._case, True):
+            return self._otherwise(x, packed, bias)
+        if self._kernels and done + 1 not in _CHECKED_CALLS:
+            self._calls[id(packed)] = done + 1
             return self._kernels(x, packed, bias)
-        if trial.verdicts.get(self._case, True) and self._accurate.get(id(packed), True):
-            with _TRIAL, trial.trying(self._case):
-                if (out := self._try(x, packed, bias)) is not None:
-                    return out
+        with _TRIAL, trial.trying(self._case):
+            if (out := self._try(x, packed, bias, done)) is not None:
+                return out
         return self._otherwise(x, packed, bias)
 
-    def _try(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor | None:
-        case, is_checked = self._case, id(packed) in self._accurate
-        if not is_checked and trial.is_capturing(case.device):
+    def _try(self, x: Tensor, packed: Tensor, bias: Tensor | None, done: int) -> Tensor | None:
+        """The result, if it may be used. Where a check can settle nothing, only a matrix that passed one is trusted."""
+        case, may_wait = self._case, not trial.is_capturing(self._case.device)
+        if not (done or may_wait):
             return None
         if case not in fastest:
             fastest[case] = self._recorded_tile(x, packed, bias)
@@ -67,12 +75,14 @@ class InInt8:
             kernels(x, packed, bias)  # A `Launch` takes another way from its second call on.
             self._kernels = kernels
         out = self._kernels(x, packed, bias)
-        if not is_checked and (verdict := _is_accurate(out, x, packed, case.qtypes[0], bias)) is not None:
-            self._accurate[id(packed)] = verdict
-            weakref.finalize(packed, self._accurate.pop, id(packed), None)
-            if not verdict:
-                warn_once(TOO_INEXACT)
-        return out if self._accurate.get(id(packed)) else None
+        if not may_wait or (verdict := _is_accurate(out, x, packed, case.qtypes[0], bias)) is None:
+            return out if done else None
+        if not done:
+            weakref.finalize(packed, self._calls.pop, id(packed), None)
+        self._calls[id(packed)] = done + 1 if verdict else _REJECTED
+        if not verdict:
+            warn_once(TOO_INEXACT)
+        return out if verdict else None
 
     def _recorded_tile(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tile | None:
         """Triton's cache keeps it, so that every process rounds alike."""
@@ -104,8 +114,8 @@ def _is_accurate(out: Tensor, x: Tensor, packed: Tensor, qtype: int, bias: Tenso
     """Whether every token's result is, on a sample of the rows. Zeros and NaNs settle nothing."""
     count, length = min(len(packed), _CHECKED_ROWS), x.shape[-1]
     rows = torch.arange(count, device=x.device) * (len(packed) - 1) // max(count - 1, 1)
-    sample, parts = packed.index_select(0, rows), x.view(-1, length).split(max(_CHECKED_VALUES // length, 1))
-    product = torch.cat([exact.in_float64(part, sample, qtype) for part in parts])
+    sample = dequantize(packed.index_select(0, rows), quant_type(qtype))  # Most GPUs are very slow in float64.
+    product = torch.cat([part.float() @ sample.T for part in x.view(-1, length).split(_CHECKED_VALUES // length)])
     want, sizes = product if bias is None else product + bias[rows], product.norm(dim=1)
     allowed = LINEAR_TOLERANCE * sizes + torch.finfo(out.dtype).eps * want.norm(dim=1)
     counts = (sizes > 0) & want.to(out.dtype).isfinite().all(1)

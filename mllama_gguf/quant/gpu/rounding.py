@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from mllama_gguf.quant.gpu.formats import first_run, load_runs, restoring_factor, row_bytes, run_offset, weights
-from mllama_gguf.quant.gpu.loads import as_float, floats, interleaved, vector
+from mllama_gguf.quant.gpu.loads import as_float, floats, interleaved
 
 PADDING = tl.constexpr(256)  # It divides the room for the tokens, and that for the rows.
 _FLOOR = tl.constexpr(0.15)  # Of the usual size. A channel that is quiet in the sample may not be so elsewhere.
@@ -105,12 +105,18 @@ def balance(
 
 
 @triton.jit
-def _factors(channels: tl.tensor, side: tl.constexpr, run: tl.constexpr, place: tl.tensor) -> tl.tensor:
-    """They are stored `[spans / 8, sides, runs, 4, 32 threads, 4]`, so that a warp's loads are whole."""
+def _factors(
+    channels: tl.tensor, side: tl.constexpr, run: tl.constexpr, place: tl.tensor, again: tl.constexpr = False
+) -> tl.tensor:
+    """They are stored `[spans / 8, sides, runs, 4, 32 threads, 4]`, so that a warp's loads are whole.
+
+    What is read `again` has another policy. Else the compiler would keep what it made of the first, and spill.
+    """
+    at = (channels + 4 * (place // 32 * 1024 + place % 32))[:, None] + tl.arange(0, 4)[None, :]
     parts: tl.tuple = ()
     for part in tl.static_range(4):
-        parts += (vector(channels, place // 32 * 1024 + place % 32, (16 * side + 4 * run + part) * 32),)
-    return as_float(interleaved(parts[0], parts[1], parts[2], parts[3]))
+        parts += (tl.load(at + (16 * side + 4 * run + part) * 128, eviction_policy="evict_last" if again else ""),)
+    return interleaved(parts[0], parts[1], parts[2], parts[3])
 
 
 @triton.jit
@@ -163,7 +169,7 @@ def _balanced_tokens(
     along = _across_row(tl.where(counts, along, 0), R) / tl.maximum(_across_row(tl.where(counts, square, 0), R), 1e-30)
     centred: tl.tuple = ()
     for run in tl.static_range(4):
-        centred += (runs[run] - along[:, None] * _mean(_factors(channels, 0, run, place)),)
+        centred += (runs[run] - along[:, None] * _mean(_factors(channels, 0, run, place, again=True)),)
     return centred, along
 
 
