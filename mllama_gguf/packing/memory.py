@@ -14,7 +14,7 @@ SPREAD = "load with device_map='auto' (--device-map auto), which keeps what does
 _MIB = 1 << 20
 # For graphs, loaded kernels, and the 11B's tensors in a step, which peak at 390, 540 and 770 MB.
 _STEP_BYTES = {torch.bfloat16: 700_000_000, torch.float16: 850_000_000, torch.float32: 1_400_000_000}
-_TUNING_BYTES = 64 * _MIB  # What the autotuner needs beside a kernel's operands.
+_TRIAL_BYTES = 64 * _MIB  # What a kernel's trial needs beside its operands.
 # The room that is kept for the KV cache. A larger `max_length` is a limit that few requests reach.
 MOST_RESERVED_TOKENS = 8192
 LEAST_RESERVED_TOKENS = 2048  # Where more would push layers of the decoder off the GPU.
@@ -22,7 +22,7 @@ LEAST_RESERVED_TOKENS = 2048  # Where more would push layers of the decoder off 
 
 def working_bytes(dtype: torch.dtype) -> int:
     """What a GPU needs beside the weights and the caches."""
-    return _STEP_BYTES[dtype] + _TUNING_BYTES
+    return _STEP_BYTES[dtype] + _TRIAL_BYTES
 
 
 def reserved_bytes(size: int) -> int:
