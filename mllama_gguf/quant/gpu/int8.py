@@ -1,6 +1,6 @@
 """A layer's matmul for many tokens, in int8. It is used only where a trial finds it right, and faster than expanding.
 
-The trial times each shape once for a GPU, and checks each matrix on its real tokens: at first, and then ever less often.
+The trial times each shape once for a GPU, and checks each matrix on its real tokens, ever less often.
 """
 
 import functools
