@@ -1,6 +1,6 @@
 """Launches the three kernels of an int8 matmul. Nothing here checks them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -119,9 +119,9 @@ class Unchecked:
 
     def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         out = x.new_empty(self._sizes.shape)
-        pieces = [
-            each.view(self._sizes.tokens, -1).split(self._step) if self._parts[1:] else [each] for each in (x, out)
-        ]
-        for (round_both, multiply), tokens, own in zip(self._parts, *pieces, strict=True):
+        pieces: Iterable[Sequence[Tensor]] = [(x, out)]
+        if len(self._parts) > 1:
+            pieces = zip(*(each.view(self._sizes.tokens, -1).split(self._step) for each in (x, out)), strict=True)
+        for (round_both, multiply), (tokens, own) in zip(self._parts, pieces, strict=True):
             multiply(*round_both(tokens, packed), x if bias is None else bias, own)
         return out

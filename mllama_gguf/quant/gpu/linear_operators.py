@@ -71,7 +71,9 @@ def linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None, int8_toke
         if len(plans) >= _MOST_PLANS:
             plans.clear()
         plan = plans[key] = _plan(Matmul.of(x, packed, qtype), bias is not None, 0 < int8_tokens <= entry_tokens(x))
-    return plan(aligned(x), aligned(packed), None if bias is None else aligned(bias.to(x.dtype)))
+    if bias is not None:
+        bias = aligned(bias if bias.dtype == x.dtype else bias.to(x.dtype))
+    return plan(aligned(x), aligned(packed), bias)
 
 
 def _plan(sizes: Matmul, biased: bool, may_round: bool) -> Linear:
