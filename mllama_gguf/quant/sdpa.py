@@ -27,6 +27,8 @@ class NativeAttention(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention and (taken := _taken(*args, **kwargs or {})) is not None:
             return attend(*taken, self.with_int8).transpose(1, 2)
+        if func is Tensor.unflatten:  # Within a mode, torch 2.11's dynamo cannot trace this method's `super()`.
+            func = torch.unflatten
         return func(*args, **kwargs or {})
 
 

@@ -97,5 +97,14 @@ def test_one_graph_serves_few_tokens_and_many():
     assert len(graphs) == 1
 
 
+def test_unflatten_compiles_within_the_mode():
+    def split(x):
+        with sdpa.NativeAttention(with_int8=False):
+            return x.unflatten(-1, (2, -1)).unflatten(dim=0, sizes=(1, 3))
+
+    x = torch.randn(3, 8)
+    assert torch.equal(torch.compile(split, backend="eager", fullgraph=True)(x), x.view(1, 3, 2, 4))
+
+
 def test_opcheck():
     assert set(torch.library.opcheck(sdpa.attend, (*tensors(), padding(), False, None, True)).values()) == {"SUCCESS"}
