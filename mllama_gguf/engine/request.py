@@ -11,6 +11,7 @@ import torch
 
 from mllama_gguf.engine.answer import Answer, FinishReason
 from mllama_gguf.engine.grammar import JsonGuide
+from mllama_gguf.engine.hooks import Hooks
 from mllama_gguf.engine.image_cache import CachedImage
 from mllama_gguf.engine.kv_cache import Key
 from mllama_gguf.engine.params import SamplingParams
@@ -92,7 +93,7 @@ class Request:
     latest_chunk: int = -1  # The number, among all prefills' chunks, of its own latest.
     ran_out_of_memory: bool = False
     scopes: list[Hashable] = field(default_factory=list)  # Under a cache salt: each prompt token's, then the answer's.
-    hooks: Hashable = None  # Those that it has run under.
+    hooks: Hooks = field(default_factory=Hooks)  # Those that it has run under.
 
     @cached_property
     def content(self) -> Content:
@@ -150,9 +151,15 @@ class Request:
             self.error = None
             raise
 
-    def run_under(self, hooks: Hashable) -> None:
+    def run_under(self, hooks: Hooks) -> None:
         """Hooks must see every token and image, and what they change must serve no other call."""
-        self.hooks, self.reuses_prefix, self.stays_cached = hooks, False, False
+        self.hooks = hooks if self.may_encode else hooks._replace(tower=self.hooks.tower)
+        self.reuses_prefix = self.stays_cached = False
+
+    def recomputes_differently(self, hooks: Hooks) -> bool:
+        """Whether an image or a token that it has lost, as by a reset, would meet other hooks than it first did."""
+        in_tower = self.may_encode and hooks.tower != self.hooks.tower
+        return in_tower or (not self.is_decoding and hooks.decoder != self.hooks.decoder)
 
     def token(self, position: int) -> int:
         generated = position - len(self.prompt.ids)
@@ -167,7 +174,8 @@ class Request:
 
     def image_key(self, index: int) -> Hashable:
         """For the image cache, from a place in the prompt."""
-        return self.prompt.images[index].digest, (self.call, self.hooks) if self.hooks else self.params.cache_salt
+        scope = (self.call, self.hooks) if any(self.hooks) else self.params.cache_salt
+        return self.prompt.images[index].digest, scope
 
     def images_ahead(self, position: int) -> list[int]:
         """The places in the prompt of the images that some token from `position` on sees."""

@@ -97,11 +97,13 @@ class Worker:
 
     def _follow_hooks(self, requests: list[Request]) -> None:
         """Whatever a hook may see neither uses the caches nor stays in them, so what they hold is always right."""
-        if (hooks := self._find_hooks(requests)) != self._hooks:
-            in_decoder = hooks.decoder != self._hooks.decoder
-            for request in requests:
-                if in_decoder and request.call.max_unread and request.has_begun and not request.done:
-                    request.fail(RuntimeError(CHANGED))
+        hooks = self._find_hooks(requests)
+        in_decoder = hooks.decoder != self._hooks.decoder
+        streams = (each for each in requests if each.call.max_unread and each.has_begun and not each.done)
+        spoiled = [each for each in streams if (in_decoder and each.is_decoding) or each.recomputes_differently(hooks)]
+        if spoiled or hooks != self._hooks:
+            for request in spoiled:
+                request.fail(RuntimeError(CHANGED))
             with self._bookkeeping():
                 self.scheduler.preempt(lambda each: each.may_encode or (in_decoder and not each.is_decoding))
                 self.speculator.lookahead.discard(requests)

@@ -129,6 +129,43 @@ def test_a_hook_that_comes_or_goes_ends_an_open_stream(load, added):
     assert answer(pipe) == want
 
 
+@pytest.mark.parametrize("part", ["v.blk.0", "blk.0"])
+@pytest.mark.parametrize("added", [False, True])
+def test_a_stream_is_not_computed_again_under_other_hooks(load, part, added):
+    pipe = load()
+    module = pipe.model.get_submodule(part)
+    hook = None if added else module.register_forward_hook(scaling([2]))
+    next(stream := pipe.stream("What?", A, **LONG))
+    module.register_forward_hook(scaling([2])) if added else hook.remove()
+    pipe.reset()
+    with pytest.raises(RuntimeError, match=CHANGED):
+        list(stream)
+    assert answer(pipe) == answer(fresh(pipe))
+
+
+@pytest.mark.parametrize("parts", [["v.blk.0"], ["blk.0"], ["v.blk.0", "blk.0"]], ids=str)
+def test_a_stream_outlasts_a_reset_under_the_same_hooks(load, parts):
+    pipe = load()
+    for part in parts:
+        pipe.model.get_submodule(part).register_forward_hook(scaling([2]))
+    want, stream = answer(pipe, **LONG), pipe.stream("What?", A, **LONG)
+    next(stream), next(stream)
+    pipe.reset()
+    list(stream)
+    assert stream.result.logprobs == want
+
+
+@pytest.mark.parametrize("image", [A, None], ids=["encoded", "none"])
+def test_a_hook_on_the_tower_spares_a_stream_with_no_image_to_encode(load, image):
+    pipe = load()
+    want = answer(pipe, image=image, **LONG)
+    next(stream := pipe.stream("What?", image, **LONG))
+    pipe.model.v.blk[0].register_forward_hook(scaling([2]))
+    answer(pipe, "Why?", B) if image else pipe.reset()
+    list(stream)
+    assert stream.result.logprobs == want
+
+
 def test_a_hook_may_remove_itself(load):
     pipe = load()
     hook = pipe.model.blk[0].register_forward_hook(lambda _, __, out: hook.remove() or 2 * out)
