@@ -18,13 +18,15 @@ def moments(work, file):
     """Interrupt the `work` at each moment in one of the engine's files, and yield while the error is still alive."""
     for moment in itertools.count():
         try:
-            with interrupted_at(moment, str(Path("mllama_gguf", "engine", file))):
+            with interrupted_at(moment, str(Path("mllama_gguf", "engine", file))) as struck:
                 work()
         except KeyboardInterrupt:
             yield
         else:
-            assert moment > 5
-            return
+            if not struck:
+                assert moment > 5
+                return
+            yield
 
 
 @pytest.fixture(scope="module")

@@ -79,17 +79,19 @@ def solo(pipe, *args, **options):
 def interrupted_at(moment, within="mllama_gguf"):
     """Ctrl-C at one of the places where Python looks for signals: on entering a function, or after a call into C.
 
-    It counts those in files whose paths have `within`, and the functions that those call.
+    It counts those in files whose paths have `within`, and the functions that those call. It gives a list that
+    is empty until it strikes, since Python swallows an interrupt in a finalizer.
     """
-    moments = itertools.count()
+    moments, struck = itertools.count(), []
 
     def look(frame, event, _):
         places = {"call": (frame, frame.f_back), "c_return": (frame,)}.get(event, ())
         if any(each and within in each.f_code.co_filename for each in places) and next(moments) == moment:
+            struck.append(moment)
             raise KeyboardInterrupt
 
     sys.setprofile(look)
     try:
-        yield
+        yield struck
     finally:
         sys.setprofile(None)
