@@ -13,7 +13,10 @@ from mllama_gguf.diffusion.key_converters import Tensors, namings
 from mllama_gguf.errors import warn_of_loss
 from mllama_gguf.loaders import Metadata
 
-ASK = "Pass config=, with the folder or repository of its diffusers model, or a dict that has its _class_name"
+ASK = (
+    "Pass config= or --config, with the folder or repository of its diffusers model. "
+    "config= also takes a dict that has its _class_name"
+)
 ZERO_TIMESTEP = "__index_timestep_zero__"  # An empty tensor, by which ComfyUI marks Qwen-Image-Edit-2511.
 _QWEN_IMAGE = "QwenImageTransformer2DModel"
 
@@ -250,7 +253,7 @@ def with_markers(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
 
 
 def _warn_of_twins(keys: Metadata, config: Mapping[str, Any]) -> None:
-    guess = "{} is read as {}. {} has the same shapes, and needs its config=."
+    guess = "{} is read as {}. {} has the same shapes, and needs its config= or --config."
     if config["_class_name"] == _QWEN_IMAGE and not config.keys() & {"zero_cond_t", "use_additional_t_cond"}:
         warn_of_loss(guess.format(keys.path, "Qwen-Image", "Qwen-Image-Edit-2511"))
     if "image_dim" in config and "pos_embed_seq_len" not in config:

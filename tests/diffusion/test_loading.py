@@ -67,7 +67,7 @@ def test_a_published_size_needs_no_config(published, tmp_path, monkeypatch):
 def test_what_shapes_cannot_settle_is_asked_for(original, tmp_path):
     with pytest.raises(GGUFError, match=r"no published FluxTransformer2DModel.*width is \d+.*Pass config="):
         load_transformer(original)
-    with pytest.raises(GGUFError, match=r"architecture is 'mllama'.*Pass config="):
+    with pytest.raises(GGUFError, match=r"architecture is 'mllama'.*Pass config= or --config"):
         load_transformer(tiny.F16)
     name, config = PUBLISHED[next(key for key in PUBLISHED if "Qwen" in key)]
     with torch.device("meta"):
