@@ -14,7 +14,7 @@ from mllama_gguf.packing.float16 import token_scale
 from mllama_gguf.quant.formats import dequantize
 from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.layers import Kernels, QuantEmbedding, QuantLinear, expand_rows, use_kernels
-from mllama_gguf.quant.parameter import PackedParameter, packed_parameter
+from mllama_gguf.quant.parameter import PackedParameter, packed_parameter, traceable
 from mllama_gguf.quant.plain import add_bias
 
 _PEAK = 16  # A matmul in float16 then overflows only if a row's weights sum to over 4,000 in magnitude.
@@ -68,7 +68,7 @@ class UnalignedLinear(AdoptedLinear):
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        weights = expand_rows(self.weight, self.qtype, x.dtype, self.kernels).view(-1, self.in_features)
+        weights = expand_rows(traceable(self.weight), self.qtype, x.dtype, self.kernels).view(-1, self.in_features)
         return F.linear(x, weights, None if bias is None else bias.to(x.dtype))
 
 

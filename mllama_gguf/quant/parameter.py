@@ -58,6 +58,11 @@ def packed_parameter(packed: Tensor, qtype: QuantType) -> PackedParameter:
     return _parameter_class(qtype)(packed)
 
 
+def traceable(packed: Tensor) -> Tensor:
+    """Within a function mode, as in an attention module, dynamo can read no attribute of a `PackedParameter`."""
+    return torch.detach(packed) if isinstance(packed, PackedParameter) else packed
+
+
 def expanded(packed: Tensor, qtype: QuantType, dtype: torch.dtype) -> Tensor:
     """`dequantize` for a large matrix, whose temporaries would be several times the result."""
     values = packed.new_empty(len(packed), row_length(packed, qtype), dtype=dtype)

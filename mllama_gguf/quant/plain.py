@@ -7,6 +7,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mllama_gguf.quant.formats import dequantize, expand
 from mllama_gguf.quant.ggml_types import QuantType
+from mllama_gguf.quant.parameter import traceable
 
 _FEW_TOKENS = 16  # A fused GEMV unpacks the matrix once for each.
 
@@ -27,6 +28,7 @@ def linear(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     """`x @ dequantize(packed).T`."""
     if not torch.compiler.is_compiling():
         return _by_slices(x, packed, qtype)
+    packed = traceable(packed)
     if has_few_tokens(x, _FEW_TOKENS):
         return _gemv(x, packed, qtype)
     parts = [_gemm(x, rows, qtype) for rows in packed.split(max(_TRACED_SLICE // x.shape[-1], 1))]
