@@ -18,7 +18,7 @@ from mllama_gguf.diffusion.encoders import EncoderSpec, family_of
 from mllama_gguf.diffusion.loader import checked_model, filled
 from mllama_gguf.diffusion.recipes import Recipe
 from mllama_gguf.diffusion.sources import load_folder, names_a_file, open_file
-from mllama_gguf.diffusion.vae import latent_channels, load_vae, vae_fault
+from mllama_gguf.diffusion.vae import latent_channels, load_vae, vae_fault, widen_attention
 from mllama_gguf.diffusion.vae_decoder import speed_up_decoder
 from mllama_gguf.errors import GGUFError
 from mllama_gguf.loaders import ModelFile, SourceLike
@@ -87,8 +87,10 @@ class Components:
                 self._check(name, part)
                 parts[name] = part
         parts |= {name: self._published(name) for name in self._parameters if name not in parts}
-        if VAE not in self._ready and self._options.precision != "full":
-            speed_up_decoder(parts.get(VAE))
+        if VAE not in self._ready and isinstance(vae := parts.get(VAE), nn.Module):
+            widen_attention(vae)
+            if self._options.precision != "full":
+                speed_up_decoder(vae)
 
         for name, part in parts.items():
             if isinstance(part, nn.Module) and not is_offloaded(part):

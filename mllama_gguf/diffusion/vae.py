@@ -11,6 +11,7 @@ from accelerate import init_empty_weights
 from mllama_gguf.diffusion.key_converters import Tensors, namings, unfolded
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.loaders.files import GGUFFile
+from mllama_gguf.packing.attention import use_attention
 from mllama_gguf.packing.state_dict import key_errors
 
 # The mean and the deviation of each latent channel of Wan 2.2's VAE. No file holds them.
@@ -84,6 +85,13 @@ def checked_vae(file: GGUFFile, class_name: str, config: Mapping[str, Any]) -> t
             return model, named
         readings.append((len(faults), "the tensor {} {}".format(*faults[0])))
     raise file.metadata.error(f"this is not the {class_name} that the pipeline needs: {min(readings)[1]}")
+
+
+def widen_attention(vae: torch.nn.Module) -> None:
+    """On an old GPU. Each latent pixel attends to all, so an image of 1024 x 1024 has a gigabyte of scores."""
+    for module in vae.modules():
+        if type(module).__name__.endswith(("Attention", "AttentionBlock")):
+            use_attention(module, "torch", "full")
 
 
 def latent_channels(config: Mapping[str, Any]) -> int | None:

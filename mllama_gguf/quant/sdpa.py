@@ -1,4 +1,4 @@
-"""Puts other libraries' attention on the CPU kernels, by answering their calls of `scaled_dot_product_attention`."""
+"""Puts other libraries' attention on faster kernels, by answering their calls of `scaled_dot_product_attention`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mllama_gguf.quant import attention, int8, library
+from mllama_gguf.quant import attention, gpu, int8, library
 
 _INT8_QUERIES = 256  # With fewer, rounding costs more than it gains.
 _INT8_KEYS = 512  # A heavy key coarsens the weights of its block, which must be a small part of them all.
@@ -17,19 +17,53 @@ _MASKED_QUERIES = 1024  # At a time, so that a causal mask stays small.
 _RUN = 256  # Queries that must share a row of the mask on average, since each row starts a tile of its own.
 
 
-class NativeAttention(TorchFunctionMode):
-    """Within it, attention that the kernels can do runs on them. It holds for one thread, and dynamo traces it."""
+class _AttentionMode(TorchFunctionMode):
+    """Within it, `attention` stands in for torch's. It holds for one thread, and dynamo traces it."""
+
+    attention: Callable[..., Tensor]
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            func = self.attention
+        elif func is Tensor.unflatten:  # Within a mode, torch 2.11's dynamo cannot trace this method's `super()`.
+            func = torch.unflatten
+        return func(*args, **kwargs or {})
+
+
+class WideAttention(_AttentionMode):
+    """For a GPU whose fused kernels do not take the model's type."""
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        *args: Any,
+        enable_gqa: bool = False,
+        **kwargs: Any,
+    ) -> Tensor:
+        dtype = gpu.attention_dtype(value.dtype, value.device)
+        q, k, v = (x.to(dtype) for x in (query, key, value))
+        if enable_gqa:  # The one fused kernel of such a GPU needs as many key heads as query heads.
+            k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], dim=-3) for x in (k, v))
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(dtype)
+        with torch.autocast(value.device.type, enabled=False):
+            return F.scaled_dot_product_attention(q, k, v, attn_mask, *args, **kwargs).to(value.dtype)
+
+
+class NativeAttention(_AttentionMode):
+    """Attention that the CPU kernels can do runs on them."""
 
     def __init__(self, with_int8: bool) -> None:
         super().__init__()
         self.with_int8 = with_int8
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention and (taken := _taken(*args, **kwargs or {})) is not None:
-            return attend(*taken, self.with_int8).transpose(1, 2)
-        if func is Tensor.unflatten:  # Within a mode, torch 2.11's dynamo cannot trace this method's `super()`.
-            func = torch.unflatten
-        return func(*args, **kwargs or {})
+    def attention(self, *args: Any, **kwargs: Any) -> Tensor:
+        if (taken := _taken(*args, **kwargs)) is None:
+            return F.scaled_dot_product_attention(*args, **kwargs)
+        return attend(*taken, self.with_int8).transpose(1, 2)
 
 
 def _taken(

@@ -75,6 +75,7 @@ def _is_as_loaded(layer: Any, *branches: Branch) -> bool:
     own, mlp = layer.self_attn, layer.mlp
     return (
         isinstance(own, OnKernels)
+        and own.attends_natively
         and attention_implementation(layer.self_attn.config) == "sdpa"  # Which gives no weights to capture.
         and only_captures_outputs(layer.self_attn)
         and not ("forward" in vars(own) or is_patched(own.stock) or is_patched(layer.stock))
