@@ -6,6 +6,7 @@ import warnings
 
 # For what the pipeline's model and processor do not imitate.
 USE_LOAD_MODEL = "mllama_gguf.load_model gives transformers' own model and processor for the same file."
+_OUT_OF_MEMORY = "can't allocate memory", "not enough memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
 
 
 class GGUFError(ValueError):
@@ -43,3 +44,9 @@ def warn_of_loss(message: str) -> None:
 def cause_of(error: Exception) -> str:
     """Its last line. A compiler puts the source that it failed on before that."""
     return (str(error).strip().splitlines() or [repr(error)])[-1]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's allocator raises torch's own class for it."""
+    said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+    return said or type(error).__name__ == "OutOfMemoryError"

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.engine.inputs import Array, joined, parted, pinned
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import is_out_of_memory, warn_once
 from mllama_gguf.internals import abandon_capture, forward_hook_tables, has_own_cuda_graphs, network_of
-from mllama_gguf.packing.memory import is_out_of_memory
 
 BATCH_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64  # The tensor cores take 8 rows at a time. More than 64 run eagerly.
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.

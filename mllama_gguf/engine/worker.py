@@ -22,8 +22,8 @@ from mllama_gguf.engine.scheduler import Chunk, Scheduler, Step
 from mllama_gguf.engine.speculation.lookahead import DraftedRow
 from mllama_gguf.engine.speculation.speculator import Speculator
 from mllama_gguf.engine.staleness import CHANGED, ModelWatch
+from mllama_gguf.errors import is_out_of_memory
 from mllama_gguf.internals import forward_hook_tables, network_of
-from mllama_gguf.packing.memory import is_out_of_memory
 
 Outcome = tuple[Request, Sample | Tensor | Exception]  # Logits are for a caller that samples.
 
@@ -58,7 +58,7 @@ class Worker:
     def launch_ahead(self, *, with_streams: bool) -> float | None:
         """Replay the CUDA graph of the likely next step, so that the GPU works while the host checks and schedules.
 
-        It writes only to free slots, so a wrong guess needs no undoing. Returns when it began, or None if it did not.
+        It writes only to free slots, so a wrong guess needs no undoing. Returns when it began, or None if it made none.
         """
         if not self.runner.is_replaying or self._has_draft or self.inconsistent:
             return None

@@ -141,7 +141,7 @@ class Mllama(Checkpointing):
     def project(self, x: Tensor) -> Tensor:
         """The projector's output, for the tower's `[N, M, D * (1 + taps)]`."""
         dtype = self.tower.class_embd.dtype
-        out = affine(partial(planner.image_linear, self, self.mm), x, dtype)
+        out = affine(self.mm, x, dtype, partial(planner.image_linear, self, self.mm))
         return out.half() if dtype == torch.float16 else out
 
     def image_kv(self, features: Tensor, *, compact: bool = False) -> list[KeyValues]:

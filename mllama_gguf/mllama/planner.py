@@ -95,7 +95,7 @@ def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Call
         backend: Callable[..., Tensor]
         if is_fused:
             backend = cpu.run
-        elif on_gpu and _fuses_on_gpu(layer):
+        elif on_gpu and _fuses_on_gpu(layer, x.device):
             backend = triton.run
         else:
             backend = functools.partial(modules.run, network.checkpointed)
@@ -128,8 +128,8 @@ def _fuses_on_cpu(layer: Any, dtype: torch.dtype) -> bool:
     return fuses
 
 
-def _fuses_on_gpu(layer: Any) -> bool:
-    if layer.attend.kernels != "auto":
+def _fuses_on_gpu(layer: Any, device: torch.device) -> bool:
+    if layer.attend.kernels != "auto" or not gpu.has_kernels(device):
         return False
     return (_decodes_as_loaded(layer, triton.takes) and triton.pairs_share_types(layer)) or _fall_back(_UNFUSED_ON_GPU)
 

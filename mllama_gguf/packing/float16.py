@@ -35,12 +35,15 @@ def projected(linear: nn.Module, a: Tensor, b: Tensor) -> Tensor:
     return linear((x / scale).half()) * scale
 
 
-def affine(linear: Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`linear(x)`, for a layer with a bias that computes in `dtype`."""
+def affine(linear: nn.Module, x: Tensor, dtype: torch.dtype, call: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """`linear(x)`, for a layer with a bias that computes in `dtype`. `call` is another way to run it."""
+    call = linear if call is None else call
     if dtype != torch.float16:
-        return linear(x)
+        return call(x)
     scale = token_scale(x)
-    # One more token, of zeros, gives the bias, which an offloaded or adapted layer may not have at hand.
-    out = linear(F.pad((x / scale).half(), (0, 0, 0, 1)))
-    bias = out[..., -1:, :].float()
-    return (out[..., :-1, :] - bias).mul_(scale).add_(bias)
+    x = (x / scale).half()
+    if isinstance(linear, nn.Linear) and linear.bias is not None and linear.bias.device == x.device:
+        out, bias = call(x), linear.bias
+    else:  # An offloaded or adapted layer gives its bias for one more token, of zeros.
+        out, bias = call(F.pad(x, (0, 0, 0, 1))).split([x.shape[-2], 1], dim=-2)
+    return (out - bias.float()).mul_(scale).add_(bias)

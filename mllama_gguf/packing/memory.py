@@ -5,11 +5,10 @@ from typing import TypeVar
 
 import torch
 
-from mllama_gguf.errors import warn_once
+from mllama_gguf.errors import is_out_of_memory, warn_once
 
 T = TypeVar("T")
 
-_SIGNS = "can't allocate memory", "not enough memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
 SPREAD = "load with device_map='auto' (--device-map auto), which keeps what does not fit off the GPU"
 _MIB = 1 << 20
 # For graphs, loaded kernels, and the 11B's tensors in a step, which peak at 390, 540 and 770 MB.
@@ -55,12 +54,6 @@ def warn_if_spilled(device: torch.device) -> None:
             f"{device} is full, so its driver may be using system memory in its place, which is many times slower. "
             "Use a smaller quantization, or offload more of the model."
         )
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA's allocator raises torch's own class for it."""
-    said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
-    return said or isinstance(error, torch.OutOfMemoryError)
 
 
 def with_advice(work: Callable[[], T], advice: str, free: Callable[[], object]) -> T:

@@ -96,7 +96,6 @@ def int8(few_programs, monkeypatch, tmp_path):
 
     monkeypatch.setattr(int8, "speeds", {"int8": 1, "other": 2}, raising=False)
     monkeypatch.setattr(int8, "fastest", {})
-    int8.calls.clear()
     monkeypatch.setattr(runtime, "seconds", seconds)
     monkeypatch.setattr(int8, "get_cache_manager", cache)
     return int8

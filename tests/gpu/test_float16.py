@@ -56,3 +56,12 @@ def test_offloaded(check, load_for_gpu, file):
 @pytest.mark.parametrize(("precision", "limit"), [("full", 1e-2), ("auto", 5e-2)])
 def test_on_the_cpu_kernels_after_a_cast(check, load, file, precision, limit):
     check(load(file, vision_precision=precision).to(torch.float16), limit)
+
+
+def test_a_hook_on_the_projector_sees_only_the_images_tokens(load):
+    shapes = []
+    for dtype in torch.float32, torch.float16:
+        pipe = load(dtype=dtype, kernels="torch")
+        pipe.model.mm.register_forward_hook(lambda _, given, out: shapes.append(out.shape))
+        pipe(*ASKED, max_new_tokens=1)
+    assert shapes[0] == shapes[1]

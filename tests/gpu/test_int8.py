@@ -190,7 +190,7 @@ def test_each_matrix_is_checked_on_its_own_tokens_and_again_later(int8, device, 
 
 
 @pytest.mark.parametrize("is_faster", [True, False])
-def test_a_later_process_on_the_same_gpu_times_nothing(int8, device, monkeypatch, is_faster):
+def test_a_later_process_on_the_same_gpu_times_nothing(int8, device, monkeypatch, tmp_path, is_faster):
     layer, x = layer_on(device), torch.randn(TOKENS, 256, device=device)
     int8.speeds["int8"] = 1 if is_faster else 3
     with warnings.catch_warnings():
@@ -200,13 +200,25 @@ def test_a_later_process_on_the_same_gpu_times_nothing(int8, device, monkeypatch
     def anew():
         from mllama_gguf.quant.gpu import linear_operators
 
-        for state in trial.verdicts, int8.fastest, int8.calls, linear_operators.plans:
+        for state in trial.verdicts, int8.fastest, trial.int8_answers(layer.weight), linear_operators.plans:
             state.clear()
         int8.speeds["int8"] = 3 if is_faster else 1
         return layer(x)
 
     assert torch.equal(anew(), first)
-    monkeypatch.setattr(support, "gpu_name", lambda _: "another")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        warnings.filterwarnings("ignore", "mllama_gguf timed")
+        with monkeypatch.context() as patch:
+            patch.setattr(support, "gpu_name", lambda _: "another")
+            assert not torch.equal(anew(), first)
+        for record in tmp_path.glob("*/int8.txt"):
+            record.write_bytes(b"\0\xff")
         assert not torch.equal(anew(), first)
+
+
+def test_another_number_of_tokens_costs_no_check(int8, device, monkeypatch):
+    layer, checks, real = layer_on(device, "int8", Q.F16), [], int8._are_near
+    monkeypatch.setattr(int8, "_are_near", lambda *given: checks.append(len(given[1])) or real(*given))
+    assert all(0.005 < error_of(layer, torch.randn(tokens, 256, device=device)) < 0.02 for tokens in range(65, 70))
+    assert checks == [65, 68]
+    assert layer.half()(torch.empty(0, 70, 256, device=device).half()).shape == (0, 70, 128)

@@ -121,10 +121,14 @@ def test_no_load_reaches_the_page_after_a_matrix(device, qtype):
 
 def test_bad_arguments_never_reach_a_kernel(device):
     packed, x = random_matrix(Q.Q4_K, 4, 256)[0].to(device), torch.randn(1, 256, device=device)
+    linear(x, packed, Q.Q4_K)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        linear(x.clone().requires_grad_(), packed, Q.Q4_K)
     for arguments, message in [
         ((x[:, 1:], packed, Q.Q4_K), "Cannot multiply"),
         ((x.int(), packed, Q.Q4_K), "Cannot multiply"),
         ((x, packed[:, 1:], Q.Q4_K), "144-byte blocks"),
+        ((x, packed.float(), Q.Q4_K), "uint8"),
         ((x, packed[0], Q.Q4_K), "No Triton kernel"),
         ((x, packed, Q.IQ2_S), "No Triton kernel"),
         ((x, packed, Q.Q4_K, x[0, :3]), "Cannot add"),

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Q
 from peft import LoraConfig
 
 from mllama_gguf import load_transformer, make_compilable
-from mllama_gguf.quant import QuantLinear
+from mllama_gguf.quant import QuantLinear, gpu
 from mllama_gguf.quant import int8 as on_cpu
 from support import diffusion, relative_error, tiny
 
@@ -28,9 +28,9 @@ def file(tmp_path_factory):
 
 @pytest.fixture
 def rounded(int8, monkeypatch):
-    """The ids of the matrices that have been found accurate in int8. No tile is timed."""
+    """Counts the matrices of a model that have answered in int8. No tile is timed."""
     monkeypatch.setattr(int8.InInt8, "_timed_tile", lambda _, x, *rest: int8.tiles_for(x.device)[0])
-    return lambda: {each for found in int8.calls.values() for each, count in found.items() if count > 0}
+    return lambda model: sum(map(gpu.has_used_int8, model.parameters()))
 
 
 def flux(file, device=None, **options):
@@ -64,7 +64,7 @@ def on_the_cpu(file):
 def test_flux_is_as_close_to_the_dense_model_as_on_a_cpu(file, on_the_cpu, device, rounded):
     (want, theirs), model = on_the_cpu, flux(file, device)
     error = relative_error(step(model), want)
-    assert len(rounded()) == 11
+    assert rounded(model) == 11
     assert 1e-3 < error < (1.1 * theirs if theirs else 0.05)
 
 
@@ -77,7 +77,7 @@ def test_compiled_and_with_a_lora(file, device, rounded, dynamo, mode):
         model, fullgraph=True, mode=mode, backend="inductor" if device.type == "cuda" else "aot_eager"
     )
     results, want = [step(compiled) for _ in range(3 if mode else 1)], step(reference)
-    assert (len(rounded()), dynamo()) == (11, 1)
+    assert (rounded(model), dynamo()) == (11, 1)
     assert all(1e-3 < relative_error(each, want) < 0.04 for each in results)
     assert relative_error(step(flux(file, kernels="torch")), want) > 0.2
 
@@ -96,7 +96,7 @@ def test_in_16_bits_and_offloaded(file, on_the_cpu, device, rounded, dtype):
     offloaded.enable_group_offload(device, offload_type="block_level", num_blocks_per_group=1)
     assert relative_error(got := step(resident), on_the_cpu[0]) < 0.06
     assert all(torch.equal(step(offloaded), got) for _ in range(2))
-    assert len(rounded()) == 22
+    assert (rounded(resident), rounded(offloaded)) == (11, 11)
 
 
 @pytest.mark.parametrize("precision", ["auto", "full"])

@@ -102,3 +102,24 @@ def test_no_untried_kernel_enters_a_cuda_graph(device, spoil, monkeypatch):
     monkeypatch.setattr(trial, "is_capturing", lambda _: True)
     assert relative_error(results("attention", device), want) < 1e-5
     assert not trial.verdicts
+
+
+def test_a_residual_does_not_hide_a_wrong_product(device, spoil):
+    (packed, weights), x = random_matrix(Q.Q4_K, 8, 256), torch.randn(1, 1, 256)
+    residual = 1e4 * torch.randn(1, 1, 8)
+    spoil(lambda arguments: arguments.get("stride") == -1)
+    got, messages = told(
+        lambda: ops.triton_project(x.to(device), packed.to(device), Q.Q4_K, residual.to(device), None, None)
+    )
+    assert len(messages) == 1
+    assert relative_error(got.cpu(), residual + x @ weights.T) < 1e-6
+
+
+def test_a_want_of_memory_is_no_verdict(device, spoil):
+    def fail(_):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
+
+    spoil(fail)
+    with pytest.raises(RuntimeError, match="ALLOC_FAILED"):
+        results("swiglu", device)
+    assert not trial.verdicts

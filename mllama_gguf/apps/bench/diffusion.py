@@ -22,6 +22,7 @@ from mllama_gguf.diffusion.inputs import TEXT_TOKENS, TOKEN_PIXELS, Inputs, step
 from mllama_gguf.diffusion.loader import Config
 from mllama_gguf.loaders import SourceLike
 from mllama_gguf.packing.options import LoadOptions
+from mllama_gguf.quant import gpu
 from mllama_gguf.quant.layers import Precision
 
 PIXELS = 1024
@@ -80,6 +81,7 @@ def measure(
         "image_tokens": (pixels // TOKEN_PIXELS) ** 2,
         "text_tokens": TEXT_TOKENS,
         "steps": steps,
+        "int8_matrices": sum(map(gpu.has_used_int8, model.parameters())) if gpu.is_gpu(chosen.device) else None,
         "peak_gpu_memory": steps["auto"]["peak_gpu_memory"],
         "peak_memory": peak_memory(),
     }
@@ -89,4 +91,6 @@ def render(report: Report) -> str:
     size = "{pixels} x {pixels} pixels: {image_tokens} tokens, and {text_tokens} of text".format_map(report)
     times = "{seconds:.3f} s, after a first of {first_seconds:.1f} s"
     steps = [(label, times.format_map(report["steps"][precision])) for precision, label in _PRECISIONS.items()]
+    if report["int8_matrices"] is not None:
+        steps.append(("In int8", f"{report['int8_matrices']} matrices"))
     return table(report, [("Model", report["model"]), ("Image", size), *steps])

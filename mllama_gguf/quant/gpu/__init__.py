@@ -12,6 +12,7 @@ from mllama_gguf.quant.gpu.support import (
     warn_if_unavailable,
     why_unavailable,
 )
+from mllama_gguf.quant.gpu.trial import has_used_int8
 
 __all__ = [
     "LENGTH_STEP",
@@ -19,6 +20,7 @@ __all__ = [
     "attention_dtype",
     "expanded",
     "has_kernels",
+    "has_used_int8",
     "is_gpu",
     "linear",
     "most_tokens",

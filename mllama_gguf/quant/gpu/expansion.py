@@ -56,10 +56,10 @@ class ByExpansion:
     """A `Linear`. cuBLAS adds the bias, and writes each slice's columns in place."""
 
     def __init__(self, sizes: Matmul) -> None:
-        rows, is_dense = sizes.rows, FLOATS.get(quant_type(sizes.qtype)) == sizes.dtype
-        self._sizes, self._step = sizes, rows if is_dense else max(_SLICE // sizes.length // 8, 1) * 8
+        rows = sizes.rows
+        self._sizes, self._step = sizes, rows if sizes.is_dense else max(_SLICE // sizes.length // 8, 1) * 8
         counts = (min(self._step, rows - first) for first in range(0, rows, self._step))
-        self._slices = [Expansion(count, *sizes[2:]) for count in counts]
+        self._slices = [Expansion(count, sizes.length, sizes.qtype, sizes.dtype, sizes.device) for count in counts]
 
     def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         if len(self._slices) == 1:
@@ -67,7 +67,10 @@ class ByExpansion:
         out = x.new_empty(self._sizes.shape)
         for index, expansion in enumerate(self._slices):
             rows = slice(index * self._step, (index + 1) * self._step)
-            factors, own = (x.view(-1, x.shape[-1]), expansion(packed[rows]).T), out.view(-1, len(packed))[:, rows]
+            factors, own = (
+                (x.view(self._sizes.tokens, x.shape[-1]), expansion(packed[rows]).T),
+                out.view(self._sizes.tokens, len(packed))[:, rows],
+            )
             if bias is None:
                 torch.mm(*factors, out=own)
             else:

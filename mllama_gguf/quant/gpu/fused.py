@@ -34,7 +34,7 @@ class Fused:
         self._launch = Launch(
             kernel, (cdiv(tokens, each), tiles), *numbers, num_warps=warps, num_stages=1, **_REGISTERS
         )
-        self._case = trial.Case(kernel.__name__, device, dtype, qtypes, (length, each, warps, variant))
+        self.case = trial.Case(kernel.__name__, device, dtype, qtypes, (length, each, warps, variant))
         self._weights = sizes.rows * length
 
     def __call__(
@@ -43,7 +43,7 @@ class Fused:
         if not tensors[0].numel():
             return
         if trial.passes(
-            self._case, lambda: self._launch(*tensors), lambda: plainly(exact.in_float64), results, self._weights
+            self.case, lambda: self._launch(*tensors), lambda: plainly(exact.in_float64), results, self._weights
         ):
             self._launch(*tensors)
         else:
@@ -65,7 +65,14 @@ class Product:
     def __init__(self, sizes: Matmul, dtype: torch.dtype, stride: int | None, *, gated: bool = False) -> None:
         numbers = -1 if stride is None else stride, int(gated), sizes.rows
         self._sizes, self._dtype = sizes, dtype
-        self._fused = Fused(matmul.product, sizes, tiles_of(sizes.rows), numbers, dtype)
+        self._fused = Fused(matmul.product, sizes, tiles_of(sizes.rows), numbers, (dtype, stride is None, gated))
+        # A large residual or a small gate would hide a wrong product, so the same kernel is first tried without them.
+        self._alone = Product(sizes, dtype, None) if stride is not None or gated else None
+
+    def is_right(self, x: Tensor, packed: Tensor) -> bool:
+        if self._fused.case not in trial.verdicts:
+            self(x, packed, None)
+        return trial.verdicts.get(self._fused.case, False)
 
     def __call__(
         self, x: Tensor, packed: Tensor, added: Tensor | None, gate: Tensor | None = None, lengths: Tensor | None = None
@@ -76,5 +83,8 @@ class Product:
         def plainly(multiply: exact.Multiply) -> None:
             exact.project(out, x, packed, self._sizes.qtype, added, gate, lengths, multiply)
 
-        self._fused((x, packed, out, out if added is None else added, *gating), plainly, lambda: [out])
+        if self._alone is None or self._alone.is_right(x, packed):
+            self._fused((x, packed, out, out if added is None else added, *gating), plainly, lambda: [out])
+        else:
+            plainly(_in_float32)
         return out

@@ -5,10 +5,7 @@ The trial times each shape once for a GPU, and checks each matrix on its real to
 
 import functools
 import hashlib
-import json
 import threading
-import weakref
-from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -29,12 +26,12 @@ _CHECKED_CALLS = frozenset(4**power for power in range(32))  # The first may be 
 _REJECTED = -1
 _CHECKED_ROWS = 128
 _CHECKED_VALUES = 1 << 23  # Of the tokens, at a time.
+_RECORD = "int8.txt"
 _TOO_SLOW = (
     "mllama_gguf timed int8 on this GPU, and expands the matrices for which it was no faster. Nothing needs to be done."
 )
 
-fastest: dict[trial.Case, Tile | None] = {}  # None is for the expansion.
-calls = defaultdict[trial.Case, dict[int, int]](dict)  # How often each matrix, by its id, has answered in int8.
+fastest: dict[trial.Case, Tile] = {}
 _TRIAL = threading.Lock()  # Two at once would spoil each other's times.
 
 
@@ -44,56 +41,53 @@ class InInt8:
     def __init__(self, sizes: Matmul, biased: bool, otherwise: Linear) -> None:
         shape = sizes.rows, sizes.length, sizes.tokens.bit_length()
         self._case = trial.Case("int8 matmul", sizes.device, sizes.dtype, (sizes.qtype,), shape)
-        self._with_tile, self._otherwise = functools.partial(Unchecked, sizes, biased), otherwise
-        self._calls = calls[self._case]
-        self._kernels: Linear | None = None
+        self._with_tile = functools.cache(functools.partial(Unchecked, sizes, biased))
+        self._name, self._otherwise = str(self._case), otherwise
 
     def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        done = self._calls.get(id(packed), 0)
-        if done == _REJECTED or not trial.verdicts.get(self._case, True):
+        case, answers = self._case, trial.int8_answers(packed)
+        count, works = answers.get(self._name, 0), trial.verdicts.get(case)
+        if count == _REJECTED or works is False:
             return self._otherwise(x, packed, bias)
-        if self._kernels and done + 1 not in _CHECKED_CALLS:
-            self._calls[id(packed)] = done + 1
-            return self._kernels(x, packed, bias)
-        with _TRIAL, trial.trying(self._case):
-            if (out := self._try(x, packed, bias, done)) is not None:
-                return out
+        if works and count and (count + 1 not in _CHECKED_CALLS or trial.is_capturing(case.device)):
+            answers[self._name] = count + 1
+            return self._with_tile(fastest[case])(x, packed, bias)
+        if not trial.is_capturing(case.device):
+            with _TRIAL, trial.trying(case):
+                if (out := self._checked(x, packed, bias)) is not None:
+                    return out
         return self._otherwise(x, packed, bias)
 
-    def _try(self, x: Tensor, packed: Tensor, bias: Tensor | None, done: int) -> Tensor | None:
-        """The result, if it may be used. Where a check can settle nothing, only a matrix that passed one is trusted."""
-        case, may_wait = self._case, not trial.is_capturing(self._case.device)
-        if not (done or may_wait):
+    def _checked(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The result, if it passes. Zeros and NaNs settle nothing, so after those the next call is checked too."""
+        case, answers = self._case, trial.int8_answers(packed)
+        if case not in trial.verdicts:
+            if (tile := self._recorded_tile(x, packed, bias)) is not None:
+                fastest[case] = tile
+                self._with_tile(tile)(x, packed, bias)  # A `Launch` takes another way from its second call on.
+            trial.verdicts[case] = tile is not None
+        if not trial.verdicts[case]:
             return None
-        if case not in fastest:
-            fastest[case] = self._recorded_tile(x, packed, bias)
-        if (tile := fastest[case]) is None:
-            trial.verdicts[case] = False
-            return None
-        if not self._kernels:
-            kernels = self._with_tile(tile)
-            kernels(x, packed, bias)  # A `Launch` takes another way from its second call on.
-            self._kernels = kernels
-        out = self._kernels(x, packed, bias)
-        if not may_wait or (verdict := _is_accurate(out, x, packed, case.qtypes[0], bias)) is None:
-            return out if done else None
-        if not done:
-            weakref.finalize(packed, self._calls.pop, id(packed), None)
-        self._calls[id(packed)] = done + 1 if verdict else _REJECTED
-        if not verdict:
+        out = self._with_tile(fastest[case])(x, packed, bias)
+        is_near = _are_near(out, x, packed, case.qtypes[0], bias)
+        if not is_near.all():
+            answers[self._name] = _REJECTED
             warn_once(TOO_INEXACT)
-        return out if verdict else None
+        elif len(is_near):
+            answers[self._name] = answers.get(self._name, 0) + 1
+            return out
+        return None
 
     def _recorded_tile(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tile | None:
-        """Triton's cache keeps it, so that every process rounds alike."""
-        _, device, *rest = self._case
-        key = repr((support.gpu_name(device), VERSION, torch.__version__, triton.__version__, tiles_for(device), rest))
+        """None if the expansion is faster. Triton's cache keeps the outcome, so that every process rounds alike."""
+        case, tiles = self._case, {str(tile): tile for tile in (None, *tiles_for(x.device))}
+        versions = VERSION, torch.__version__, triton.__version__
+        key = repr((support.gpu_name(case.device), versions, [*tiles], case.dtype, case.qtypes, case.rest))
         cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
-        if path := cache.get_file("int8.json"):
-            fields = json.loads(Path(path).read_bytes())
-            return fields and Tile(*fields)
+        if (path := cache.get_file(_RECORD)) and (name := Path(path).read_text("latin-1")) in tiles:
+            return tiles[name]
         tile = self._timed_tile(x, packed, bias)
-        cache.put(json.dumps(tile), "int8.json", binary=False)
+        cache.put(str(tile), _RECORD, binary=False)
         return tile
 
     def _timed_tile(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tile | None:
@@ -110,8 +104,8 @@ class InInt8:
         return best
 
 
-def _is_accurate(out: Tensor, x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> bool | None:
-    """Whether every token's result is, on a sample of the rows. Zeros and NaNs settle nothing."""
+def _are_near(out: Tensor, x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tensor:
+    """For each token whose exact result is finite and not zero, on a sample of the rows."""
     count, length = min(len(packed), _CHECKED_ROWS), x.shape[-1]
     rows = torch.arange(count, device=x.device) * (len(packed) - 1) // max(count - 1, 1)
     sample = dequantize(packed.index_select(0, rows), quant_type(qtype))  # Most GPUs are very slow in float64.
@@ -119,5 +113,4 @@ def _is_accurate(out: Tensor, x: Tensor, packed: Tensor, qtype: int, bias: Tenso
     want, sizes = product if bias is None else product + bias[rows], product.norm(dim=1)
     allowed = LINEAR_TOLERANCE * sizes + torch.finfo(out.dtype).eps * want.norm(dim=1)
     counts = (sizes > 0) & want.to(out.dtype).isfinite().all(1)
-    is_near = (out.view(-1, len(packed))[:, rows] - want).norm(dim=1) <= allowed
-    return bool(is_near[counts].all()) if counts.any() else None
+    return ((out.view(-1, len(packed))[:, rows] - want).norm(dim=1) <= allowed)[counts]

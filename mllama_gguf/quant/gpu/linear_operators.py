@@ -64,8 +64,10 @@ def linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None, int8_toke
 
     It may use int8 if each entry of the batch has `int8_tokens`, unless that is 0.
     """
+    if x.requires_grad and torch.is_grad_enabled():  # A layer goes through `backward.py`, but its export does not.
+        raise RuntimeError("An exported packed layer has no gradient on a GPU. Run it under torch.no_grad().")
     of_bias = None if bias is None else (bias.shape, bias.device)
-    key = x.shape, x.dtype, x.device, packed.shape, packed.device, qtype, of_bias, int8_tokens
+    key = x.shape, x.dtype, x.device, packed.shape, packed.dtype, packed.device, qtype, of_bias, int8_tokens
     if (plan := plans.get(key)) is None:  # Checking and choosing take longer than a small layer's kernels.
         _new_result(x, packed, qtype, bias, int8_tokens)
         if len(plans) >= _MOST_PLANS:
@@ -77,10 +79,9 @@ def linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None, int8_toke
 
 
 def _plan(sizes: Matmul, biased: bool, may_round: bool) -> Linear:
-    is_dense = FLOATS.get(quant_type(sizes.qtype)) == sizes.dtype
-    if sizes.length % support.LENGTH_STEP:  # Only floats can have such rows.
+    if sizes.length % support.LENGTH_STEP or not sizes.tokens:  # Only floats can have such rows.
         return ByExpansion(sizes)
-    if sizes.tokens <= support.most_tokens(sizes.dtype, sizes.device) and not is_dense:
+    if sizes.tokens <= support.most_tokens(sizes.dtype, sizes.device) and not sizes.is_dense:
         return Product(sizes, sizes.dtype, 0 if biased else None)
     return (
         int8.InInt8(sizes, biased, ByExpansion(sizes))

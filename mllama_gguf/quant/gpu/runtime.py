@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from mllama_gguf.quant.ggml_types import quant_type
+from mllama_gguf.quant.quantizing import FLOATS
+
 Function = TypeVar("Function", bound=Callable[..., Tensor])
-Linear = Callable[
-    [Tensor, Tensor, Tensor | None], Tensor
-]  # It takes `x`, the packed weights and a bias, all `aligned`.
+# A way to multiply. It takes `x`, the packed weights and a bias, all `aligned`.
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 _TIMED_SECONDS, _MOST_CALLS = 2e-3, 16  # Of one timing.
 
@@ -34,6 +36,11 @@ class Matmul(NamedTuple):
     @property
     def rows(self) -> int:
         return self.shape[-1]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the weights are stored in the tokens' own type."""
+        return FLOATS.get(quant_type(self.qtype)) == self.dtype
 
 
 def operator(fake: Callable[..., Tensor], mutates: Sequence[str] = ()) -> Callable[[Function], Function]:
@@ -88,12 +95,16 @@ def aligned(tensor: Tensor) -> Tensor:
 def seconds(call: Callable[[], object], device: torch.device) -> float:
     """For one of several calls in a row, so the host's time counts where it is the longer."""
 
+    def wait() -> None:
+        if device.type == "cuda":  # To wait for the whole GPU would spoil another thread's capture of a graph.
+            torch.cuda.current_stream(device).synchronize()
+
     def timed(calls: int) -> float:
-        torch.get_device_module(device).synchronize(device)
+        wait()
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        torch.get_device_module(device).synchronize(device)
+        wait()
         return (time.perf_counter() - start) / calls
 
     once = timed(1)

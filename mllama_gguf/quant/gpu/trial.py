@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mllama_gguf.errors import cause_of, warn_once
+from mllama_gguf.errors import cause_of, is_out_of_memory, warn_once
 from mllama_gguf.quant.ggml_types import quant_type
 
 _COMPILING_SECONDS = 1  # A trial that takes longer did not find its kernel in Triton's cache.
@@ -28,6 +28,15 @@ class Case(NamedTuple):
 verdicts: dict[Case, bool] = {}
 
 
+def int8_answers(packed: Tensor) -> dict[str, int]:
+    """How often a matrix has answered in each case, or -1 once it has failed. On the tensor, it outlasts offloading."""
+    return vars(packed).setdefault("int8_answers", {})
+
+
+def has_used_int8(packed: Tensor) -> bool:
+    return any(count > 0 for count in getattr(packed, "int8_answers", {}).values())
+
+
 def is_capturing(device: torch.device) -> bool:
     """A trial waits for the GPU, which the capture of a CUDA graph forbids."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -39,9 +48,9 @@ def trying(case: Case) -> Iterator[None]:
     try:
         with torch.autocast(case.device.type, enabled=False):
             yield
-    except torch.OutOfMemoryError:
-        raise  # It says nothing about the kernel.
     except Exception as error:  # A compiler can fail in any way.
+        if is_out_of_memory(error):
+            raise  # It says nothing about the kernel.
         verdicts[case] = False
         types = " and ".join(quant_type(each).name for each in dict.fromkeys(case.qtypes))
         kernel = f"{case.name} for {types}" if types else case.name
