@@ -17,6 +17,8 @@ from mllama_gguf.engine import graphs, inputs
 from mllama_gguf.engine.pool import Budget
 from mllama_gguf.mllama.network import Mllama
 from mllama_gguf.pipeline import client_of
+from mllama_gguf.quant.gpu import trial
+from simulated_gpu import held_launches
 from support import logits_of_each_step, noise_for, relative_error, tiny
 from support.engine import budgets, finish, solo, start, step
 from support.speculation import row_costs
@@ -188,10 +190,8 @@ def test_no_memory_for_one_graph_leaves_the_others(load_for_gpu):
     assert (capture.call_count, decoder.call_count) == (1, 1)  # Only the prefill ran.
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the results of held launches are zeroed on the host")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="held launches leave a real graph without its kernels")
 def test_warming_up_meets_every_kernel(load_for_gpu, device, monkeypatch):
-    from machine_code import held_launches
-
     def variants():
         return {
             (each.kernel, *(each.arguments.get(name) for name in ("length", "qtype", "v_type", "T")))
@@ -199,6 +199,7 @@ def test_warming_up_meets_every_kernel(load_for_gpu, device, monkeypatch):
         }
 
     pipe = load_for_gpu(tiny.Q4_K_M, kernels="auto", dtype=torch.bfloat16)
+    monkeypatch.setattr(trial, "passes", lambda *_: True)
     with held_launches() as launches:
         warm_up(client_of(pipe), images=True, batches=True)
         warmed = variants()
