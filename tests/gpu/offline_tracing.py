@@ -25,7 +25,8 @@ from mllama_gguf.engine.sampling import scores_of
 from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.mllama.backends.regions import REUSES_REGIONS
 from mllama_gguf.quant import QuantLinear
-from mllama_gguf.quant.gpu import operators, support, trial  # noqa: F401 (The trial would import it.)
+from mllama_gguf.quant.gpu import support
+from mllama_gguf.quant.layers import use_precision
 from support import diffusion, noise_for, tiny
 from support.blocks import random_matrix
 from support.engine import request
@@ -44,7 +45,8 @@ def uncaptured(graphs, arrays, caches, model, step):
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(trial, "_verdict", lambda operator, dtype, device, *qtypes: set(qtypes) <= support.TYPES)
+    monkeypatch.setattr(support, "_why_no_driver", lambda: None)
+    monkeypatch.setattr(support, "capability", lambda _: support.AMPERE)
     monkeypatch.setattr(support, "DEVICE_TYPES", (DEVICE.type,))
     monkeypatch.setattr(DecodeGraphs, "run", uncaptured)
     if DEVICE.type == "meta":  # Made there at once, a constant would not be fake.
@@ -106,9 +108,11 @@ def test_the_whole_model(load, dynamo, monkeypatch):
             runner.run([Row([7], [each.length - 2], each.slots, each)] * rows, text, images)
 
     encode, prefill, decode, batched = graphs
-    assert calls(encode, "triton_expand")
+    assert calls(encode, "triton_linear")
     layers = len(pipe.model.blk)
-    assert (len(calls(prefill, "triton_product")), len(calls(prefill, "prefill_attention"))) == (1, layers)
+    assert len(calls(prefill, "prefill_attention")) == layers
+    # Five matrices a layer, self-attention's keys and values, and the output.
+    assert len(calls(prefill, "triton_linear")) == 5 * layers + 2 * len(text.layers) + 1
     assert (
         len(calls(decode, "triton_")) == len(calls(batched, "triton_")) == 7 * layers + 3
     )  # Attention is two kernels.
@@ -143,6 +147,20 @@ def test_a_layer_down_to_what_inductor_gets(qtype, dynamo):
         assert len(calls(graph, "triton_")) == (qtype in support.TYPES)
 
 
+def test_a_layer_with_int8_is_one_graph_for_any_number_of_tokens(dynamo):
+    layer, graphs = QuantLinear(random_matrix(Q.Q4_K, 128, 512)[0], Q.Q4_K, torch.zeros(128)), []
+    use_precision(layer, "auto")
+    least = layer.int8_tokens
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        compiled = torch.compile(move(layer), fullgraph=True, backend=aot_autograd(fw_compiler=recorder(graphs)))
+        for tokens in 2, 65, least - 1, least, 5000:
+            x = mark_dynamic(torch.empty(1, tokens, 512, dtype=torch.bfloat16, device=DEVICE), 1)
+            assert compiled(x).shape == (1, tokens, 128)
+    (graph,) = graphs
+    (node,) = calls(graph, "")  # The bias too is the operator's.
+    assert (node.target, node.args[-1]) == (torch.ops.mllama_gguf.triton_linear.default, least)
+
+
 @pytest.mark.skipif(not REUSES_REGIONS, reason="this torch gets a flat graph")
 def test_regions_hold_the_triton_kernels(load, dynamo, monkeypatch):
     model, graphs = load(tiny.F16, dtype=torch.bfloat16).model, []
@@ -173,4 +191,4 @@ def test_hidream(tmp_path, dynamo):
         assert torch.compile(move(model), backend=recorder(graphs))(**given).sample.shape == (3, 4, 8, 8)
     (graph,) = graphs
     assert len(calls(graph, "mllama_gguf.route")) == 2
-    assert calls(graph, "triton_expand")
+    assert calls(graph, "triton_linear")
