@@ -76,7 +76,8 @@ def _sums(
     sums, column = tl.zeros((M, N), tl.int32), tl.arange(0, K)
     for first in range(0, depth, K):
         a = tl.load(integers + (token * depth + first) + (tl.arange(0, M)[:, None] * depth + column[None, :]))
-        b = tl.load(integers + (row * depth + first) + (tl.arange(0, N)[None, :] * depth + column[:, None]))
+        # Loaded as [K, N], Triton 3.8 would prefetch it on sm_8x, a byte to a register, and spill.
+        b = tl.load(integers + (row * depth + first) + (tl.arange(0, N)[:, None] * depth + column[None, :])).T
         sums = tl.dot(a, b, sums, out_dtype=tl.int32)
     return sums
 
