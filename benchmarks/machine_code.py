@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -86,8 +85,8 @@ def stand_in(target: int) -> Iterator[list[Launch]]:
                 capability=lambda _: divmod(target, 10),
                 multiprocessors=lambda _: CARDS[target].multiprocessors,
             ),
-            mock.patch.multiple(trial, passes=lambda *_: True, trying=nullcontext, compiling=nullcontext),
-            mock.patch.multiple(int8, fastest={}, accurate=defaultdict(dict), _is_accurate=lambda *_: True),
+            mock.patch.multiple(trial, verdicts={}, passes=lambda *_: True, trying=nullcontext, compiling=nullcontext),
+            mock.patch.multiple(int8, fastest={}, _count_tokens=lambda *_: (1, 0)),
             mock.patch.object(int8.InInt8, "_recorded_tile", int8.InInt8._timed_tile),
             mock.patch.object(runtime, "seconds", lambda call, _: 1 if isinstance(call.func, int8.Unchecked) else 2),
             mock.patch.object(linear_operators, "plans", {}),

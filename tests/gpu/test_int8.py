@@ -217,8 +217,8 @@ def test_a_later_process_on_the_same_gpu_times_nothing(int8, device, monkeypatch
 
 
 def test_another_number_of_tokens_costs_no_check(int8, device, monkeypatch):
-    layer, checks, real = layer_on(device, "int8", Q.F16), [], int8._are_near
-    monkeypatch.setattr(int8, "_are_near", lambda *given: checks.append(len(given[1])) or real(*given))
+    layer, checks, real = layer_on(device, "int8", Q.F16), [], int8._count_tokens
+    monkeypatch.setattr(int8, "_count_tokens", lambda *given: checks.append(len(given[1])) or real(*given))
     assert all(0.005 < error_of(layer, torch.randn(tokens, 256, device=device)) < 0.02 for tokens in range(65, 70))
     assert checks == [65, 68]
     assert layer.half()(torch.empty(0, 70, 256, device=device).half()).shape == (0, 70, 128)

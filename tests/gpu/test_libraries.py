@@ -26,8 +26,7 @@ def exact_floats(monkeypatch):
 def test_each_diffusion_family(name, tmp_path):
     reference = dense(name)
     file = write_model(tmp_path / "model.gguf", reference.state_dict())
-    model = load_transformer(file, config=config_of(name), dtype=torch.float32)
-    assert model.device.type == "cuda"
+    model = load_transformer(file, config=config_of(name), device="cuda", dtype=torch.float32)
     inputs = tree_map_only(torch.Tensor, torch.Tensor.cuda, FAMILIES[name].inputs())
     got, want = (torch.utils._pytree.tree_leaves(each(**inputs))[0] for each in (model, reference.cuda()))
     assert relative_error(got, want) < 1e-4

@@ -15,17 +15,15 @@ from triton.runtime.cache import get_cache_manager
 
 from mllama_gguf._version import VERSION
 from mllama_gguf.errors import warn_once
-from mllama_gguf.quant.formats import dequantize
-from mllama_gguf.quant.ggml_types import quant_type
 from mllama_gguf.quant.gpu import runtime, support, trial
+from mllama_gguf.quant.gpu.expansion import ByExpansion
 from mllama_gguf.quant.gpu.int8_launches import Tile, Unchecked, tiles_for
 from mllama_gguf.quant.gpu.runtime import Linear, Matmul
 from mllama_gguf.quant.int8 import LINEAR_TOLERANCE, TOO_INEXACT
 
 _CHECKED_CALLS = frozenset(4**power for power in range(32))  # The first may be a warm-up, on tokens that say little.
-_REJECTED = -1
+_REJECTED = -1  # In place of a count of answers.
 _CHECKED_ROWS = 128
-_CHECKED_VALUES = 1 << 23  # Of the tokens, at a time.
 _RECORD = "int8.txt"
 _TOO_SLOW = (
     "mllama_gguf timed int8 on this GPU, and expands the matrices for which it was no faster. Nothing needs to be done."
@@ -69,11 +67,11 @@ class InInt8:
         if not trial.verdicts[case]:
             return None
         out = self._with_tile(fastest[case])(x, packed, bias)
-        is_near = _are_near(out, x, packed, case.qtypes[0], bias)
-        if not is_near.all():
+        judged, inexact = _count_tokens(out, x, packed, case.qtypes[0], bias)
+        if inexact:
             answers[self._name] = _REJECTED
             warn_once(TOO_INEXACT)
-        elif len(is_near):
+        elif judged:
             answers[self._name] = answers.get(self._name, 0) + 1
             return out
         return None
@@ -104,13 +102,13 @@ class InInt8:
         return best
 
 
-def _are_near(out: Tensor, x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> Tensor:
-    """For each token whose exact result is finite and not zero, on a sample of the rows."""
-    count, length = min(len(packed), _CHECKED_ROWS), x.shape[-1]
-    rows = torch.arange(count, device=x.device) * (len(packed) - 1) // max(count - 1, 1)
-    sample = dequantize(packed.index_select(0, rows), quant_type(qtype))  # Most GPUs are very slow in float64.
-    product = torch.cat([part.float() @ sample.T for part in x.view(-1, length).split(_CHECKED_VALUES // length)])
-    want, sizes = product if bias is None else product + bias[rows], product.norm(dim=1)
-    allowed = LINEAR_TOLERANCE * sizes + torch.finfo(out.dtype).eps * want.norm(dim=1)
-    counts = (sizes > 0) & want.to(out.dtype).isfinite().all(1)
-    return ((out.view(-1, len(packed))[:, rows] - want).norm(dim=1) <= allowed)[counts]
+def _count_tokens(out: Tensor, x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None) -> list[int]:
+    """How many can be judged, and how many of those are far from the expansion's result, on a sample of the rows."""
+    step = len(packed) // _CHECKED_ROWS | 1  # An odd one meets every place in a tile.
+    rows = slice((len(packed) - 1) % step, None, step)
+    sample = packed.data[rows].clone(memory_format=torch.contiguous_format)
+    want, got = ByExpansion(Matmul.of(x, sample, qtype))(x, sample, None).float(), out[..., rows].float()
+    size, error = want.norm(dim=-1), (got - want if bias is None else got - want - bias[rows]).norm(dim=-1)
+    allowed = LINEAR_TOLERANCE * size + (0 if bias is None else torch.finfo(out.dtype).eps * bias[rows].float().norm())
+    counts = (size > 0) & size.isfinite()
+    return torch.stack([counts.sum(), (counts & ~(error <= allowed)).sum()]).tolist()

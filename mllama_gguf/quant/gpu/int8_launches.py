@@ -63,10 +63,8 @@ class Rounding:
         )
 
     def __call__(self, x: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
-        channels, integers = (
-            x.new_empty(self._words, dtype=torch.float32),
-            x.new_empty((self._total, self._depth), dtype=torch.int8),
-        )
+        channels = x.new_empty(self._words, dtype=torch.float32)
+        integers = x.new_empty((self._total, self._depth), dtype=torch.int8)
         terms = channels.new_empty((2, self._total))
         self._balance(x, packed, channels)
         self._round(x, packed, channels, integers, terms)
@@ -102,7 +100,7 @@ class Gemm:
 
 def tiles_for(device: torch.device) -> Sequence[Tile]:
     if _by_cublas(device):
-        return _TILES[:1]  # Which is not used.
+        return _TILES[:1]  # cuBLAS has tiles of its own, so there is one way to time.
     return _DEEP_TILES if support.capability(device)[0] in (9, 10) and not torch.version.hip else _TILES
 
 
