@@ -1,6 +1,7 @@
 """Launches the matmuls for a few tokens, which unpack each block and multiply it at once."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from mllama_gguf.quant.gpu import exact, expansion, matmul, support, trial
 from mllama_gguf.quant.gpu.runtime import Launch, Matmul, aligned, cdiv, registers
+
+Plainly = Callable[[exact.Multiply], None]  # What a kernel does, in plain operators around a way to multiply.
+Results = Callable[[], list[Tensor]]  # What both of them write.
 
 PAIRS = 8  # Of rows in a program, and tokens on the tensor cores: the shape of their instruction.
 _REGISTERS = registers(80)  # So few let 24 warps share a multiprocessor, and hide each other's loads.
@@ -34,17 +38,15 @@ class Fused:
         self._launch = Launch(
             kernel, (cdiv(tokens, each), tiles), *numbers, num_warps=warps, num_stages=1, **_REGISTERS
         )
-        self.case = trial.Case(kernel.__name__, device, dtype, qtypes, (length, each, warps, variant))
+        self._case = trial.Case(kernel.__name__, device, dtype, qtypes, (length, each, warps, variant))
         self._weights = sizes.rows * length
 
-    def __call__(
-        self, tensors: Sequence[Tensor], plainly: Callable[[exact.Multiply], None], results: Callable[[], list[Tensor]]
-    ) -> None:
-        if not tensors[0].numel():
-            return
-        if trial.passes(
-            self.case, lambda: self._launch(*tensors), lambda: plainly(exact.in_float64), results, self._weights
-        ):
+    def passes(self, tensors: Sequence[Tensor], plainly: Plainly, results: Results) -> bool:
+        kernel, wanted = partial(self._launch, *tensors), partial(plainly, exact.in_float64)
+        return tensors[0].numel() > 0 and trial.passes(self._case, kernel, wanted, results, self._weights)
+
+    def __call__(self, tensors: Sequence[Tensor], plainly: Plainly, results: Results) -> None:
+        if self.passes(tensors, plainly, results):
             self._launch(*tensors)
         else:
             plainly(_in_float32)
@@ -63,28 +65,23 @@ class Product:
     """
 
     def __init__(self, sizes: Matmul, dtype: torch.dtype, stride: int | None, *, gated: bool = False) -> None:
-        numbers = -1 if stride is None else stride, int(gated), sizes.rows
-        self._sizes, self._dtype = sizes, dtype
-        self._fused = Fused(matmul.product, sizes, tiles_of(sizes.rows), numbers, (dtype, stride is None, gated))
-        # A large residual or a small gate would hide a wrong product, so the same kernel is first tried without them.
-        self._alone = Product(sizes, dtype, None) if stride is not None or gated else None
+        def fused(step: int, is_gated: bool) -> Fused:
+            numbers, variant = (step, int(is_gated), sizes.rows), (dtype, step < 0, is_gated)
+            return Fused(matmul.product, sizes, tiles_of(sizes.rows), numbers, variant)
 
-    def is_right(self, x: Tensor, packed: Tensor) -> bool:
-        if self._fused.case not in trial.verdicts:
-            self(x, packed, None)
-        return trial.verdicts.get(self._fused.case, False)
+        self._sizes, self._dtype, self._fused = sizes, dtype, fused(-1 if stride is None else stride, gated)
+        # A large residual or a small gate would hide a wrong product, so the same kernel is first tried without them.
+        self._alone = fused(-1, False)
 
     def __call__(
         self, x: Tensor, packed: Tensor, added: Tensor | None, gate: Tensor | None = None, lengths: Tensor | None = None
     ) -> Tensor:
         out = x.new_empty(self._sizes.shape, dtype=self._dtype)
         gating = (x, x) if gate is None or lengths is None else (gate.to(x.dtype), lengths.view(x.dtype))
-
-        def plainly(multiply: exact.Multiply) -> None:
-            exact.project(out, x, packed, self._sizes.qtype, added, gate, lengths, multiply)
-
-        if self._alone is None or self._alone.is_right(x, packed):
-            self._fused((x, packed, out, out if added is None else added, *gating), plainly, lambda: [out])
+        tensors, results = (x, packed, out, out if added is None else added, *gating), lambda: [out]
+        project = partial(exact.project, out, x, packed, self._sizes.qtype)
+        if self._alone.passes(tensors, partial(project, None, None, None), results):
+            self._fused(tensors, partial(project, added, gate, lengths), results)
         else:
-            plainly(_in_float32)
+            project(added, gate, lengths, _in_float32)
         return out
