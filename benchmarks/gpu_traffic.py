@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mllama_gguf import load_transformer
-from mllama_gguf.quant import QuantLinear
+from mllama_gguf.quant import QuantLinear, gpu
 from mllama_gguf.quant.gpu import support, trial
 from simulated_gpu import Launch, Operators, held_launches
 
@@ -39,6 +39,8 @@ def _operands(launch: Launch) -> Iterable[Tensor]:
 def _layer_calls(model: nn.Module, inputs: dict[str, Any]) -> list[tuple[QuantLinear, Tensor]]:
     calls = []
     with ExitStack() as hooks:
+        # An old GPU widens attention outside autocast, which `meta` does not have.
+        hooks.enter_context(mock.patch.object(gpu, "attention_dtype", lambda dtype, _: dtype, create=True))
         for each in model.modules():
             if isinstance(each, QuantLinear):
                 hooks.enter_context(each.register_forward_pre_hook(lambda layer, args: calls.append((layer, *args))))
