@@ -18,6 +18,7 @@ from mllama_gguf.quant import library, native, structs
 from mllama_gguf.quant.attention import attention as float_attention
 from mllama_gguf.quant.attention import with_scale
 from mllama_gguf.quant.native import expect, matrix_structs
+from mllama_gguf.quant.plain import add_bias
 
 MAX_LENGTH = 1 << 16  # So many products of bytes add up in 32 bits.
 
@@ -103,7 +104,7 @@ def _linear(
             if target in parts:
                 parts[target].addmm_(h @ first.T, second.T, alpha=scale)
         joined = torch.cat([*parts.values()], dim=1) if len(parts) > 1 else parts[indices[0]]
-        return joined if bias is None else joined.add_(bias)
+        return add_bias(joined, bias)
 
     def in_full_precision(h: Tensor, added: Tensor | None) -> Tensor:
         h = h if norm_weight is None else F.layer_norm(h, [length], norm_weight, norm_bias, epsilon)
@@ -178,8 +179,7 @@ def entry_tokens(x: Tensor) -> int:
 def layer_linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None, int8_tokens: int) -> Tensor:
     """A packed layer's result: in int8 if each entry of the batch has `int8_tokens`, and else by `native.linear`."""
     if (tokens := entry_tokens(x)) < int8_tokens:
-        out = native.linear(x, packed, qtype)
-        return out if bias is None else out.add_(bias)
+        return add_bias(native.linear(x, packed, qtype), bias)
     out = linear(x.reshape(-1, tokens, x.shape[-1]), [packed], [qtype], [], [], [], bias)
     return out.view(*x.shape[:-1], len(packed))
 

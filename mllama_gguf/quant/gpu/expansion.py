@@ -65,15 +65,11 @@ class ByExpansion:
         if len(self._slices) == 1:
             return F.linear(x, self._slices[0](packed), bias)
         out = x.new_empty(self._sizes.shape)
-        for index, expansion in enumerate(self._slices):
+        tokens, columns = (each.view(self._sizes.tokens, each.shape[-1]) for each in (x, out))
+        for index, expansion in enumerate(self._slices):  # A slice has no name, so it is freed before the next.
             rows = slice(index * self._step, (index + 1) * self._step)
-            factors, own = (
-                (x.view(self._sizes.tokens, x.shape[-1]), expansion(packed[rows]).T),
-                out.view(self._sizes.tokens, len(packed))[:, rows],
-            )
             if bias is None:
-                torch.mm(*factors, out=own)
+                torch.mm(tokens, expansion(packed[rows]).T, out=columns[:, rows])
             else:
-                torch.addmm(bias[rows], *factors, out=own)
-            del factors  # Before the next slice is expanded.
+                torch.addmm(bias[rows], tokens, expansion(packed[rows]).T, out=columns[:, rows])
         return out

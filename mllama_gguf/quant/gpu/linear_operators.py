@@ -79,12 +79,8 @@ def linear(x: Tensor, packed: Tensor, qtype: int, bias: Tensor | None, int8_toke
 
 
 def _plan(sizes: Matmul, biased: bool, may_round: bool) -> Linear:
-    if sizes.length % support.LENGTH_STEP or not sizes.tokens:  # Only floats can have such rows.
-        return ByExpansion(sizes)
-    if sizes.tokens <= support.most_tokens(sizes.dtype, sizes.device) and not sizes.is_dense:
+    fits = sizes.tokens > 0 and sizes.length % support.LENGTH_STEP == 0  # Only floats can have other rows.
+    if fits and sizes.tokens <= support.most_tokens(sizes.dtype, sizes.device) and not sizes.is_dense:
         return Product(sizes, sizes.dtype, 0 if biased else None)
-    return (
-        int8.InInt8(sizes, biased, ByExpansion(sizes))
-        if may_round and int8_launches.takes(sizes)
-        else ByExpansion(sizes)
-    )
+    expanding = ByExpansion(sizes)
+    return int8.InInt8(sizes, biased, expanding) if fits and may_round and int8_launches.takes(sizes) else expanding
