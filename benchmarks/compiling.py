@@ -1,98 +1,155 @@
-"""The time inside the compiler, and the speed that it leaves. Compiling happens on first use, so each asks something.
+"""What `torch.compile(pipe.model)` costs, and the speed that it leaves.
 
-python benchmarks/compiling.py {model,layers} 11b.gguf
+    python benchmarks/compiling.py cost 11b.gguf --release FOLDER_OR_PYTHON
+    python benchmarks/compiling.py example --release FOLDER_OR_PYTHON
+    python benchmarks/compiling.py speed 11b.gguf [--kernels torch]
+
+The release is a checkout with its kernels built, or the interpreter of an environment that has it.
 """
 
-import os
+import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
-from PIL import Image
 
-from harness import ROOT, Python, Rows, Worker, alternate, at_least, at_most, in_new_process, main, seconds
+from harness import (
+    ROOT,
+    Python,
+    Rows,
+    Samples,
+    alternate,
+    at_least,
+    at_most,
+    equal,
+    in_new_process,
+    log,
+    main,
+    run,
+    seconds,
+)
 from mllama_gguf import MllamaPipeline
-from mllama_gguf.apps.bench import BATCH, Bench
 
 IMAGE = ROOT / "examples" / "red-circle.png"
-ONE_TILE = Image.new("RGB", (56, 56), "red")
-COMPILE_SECONDS = {"empty": 120, "warm": 20}
-RATES = {
-    "Decode after an image, tokens/s": lambda bench: bench.run(4, 9, image=ONE_TILE).tokens_per_second,
-    "Decode, tokens/s": lambda bench: bench.run(2, 9).tokens_per_second,
-    "Prefill of 64 tokens, tokens/s": lambda bench: 64 / bench.run(64, 1).seconds_to_first_token,
-    "One-tile images a minute": lambda bench: 60 / bench.run(4, 1, image=bench.image(1)).seconds_to_first_token,
+COST_TARGETS = {"empty": 0.4, "warm": 0.15}
+SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": "boolean"} for name in ("is_in_stock", "ships_abroad", "has_a_warranty")},
+    "required": ["is_in_stock", "ships_abroad", "has_a_warranty"],
+    "additionalProperties": False,
 }
+
+Kernels = Literal["auto", "torch"]
 
 
 @contextmanager
-def empty_cache() -> Iterator[Python]:
+def empty_cache(python: Python) -> Iterator[Python]:
     with tempfile.TemporaryDirectory() as folder:  # Precompiled headers go to TMPDIR.
-        yield Python(environment=os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder})
+        yield python._replace(environment={**python.environment, "TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder})
 
 
-def compiler_totals(setup: float = 0) -> dict:
+def beside_the_release(measure: Callable[[Python], Any], release: Path) -> Iterator[tuple[str, Any, Any]]:
+    """Each side's result from an empty cache, and then from the one which that left."""
+    with empty_cache(Python.at(ROOT)) as ours, empty_cache(Python.at(release)) as theirs:
+        sides = {"This tree": partial(measure, ours), "The release": partial(measure, theirs)}
+        yield from zip(("empty", "warm"), *alternate(sides, 2).values(), strict=True)
+
+
+def compiler_totals() -> dict:
     spent = torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
-    return {"Seconds": setup + spent, "Graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
+    return {"seconds": spent, "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
 
 
-def compile_model(source: str, kernels: str) -> dict:
-    pipe = MllamaPipeline.from_single_file(source, kernels=kernels, draft=False)
+def ask(source: str, kernels: Kernels) -> dict:
+    pipe = MllamaPipeline.from_single_file(source, kernels=kernels)
     pipe.set_progress_bar_config(disable=True)
     pipe.model = torch.compile(pipe.model, fullgraph=True)
-    pipe("What is in this image?", IMAGE, temperature=0, max_new_tokens=2)
-    totals, result = compiler_totals(), pipe("And its colour?", IMAGE, temperature=0, max_new_tokens=9)
-    return totals | {"Then tokens/s": result.stats.tokens_per_second}
+    for image in IMAGE, None:
+        pipe("What is in this image?", image, temperature=0, max_new_tokens=4)
+    return compiler_totals()
 
 
-def model(source: str, *, kernels: Literal["auto", "torch"] = "auto") -> Rows:
-    """`torch.compile(pipe.model)`, for one question about an image, from an empty cache and then from a warm one."""
-    with empty_cache() as python:
-        for state in "empty", "warm":
-            yield {"Cache": state} | in_new_process(compile_model, source, kernels, python=python)
+def cost(source: str, *, release: Path, kernels: Kernels = "auto") -> Rows:
+    """The time inside the compiler, for one question with an image and one without, each side in a new process."""
+    for cache, ours, theirs in beside_the_release(
+        lambda python: in_new_process(ask, source, kernels, python=python), release
+    ):
+        share = at_most(ours["seconds"] / theirs["seconds"], COST_TARGETS[cache] if kernels == "auto" else None)
+        yield {"Cache": cache, "This tree": ours, "The release": theirs, "Share": share}
 
 
-@cache
-def loaded(source: str, compiled: bool) -> Bench:
-    bench = Bench(MllamaPipeline.from_single_file(source))
-    if not compiled:  # The other meets the image as it compiles.
-        bench.run(4, 2, image=ONE_TILE)
-    return bench
+def example(*, release: Path) -> Rows:
+    """The README's first example as a whole process, imports included."""
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[0]
+
+    def process(python: Python) -> float:
+        return run(*python.command, "-c", code, env=python.environment).seconds
+
+    with chdir(ROOT):
+        for cache, ours, theirs in beside_the_release(process, release.resolve()):
+            share = at_most(ours / theirs, 0.5 if cache == "empty" else None)
+            yield {"Cache": cache, "This tree, s": ours, "The release, s": theirs, "Share": share}
 
 
-def compile_layers(source: str) -> dict[str, dict]:
-    """The compiler's totals, as the variants add up."""
-    bench = loaded(source, True)
-    setup, totals = seconds(bench.pipe.compile), {}
-    for name, image, rows in ("Text", None, 1), ("And an image", ONE_TILE, 1), ("And batches", ONE_TILE, BATCH):
-        bench.run(4, 2, image=image, rows=rows)
-        totals[name] = compiler_totals(setup)
-    return totals
+def with_schema(bench: Any) -> list:
+    options = {"json_schema": SCHEMA, "temperature": 0, "max_new_tokens": 64}
+    return bench.client.prepare("Describe it as JSON.", None, options)
 
 
-def rate(source: str, compiled: bool, name: str) -> float:
-    return RATES[name](loaded(source, compiled))
+# Each gives a call's requests, and whether the time before the first token counts.
+WORKLOADS: dict[str, tuple[Callable[[Any], list], bool]] = {
+    "decode": (lambda bench: bench.requests(2, 17), False),
+    "batch": (lambda bench: bench.requests(2, 9, rows=4), False),
+    "prefill": (lambda bench: bench.requests(128, 1), True),
+    "image": (lambda bench: bench.requests(16, 1, image=bench.image(1)), True),
+    "json": (with_schema, False),
+}
 
 
-def layers(source: str, *, rounds: int = 5) -> Rows:
-    """`pipe.compile()`, from an empty cache and then from a warm one, and its speed against eager mode's."""
-    with empty_cache() as python, Worker(python) as worker:
-        runs = {"empty": in_new_process(compile_layers, source, python=python), "warm": worker(compile_layers, source)}
-        for state, variants in runs.items():
-            for name, totals in variants.items():
-                held = at_most(totals["Seconds"], COMPILE_SECONDS[state])
-                yield {"Cache": state, "Compiled for": name, **totals, "Seconds": held}
-        for name in RATES:
-            sides = {
-                "Compiled": partial(worker, rate, source, True, name),
-                "Eager": partial(worker, rate, source, False, name),
-            }
-            rates = alternate(sides, rounds)
-            yield {"": name, **rates, "Gain": at_least(rates["Compiled"] / rates["Eager"], 0.95)}
+def in_step(benches: Sequence[Any], workload: str) -> list[dict]:
+    """The engines take one step each in turn, so that all meet the same noise."""
+    make, with_prompt = WORKLOADS[workload]
+    calls, spent = [make(bench) for bench in benches], [0.0] * len(benches)
+    sides = list(enumerate(bench.client.engine for bench in benches))
+    for index, engine in sides:
+        engine.add(calls[index])
+    while sides := [side for side in reversed(sides) if not all(request.done for request in calls[side[0]])]:
+        for index, engine in sides:
+            counts = with_prompt or all(request.answer.tokens for request in calls[index])
+            with engine.step_lock.exclusive():
+                spent[index] += seconds(engine.step) * counts
+    if errors := [request.error for call in calls for request in call if request.error]:
+        raise errors[0]
+    return [{"seconds": time, "tokens": call[0].answer.tokens} for time, call in zip(spent, calls, strict=True)]
+
+
+def speed(
+    source: str, *, kernels: Kernels = "auto", workloads: Sequence[str] = tuple(WORKLOADS), rounds: int = 5
+) -> Rows:
+    """Compiled against eager, on the same weights, after one round that compiles. `image` is a one-tile image's first token."""
+    from mllama_gguf.apps.bench import Bench  # The release, which imports this file for `ask`, may lack it.
+
+    eager = MllamaPipeline.from_single_file(source, kernels=kernels)
+    compiled = MllamaPipeline.from_pipe(eager)
+    compiled.model = torch.compile(compiled.model, fullgraph=True)
+    benches, is_native = [Bench(compiled), Bench(eager)], kernels == "auto"
+    for workload in workloads:
+        in_step(benches, workload)
+        log(warm := compiler_totals())
+        ours, theirs = map(Samples, zip(*(in_step(benches, workload) for _ in range(rounds)), strict=True))
+        yield {
+            "Workload": workload,
+            "Compiled, s": ours.field("seconds"),
+            "Eager, s": theirs.field("seconds"),
+            "Gain": at_least(theirs.field("seconds") / ours.field("seconds"), 0.99),
+            "Same tokens": equal(ours.field("tokens") == theirs.field("tokens"), True) if is_native else None,
+            "Recompiles": equal(compiler_totals()["graphs"] - warm["graphs"], 0),
+        }
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(model, layers))
+    raise SystemExit(main(cost, example, speed))

@@ -157,12 +157,17 @@ def mark_static_address(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor, guard=False)
 
 
+def _traced_graph() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
 def inductor_settings() -> dict[str, Any] | None:
     """Those with which the frame that dynamo is now tracing will be compiled, or None if it is for another backend."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._inductor import config
 
-    backend = InstructionTranslator.current_tx().output.compiler_fn
+    backend = _traced_graph().compiler_fn
     if getattr(backend, "_compiler_name", None) != "inductor":
         return None
     return config.get_config_copy() | getattr(backend, "config", {}) | {"dynamic": getattr(backend, "dynamic", None)}
@@ -170,12 +175,35 @@ def inductor_settings() -> dict[str, Any] | None:
 
 def specialize_floats() -> None:
     """For the rest of the frame that dynamo is now tracing, a Python float is a constant and never a symbol."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
     config: Any = torch._dynamo.config
     if not config.specialize_float:
         config.specialize_float = True
-        InstructionTranslator.current_tx().output.add_cleanup_hook(lambda: setattr(config, "specialize_float", False))
+        _traced_graph().add_cleanup_hook(lambda: setattr(config, "specialize_float", False))
+
+
+def use_lite_mode() -> None:
+    """If Inductor is to compile the graph that dynamo is now tracing, it does so with `mode="lite"`.
+
+    Its C++ wrapper cannot call most of torch's operators, so under that nothing changes.
+    """
+    if (settings := inductor_settings()) and not (settings["fallback_by_default"] or settings["cpp_wrapper"]):
+        from torch._inductor import config, list_mode_options
+
+        graph, lite = _traced_graph(), list_mode_options("lite")
+        graph.compiler_fn = config.patch(lite)(graph.compiler_fn)
+        graph.compiler_fn.config = lite | getattr(graph.compiler_fn, "config", {})  # For `inductor_settings`.
+
+
+def freezes_weights() -> bool:
+    """Whether weights become a graph's constants, so that layers cannot share one."""
+    from torch._inductor import config
+
+    return config.freezing
+
+
+def mark_unbacked(tensor: Tensor, *dims: int) -> None:
+    """One graph then serves every size of these, 1 included."""
+    torch._dynamo.decorators.mark_unbacked(tensor, list(dims))
 
 
 def compiler_error() -> type[Exception]:

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks.hidream import route
-from mllama_gguf.dynamo import mark_dynamic, room_for_variants
+from mllama_gguf.dynamo import generate_no_code, mark_dynamic, room_for_variants
 from mllama_gguf.quant import library, structs
 
 
@@ -124,6 +124,28 @@ def test_inductors_settings(dynamo):
     other, usual, with_graphs = seen
     assert (other, usual["dynamic"], with_graphs["dynamic"]) == (None, None, True)
     assert (usual["cpp_wrapper"], usual["triton.cudagraphs"], with_graphs["triton.cudagraphs"]) == (False, False, True)
+
+
+def test_lite_mode_lasts_for_one_graph(dynamo, monkeypatch):
+    modes, config = [], torch._inductor.config
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx",
+        lambda graph, *_, **__: modes.append(config.fallback_by_default) or graph,
+    )
+    torch.compile(lambda x: generate_no_code() or x + 1, fullgraph=True)(torch.ones(1))
+    torch.compile(lambda x: x + 2, fullgraph=True)(torch.ones(1))
+    assert modes == [True, False]
+    with config.patch(freezing=True):
+        assert internals.freezes_weights()
+    assert not internals.freezes_weights()
+
+
+def test_an_unbacked_size_may_be_one(dynamo):
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    for size in 1, 3:
+        internals.mark_unbacked(x := torch.ones(size), 0)
+        assert compiled(x).tolist() == [2] * size
+    assert dynamo() == 1
 
 
 def test_specializing_floats(dynamo):

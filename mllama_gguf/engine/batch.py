@@ -1,7 +1,7 @@
 """The inputs of one pass through the decoder. The caller owns the KV caches."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ class ForwardBatch(NamedTuple):
     text: KVView  # For self-attention. With no layers there is no cache, and the window is the tokens themselves.
     images: KVView | None  # For cross-attention.
     logit_indices: Tensor | None  # [B]: the one token of each row whose logits are wanted. None is every token.
+    plan: Any = None  # What `Model.planned` has worked out for it.
 
 
 def uncached_batch(ids: Tensor, attention_mask: Tensor | None, images: KVView | None) -> ForwardBatch:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from mllama_gguf.engine.batch import KeyValues
+from mllama_gguf.engine.batch import ForwardBatch, KeyValues
 from mllama_gguf.processing.prompt import TiledImage
 
 # An image's encoding, in steps. Each yields the number of tiles that it took through a layer, which measures its work.
@@ -43,7 +43,10 @@ class Model(Protocol):
         """Those that one decoding step reads."""
 
     def is_batch_invariant(self, *, with_images: bool) -> bool:
-        """On a CPU and not compiled whole: whether a decode row gets the same bits beside others as alone."""
+        """On a CPU: whether a decode row gets the same bits beside others as alone."""
+
+    def planned(self, caller: Any, batch: ForwardBatch) -> ForwardBatch:
+        """The batch as this model takes it best when it is compiled whole. `caller` is what was compiled."""
 
     def encode_image(self, caller: Any, image: TiledImage, device: torch.device) -> Encoding:
         """`caller` is this model, or what wraps it."""

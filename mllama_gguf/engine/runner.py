@@ -14,7 +14,7 @@ from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, slot_table
 from mllama_gguf.engine.model import Model
 from mllama_gguf.engine.pool import KVPool
 from mllama_gguf.engine.scheduler import Chunk
-from mllama_gguf.internals import is_compiled, network_of
+from mllama_gguf.internals import network_of
 from mllama_gguf.quant import gpu
 
 _TEXT_ARRAYS = 4  # The inputs of a step that sees no image.
@@ -95,7 +95,8 @@ class ModelRunner:
     ) -> Tensor:
         ids, positions, visible, slots, *of_images = tensors
         seen = KVView(images, *of_images) if of_images else None
-        return self.model(batch=ForwardBatch(ids, positions, KVView(text, visible, slots), seen, last)).logits[:, 0]
+        batch = ForwardBatch(ids, positions, KVView(text, visible, slots), seen, last)
+        return self.model(batch=self.network.planned(self.model, batch)).logits[:, 0]
 
     def _arrays(self, rows: list[Row]) -> list[Array]:
         """The ids, the positions, and a `KVView`'s `visible` and `slots`: for text, and for images if any is seen."""
@@ -118,8 +119,7 @@ class ModelRunner:
 
     def is_batch_invariant(self, *, with_images: bool) -> bool:
         """Whether a decode row gets the same bits beside others as alone, when the model is as it now stands."""
-        compiled = is_compiled(self.model) or is_compiled(network_of(self.model))
-        return self.device.type == "cpu" and not compiled and self.network.is_batch_invariant(with_images=with_images)
+        return self.device.type == "cpu" and self.network.is_batch_invariant(with_images=with_images)
 
     def encode(self, image: CachedImage) -> list[KeyValues] | None:
         """Do the next step of an image's encoding. The last returns its keys and values."""

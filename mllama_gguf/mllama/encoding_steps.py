@@ -1,15 +1,17 @@
 """An image's encoding, in steps between which the engine serves other requests.
 
-It computes what `Mllama.forward` does for `image_tokens`, with the same modules.
+It computes what `Mllama.forward` does for `image_tokens`, with the same modules. In a compiled model each part is a
+graph. A layer is an argument of its part, so all the layers of one kind share theirs.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mllama_gguf.dynamo import mark_dynamic
+from mllama_gguf.dynamo import generate_no_code, mark_dynamic
 from mllama_gguf.engine.batch import KeyValues
 from mllama_gguf.engine.model import Encoding
 from mllama_gguf.mllama import planner
@@ -18,52 +20,81 @@ from mllama_gguf.mllama.vision import VisionTower
 from mllama_gguf.packing.float16 import normed
 
 Steps = Generator[int, None, Tensor]  # Each yields the number of tiles that it took through a layer.
+Run = Callable[..., Any]  # Calls a part with its arguments.
 
 
-def encoding_steps(network: Mllama, pixels: Tensor, aspect_id: Tensor, real_tiles: Tensor, tokens: int) -> Encoding:
-    """For the first `tokens` of one image, `[1, T, 3, size, size]`."""
-    x = (yield from _tower(network.tower, pixels, aspect_id, real_tiles)).flatten(1, 2)[:, :tokens]
+def encoding_steps(
+    network: Mllama, caller: Any, pixels: Tensor, aspect_id: Tensor, real_tiles: Tensor, tokens: int
+) -> Encoding:
+    """For the first `tokens` of one image, `[1, T, 3, size, size]`. `caller` is the network, or what wraps it."""
     first: Any = network.blk[0]
-    if x.is_cpu and first.attend.native and not planner.use_int8_linear(network, network.mm, x):
+    is_native = pixels.is_cpu and first.attend.native
+
+    def run(part: Callable[..., Any], *args: Any) -> Any:
+        if not planner.is_compiled_whole(caller):
+            return part(*args)
+        return caller(part=partial(_natively, part, *args) if is_native else partial(part, *args))
+
+    x = (yield from _tower(run, network.tower, pixels, aspect_id, real_tiles)).flatten(1, 2)[:, :tokens]
+    if is_native and not planner.use_int8_linear(network, network.mm, x):
         tiles = list(x.split(network.tower.config.tile_tokens, dim=1))
         for index in range(len(tiles)):
-            tiles[index] = network.project(tiles[index])
+            tiles[index] = run(network.project, _varying(tiles[index]))
             yield 1
         x = torch.cat(tiles, dim=1)
         del tiles
     else:
-        x = network.project(x)
+        x = run(network.project, _varying(x, 1))
 
     layers = []
     for layer in network.cross_layers:
         yield 0
-        layers.append(layer.attend.compact(KeyValues(*layer.cross_attention_kv(x))))
+        layers.append(layer.attend.compact(KeyValues(*run(layer.cross_attention_kv, _varying(x, 1)))))
     return layers
 
 
-def _tower(tower: VisionTower, pixels: Tensor, aspect_id: Tensor, real_tiles: Tensor) -> Steps:
-    (x, biases), taps = tower.embed(pixels, aspect_id, real_tiles), []
+def _natively(part: Callable[..., Any], *args: Any) -> Any:
+    generate_no_code()
+    return part(*args)
+
+
+def _varying(x: Tensor, *dims: int) -> Tensor:
+    """The same values, with the strides of a new tensor and no base, since dynamo guards on both."""
+    return mark_dynamic(x.flatten().view(x.shape).detach(), *dims)
+
+
+def _tower(run: Run, tower: VisionTower, pixels: Tensor, aspect_id: Tensor, real_tiles: Tensor) -> Steps:
+    x, biases = run(tower.embed, _varying(pixels, 1), aspect_id, _varying(real_tiles, 1))
+    taps = []
     for index, layer in enumerate(tower.blk):
         if index in tower.config.taps:
             taps.append(x)
-        x = yield from _layer(layer, x, *biases)
+        x = yield from _layer(run, layer, x, *biases)
     if len(tower.blk) in tower.config.taps:
         taps.append(x)
-    x = tower.embed_again(x, aspect_id)
+    x = run(tower.embed_again, _varying(x, 1), aspect_id)
     for layer in tower.global_blk:
-        x = yield from _layer(layer, x, *biases)
+        x = yield from _layer(run, layer, x, *biases)
     return tower.join(x, taps, pixels.shape[1])
 
 
-def _layer(layer: Any, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Steps:
+def _layer(run: Run, layer: Any, x: Tensor, *biases: Tensor) -> Steps:
+    x = _varying(x, 1)
     if not planner.runs_by_tiles(layer, x):
-        x = layer(mark_dynamic(x, 1), tile_bias, padding_bias)
+        x = run(layer, x, *(_varying(bias, 0, 1) for bias in biases))
         yield x.shape[1]
         return x
-    h, tiles = normed(layer.attn_norm, x), []
-    kv = KeyValues(layer.attn_k(h), layer.attn_v(h))
+    h, *kv = run(_normed_keys_and_values, layer, x)
     yield 0
+    tiles = []
     for own in (slice(tile, tile + 1) for tile in range(x.shape[1])):
-        tiles.append(layer.update(x[:, own], h[:, own], kv, tile_bias[own], padding_bias[own]))
+        of_all = KeyValues(*(_varying(each, 1) for each in kv))
+        own_biases = (_varying(bias[own], 1) for bias in biases)
+        tiles.append(run(layer.update, _varying(x[:, own]), _varying(h[:, own]), of_all, *own_biases))
         yield 1
     return torch.cat(tiles, dim=1)
+
+
+def _normed_keys_and_values(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    h = normed(layer.attn_norm, x)
+    return h, layer.attn_k(h), layer.attn_v(h)

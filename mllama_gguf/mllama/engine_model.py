@@ -11,6 +11,7 @@ from mllama_gguf.engine.model import CacheSizes, Encoding
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.encoding_steps import encoding_steps
 from mllama_gguf.mllama.network import Mllama
+from mllama_gguf.mllama.text import rotations
 from mllama_gguf.mllama.tiling import image_inputs
 from mllama_gguf.packing.device_map import Partition
 from mllama_gguf.packing.mapped_files import check_files
@@ -29,7 +30,7 @@ class EngineModel(Mllama):
         return super().image_features(*args)
 
     def decoder(self, batch: ForwardBatch, *args: Any) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-        if not (batch.text.layers or torch.compiler.is_compiling()):
+        if not (torch.compiler.is_compiling() or batch.text.layers):
             check_files(self)
         return super().decoder(batch, *args)
 
@@ -70,13 +71,18 @@ class EngineModel(Mllama):
     def is_batch_invariant(self, *, with_images: bool) -> bool:
         return planner.is_batch_invariant(self, with_images=with_images)
 
+    def planned(self, caller: Any, batch: ForwardBatch) -> ForwardBatch:
+        if not planner.is_compiled_whole(caller):
+            return batch
+        return planner.with_fused_decoder(caller, self, batch, lambda: rotations(batch.positions, self.text_config))
+
     def encode_image(self, caller: Any, image: TiledImage, device: torch.device) -> Encoding:
         config = self.tower.config
         inputs = image_inputs([[image]], config, device)
         pixels, aspect_id, real_tiles = inputs.values()
         tokens = len(image.tiles) * config.tile_tokens  # Real tiles come first.
-        if planner.encodes_in_parts(caller, self):
-            layers = yield from encoding_steps(self, pixels[0], aspect_id[0], real_tiles[0], tokens)
+        if planner.encodes_in_parts(caller, self, device):
+            layers = yield from encoding_steps(self, caller, pixels[0], aspect_id[0], real_tiles[0], tokens)
         else:
             mark_dynamic(pixels, 2)
             mark_dynamic(real_tiles, 2)

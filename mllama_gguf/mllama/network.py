@@ -7,7 +7,7 @@ Attributes carry the names of the GGUF tensors. Comments give shapes in these le
     D width           H query heads       K key heads                  E head size
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,10 +16,11 @@ import torch
 from diffusers.utils import BaseOutput
 from torch import Tensor, nn
 
-from mllama_gguf.dynamo import room_for_variants
+from mllama_gguf.dynamo import generate_no_code, room_for_variants
 from mllama_gguf.engine.batch import ForwardBatch, KeyValues, KVView, image_token_mask, uncached_batch
 from mllama_gguf.errors import USE_LOAD_MODEL
 from mllama_gguf.mllama import planner
+from mllama_gguf.mllama.backends import fused_decoder
 from mllama_gguf.mllama.config import TextConfig, VisionConfig
 from mllama_gguf.mllama.text import CrossAttentionLayer, SelfAttentionLayer, rotations
 from mllama_gguf.mllama.training import Checkpointing, causal_lm_loss
@@ -87,6 +88,7 @@ class Mllama(Checkpointing):
         return_dict: bool | None = None,
         batch: ForwardBatch | None = None,
         image_tokens: Tensor | None = None,
+        part: Callable[[], Any] | None = None,
         **others: Any,
     ) -> MllamaModelOutput | tuple[Any, ...]:
         """Given a processor's output, return float32 `logits` `[B, S, vocabulary]`.
@@ -100,10 +102,13 @@ class Mllama(Checkpointing):
             num_items_in_batch: What the summed loss is divided by, in place of the number of labels.
             return_dict: False returns a tuple.
 
-        The last two keywords are the engine's and the exporter's, and are not public. A `batch` takes the place of
-        `input_ids`, and brings its KV caches. With `image_tokens` `[M]`, an image gives those tokens' `image_kv`.
+        The last three keywords are the engine's and the exporter's, and are not public. A `batch` takes the place of
+        `input_ids`, and brings its KV caches. With `image_tokens` `[M]`, an image gives those tokens' `image_kv`. A
+        `part` of an image's encoding is called, so that compiling the model compiles it.
         """
         _refuse(others)
+        if part is not None:
+            return part()
         features = None
         with room_for_variants():
             if pixel_values is not None:
@@ -171,6 +176,9 @@ class Mllama(Checkpointing):
         """The logits, and if they are kept, the hidden states."""
         dtype, states = self.output_norm.weight.dtype, []
         x = self.token_embd(batch.ids).to(dtype)  # peft's `prepare_model_for_kbit_training` casts only parameters.
+        if batch.plan is not None:
+            generate_no_code()
+            return self.head(_wanted(fused_decoder.run(x, batch.plan.handle), batch.logit_indices, 0)), None
         rotation = rotations(batch.positions, self.text_config)
         steps, head = planner.plan(self, batch, x)
 

@@ -3,6 +3,7 @@
 | Layer | Where it can | Otherwise |
 |---|---|---|
 | The decoder's, with a KV cache | `cpu`: fused in the native library; `triton`: eight kernels | Its modules |
+| All of those, in a model that is compiled whole | `fused_decoder`: one operator, if `cpu` takes each | One by one |
 | The tower's, and the matrices after it | `int8` | Its modules |
 | Any that runs its modules, in a model that is compiled whole | `regions`: compiled once for its kind | Compiled anew |
 
@@ -17,11 +18,22 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import ForwardBatch, is_mask
 from mllama_gguf.errors import warn_once
-from mllama_gguf.internals import children, is_compiled
+from mllama_gguf.internals import (
+    children,
+    freezes_weights,
+    has_forward_hooks,
+    has_own_cuda_graphs,
+    is_compiled,
+    mark_unbacked,
+    network_of,
+    uncompiled,
+)
 from mllama_gguf.mllama.attention import Attention
 from mllama_gguf.mllama.backends import cpu, modules, regions, triton
+from mllama_gguf.mllama.backends.fused_decoder import FusedDecoder
 from mllama_gguf.packing import int8_layers
 from mllama_gguf.packing.hooks import has_hooks, is_plain, needs_gradients
 from mllama_gguf.packing.offload import in_group, is_offloaded
@@ -108,8 +120,24 @@ def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Call
     return steps, network.head
 
 
+def with_fused_decoder(model: Any, network: Any, batch: ForwardBatch, rotation: Callable[[], Tensor]) -> ForwardBatch:
+    """For a `model` that is compiled whole: the batch with a plan, if the CPU kernels fuse every layer."""
+    norm = network.output_norm
+    if not (norm.weight.is_cpu and norm.weight.dtype == torch.float32 and network.blk[0].attend.native):
+        return batch
+    runs: list[Any] = [step.run for step in plan(network, batch, norm.weight.new_empty(*batch.ids.shape, 0))[0]]
+    if any(run.func is not cpu.run for run in runs):
+        return batch
+    last = mark_dynamic(batch.ids.new_zeros(len(batch.ids)), 0) if batch.logit_indices is None else batch.logit_indices
+    ends = (network.token_embd, QuantEmbedding), (norm, nn.RMSNorm), (network.output, QuantLinear)
+    if all(is_plain(*end) for end in ends) and not _is_watched(model, network):  # Other code may branch on a size.
+        mark_unbacked(batch.ids, 0, 1)
+        mark_unbacked(last, 0)
+    return batch._replace(logit_indices=last, plan=FusedDecoder(runs, rotation()))
+
+
 def is_batch_invariant(network: Any, *, with_images: bool) -> bool:
-    """On a CPU and not compiled whole: whether a decode row gets the same bits beside others as alone."""
+    """On a CPU: whether a decode row gets the same bits beside others as alone."""
     norm, output = network.output_norm, network.output
     layers = [layer for layer in network.blk if with_images or not layer.is_cross]
     return (
@@ -122,8 +150,10 @@ def is_batch_invariant(network: Any, *, with_images: bool) -> bool:
 
 
 def _fuses_on_cpu(layer: Any, dtype: torch.dtype) -> bool:
+    if not layer.attend.native:
+        return False
     fuses = dtype == torch.float32 and _decodes_as_loaded(layer, cpu.takes)
-    if not fuses and layer.attend.native and not torch.compiler.is_compiling():
+    if not fuses and not torch.compiler.is_compiling():
         warn_once(_UNFUSED_ON_CPU)
     return fuses
 
@@ -163,11 +193,14 @@ def image_linear(owner: nn.Module, linear: nn.Module, x: Tensor) -> Tensor:
     return int8_layers.linear(x, linear) if use_int8_linear(owner, linear, x) else linear(x)
 
 
-def encodes_in_parts(model: Any, network: Any) -> bool:
-    """Whether nothing would miss an image's call of `model`: a graph, a hook or a subclass expects it whole."""
-    is_watched = not type(network).forward.__module__.startswith("mllama_gguf.")
-    is_watched |= has_hooks(model) or has_hooks(network) or is_offloaded(network)
-    return _is_ours(network.tower) and not (is_watched or any(map(is_compiled, (model, network, network.tower))))
+def encodes_in_parts(model: Any, network: Any, device: torch.device) -> bool:
+    """Whether nothing needs an image in one call of `model`."""
+    if is_compiled_whole(model) and freezes_weights():
+        return False
+    if gpu.is_gpu(device) and any(map(has_own_cuda_graphs, (model, network))):  # A call overwrites the last result.
+        return False
+    is_seen_whole = _is_watched(model, network) or is_offloaded(network) or is_compiled(network.tower)
+    return _is_ours(network.tower) and not is_seen_whole
 
 
 def runs_by_tiles(layer: Any, x: Tensor) -> bool:
@@ -176,6 +209,10 @@ def runs_by_tiles(layer: Any, x: Tensor) -> bool:
 
 
 # Compiling
+
+
+def is_compiled_whole(model: Any) -> bool:
+    return is_compiled(model) or is_compiled(network_of(model))
 
 
 def region(method: Method) -> Method:
@@ -213,6 +250,12 @@ def _is_as_loaded(
         elif not is_plain(parts[name], Attention if name == "attend" else norm):
             return False
     return takes(matrices)
+
+
+def _is_watched(model: Any, network: Any) -> bool:
+    """Whether a hook or a subclass sees each call of `model`, which is the network or wraps it."""
+    is_hooked = has_forward_hooks(model) or has_hooks(uncompiled(model)) or has_hooks(network)
+    return is_hooked or not type(network).forward.__module__.startswith("mllama_gguf.")
 
 
 def _is_ours(module: nn.Module) -> bool:

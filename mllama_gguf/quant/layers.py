@@ -141,8 +141,16 @@ def uses_int8(module: nn.Module) -> bool:
 
 
 def expand_rows(rows: Tensor, qtype: QuantType, dtype: torch.dtype, kernels: Kernels) -> Tensor:
-    by_triton = kernels == "auto" and gpu.is_gpu(rows.device) and qtype in gpu.TYPES
-    return (gpu.expanded if by_triton else dequantize)(rows, qtype, dtype)
+    if kernels == "auto" and gpu.is_gpu(rows.device) and qtype in gpu.TYPES:
+        return gpu.expanded(rows, qtype, dtype)
+    if kernels == "auto" and rows.is_cpu and _is_native(qtype.value):
+        return native.expand(rows, qtype.value).to(dtype)
+    return dequantize(rows, qtype, dtype)
+
+
+@torch.compiler.assume_constant_result
+def _is_native(qtype: int) -> bool:
+    return use_native("auto", quant_type(qtype))
 
 
 class QuantEmbedding(nn.Embedding):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mllama_gguf.internals import needs_no_dispatcher
 from mllama_gguf.quant import library, structs
-from mllama_gguf.quant.formats import matrix_shape
+from mllama_gguf.quant.formats import matrix_shape, row_length
 from mllama_gguf.quant.ggml_types import ExtraType, QuantType, quant_type
 
 _FLOATS = GGMLQuantizationType.F16, GGMLQuantizationType.BF16, ExtraType.F8_E4M3
@@ -70,6 +70,26 @@ def _expand(packed: Tensor, qtype: int, out: Tensor) -> None:
     """Contiguous rows, into float32 `out` `[rows, length]`."""
     fields = qtype, packed, None, out, len(out), out.shape[1], 0, False, False
     library.run("mllama_expand", structs.Matmul(torch.get_num_threads(), *fields))
+
+
+@torch.library.custom_op("mllama_gguf::expand", mutates_args=(), device_types="cpu")
+def expand(packed: Tensor, qtype: int) -> Tensor:
+    """`dequantize(packed)`, in one operator where that takes dozens."""
+    out = _expanded_like(packed, qtype)
+    if out.numel():
+        _checked_shape(rows := packed.reshape(-1, packed.shape[-1]).contiguous(), qtype)
+        _expand(rows, qtype, out.view(len(rows), -1))
+    return out
+
+
+@expand.register_fake
+def _(packed: Tensor, qtype: int) -> Tensor:
+    return _expanded_like(packed, qtype)
+
+
+def _expanded_like(packed: Tensor, qtype: int) -> Tensor:
+    length = row_length(packed, quant_type(qtype))
+    return packed.new_empty(*packed.shape[:-1], length, dtype=torch.float32)
 
 
 def input_gradient(grad: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:

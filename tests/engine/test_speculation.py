@@ -318,21 +318,15 @@ def with_an_embedding_lora(pipe):
     return pipe
 
 
-def compiled(pipe):
-    pipe.model = torch.compile(pipe.model)
-    pipe.model.forward = pipe.model._orig_mod.forward  # Tracing it would only take time.
-    return pipe
-
-
 @pytest.mark.filterwarnings("ignore:mllama_gguf is decoding module by module")
 @pytest.mark.parametrize(
     ("options", "change"),
     [
         ({"kernels": "torch"}, copy.copy),
         ({"dtype": torch.bfloat16}, copy.copy),
-        *(({}, change) for change in (hooked, with_a_hook_for_hidden_states, with_an_embedding_lora, compiled)),
+        *(({}, change) for change in (hooked, with_a_hook_for_hidden_states, with_an_embedding_lora)),
     ],
-    ids=["torch", "bfloat16", "hook", "last hook", "embedding", "compiled"],
+    ids=["torch", "bfloat16", "hook", "last hook", "embedding"],
 )
 def test_where_it_is_not_exact_it_is_off_unless_asked_for_and_then_says_so_once(load, options, change):
     with warnings.catch_warnings(record=True) as caught:

@@ -63,7 +63,7 @@ def test_plain_programs_need_only_torch_and_equal_transformers(tmp_path, thin, p
 @pytest.mark.parametrize("imports", ["mllama_gguf.quant, torch", "torch, mllama_gguf"])
 def test_the_fast_kernels_need_only_our_import(exported, imports):
     assert exports.manifest_of(exported)["imports"] == ["mllama_gguf.quant"]
-    names = "linear", "self_attention_layers", "cross_attention_layer"
+    names = "expand", "linear", "self_attention_layers", "cross_attention_layer"
     code = f"import sys, {imports}; [getattr(torch.ops.mllama_gguf, name) for name in {(*names, 'attention', 'step')}]"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'diffusers' not in sys.modules"], check=True)
     graph = torch.export.load(exported / "decode.pt2").graph

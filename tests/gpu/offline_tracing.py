@@ -30,6 +30,7 @@ from mllama_gguf.quant.layers import use_precision
 from support import diffusion, noise_for, tiny
 from support.blocks import random_matrix
 from support.engine import request
+from support.plans import image_graphs
 
 # torch's CPU builds cannot index even a fake CUDA tensor. Any device but the CPU takes the same path.
 DEVICE = torch.device("cuda:0" if torch.version.cuda else "meta")
@@ -95,7 +96,9 @@ def test_the_whole_model(load, dynamo, monkeypatch):
         runner = ModelRunner(torch.compile(move(pipe.model), fullgraph=True, backend=recorder(graphs)), DEVICE)
         text = KVPool(runner.network.text_layout(DEVICE), Budget(0, 0), growth=1)
         for each in requests:
-            images = KVPool(runner.encode(each.images[0]), Budget(0, 0), growth=1)
+            while (layers := runner.encode(each.images[0])) is None:
+                pass
+            images = KVPool(layers, Budget(0, 0), growth=1)
             images.reserve(100, lambda: False)
             for _ in range(3):
                 slots = text.reserve(each.pending, lambda: False)
@@ -107,8 +110,9 @@ def test_the_whole_model(load, dynamo, monkeypatch):
         for rows in 2, 7, 20:
             runner.run([Row([7], [each.length - 2], each.slots, each)] * rows, text, images)
 
-    encode, prefill, decode, batched = graphs
-    assert calls(encode, "triton_linear")
+    *parts, prefill, decode, batched = graphs
+    assert len(parts) == image_graphs(pipe.model)
+    assert all(calls(part, "triton_") for part in parts)
     layers = len(pipe.model.blk)
     assert len(calls(prefill, "prefill_attention")) == layers
     # Five matrices a layer, self-attention's keys and values, and the output.
@@ -125,8 +129,8 @@ def test_the_whole_model(load, dynamo, monkeypatch):
 
     # What the flash kernel asks of attention.
     assert not calls(prefill, "scaled_dot_product_attention") + calls(decode, "scaled_dot_product_attention")
-    attentions = calls(encode, "scaled_dot_product_attention")
-    assert len(attentions) == len(pipe.model.v.blk) + len(pipe.model.v.global_blk)
+    attentions = [node for part in parts for node in calls(part, "scaled_dot_product_attention")]
+    assert len(attentions) == 1  # All the vision layers share its graph.
     for node in attentions:
         q, k, v = (argument.meta["example_value"] for argument in node.args)
         assert (q.shape, q.dtype, q.shape[3] % 8, list(node.kwargs)) == (k.shape, torch.bfloat16, 0, ["scale"])

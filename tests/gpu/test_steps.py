@@ -14,6 +14,7 @@ from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.quant.gpu import trial
 from support import SIZES, llama, logits, logits_of_each_step, noise_for, relative_error, tiny
 from support.files import arrays, rewrite
+from support.plans import image_graphs
 
 REQUESTS = [
     ("Hello", None),
@@ -95,12 +96,12 @@ def with_constants(graph, _=None, **__):
 
 
 @pytest.mark.slow
-def test_compiled_whole_it_has_seven_variants_and_its_graphs(exact, load_for_gpu, dynamo):
+def test_compiled_whole_it_has_six_variants_for_text_and_its_graphs(exact, load_for_gpu, dynamo):
     pipe = load_for_gpu()
     pipe.model = torch.compile(pipe.model, fullgraph=True, backend=with_constants)
     for request, want in zip(REQUESTS, exact, strict=True):
         assert relative_error(steps(pipe, *request), want) < 2e-5
-    assert dynamo() == 7
+    assert dynamo() == 6 + image_graphs(pipe.model)
     assert len(load_for_gpu.graphs) >= 4
 
 

@@ -23,6 +23,14 @@ def region_calls(graph):
     return sorted(Counter(node.args[1] for node in nodes).values(), reverse=True)
 
 
+@torch.no_grad()
+def assert_logits_as_eager(pipe, **options):
+    """Called directly, the model takes its whole tower in one graph."""
+    inputs = pipe.processor(text="<|image|>Hi", images=QUESTION[1])
+    want = pipe.model(**inputs).logits
+    assert relative_error(torch.compile(pipe.model, **options)(**inputs).logits, want) < 2e-5
+
+
 def assert_answers_as_eager(pipe, **options):
     want = logits_of_each_step(pipe, *QUESTION)
     pipe.reset()
@@ -32,11 +40,12 @@ def assert_answers_as_eager(pipe, **options):
 
 @with_regions
 def test_layers_of_a_kind_share_their_regions(pipe, graphs):
+    assert_logits_as_eager(pipe, fullgraph=True)
     assert_answers_as_eager(pipe, fullgraph=True)
     text, vision = pipe.model.text_config, pipe.model.v.config
     cross = len(text.cross_layers)
-    encode, prefill, decode = map(region_calls, graphs)
-    assert encode == [vision.layers + vision.global_layers, cross]
+    direct, *_, prefill, decode = map(region_calls, graphs)
+    assert direct == sorted([vision.layers + vision.global_layers, cross, *prefill], reverse=True)
     assert prefill == decode == [text.layers - cross, text.layers - cross, cross]
 
 
@@ -47,14 +56,15 @@ def test_types_of_one_size_stay_apart(load, graphs, kernels):
     pipe = load(kernels=kernels)
     for layer, qtype in zip(pipe.model.v.blk, [Q.Q4_0, Q.IQ4_NL, Q.Q4_0], strict=True):
         layer.attn_k = QuantLinear(random_matrix(qtype, 64, 64)[0], qtype, kernels=kernels)
+    assert_logits_as_eager(pipe, fullgraph=True)
+    assert region_calls(graphs[0]).count(2) == 3  # The Q4_0 layers, and cross-attention's two regions.
     assert_answers_as_eager(pipe, fullgraph=True)
-    assert region_calls(graphs[0])[:2] == [2, 2]  # The Q4_0 layers, and the projections for cross-attention.
 
 
 @pytest.mark.slow
 def test_every_size_dynamic(pipe, graphs):
     assert_answers_as_eager(pipe, fullgraph=True, dynamic=True)
-    assert all(map(region_calls, graphs)) == (torch.__version__ >= "2.14.1")
+    assert all(map(region_calls, graphs[-2:])) == (torch.__version__ >= "2.14.1")
 
 
 @pytest.mark.slow
@@ -63,6 +73,7 @@ def test_models_with_different_epsilons(load, graphs):
         pipe = load()
         for layer in pipe.model.v.blk:
             layer.attn_norm.eps = eps
+        assert_logits_as_eager(pipe, fullgraph=True)
         assert_answers_as_eager(pipe, fullgraph=True)
     assert not torch._dynamo.config.specialize_float
 
@@ -77,8 +88,8 @@ def test_layers_compiled_one_by_one_tell_those_types_apart_too(dynamo):
 @pytest.mark.parametrize("options", [{"options": {"cpp_wrapper": True}}, {"mode": "reduce-overhead"}])
 def test_settings_that_take_no_regions_get_a_flat_graph(load, graphs, options):
     with pytest.warns(UserWarning, match="compiling every layer under"):
-        assert_answers_as_eager(load(), fullgraph=True, **options)
-    assert list(map(region_calls, graphs)) == [[], [], []]
+        assert_logits_as_eager(load(), fullgraph=True, **options)
+    assert list(map(region_calls, graphs)) == [[]]
 
 
 @with_regions
@@ -89,7 +100,8 @@ def test_a_hook_may_still_break_the_graph(load, graphs):
     for layer in pipe.model.v.blk:
         layer.ffn_up.register_forward_hook(hook)
     with pytest.warns(UserWarning, match="compiling each layer with hooks"):
-        assert_answers_as_eager(pipe)
+        assert_logits_as_eager(pipe)
+    assert_answers_as_eager(pipe)
     seen.clear()
     pipe("And this?", noise_for(1, 1), max_new_tokens=1)
     assert len(seen) == len(pipe.model.v.blk)

@@ -15,7 +15,7 @@ from mllama_gguf.errors import warn_once
 
 _INEXACT = (
     "Speculative decoding can change the rounding here, and so a near tie between two tokens. It is exact only with "
-    "fused layers on the CPU kernels, in a model that is not compiled whole. draft=False turns it off."
+    "fused layers on the CPU kernels. draft=False turns it off."
 )
 
 

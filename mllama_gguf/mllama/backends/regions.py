@@ -59,7 +59,7 @@ def sized_alike(kv: KeyValues, view: KVView) -> KeyValues:
 def are_available() -> bool:
     """Other backends than Inductor, and `torch.export`, get a flat graph, which is what all of them understand."""
     settings = inductor_settings()
-    if settings is None:
+    if settings is None or settings["fallback_by_default"]:  # The second lowers nothing.
         return False
     if unfit := [name for name in _UNFIT if settings[name]] + [f"torch {torch.__version__}"] * (not REUSES_REGIONS):
         warn_once(flat_graph_warning(f"every layer under {unfit[0]}"))
