@@ -130,7 +130,7 @@ def in_step(benches: Sequence[Any], workload: str) -> list[dict]:
 def speed(
     source: str, *, kernels: Kernels = "auto", workloads: Sequence[str] = tuple(WORKLOADS), rounds: int = 5
 ) -> Rows:
-    """Compiled against eager, on the same weights, after one round that compiles. `image` is a one-tile image's first token."""
+    """Compiled against eager, on the same weights, after a round that compiles. The image has one tile."""
     from mllama_gguf.apps.bench import Bench  # The release, which imports this file for `ask`, may lack it.
 
     eager = MllamaPipeline.from_single_file(source, kernels=kernels)

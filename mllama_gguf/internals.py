@@ -189,7 +189,7 @@ def use_lite_mode() -> None:
     if (settings := inductor_settings()) and not (settings["fallback_by_default"] or settings["cpp_wrapper"]):
         from torch._inductor import config, list_mode_options
 
-        graph, lite = _traced_graph(), list_mode_options("lite")
+        graph, lite = _traced_graph(), list_mode_options("lite") | {"size_asserts": False, "alignment_asserts": False}
         graph.compiler_fn = config.patch(lite)(graph.compiler_fn)
         graph.compiler_fn.config = lite | getattr(graph.compiler_fn, "config", {})  # For `inductor_settings`.
 

@@ -1,6 +1,6 @@
 """The inputs of one pass through the decoder. The caller owns the KV caches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,11 @@ class ForwardBatch(NamedTuple):
     text: KVView  # For self-attention. With no layers there is no cache, and the window is the tokens themselves.
     images: KVView | None  # For cross-attention.
     logit_indices: Tensor | None  # [B]: the one token of each row whose logits are wanted. None is every token.
-    plan: Any = None  # What `Model.planned` has worked out for it.
+    planned: Any = None  # The model's own, from its `Plan`.
+
+    def caches(self) -> dict[bool, Iterator[KeyValues]]:
+        """Each layer's in turn, by whether it is a cross-attention layer."""
+        return {False: iter(self.text.layers), True: iter(self.images.layers if self.images else [])}
 
 
 def uncached_batch(ids: Tensor, attention_mask: Tensor | None, images: KVView | None) -> ForwardBatch:

@@ -166,7 +166,7 @@ class Engine:
             if self.worker and (self.worker.runner.network, self.worker.runner.device) != (network_of(model), device):
                 self.invalidate()
             self.worker = self.worker or Worker(model, device, self.max_length, self.draft)
-            self.worker.runner.model = model  # It may have been compiled since.
+            self.worker.runner.model, self.worker.runner.plans = model, None  # It may have been compiled since.
         self.worker.step(self._requests, min(self.max_running, self._ceiling), launched)
 
     def _take_in(self, calls: int) -> None:

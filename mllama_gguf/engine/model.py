@@ -1,6 +1,6 @@
 """What the engine asks of a model."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,6 +12,9 @@ from mllama_gguf.processing.prompt import TiledImage
 # An image's encoding, in steps. Each yields the number of tiles that it took through a layer, which measures its work.
 # The result is each cross-attention layer's keys and values.
 Encoding = Generator[int, None, list[KeyValues]]
+
+# Gives a batch as the model takes it best. It does for a compiled model what need not be traced, or done at every step.
+Plan = Callable[[ForwardBatch], ForwardBatch]
 
 
 class CacheSizes(NamedTuple):
@@ -45,8 +48,8 @@ class Model(Protocol):
     def is_batch_invariant(self, *, with_images: bool) -> bool:
         """On a CPU: whether a decode row gets the same bits beside others as alone."""
 
-    def planned(self, caller: Any, batch: ForwardBatch) -> ForwardBatch:
-        """The batch as this model takes it best when it is compiled whole. `caller` is what was compiled."""
+    def plan(self, caller: Any, batch: ForwardBatch) -> Plan:
+        """For batches that see images if this one does, until the model changes. `caller` is it, or what wraps it."""
 
     def encode_image(self, caller: Any, image: TiledImage, device: torch.device) -> Encoding:
         """`caller` is this model, or what wraps it."""

@@ -11,7 +11,7 @@ from mllama_gguf.engine.batch import ForwardBatch, KeyValues, KVView
 from mllama_gguf.engine.graphs import BATCH_SIZES, DecodeGraphs
 from mllama_gguf.engine.image_cache import CachedImage
 from mllama_gguf.engine.inputs import FILLER, Array, Row, image_view, slot_table, upload, window_for
-from mllama_gguf.engine.model import Model
+from mllama_gguf.engine.model import Model, Plan
 from mllama_gguf.engine.pool import KVPool
 from mllama_gguf.engine.scheduler import Chunk
 from mllama_gguf.internals import network_of
@@ -30,6 +30,8 @@ class ModelRunner:
         self._text_window = self._image_window = 0  # Of a GPU's decoding steps. They only grow, so graphs last.
         self._launched: tuple[list[Row], Tensor] | None = None  # By `launch_ahead`, with their logits.
         self.is_replaying = False  # Whether the latest step was a CUDA graph's.
+        # By whether a step sees images. They are kept only for a caller that watches the model, and drops them.
+        self.plans: dict[bool, Plan] | None = None
 
     def forward(
         self, chunks: list[Chunk], new_slots: list[list[int]], text: KVPool, images: KVPool | None
@@ -96,7 +98,10 @@ class ModelRunner:
         ids, positions, visible, slots, *of_images = tensors
         seen = KVView(images, *of_images) if of_images else None
         batch = ForwardBatch(ids, positions, KVView(text, visible, slots), seen, last)
-        return self.model(batch=self.network.planned(self.model, batch)).logits[:, 0]
+        plans = {} if self.plans is None else self.plans
+        if (with_images := seen is not None) not in plans:
+            plans[with_images] = self.network.plan(self.model, batch)
+        return self.model(batch=plans[with_images](batch)).logits[:, 0]
 
     def _arrays(self, rows: list[Row]) -> list[Array]:
         """The ids, the positions, and a `KVView`'s `visible` and `slots`: for text, and for images if any is seen."""

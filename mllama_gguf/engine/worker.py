@@ -78,6 +78,7 @@ class Worker:
         """`requests` are all that the engine has, in their order. `launched` is from `launch_ahead`."""
         start = launched or time.perf_counter()
         self._follow_hooks(requests)
+        self.runner.plans = None if self._hooks.decoder else self.runner.plans or {}
         with self._bookkeeping():
             step = self.scheduler.schedule(requests, max_running)
         if step is None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import ForwardBatch, KeyValues
-from mllama_gguf.engine.model import CacheSizes, Encoding
+from mllama_gguf.engine.model import CacheSizes, Encoding, Plan
 from mllama_gguf.mllama import planner
 from mllama_gguf.mllama.encoding_steps import encoding_steps
 from mllama_gguf.mllama.network import Mllama
@@ -71,10 +71,10 @@ class EngineModel(Mllama):
     def is_batch_invariant(self, *, with_images: bool) -> bool:
         return planner.is_batch_invariant(self, with_images=with_images)
 
-    def planned(self, caller: Any, batch: ForwardBatch) -> ForwardBatch:
-        if not planner.is_compiled_whole(caller):
-            return batch
-        return planner.with_fused_decoder(caller, self, batch, lambda: rotations(batch.positions, self.text_config))
+    def plan(self, caller: Any, batch: ForwardBatch) -> Plan:
+        if (decoder := planner.fused_decoder(caller, self, batch)) is None:
+            return lambda batch: batch
+        return lambda batch: decoder.attach(batch, rotations(batch.positions, self.text_config))
 
     def encode_image(self, caller: Any, image: TiledImage, device: torch.device) -> Encoding:
         config = self.tower.config

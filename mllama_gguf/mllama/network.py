@@ -176,9 +176,9 @@ class Mllama(Checkpointing):
         """The logits, and if they are kept, the hidden states."""
         dtype, states = self.output_norm.weight.dtype, []
         x = self.token_embd(batch.ids).to(dtype)  # peft's `prepare_model_for_kbit_training` casts only parameters.
-        if batch.plan is not None:
+        if batch.planned is not None:
             generate_no_code()
-            return self.head(_wanted(fused_decoder.run(x, batch.plan.handle), batch.logit_indices, 0)), None
+            return self.head(_wanted(fused_decoder.run(x, batch.planned.handle), batch.logit_indices, 0)), None
         rotation = rotations(batch.positions, self.text_config)
         steps, head = planner.plan(self, batch, x)
 

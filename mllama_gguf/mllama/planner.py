@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from mllama_gguf.dynamo import mark_dynamic
 from mllama_gguf.engine.batch import ForwardBatch, is_mask
 from mllama_gguf.errors import warn_once
 from mllama_gguf.internals import (
@@ -27,7 +26,6 @@ from mllama_gguf.internals import (
     has_forward_hooks,
     has_own_cuda_graphs,
     is_compiled,
-    mark_unbacked,
     network_of,
     uncompiled,
 )
@@ -87,7 +85,7 @@ def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Call
     on_cpu = len(batch.text.layers) > 0 and x.is_cpu and not x.requires_grad
     decodes_on_gpu = x.shape[1] == 1 and not is_mask(batch.text.visible) and not torch.is_grad_enabled()
     on_gpu = decodes_on_gpu and plain.has_few_tokens(x, gpu.most_tokens(x.dtype, x.device))
-    caches = {False: iter(batch.text.layers), True: iter(batch.images.layers if batch.images else [])}
+    caches = batch.caches()
 
     steps: list[Step] = []
     open_run = None  # Self-attention layers in a row are one call of the native library.
@@ -120,20 +118,22 @@ def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Call
     return steps, network.head
 
 
-def with_fused_decoder(model: Any, network: Any, batch: ForwardBatch, rotation: Callable[[], Tensor]) -> ForwardBatch:
-    """For a `model` that is compiled whole: the batch with a plan, if the CPU kernels fuse every layer."""
+def fused_decoder(model: Any, network: Any, batch: ForwardBatch) -> FusedDecoder | None:
+    """If `model` is compiled whole, and the CPU kernels fuse every layer that this batch passes through."""
     norm = network.output_norm
-    if not (norm.weight.is_cpu and norm.weight.dtype == torch.float32 and network.blk[0].attend.native):
-        return batch
-    runs: list[Any] = [step.run for step in plan(network, batch, norm.weight.new_empty(*batch.ids.shape, 0))[0]]
-    if any(run.func is not cpu.run for run in runs):
-        return batch
-    last = mark_dynamic(batch.ids.new_zeros(len(batch.ids)), 0) if batch.logit_indices is None else batch.logit_indices
+    if not (
+        is_compiled_whole(model)
+        and norm.weight.is_cpu
+        and norm.weight.dtype == torch.float32
+        and network.blk[0].attend.native
+    ):
+        return None
+    steps: list[Any] = plan(network, batch, norm.weight.new_empty(*batch.ids.shape, 0))[0]
+    if any(step.run.func is not cpu.run for step in steps):
+        return None
     ends = (network.token_embd, QuantEmbedding), (norm, nn.RMSNorm), (network.output, QuantLinear)
-    if all(is_plain(*end) for end in ends) and not _is_watched(model, network):  # Other code may branch on a size.
-        mark_unbacked(batch.ids, 0, 1)
-        mark_unbacked(last, 0)
-    return batch._replace(logit_indices=last, plan=FusedDecoder(runs, rotation()))
+    is_alone = all(is_plain(*end) for end in ends) and not _is_watched(model, network)
+    return FusedDecoder([step.layers for step in steps], is_alone=is_alone)
 
 
 def is_batch_invariant(network: Any, *, with_images: bool) -> bool:

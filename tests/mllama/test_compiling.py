@@ -241,3 +241,24 @@ def test_all_work_on_weights_happens_inside_forward(load, kernels):
     assert torch.ops.aten.view.dtype not in inside
     assert torch.ops.aten._local_scalar_dense.default not in inside
     assert ({operator.namespace for operator in inside} <= {"aten", "prims"}) == (kernels == "torch")
+
+
+def test_a_compiled_model_follows_hooks_that_come_and_go_within_an_answer(load, thin, dynamo):
+    def answer(pipe):
+        made = start(pipe, "Hello", max_new_tokens=7, logit_bias={65: 100})
+        step(pipe, 3)
+        with pipe.model.blk[0].ffn_down.register_forward_hook(lambda *given: given[-1] * 2):
+            step(pipe, 2)
+        finish(pipe, made)
+        return torch.stack(made.seen)
+
+    with pytest.warns(UserWarning, match="module by module"):
+        assert relative_error(answer(compiled(load(thin), backend="eager")), answer(load(thin))) < 1e-5
+
+
+def test_a_changed_setting_reaches_the_next_call(load, thin, dynamo):
+    pipe, eager = compiled(load(thin), backend="eager"), load(thin)
+    pipe("Hi", max_new_tokens=2)
+    for each in pipe, eager:
+        [layer for layer in each.model.blk if not layer.is_cross][-1].ffn_norm.eps = 0.5  # No cached key depends on it.
+    assert torch.equal(*(logits_of_each_step(each, "Hello", None) for each in (pipe, eager)))

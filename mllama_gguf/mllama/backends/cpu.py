@@ -5,7 +5,7 @@ the small operators between matrices take a quarter of a decoding step. And torc
 by its place in a tensor, whereas these give a token the same bits in any batch and any chunk.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,14 +33,24 @@ def takes(matrices: list[Any]) -> bool:
 
 def run(layers: Sequence[Any], kv: list[KeyValues], batch: ForwardBatch, x: Tensor, rotation: Tensor) -> Tensor:
     """One cross-attention layer, or several of the others in a row."""
-    first, text, images, cache = layers[0], batch.text, batch.images, [tensor for own in kv for tensor in own]
+    return bound(layers)(kv, batch, x, rotation)
+
+
+def bound(layers: Sequence[Any]) -> Callable[[list[KeyValues], ForwardBatch, Tensor, Tensor], Tensor]:
+    """`run`, for the weights and LoRAs that these layers have now."""
+    first = layers[0]
     weights, loras = _weights(layers, MATRICES[first.is_cross], NORMS[first.is_cross])
-    if first.is_cross and images is not None:
-        gates = [first.cross_attn_attn_gate, first.cross_attn_mlp_gate]
-        operator = decoder.adapted_cross_attention_layer if loras else decoder.cross_attention_layer
-        return operator(x, images.visible, images.slots, cache, *weights, gates, *loras)
-    operator = decoder.adapted_self_attention_layers if loras else decoder.self_attention_layers
-    return operator(x, batch.positions, rotation, text.visible, text.slots, cache, *weights, *loras)
+    gates = [first.cross_attn_attn_gate, first.cross_attn_mlp_gate] if first.is_cross else []
+
+    def call(kv: list[KeyValues], batch: ForwardBatch, x: Tensor, rotation: Tensor) -> Tensor:
+        text, images, cache = batch.text, batch.images, [tensor for own in kv for tensor in own]
+        if gates and images is not None:
+            operator = decoder.adapted_cross_attention_layer if loras else decoder.cross_attention_layer
+            return operator(x, images.visible, images.slots, cache, *weights, gates, *loras)
+        operator = decoder.adapted_self_attention_layers if loras else decoder.self_attention_layers
+        return operator(x, batch.positions, rotation, text.visible, text.slots, cache, *weights, *loras)
+
+    return call
 
 
 def _weights(
