@@ -4,6 +4,7 @@ A new release of one of them may move any of these, so each has a test. Nothing 
 """
 
 import ctypes
+import inspect
 import operator
 import sys
 import threading
@@ -120,6 +121,7 @@ def has_own_cuda_graphs(module: nn.Module) -> bool:
     """Whether it is compiled with Inductor's, as by `mode="reduce-overhead"`."""
     backend: Any = vars(module).get("dynamo_ctx")
     if call := module._compiled_call_impl:
+        call = inspect.unwrap(call, stop=lambda each: each.__globals__["__name__"].startswith("torch._dynamo."))
         cells = dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True))
         backend = cells["self"].cell_contents if "self" in cells else None
     backend = getattr(backend, "callback", None)  # The public `get_compiler_config` gives None under `fullgraph`.

@@ -81,6 +81,7 @@ def test_whether_a_module_has_cuda_graphs(options, fullgraph):
     wrapper = torch.compile(module := nn.Sequential(), fullgraph=fullgraph, **options)
     assert not internals.has_own_cuda_graphs(module)
     module.compile(fullgraph=fullgraph, **options)
+    internals.wrap_compiled_call(module, room_for_variants())
     assert internals.has_own_cuda_graphs(wrapper) == internals.has_own_cuda_graphs(module) == ("mode" in options)
 
 

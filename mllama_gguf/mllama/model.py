@@ -10,9 +10,10 @@ from diffusers import ConfigMixin
 from diffusers.configuration_utils import register_to_config
 from torch import nn
 
+from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.engine.engine import MAX_LENGTH
 from mllama_gguf.errors import GGUFError, warn_once
-from mllama_gguf.internals import parse_to
+from mllama_gguf.internals import parse_to, wrap_compiled_call
 from mllama_gguf.loaders import ModelFile, SourceLike, StoredTensor
 from mllama_gguf.loaders.decoder import ROPE
 from mllama_gguf.mllama import planner
@@ -67,6 +68,11 @@ class MllamaModel(Pretrained, HfModel, ConfigMixin):
         if device is not None:
             super().to(device, non_blocking=non_blocking)
         return self if dtype is None else nn.Module.to(self, dtype=dtype)  # ModelMixin's own warns about any dtype.
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """In place. Generating uses up dynamo's default limit of variants, so a direct call gets a higher one."""
+        super().compile(*args, **kwargs)
+        wrap_compiled_call(self, room_for_variants())
 
     def enable_group_offload(self, *args: Any, **kwargs: Any) -> None:
         """As in diffusers, with the vision tower in groups of its own, so that it is not fetched for every token."""

@@ -262,3 +262,12 @@ def test_a_changed_setting_reaches_the_next_call(load, thin, dynamo):
     for each in pipe, eager:
         [layer for layer in each.model.blk if not layer.is_cross][-1].ffn_norm.eps = 0.5  # No cached key depends on it.
     assert torch.equal(*(logits_of_each_step(each, "Hello", None) for each in (pipe, eager)))
+
+
+def test_a_model_compiled_in_place_has_room_for_a_direct_call(load, thin, dynamo):
+    pipe = load(thin)
+    pipe.model.compile(fullgraph=True, backend="eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        pipe("Hi", max_new_tokens=2)
+        assert pipe.model(**pipe.processor(text="Hi")).logits.shape[:2] == (1, 3)
+    assert dynamo() == 2
