@@ -111,7 +111,7 @@ def test_it_speculates_and_a_request_has_eagers_bits_in_any_batch(load, dynamo):
 
 
 @pytest.mark.parametrize("options", [{}, {"vision_precision": "full"}, {"kernels": "torch"}], ids=str)
-def test_an_image_is_encoded_in_as_many_parts_as_in_eager_mode(load, thin, dynamo, options):
+def test_an_image_is_encoded_in_as_many_parts_as_in_eager_mode(load, dynamo, options):
     def parts(pipe):
         image = CachedImage(b"", request(pipe, "<|image|>", noise_for(1, 2)).prompt.images[0])
         runner, count = ModelRunner(pipe.model, pipe.device), 1
@@ -120,7 +120,7 @@ def test_an_image_is_encoded_in_as_many_parts_as_in_eager_mode(load, thin, dynam
                 count += 1
         return count, torch.stack([tensor for layer in layers for tensor in layer])
 
-    (count, got), (wanted, want) = parts(compiled(load(thin, **options), backend="eager")), parts(load(thin, **options))
+    (count, got), (wanted, want) = parts(compiled(load(**options), backend="eager")), parts(load(**options))
     assert count == wanted > 3
     assert torch.equal(got, want) and dynamo() > 0
 
@@ -137,8 +137,8 @@ def test_the_decoders_graph_has_few_inputs_and_keeps_no_weight_alive(load, graph
         torch.ops.mllama_gguf.fused_decoder(torch.ones(1, 1, 1), torch.tensor(0))
 
 
-def test_a_hook_may_branch_on_a_size(load, thin, dynamo):
-    pipe, eager = load(thin), load(thin)
+def test_a_hook_may_branch_on_a_size(load, dynamo):
+    pipe, eager = load(), load()
     for each in pipe, eager:
         each.model.token_embd.register_forward_hook(lambda _, __, x: x * 2 if x.shape[1] == 1 else x)
     got, want = (logits_of_each_step(each, "Hello", None) for each in (compiled(pipe, backend="eager"), eager))
@@ -158,7 +158,7 @@ def test_other_settings_of_the_compiler(load, dynamo, options):
 
 @pytest.mark.slow
 def test_frozen_weights_take_an_image_in_one_graph(load, graphs):
-    with torch._inductor.config.patch(freezing=True):
+    with torch._inductor.config.patch(freezing=True), pytest.warns(UserWarning, match="under freezing"):
         got, want = (logits_of_each_step(pipe, *WARM_UP[3]) for pipe in (compiled(load()), load()))
     assert torch.equal(got, want) and len(graphs) == 2
 
@@ -166,9 +166,10 @@ def test_frozen_weights_take_an_image_in_one_graph(load, graphs):
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_a_second_process_finds_every_graph_in_torchs_cache(thin, kernels):
+    file = thin if kernels == "torch" else tiny.F16
     code = f"""
 import torch, mllama_gguf
-pipe = mllama_gguf.MllamaPipeline.from_single_file({str(thin)!r}, device="cpu", kernels={kernels!r})
+pipe = mllama_gguf.MllamaPipeline.from_single_file({str(file)!r}, device="cpu", kernels={kernels!r})
 pipe.model = torch.compile(pipe.model, fullgraph=True)
 pipe("Hi", {str(RED_CIRCLE)!r}, max_new_tokens=2)
 found = torch._dynamo.utils.counters["aot_autograd"]
@@ -243,7 +244,7 @@ def test_all_work_on_weights_happens_inside_forward(load, kernels):
     assert ({operator.namespace for operator in inside} <= {"aten", "prims"}) == (kernels == "torch")
 
 
-def test_a_compiled_model_follows_hooks_that_come_and_go_within_an_answer(load, thin, dynamo):
+def test_a_compiled_model_follows_hooks_that_come_and_go_within_an_answer(load, dynamo):
     def answer(pipe):
         made = start(pipe, "Hello", max_new_tokens=7, logit_bias={65: 100})
         step(pipe, 3)
@@ -253,19 +254,19 @@ def test_a_compiled_model_follows_hooks_that_come_and_go_within_an_answer(load, 
         return torch.stack(made.seen)
 
     with pytest.warns(UserWarning, match="module by module"):
-        assert relative_error(answer(compiled(load(thin), backend="eager")), answer(load(thin))) < 1e-5
+        assert relative_error(answer(compiled(load(), backend="eager")), answer(load())) < 1e-5
 
 
-def test_a_changed_setting_reaches_the_next_call(load, thin, dynamo):
-    pipe, eager = compiled(load(thin), backend="eager"), load(thin)
+def test_a_changed_setting_reaches_the_next_call(load, dynamo):
+    pipe, eager = compiled(load(), backend="eager"), load()
     pipe("Hi", max_new_tokens=2)
     for each in pipe, eager:
         [layer for layer in each.model.blk if not layer.is_cross][-1].ffn_norm.eps = 0.5  # No cached key depends on it.
     assert torch.equal(*(logits_of_each_step(each, "Hello", None) for each in (pipe, eager)))
 
 
-def test_a_model_compiled_in_place_has_room_for_a_direct_call(load, thin, dynamo):
-    pipe = load(thin)
+def test_a_model_compiled_in_place_has_room_for_a_direct_call(load, dynamo):
+    pipe = load()
     pipe.model.compile(fullgraph=True, backend="eager")
     with torch._dynamo.config.patch(recompile_limit=1):
         pipe("Hi", max_new_tokens=2)

@@ -104,7 +104,7 @@ def test_a_hook_may_still_break_the_graph(load, graphs):
     assert_answers_as_eager(pipe)
     seen.clear()
     pipe("And this?", noise_for(1, 1), max_new_tokens=1)
-    assert len(seen) == len(pipe.model.v.blk)
+    assert len(seen) == 2 * len(pipe.model.v.blk)  # For its tile, and for an empty one.
     torch._dynamo.utils.counters["graph_break"].clear()
 
 

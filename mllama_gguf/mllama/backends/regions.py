@@ -21,8 +21,8 @@ REUSES_REGIONS = torch.__version__ >= "2.13"
 _OPTIONS: dict[str, Any] = {"max_reuse_entries": 1024} if REUSES_REGIONS else {}  # A file may pass the default of 8.
 
 # Inductor's C++ wrapper, which AOTInductor uses too, has no regions before torch 2.16. And when Inductor decides what
-# a CUDA graph may hold, it does not look inside them.
-_UNFIT = ["cpp_wrapper", "triton.cudagraphs"]
+# a CUDA graph may hold, it does not look inside them. Dynamo fails on a frozen weight in one.
+_UNFIT = ["cpp_wrapper", "triton.cudagraphs", "freezing"]
 if torch.__version__ < "2.14.1":  # It loses track of a size that a region finds to be constant.
     _UNFIT.append("dynamic")
 
