@@ -39,6 +39,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def wrap_members(table: nn.Module, wrap: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Replace the dict in which a `ModuleDict` or a `ParameterDict` keeps its members."""
+    name = "_parameters" if isinstance(table, nn.ParameterDict) else "_modules"
+    vars(table)[name] = wrap(vars(table)[name])
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     """Its own, or those registered for all modules."""
     own = module._forward_hooks or module._forward_pre_hooks
@@ -147,6 +153,41 @@ def guarding_hooks() -> Iterator[None]:
 
 def wrap_compiled_call(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
     module._compiled_call_impl = wrap(module._compiled_call_impl)
+
+
+def wrap_call_for_compile(module: nn.Module, around: Callable[..., Any]) -> None:
+    """`torch.compile(module)` then calls `around(call, *args, **kwargs)` eagerly, and compiles only within `call`."""
+    vars(module)["__call__"] = _Outside(around).enter  # Calling the module itself reads only its class's.
+
+
+class _Outside:
+    def __init__(self, around: Callable[..., Any]) -> None:
+        torch._dynamo.eval_frame.skip_code(_Outside.enter.__code__)
+        self._around = around
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Outside, (self._around,)
+
+    def enter(self, /, *args: Any, **kwargs: Any) -> Any:
+        set_callback = torch._C._dynamo.eval_frame.set_eval_frame
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            set_callback(callback)
+            try:
+                return module(*args, **kwargs)
+            finally:
+                set_callback(None)
+
+        callback = set_callback(None)
+        try:
+            return self._around(call, *args, **kwargs)
+        finally:
+            set_callback(callback)
+
+
+def allows_dynamic_shapes() -> bool:
+    """False within a call of what was compiled with `dynamic=False`."""
+    return torch._dynamo.config.automatic_dynamic_shapes
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
@@ -323,6 +364,15 @@ def set_repeated_blocks(model: Any, names: list[str]) -> None:
 
 def adapter_names(layer: Any) -> list[str]:
     return layer._all_available_adapter_names()
+
+
+ACTIVE_ADAPTERS = "_active_adapter"  # The attribute of a layer from which its `active_adapters` come.
+
+
+def is_lora_layer(layer: object) -> bool:
+    """Whether it is peft's LoRA over a linear layer, an embedding or a convolution, and no subclass of those."""
+    names = "Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d"
+    return type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ in names
 
 
 def is_lora_linear(layer: nn.Module) -> bool:

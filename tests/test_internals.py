@@ -149,6 +149,26 @@ def test_an_unbacked_size_may_be_one(dynamo):
     assert dynamo() == 1
 
 
+def test_code_around_a_compiled_call(dynamo):
+    module, seen = nn.Sequential(nn.Linear(2, 2)), []
+
+    class Traced(nn.Module):
+        def forward(self, x):
+            return module(x) * torch.compiler.is_dynamo_compiling()
+
+    def around(call, x):
+        seen.append((x.sum().item(), torch.compiler.is_dynamo_compiling(), internals.allows_dynamic_shapes()))
+        return call(outer, x + 1)
+
+    internals.wrap_call_for_compile(outer := Traced(), around)
+    x = torch.ones(2)
+    assert not outer(x).any()
+    assert torch.equal(torch.compile(outer, fullgraph=True, backend="eager")(x), module(x + 1))
+    assert (seen, dynamo()) == ([(2, False, True)], 1)
+    torch.compile(outer, backend="eager", dynamic=False)(x)
+    assert seen[-1] == (2, False, False)
+
+
 def test_specializing_floats(dynamo):
     graphs, norm = [], nn.LayerNorm(2)
     specialize = torch.compiler.assume_constant_result(lambda: internals.specialize_floats() or 0)
@@ -205,6 +225,12 @@ def test_peft():
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(2, 2)), "a")
     assert internals.adapter_names(model[0]) == ["a"]
     assert (internals.is_lora_linear(model[0]), internals.is_lora_linear(model[0].base_layer)) == (True, False)
+    assert (internals.is_lora_layer(model[0]), internals.is_lora_layer(model[0].base_layer)) == (True, False)
+    setattr(model[0], internals.ACTIVE_ADAPTERS, ["b"])
+    assert model[0].active_adapters == ["b"]
+    for table in model[0].lora_A, nn.ParameterDict({"a": torch.ones(1)}):
+        internals.wrap_members(table, lambda members: members | {"a": None})
+        assert table["a"] is None
     inner = nn.Sequential(nn.Linear(2, 2))
     wrapped = peft.get_peft_model(inner, peft.LoraConfig(target_modules=["0"]))
     assert internals.network_of(wrapped) is internals.network_of(torch.compile(wrapped, backend="eager")) is inner
