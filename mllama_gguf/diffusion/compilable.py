@@ -18,7 +18,7 @@ from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.errors import warn_once
 from mllama_gguf.packing.attention import use_attention
 from mllama_gguf.packing.hooks import InstanceMethod
-from mllama_gguf.packing.lora import allow_lycoris, is_packed
+from mllama_gguf.packing.lora import allow_adapters, is_packed
 from mllama_gguf.packing.offload import drop_hook_remains, refuse_compiled_groups
 from mllama_gguf.quant.layers import (
     Kernels,
@@ -103,7 +103,7 @@ def prepare(model: Any, remover: ModuleType | None, kernels: Kernels, precision:
         part.register_state_dict_pre_hook(_refuse_copying)
     if any(map(is_packed, model.modules())):
         guard_float16(model)
-    allow_lycoris()
+    allow_adapters(model)
 
 
 def _refuse_copying(part: nn.Module, prefix: str, keep_vars: bool) -> None:

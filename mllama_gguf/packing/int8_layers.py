@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mllama_gguf.packing.hotswap import as_traced
 from mllama_gguf.packing.matrices import is_native_matrix, unwrapped
 from mllama_gguf.quant import int8
 
@@ -44,9 +45,14 @@ def linear(
     tanh_gelu: bool = False,
 ) -> Tensor:
     """Of layers that are side by side, all have a bias or none."""
-    matrices, loras = unwrapped(side_by_side if down is None else [*side_by_side, down])
+    layers = side_by_side if down is None else [*side_by_side, down]
+    matrices, (loras, targets, scales) = unwrapped([as_traced(layer) for layer in layers])
+    scale_tensor = None
+    if any(isinstance(scale, Tensor) for scale in scales):
+        scales, scale_tensor = [], torch.stack([torch.as_tensor(scale, device="cpu") for scale in scales])
     weights = [matrix.weight for matrix in matrices], [matrix.qtype.value for matrix in matrices]
     up_bias = None if matrices[0].bias is None else torch.cat([each.bias for each in matrices[: len(side_by_side)]])
     biases = up_bias, None if down is None else matrices[-1].bias
     norm_fields = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
-    return int8.linear(x, *weights, *loras, *biases, *norm_fields, gate, residual, len(side_by_side), tanh_gelu)
+    rest = gate, residual, len(side_by_side), tanh_gelu, scale_tensor
+    return int8.linear(x, *weights, loras, targets, scales, *biases, *norm_fields, *rest)

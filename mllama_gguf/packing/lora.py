@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from mllama_gguf.loaders import StoredTensor
 from mllama_gguf.loaders.adapter import Update
+from mllama_gguf.packing.hotswap import make_swappable
 from mllama_gguf.packing.offload import device_of, has_weights_away, in_group
 from mllama_gguf.quant import QuantEmbedding, QuantLinear
 from mllama_gguf.quant.quantizing import as_floats
@@ -58,10 +59,23 @@ def _adapt_lycoris(wrapper: nn.Module, name: str, layer: Any) -> None:
             wrapper.__class__ = FOR_PACKED[type(wrapper)]
 
 
+def _on_child_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    _adapt_lycoris(parent, name, child)
+    if vars(parent).get("_swaps_loras"):
+        make_swappable(child)
+
+
 @cache
-def allow_lycoris() -> None:
-    """From now on, peft's LoKr and LoHa fit a packed layer. The hook changes no other."""
-    register_module_module_registration_hook(_adapt_lycoris)
+def _install_hook() -> None:
+    register_module_module_registration_hook(_on_child_module)
+
+
+def allow_adapters(model: nn.Module) -> None:
+    """peft's LoKr and LoHa then fit a packed layer, and this model's LoRAs share graphs. No other module changes."""
+    _install_hook()
+    for module in model.modules():
+        vars(module)["_swaps_loras"] = True
+        make_swappable(module)
 
 
 def check_can_add(model: nn.Module, name: str | None) -> None:
@@ -158,6 +172,7 @@ def activate(model: nn.Module, scales: Mapping[str, float]) -> None:
         check_name(model, name)
     with _training_kept(model):
         for _, layer in layers(model):
+            make_swappable(layer)
             layer.set_adapter(list(scales))
             for name, scale in scales.items():
                 layer.set_scale(name, float(scale))

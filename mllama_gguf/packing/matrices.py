@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from mllama_gguf.internals import children, is_lora_linear, own_parameters
-from mllama_gguf.packing.hooks import is_plain
+from mllama_gguf.packing.hooks import has_hooks, is_patched, is_plain
+from mllama_gguf.packing.hotswap import as_traced
 from mllama_gguf.quant.layers import QuantLinear
 
-Loras = tuple[list[Tensor], list[int], list[float]]  # As `native.matrix_structs` takes them.
+Loras = tuple[list[Tensor], list[int], list[Any]]  # As `native.matrix_structs` takes them.
 
 
 def is_native_matrix(layer: Any) -> bool:
@@ -20,7 +21,7 @@ def is_native_matrix(layer: Any) -> bool:
 
 
 def unwrapped(layers: Sequence[nn.Module]) -> tuple[list[Any], Loras]:
-    """The `QuantLinear`s of such layers, and their active LoRAs."""
+    """The `QuantLinear`s of such layers, and their active LoRAs. The scales of a layer's twin are tensors."""
     matrices: list[Any] = list(layers)
     loras, targets, scales = [], [], []
     for index in [index for index, matrix in enumerate(matrices) if type(matrix) is not QuantLinear]:
@@ -37,17 +38,21 @@ def _base_layer(layer: nn.Module) -> Any:
 
 
 def _only_adds_loras(layer: Any) -> bool:
-    if not (is_lora_linear(layer) and is_plain(layer, type(layer))) or layer.merged_adapters:
+    if not is_lora_linear(layer) or has_hooks(layer) or is_patched(getattr(type(layer), "stock", type(layer))):
         return False
-    return all(
+    layer = as_traced(layer)
+    return not layer.merged_adapters and all(
         name not in layer.lora_variant and _is_matmul(down) and _is_matmul(up) and _drops_nothing(dropout)
         for name, down, up, dropout in _active(layer)
     )
 
 
 def _active(layer: Any) -> list[tuple[str, nn.Module, nn.Module, nn.Module]]:
-    parts = children(layer)
-    downs, ups, dropouts = children(parts["lora_A"]), children(parts["lora_B"]), children(parts["lora_dropout"])
+    if "lora_A" in vars(layer):  # A twin.
+        downs, ups, dropouts = layer.lora_A, layer.lora_B, layer.lora_dropout
+    else:
+        parts = children(layer)
+        downs, ups, dropouts = children(parts["lora_A"]), children(parts["lora_B"]), children(parts["lora_dropout"])
     names = [] if layer.disable_adapters else layer.active_adapters
     return [(name, downs[name], ups[name], dropouts[name]) for name in names if name in downs]
 

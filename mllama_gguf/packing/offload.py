@@ -115,7 +115,9 @@ def refuse_compiled_groups(model: nn.Module, *_: object) -> None:
 
 
 def _has_groups_of_several(module: nn.Module) -> bool:
-    """It runs in every call, and so does not look inside the blocks."""
+    """It runs in every call, and so does not look inside the blocks, nor at the names of a layer's adapters."""
+    if hasattr(module, "base_layer"):
+        return False
     if isinstance(module, nn.ModuleList | nn.Sequential):
         hook = group_offload_hook(module[0]) if len(module) else None
         return hook is not None and hook.config.num_blocks_per_group not in (None, 1)

@@ -71,15 +71,17 @@ def _linear(
     residual: Tensor | None = None,
     side_by_side: int = 1,
     tanh_gelu: bool = False,
+    scale_tensor: Tensor | None = None,
 ) -> Tensor:
     """`residual + gate * down(gelu(up(layer_norm(x))))` for `x` `[B, S, D]`, less each part that is not given.
 
     The first `side_by_side` of `matrices` share the rounding of their input, and their rows together are up. Down may
     follow, and GELU goes with it. LoRAs, given as for `native.matrix_structs`, are merged into the weights before
-    those are rounded.
+    those are rounded. `scale_tensor` stands in for `scales` in a graph that serves any.
     """
     _check_available()
     loras, targets, scales = loras or [], targets or [], scales or []  # AOTInductor passes None for an empty list.
+    scales = scales if scale_tensor is None else _floats("The scales", scale_tensor, len(targets)).tolist()
     has_down = len(matrices) - side_by_side
     if x.ndim != 3 or side_by_side < 1 or has_down not in (0, 1) or (norm_weight is None) != (norm_bias is None):
         raise ValueError(

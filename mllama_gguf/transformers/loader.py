@@ -16,7 +16,7 @@ from mllama_gguf.loaders.files import GGUFFile
 from mllama_gguf.loaders.model_file import is_vision
 from mllama_gguf.loaders.projector import OtherArchitecture, check_width, open_projector
 from mllama_gguf.loaders.sources.names import model_name
-from mllama_gguf.packing.lora import allow_lycoris
+from mllama_gguf.packing.lora import allow_adapters
 from mllama_gguf.packing.offload import refuse_compiled_groups
 from mllama_gguf.packing.options import LoadOptions
 from mllama_gguf.packing.state_dict import fill, key_errors
@@ -134,7 +134,7 @@ def fill_model(
     for part in model.modules():  # A decoder or a tower may be compiled alone.
         if isinstance(part, PreTrainedModel):
             part.register_forward_pre_hook(refuse_compiled_groups)
-    allow_lycoris()
+    allow_adapters(model)
 
 
 def _head_size(architecture: Architecture, checkpoint: Checkpoint, name: str) -> int:
