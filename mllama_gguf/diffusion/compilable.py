@@ -10,11 +10,11 @@ from torch import nn
 
 from mllama_gguf import internals
 from mllama_gguf.diffusion.breaks import checked_remover
+from mllama_gguf.diffusion.compiled_calls import BlockCalls, ModelCalls
 from mllama_gguf.diffusion.float16 import guard_float16
 from mllama_gguf.diffusion.layers import AdoptedLinear, Quantizer, adopt, is_diffusers_parameter
 from mllama_gguf.diffusion.patches import OLDEST_DIFFUSERS, incompatible
 from mllama_gguf.diffusion.projections import fuse_qkv_projections
-from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.errors import warn_once
 from mllama_gguf.packing.attention import use_attention
 from mllama_gguf.packing.hooks import InstanceMethod
@@ -93,6 +93,7 @@ def prepare(model: Any, remover: ModuleType | None, kernels: Kernels, precision:
         internals.set_repeated_blocks(model, sorted(kind for kind in kinds if kind.endswith("Block")))
     if "compile_repeated_blocks" in vars(model):  # It has the rest already.
         return
+    ModelCalls.install(model)
     model.compile_repeated_blocks = InstanceMethod(_compile_repeated_blocks, model)
     if hasattr(model, "fuse_lora"):
         model.fuse_lora = InstanceMethod(_fuse_lora, model)
@@ -144,7 +145,7 @@ def _compile_repeated_blocks(model: Any, *args: Any, **kwargs: Any) -> None:
     type(model).compile_repeated_blocks(model, *args, **kwargs)
     for block in model.modules():
         if type(block).__name__ in internals.repeated_blocks(model):
-            internals.wrap_compiled_call(block, room_for_variants())
+            BlockCalls(kwargs.get("dynamic")).wrap(block)
 
 
 def _fuse_lora(

@@ -9,6 +9,7 @@ import diffusers
 import torch
 
 from mllama_gguf.errors import warn_once
+from mllama_gguf.internals import forward_hook_tables
 from mllama_gguf.packing.hooks import InstanceMethod
 
 OLDEST_DIFFUSERS, TESTED_DIFFUSERS = "0.43", "0.44"
@@ -56,8 +57,24 @@ def replace_forward(model: Any, ours: Callable[..., Any], *, only_compiled: bool
         warn_once(f"{kept} a hook. Call make_compilable before offloading it.")
 
 
+def replace_plain_forward(model: Any, ours: Callable[..., Any]) -> None:
+    """For a `forward` that only saves variants, and so is left out with no warning beside another or a hook."""
+    if _has_stock_forward(model) and "forward" not in vars(model):
+        replace_forward(model, ours)
+
+
+def has_plain_call(model: Any) -> bool:
+    """Whether a call reaches our `forward` unseen by other code, so that it may have other arguments and results."""
+    hooks = [hook for table in forward_hook_tables([model]) for hook in table.values()]
+    is_unseen = all(getattr(hook, "__module__", "").startswith("mllama_gguf.") for hook in hooks)
+    return is_unseen and isinstance(vars(model).get("forward"), _Forward) and not _checkpoints(model)
+
+
+def _checkpoints(model: Any) -> bool:
+    return model.gradient_checkpointing and torch.is_grad_enabled()
+
+
 def _either_forward(ours: Callable[..., Any], only_compiled: bool, model: Any, *args: Any, **kwargs: Any) -> Any:
-    checkpoints = model.gradient_checkpointing and torch.is_grad_enabled()
-    if checkpoints or (only_compiled and not torch.compiler.is_compiling()):
+    if _checkpoints(model) or (only_compiled and not torch.compiler.is_compiling()):
         return type(model).forward(model, *args, **kwargs)
     return ours(model, *args, **kwargs)

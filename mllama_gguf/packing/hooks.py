@@ -37,7 +37,7 @@ class InstanceMethod:
     def __init__(self, function: Callable[..., Any], owner: object) -> None:
         self._function, self._owner = function, weakref.ref(owner)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(self._owner(), *args, **kwargs)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Callable[..., Any], object]]:

@@ -21,6 +21,7 @@ from mllama_gguf.loaders import (
     saved,
 )
 from mllama_gguf.loaders.model_file import is_vision
+from mllama_gguf.packing.compiled_calls import CompiledCalls
 from mllama_gguf.packing.mapped_files import check_before_forward
 from mllama_gguf.packing.options import LoadOptions, refuse_options
 from mllama_gguf.packing.pretrained import Pretrained
@@ -118,6 +119,7 @@ def filled(model: Any, checkpoint: Checkpoint, options: LoadOptions) -> Any:
     model.finish()
     model.register_forward_pre_hook(check_before_forward)
     _install_output_hooks(model)
+    CompiledCalls.install(model)
     return options.place(model).eval()
 
 

@@ -4,6 +4,7 @@ Only their places depend on a tensor's values, and no shape does. So here each t
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from diffusers.utils import apply_lora_scale
 from torch import Tensor
 
 from mllama_gguf.diffusion.breaks.rotary import rotations
-from mllama_gguf.diffusion.patches import expect_forward, replace_forward
+from mllama_gguf.diffusion.patches import expect_forward, has_plain_call, replace_forward
 from mllama_gguf.internals import assert_in_graph
 
 _PER_SLOT = 4  # The latents that one of the text encoder's image tokens stands for.
@@ -116,6 +117,13 @@ def _forward(
         x = block(hidden_states=x, layer_cache=cache, kv_cache_mode=kv_cache_mode, **keywords)
     sample = model.proj_out(model.norm_out(x, time, is_target))
     return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+
+def call_compiled(model: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Only the first entry of `img_shapes` is read, and the list's length would fix the batch's size."""
+    if "img_shapes" in kwargs and has_plain_call(model):
+        kwargs["img_shapes"] = kwargs["img_shapes"][:1]
+    return call(*args, **kwargs)
 
 
 def check(model: Any) -> None:
