@@ -14,7 +14,7 @@ from support.families import FAMILIES
 from support.sized_inputs import FORMS, Size, roomy_config, sized_inputs
 from support.transformer_files import config_of, dense, write_model
 
-FLUX, QWEN, Z_IMAGE = (f"{name}Transformer2DModel" for name in ("Flux", "QwenImage", "ZImage"))
+FLUX, CHROMA, QWEN, Z_IMAGE = (f"{name}Transformer2DModel" for name in ("Flux", "Chroma", "QwenImage", "ZImage"))
 WAN = "WanTransformer3DModel"
 # One number at a time, and then all of them. Some are multiples of 32, to which Z-Image pads.
 SIZES = [(1, 3, 6, 6, 9), (1, 3, 6, 6, 40), (1, 3, 8, 6, 40), (1, 3, 8, 4, 40), (1, 2, 8, 4, 40), (2, 2, 8, 4, 40)]
@@ -46,7 +46,7 @@ def follows(compiled, reference, inputs, tolerance=1e-5):
         (FLUX, "blocks", 6),  # Three for each of two kinds.
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(FLUX, "in place", 3), (WAN, "whole", 5), (Z_IMAGE, "whole", 4), (QWEN, "whole", 3)]
+            for case in [(CHROMA, "in place", 3), (WAN, "whole", 5), (Z_IMAGE, "whole", 4), (QWEN, "whole", 3)]
         ),
     ],
 )

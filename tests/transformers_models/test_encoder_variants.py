@@ -5,11 +5,10 @@ import torch
 
 from mllama_gguf import load_text_encoder
 from support import llama
-from support.encoders import FAMILIES
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*FAMILIES, "llama"])
+@pytest.mark.parametrize("family", ["t5", "qwen3", "llama"])
 @torch.no_grad()
 def test_prompts_of_any_length_and_number(made, family, tmp_path, dynamo):
     if family == "llama":

@@ -13,6 +13,7 @@ from torch import nn
 from mllama_gguf.diffusion.patches import incompatible
 
 _MODULES = {
+    "ChromaTransformer2DModel": "chroma",
     "HiDreamImageTransformer2DModel": "hidream",
     "Ideogram46Transformer2DModel": "ideogram",
     "Lumina2Transformer2DModel": "lumina",
