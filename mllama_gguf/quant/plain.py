@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from mllama_gguf.quant.formats import dequantize, expand
+from mllama_gguf.quant.formats import dequantize, operands
+from mllama_gguf.quant.formats.bits import materialized
 from mllama_gguf.quant.ggml_types import QuantType
 from mllama_gguf.quant.parameter import traceable
 
@@ -51,11 +52,14 @@ def _gemv(x: Tensor, packed: Tensor, qtype: QuantType) -> Tensor:
     Each weight is scaled, so that a row adds up in one vector. To sum a group first and scale that takes a sum across
     lanes for every group, which is slower, and loses digits where the mins cancel.
     """
-    weights = expand(packed, qtype, torch.float32)
-    terms = weights * x.float().reshape(-1, 1, *weights.shape[1:])
+    weights, inputs = operands(x.float().reshape(-1, x.shape[-1]), packed, qtype)
+    # Left to Inductor, whatever computes `x`, such as a norm, would run again for each row. Negating makes it a tensor
+    # of its own, as `materialized` needs.
+    terms = weights * materialized(-inputs.flatten()).view(-1, 1, *weights.shape[1:])
     # A block's groups get an axis for each bit of their index, so that the loops over them unroll with fixed shifts.
-    terms = terms.unflatten(3, [1, *[2] * (terms.shape[3].bit_length() - 1)])
-    out = terms.sum(list(range(2, terms.ndim))).view(*x.shape[:-1], len(packed))
+    if terms.ndim > 4:
+        terms = terms.unflatten(3, [1, *[2] * (terms.shape[3].bit_length() - 1)])
+    out = -terms.sum(list(range(2, terms.ndim))).view(*x.shape[:-1], len(packed))
     autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return out.to(torch.get_autocast_dtype(x.device.type) if autocast else x.dtype)
 

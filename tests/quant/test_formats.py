@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mllama_gguf.quant import ExtraType, dequantize
-from mllama_gguf.quant.formats import FORMATS, bits
+from mllama_gguf.quant.formats import FORMATS, bits, operands
 from support import ggml
 from support.blocks import BEYOND_GGUF, TYPES, expanded, random_bytes
 
@@ -41,6 +41,25 @@ def test_every_16_bit_pattern(qtype, compiled, dynamo):
     data = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(64, -1)
     function = torch.compile(dequantize, fullgraph=True) if compiled else dequantize
     assert_same_bits(function(torch.from_numpy(data), qtype), expanded(data, qtype))
+
+
+@pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, ExtraType.F8_E4M3], ids=lambda qtype: qtype.name)
+def test_every_float_that_a_compiled_gemv_multiplies(qtype, dynamo):
+    data = np.arange(65536, dtype=np.uint16).view(np.uint8).reshape(64, -1)
+    want = expanded(data, qtype)
+    columns = torch.arange(want.shape[1])[None]
+    weights, order = torch.compile(operands, fullgraph=True)(columns, torch.from_numpy(data), qtype)
+    assert_same_bits(weights.flatten(1), want[:, order[0]])
+    assert torch.equal(order.sort().values, columns)
+
+
+@each_type
+@pytest.mark.parametrize("long_loops", [False, True])
+def test_what_is_traced_equals_gguf(qtype, long_loops, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    monkeypatch.setattr(bits, "_HAS_LONG_LOOPS", long_loops)
+    data = random_bytes(qtype, 67, 1024)
+    assert_same_bits(dequantize(torch.from_numpy(data), qtype), expanded(data, qtype))
 
 
 @pytest.mark.parametrize("qtype", [Q.F16, Q.BF16, ExtraType.F8_E4M3], ids=lambda qtype: qtype.name)

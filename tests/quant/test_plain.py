@@ -5,6 +5,7 @@ import torch
 from gguf import GGMLQuantizationType as Q
 
 from mllama_gguf.quant import QuantLinear, dequantize, plain
+from mllama_gguf.quant.formats import bits
 from support import relative_error
 from support.allocations import allocations
 from support.blocks import BLOCK_TYPES, TYPES, expanded, random_bytes, random_matrix
@@ -26,8 +27,18 @@ def test_compiled_equals_eager_as_shapes_change(qtype, dynamo):
         assert relative_error(compiled(x), (x.double() @ weight.double().T).float()) < 1e-6
         assert relative_error(compiled(x), layer(x)) < 1e-6
     assert dynamo() == 3  # One token, a batch of steps, a prompt.
-    if qtype not in (Q.F32, Q.TQ1_0):  # The first is never left packed, and the second joins runs of unlike lengths.
-        assert 0 < max(allocations(compiled, x[:1, :1].clone())) <= weight.numel() / 4  # No weights are written out.
+    largest = max(allocations(compiled, x[:1, :1].clone()))
+    if qtype != Q.F32:  # It is never left packed.
+        assert 0 < largest <= weight.numel() / 4  # No weights are written out.
+    if qtype in (Q.Q4_K, Q.Q6_K) and bits._HAS_LONG_LOOPS:
+        assert largest == x[0, 0].nbytes  # Nor are these types' scales.
+
+
+@pytest.mark.parametrize(("qtype", "length"), [(Q.Q4_K, 256), (Q.F16, 48), (Q.F16, 50)])
+def test_a_compiled_gemv_takes_a_slice_of_a_result(qtype, length, dynamo):
+    (packed, weight), x = random_matrix(qtype, 8, length), torch.randn(3, 2, length)
+    compiled = torch.compile(lambda x: plain.linear(x.tanh()[2], packed, qtype), fullgraph=True)
+    assert relative_error(compiled(x), x.tanh()[2] @ weight.T) < 1e-6
 
 
 @pytest.mark.parametrize("compiled", [False, True])

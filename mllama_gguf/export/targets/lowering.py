@@ -38,10 +38,8 @@ def _arange(*bounds: int, dtype: torch.dtype | None = None, **options: Any) -> A
 
 def _index(table: Tensor, indices: list[Tensor | None]) -> Any:
     """IREE takes only int64 indices."""
-    match indices:
-        case [Tensor(dtype=torch.int32) as codes]:
-            return table[codes.long()]
-    return NotImplemented
+    codes = [each.long() for each in indices if each is not None and each.dtype == torch.int32]
+    return table[tuple(codes)] if len(codes) == len(indices) else NotImplemented
 
 
 def _index_put(cache: Tensor, indices: list[Tensor | None], values: Tensor) -> Any:

@@ -44,6 +44,7 @@ FORMATS: dict[QuantType, Callable[[Tensor], Groups | Tensor]] = {
     GGMLQuantizationType.MXFP4: codebooks.mxfp4,
     GGMLQuantizationType.NVFP4: codebooks.nvfp4,
 }
+_FROM_WORDS = {GGMLQuantizationType.F16: bits.computed_half, GGMLQuantizationType.BF16: bits.computed_bfloat}
 
 
 def row_length(packed: Tensor, qtype: QuantType) -> int:
@@ -81,3 +82,16 @@ def dequantize(packed: Tensor, qtype: QuantType, dtype: torch.dtype = torch.floa
     In float32 the result equals ggml's bit for bit. Other types are that result, rounded once.
     """
     return expand(packed, qtype, dtype).flatten(packed.ndim - 1)
+
+
+def operands(x: Tensor, packed: Tensor, qtype: QuantType) -> tuple[Tensor, Tensor]:
+    """For a compiled sum of products: a matrix's float32 weights `[rows, ...]`, and `x` `[tokens, n]` in their order.
+
+    A CPU's loop would look floats up one by one, so there they are computed.
+    """
+    if bits.in_long_loop(packed):
+        if qtype == ExtraType.F8_E4M3:
+            return bits.computed_e4m3(packed.int()), x
+        if qtype in _FROM_WORDS and x.shape[1] % 16 == 0:
+            return _FROM_WORDS[qtype](bits.interleaved_words(packed)), x.unflatten(1, (-1, 2, 8)).mT.flatten(1)
+    return expand(packed, qtype, torch.float32), x

@@ -15,6 +15,9 @@ from mllama_gguf.internals import is_fake
 
 LANES = 16  # The weights in the shortest group, and the floats in a CPU's widest vector.
 
+_HAS_LONG_LOOPS = torch.__version__ >= "2.14"
+
+EVERY_BYTE = torch.from_numpy(np.arange(1 << 8, dtype=np.int32))
 # By their bits.
 _EVERY_F16 = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32))
 _EVERY_BF16 = torch.from_numpy((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32))
@@ -31,6 +34,19 @@ def integer(data: Tensor) -> Tensor:
 def words(data: Tensor) -> Tensor:
     """Bytes `[..., 2n]` as unsigned 16-bit values, int32 `[..., n]`."""
     return integer(data.unflatten(-1, (-1, 2))).squeeze(-1)
+
+
+def interleaved_words(data: Tensor) -> Tensor:
+    """Bytes `[..., 32n]` as int32 `[..., n, 16]`, where each 16 words come in the order 0, 8, 1, 9 and so on.
+
+    A compiled loop would load every second byte one by one. Here every load is of 16 adjacent bytes.
+    """
+    data = data.unflatten(-1, (-1, 32))
+    is_odd = (torch.arange(16, dtype=torch.int32, device=data.device) & 1).bool()
+    low, high = (
+        torch.where(is_odd, data[..., at + 15 : at + 31].int(), data[..., at : at + 16].int()) for at in (0, 1)
+    )
+    return low | (high << 8)
 
 
 def signed(data: Tensor) -> Tensor:
@@ -65,17 +81,21 @@ def in_order(data: Tensor, bits: int) -> Tensor:
     return fields(data, bits, axis=-1).flatten(-2)
 
 
-def _not_finite(fraction: Tensor) -> Tensor:
-    """What a float with the highest exponent means."""
-    return torch.where(fraction == 0, torch.inf, torch.nan).float()
-
-
 def materialized(tensor: Tensor) -> Tensor:
     """The same tensor. Inductor can give strides only to one in memory, so it computes this one ahead of its uses.
 
     Left alone, it writes out whichever expression first grows too long, and that may be all of a matrix's weights.
+    The tensor must be newly computed, since Inductor can lose the offset of a slice here.
     """
     return tensor.as_strided(tensor.shape, tensor.stride())
+
+
+def in_long_loop(tensor: Tensor) -> bool:
+    """Whether Inductor will keep an expression of up to 50 operations and 12 loads inside the loop that uses it.
+
+    It does on a CPU. On a GPU, and in torch 2.11, it writes out one of over 30 operations or 8 loads.
+    """
+    return _HAS_LONG_LOOPS and torch.compiler.is_compiling() and tensor.is_cpu
 
 
 def needs_own_table(codes: Tensor) -> bool:
@@ -101,68 +121,79 @@ def _copy_on(device: torch.device, table: Tensor) -> Tensor:
         return table.to(device)
 
 
-def _small_float(bits: Tensor, width: int, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+def small_float(bits: Tensor, width: int, table: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     """Looking one up is far quicker than computing it, and takes far fewer operators to trace."""
     if needs_own_table(bits):
         table = materialized(compute(torch.arange(1 << width, dtype=torch.int32, device=bits.device)))
     return look_up(table, bits)
 
 
-def _computed_half(bits: Tensor) -> Tensor:
+def in_subnormals(size: Tensor, sign: Tensor | int, fraction_bits: int) -> Tensor:
+    """A float with up to 5 bits of exponent, in units of its smallest value. `size` is its bits but the `sign`."""
+    power = ((size >> fraction_bits) - 1).clamp(min=0)
+    return (size - (power << fraction_bits)).float() * ((1 - (sign << 1)) << power).float()
+
+
+def computed_half(bits: Tensor) -> Tensor:
     """1 bit of sign, 5 of exponent, 10 of fraction."""
-    exponent, fraction = (bits >> 10) & 31, bits & 1023
-    significand = fraction + (exponent.clamp(max=1) << 10)
-    size = significand.float() * (1 << (exponent - 1).clamp(min=0)).float() * 2.0**-24
-    size = torch.where(exponent == 31, _not_finite(fraction), size)
-    return torch.where(bits >= 32768, -size, size)
+    size = bits & 32767
+    value = in_subnormals(size, bits >> 15, 10) * 2.0**88 * 2.0**-112  # Only the highest exponent overflows.
+    return torch.where(size > 31 << 10, torch.nan, value)
 
 
 def half(bits: Tensor) -> Tensor:
     """A half-precision float from its bits in an int32."""
-    return _small_float(bits, 16, _EVERY_F16, _computed_half)
+    return small_float(bits, 16, _EVERY_F16, computed_half)
 
 
-def scaled(value: Tensor | float, power: Tensor) -> Tensor:
-    """`value * 2 ** (power - 128)` for an int32 `power` of 0 to 255.
+def scaled(value: Tensor | float, power: Tensor, factor: Tensor | float) -> Tensor:
+    """`value * factor * 2 ** (power - 70)`, for an int32 `power` of 0 to 255 whose last 3 bits count as 0.
 
-    That power of two overflows a shift, so it is applied as three factors.
+    That power of two overflows a shift and a float, so it is applied in two halves.
     """
-    root = (1 << (power >> 3).long()).float() * 2.0**-16
-    factor = (root * root) * (root * root)
-    return value * (1 << (power & 7)).float() * factor * factor
+    root = (1 << (power >> 3)).float()
+    square = root * root
+    fourth = square * square
+    return value * (fourth * 2.0**-70) * (fourth * factor)
 
 
-def _single(bits: Tensor, low_bits: Tensor | int = 0) -> Tensor:
-    """A float32 from its top 16 bits and its low 16: 1 bit of sign, 8 of exponent, 23 of fraction."""
-    exponent, fraction = (bits >> 7) & 255, ((bits & 127) << 16) | low_bits
-    significand = fraction + (exponent.clamp(max=1) << 23)
-    size = scaled(significand.float() * 2.0**-22, exponent.clamp(min=1))
-    size = torch.where(exponent == 255, _not_finite(fraction), size)
-    return torch.where(bits >= 32768, -size, size)
+def _single(size: Tensor, is_negative: Tensor, fraction_bits: int) -> Tensor:
+    """A float whose `size` is 8 bits of exponent and then its fraction."""
+    power = ((size >> fraction_bits) - 1).clamp(min=0)
+    significand = (size - (power << fraction_bits)) << (power & 7)
+    unit = 2.0 ** (-56 - fraction_bits)
+    value = scaled(significand.float(), power, torch.where(is_negative, -unit, unit).float())
+    return torch.where(size > 255 << fraction_bits, torch.nan, value)
 
 
 def f16(data: Tensor) -> Tensor:
+    if in_long_loop(data) and not needs_own_table(data):  # It takes two operations fewer.
+        return _EVERY_F16.view(256, 256)[data[..., 1:].int(), data[..., :1].int()]
     return half(integer(data))
 
 
-def bf16(data: Tensor) -> Tensor:
+def computed_bfloat(bits: Tensor) -> Tensor:
     """The top half of a float32."""
-    return _small_float(integer(data), 16, _EVERY_BF16, _single)
+    return _single(bits & 32767, bits > 32767, 7)
+
+
+def bf16(data: Tensor) -> Tensor:
+    return small_float(integer(data), 16, _EVERY_BF16, computed_bfloat)
 
 
 def f32(data: Tensor) -> Tensor:
-    return _single(integer(data[..., 2:]), integer(data[..., :2]))
+    top = data[..., 3:].int()
+    return _single(integer(data[..., :3]) | ((top & 127) << 24), top > 127, 23)
 
 
-def _computed_e4m3(bits: Tensor) -> Tensor:
-    """In the places of a half's, its fields mean 256 times less."""
+def computed_e4m3(bits: Tensor) -> Tensor:
+    """1 bit of sign, 4 of exponent, 3 of fraction. It has no infinity, and is NaN where the last seven are all set."""
     size = bits & 127
-    return torch.where(size == 127, torch.nan, 256 * _computed_half((bits >> 7 << 15) | (size << 7)))
+    return torch.where(size == 127, torch.nan, in_subnormals(size, bits >> 7, 3) * 2.0**-9)
 
 
-_EVERY_F8_E4M3 = _computed_e4m3(torch.from_numpy(np.arange(1 << 8, dtype=np.int32)))
+_EVERY_F8_E4M3 = computed_e4m3(EVERY_BYTE)
 
 
 def f8_e4m3(data: Tensor) -> Tensor:
-    """1 bit of sign, 4 of exponent, 3 of fraction. It has no infinity, and is NaN where the last seven are all set."""
-    return _small_float(integer(data), 8, _EVERY_F8_E4M3, _computed_e4m3)
+    return small_float(integer(data), 8, _EVERY_F8_E4M3, computed_e4m3)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mllama_gguf.quant.formats.bits import LANES, materialized
+from mllama_gguf.quant.formats.bits import LANES, in_long_loop, materialized
 
 
 class Groups(NamedTuple):
@@ -31,4 +31,5 @@ class Groups(NamedTuple):
 
 
 def _for_each_lane(values: Tensor) -> Tensor:
-    return (values if values.shape[-1] == 1 else materialized(values))[..., None, None]
+    """Computing scales ahead takes another pass through the matrix, and fresh memory, so it is only for short loops."""
+    return (values if values.shape[-1] == 1 or in_long_loop(values) else materialized(values))[..., None, None]

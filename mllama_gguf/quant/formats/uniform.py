@@ -3,8 +3,14 @@
 import torch
 from torch import Tensor
 
-from mllama_gguf.quant.formats.bits import LANES, f16, in_order, planes, signed
+from mllama_gguf.quant.formats.bits import LANES, f16, in_order, materialized, planes, signed
 from mllama_gguf.quant.formats.groups import Groups
+
+# For each weight of a TQ1_0 block, the power of 3 that brings its digit to the front: in the long runs, or in the last.
+_TQ1_POWERS = (
+    [3**digit for run in (32, 16) for digit in range(5) for _ in range(run)] + [0] * 16,
+    [0] * 240 + [3**digit for digit in range(4) for _ in range(4)],
+)
 
 
 def q1_0(blocks: Tensor) -> Groups:
@@ -58,10 +64,13 @@ def tq1_0(blocks: Tensor) -> Groups:
 
     A byte over 256 is a fraction in base 3. Multiplying by 3 brings its next digit to the front.
     """
-    *runs, d = blocks.split([32, 16, 4, 2], dim=-1)
-    powers = torch.tensor([[1], [3], [9], [27], [81]], dtype=torch.int32, device=blocks.device)
-    shifted = [(run.unsqueeze(-2) * powers[:count]).flatten(-2) for run, count in zip(runs, (5, 5, 4), strict=True)]
-    return Groups(((torch.cat(shifted, dim=-1) & 255) * 3 >> 8) - 1, f16(d))
+    runs, last, d = blocks.split([48, 4, 2], dim=-1)
+    # Each 16 weights take a third of the long runs, but the last 16. Inductor would write out a `cat` of them.
+    thirds = runs.unflatten(-1, (3, 16)).index_select(-2, torch.tensor([0, 1] * 5 + [2] * 6, device=blocks.device))
+    thirds, last = signed(thirds), signed(materialized(last.tile(4))).unsqueeze(-2)
+    of_thirds, of_last = torch.tensor(_TQ1_POWERS, dtype=last.dtype, device=blocks.device).view(2, 16, 16)
+    fractions = (thirds * of_thirds).add_(last * of_last).int().bitwise_and_(255)
+    return Groups((fractions.mul_(3) >> 8).sub_(1), f16(d))
 
 
 def tq2_0(blocks: Tensor) -> Groups:
