@@ -37,9 +37,13 @@ def _arange(*bounds: int, dtype: torch.dtype | None = None, **options: Any) -> A
 
 
 def _index(table: Tensor, indices: list[Tensor | None]) -> Any:
-    """IREE takes only int64 indices."""
-    codes = [each.long() for each in indices if each is not None and each.dtype == torch.int32]
-    return table[tuple(codes)] if len(codes) == len(indices) else NotImplemented
+    """IREE takes only int64 indices, and only one if their size varies."""
+    match indices:
+        case [Tensor(dtype=torch.int32) as codes]:
+            return table[codes.long()]
+        case [Tensor(dtype=torch.int32) as rows, Tensor(dtype=torch.int32) as columns]:
+            return table.flatten(0, 1)[(rows * table.shape[1] + columns).long()]
+    return NotImplemented
 
 
 def _index_put(cache: Tensor, indices: list[Tensor | None], values: Tensor) -> Any:
