@@ -28,7 +28,8 @@ def test_compiled_equals_eager_as_shapes_change(qtype, dynamo):
         assert relative_error(compiled(x), layer(x)) < 1e-6
     assert dynamo() == 3  # One token, a batch of steps, a prompt.
     largest = max(allocations(compiled, x[:1, :1].clone()))
-    if qtype != Q.F32:  # It is never left packed.
+    # The first is never left packed, and the second's expression is too long for an older torch.
+    if qtype != Q.F32 and (qtype != Q.TQ1_0 or bits._HAS_LONG_LOOPS):
         assert 0 < largest <= weight.numel() / 4  # No weights are written out.
     if qtype in (Q.Q4_K, Q.Q6_K) and bits._HAS_LONG_LOOPS:
         assert largest == x[0, 0].nbytes  # Nor are these types' scales.
