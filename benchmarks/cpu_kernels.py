@@ -1,6 +1,6 @@
 """Single layers of the 11B's shapes, on the CPU kernels and on torch's.
 
-python benchmarks/cpu_kernels.py {native,plain} [--types Q4_K ...]
+python benchmarks/cpu_kernels.py {native,plain,compiled} [--types Q4_K ...]
 python benchmarks/cpu_kernels.py vision
 python benchmarks/cpu_kernels.py builds avx2 avx_vnni
 python benchmarks/cpu_kernels.py builds vnni vnni:FOLDER/_kernels.abi3.so
@@ -89,6 +89,25 @@ def plain(
 
 
 @torch.no_grad()
+def compiled(*, types: Sequence[Literal[*TYPES]] = (*TYPES,), megabytes: int = 150, rounds: int = 5) -> Rows:
+    """One token through a compiled 14336 x 4096 layer with kernels="torch", for each type against Q4_K."""
+    yield setting()
+    x = torch.randn(1, 1, LENGTH)
+
+    def side(qtype: QuantType) -> Callable[[], float]:
+        layers = [QuantLinear(matrix.clone(), qtype, kernels="torch") for matrix in matrices(qtype, megabytes)]
+        timed = partial(milliseconds, [torch.compile(layer, fullgraph=True, dynamic=False) for layer in layers], x)
+        with torch._dynamo.config.patch(recompile_limit=len(TYPES)):
+            timed()
+        return timed
+
+    q4_k = side(Q.Q4_K)
+    for name in types:
+        times = alternate({"Milliseconds": side(TYPES[name]), "Q4_K": q4_k}, rounds)
+        yield {"Type": name, **times, "Over Q4_K": at_most(times["Milliseconds"] / times["Q4_K"], 2)}
+
+
+@torch.no_grad()
 def vision(*, tokens: int = 6432, rounds: int = 3) -> Rows:
     """The vision tower's largest matmul and its attention, for four tiles, in each arithmetic that there is here.
 
@@ -170,4 +189,4 @@ def builds(
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(native, plain, vision, builds))
+    raise SystemExit(main(native, plain, compiled, vision, builds))
