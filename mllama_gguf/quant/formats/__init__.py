@@ -44,7 +44,10 @@ FORMATS: dict[QuantType, Callable[[Tensor], Groups | Tensor]] = {
     GGMLQuantizationType.MXFP4: codebooks.mxfp4,
     GGMLQuantizationType.NVFP4: codebooks.nvfp4,
 }
-_FROM_WORDS = {GGMLQuantizationType.F16: bits.computed_half, GGMLQuantizationType.BF16: bits.computed_bfloat}
+_FROM_WORDS: dict[QuantType, Callable[[Tensor], Tensor]] = {
+    GGMLQuantizationType.F16: bits.computed_half,
+    GGMLQuantizationType.BF16: bits.computed_bfloat,
+}
 
 
 def row_length(packed: Tensor, qtype: QuantType) -> int:
