@@ -59,6 +59,15 @@ def test_variants_are_few(load, dynamo, name, form, variants):
 
 
 @pytest.mark.slow
+def test_mochi_at_any_size(load, dynamo):
+    model, reference = load(name := "MochiTransformer3DModel")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for size in SIZES[:5]:
+        follows(compiled, reference, sized_inputs(name, Size(*size)))
+    assert dynamo() == 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"zero_cond_t": True}, {"use_layer3d_rope": True, "use_additional_t_cond": True}])
 def test_qwen_image_with_a_reference_of_any_size(load, dynamo, settings):
     model, reference = load(QWEN, **settings)

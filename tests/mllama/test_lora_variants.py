@@ -32,6 +32,7 @@ def changes(pipe, folders):
     ("kernels", "targets", "is_whole"),
     [
         ("auto", TOWER, False),
+        ("auto", r".*language_model.*(q_proj|down_proj)", True),
         pytest.param("auto", TOWER, True, marks=pytest.mark.slow),
         pytest.param("torch", DECODER, True, marks=pytest.mark.slow),
         pytest.param("torch", DECODER, False, marks=pytest.mark.slow),

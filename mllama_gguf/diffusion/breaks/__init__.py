@@ -17,6 +17,7 @@ _MODULES = {
     "HiDreamImageTransformer2DModel": "hidream",
     "Ideogram46Transformer2DModel": "ideogram",
     "Lumina2Transformer2DModel": "lumina",
+    "MochiTransformer3DModel": "mochi",
     "QwenImage21Transformer2DModel": "qwen_image",
     "QwenImageTransformer2DModel": "qwen_image_1",
     "WanAnimate2Transformer3DModel": "wan_animate",
