@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -44,6 +44,7 @@ SCHEMA = {
 }
 
 Kernels = Literal["auto", "torch"]
+Workload = Literal["decode", "batch", "json", "prefill", "image"]
 
 
 @contextmanager
@@ -95,31 +96,28 @@ def example(*, release: Path) -> Rows:
             yield {"Cache": cache, "This tree, s": ours, "The release, s": theirs, "Share": share}
 
 
-def with_schema(bench: Any) -> list:
-    options = {"json_schema": SCHEMA, "temperature": 0, "max_new_tokens": 64}
-    return bench.client.prepare("Describe it as JSON.", None, options)
+def requests(bench: Any, workload: Workload, tokens: int) -> list:
+    if workload == "json":
+        options = {"json_schema": SCHEMA, "temperature": 0, "max_new_tokens": 4 * tokens}
+        return bench.client.prepare("Describe it as JSON.", None, options)
+    if workload == "image":
+        return bench.requests(16, 1, image=bench.image(1))
+    return (
+        bench.requests(128, 1)
+        if workload == "prefill"
+        else bench.requests(2, 1 + tokens, rows=4 if workload == "batch" else 1)
+    )
 
 
-# Each gives a call's requests, and whether the time before the first token counts.
-WORKLOADS: dict[str, tuple[Callable[[Any], list], bool]] = {
-    "decode": (lambda bench: bench.requests(2, 17), False),
-    "batch": (lambda bench: bench.requests(2, 9, rows=4), False),
-    "prefill": (lambda bench: bench.requests(128, 1), True),
-    "image": (lambda bench: bench.requests(16, 1, image=bench.image(1)), True),
-    "json": (with_schema, False),
-}
-
-
-def in_step(benches: Sequence[Any], workload: str) -> list[dict]:
+def in_step(benches: Sequence[Any], workload: Workload, tokens: int) -> list[dict]:
     """The engines take one step each in turn, so that all meet the same noise."""
-    make, with_prompt = WORKLOADS[workload]
-    calls, spent = [make(bench) for bench in benches], [0.0] * len(benches)
+    calls, spent = [requests(bench, workload, tokens) for bench in benches], [0.0] * len(benches)
     sides = list(enumerate(bench.client.engine for bench in benches))
     for index, engine in sides:
         engine.add(calls[index])
     while sides := [side for side in reversed(sides) if not all(request.done for request in calls[side[0]])]:
         for index, engine in sides:
-            counts = with_prompt or all(request.answer.tokens for request in calls[index])
+            counts = workload in ("prefill", "image") or all(request.answer.tokens for request in calls[index])
             with engine.step_lock.exclusive():
                 spent[index] += seconds(engine.step) * counts
     if errors := [request.error for call in calls for request in call if request.error]:
@@ -128,9 +126,18 @@ def in_step(benches: Sequence[Any], workload: str) -> list[dict]:
 
 
 def speed(
-    source: str, *, kernels: Kernels = "auto", workloads: Sequence[str] = tuple(WORKLOADS), rounds: int = 5
+    source: str,
+    *,
+    kernels: Kernels = "auto",
+    workloads: Sequence[Workload] = get_args(Workload),
+    tokens: int = 16,
+    rounds: int = 5,
 ) -> Rows:
-    """Compiled against eager, on the same weights, after a round that compiles. The image has one tile."""
+    """Compiled against eager, on the same weights, after a round that compiles.
+
+    "decode", "batch" (of four) and "json" are timed after the first token. "prefill" (of 128 tokens) and "image" (of one
+    tile) are timed up to it.
+    """
     from mllama_gguf.apps.bench import Bench  # The release, which imports this file for `ask`, may lack it.
 
     eager = MllamaPipeline.from_single_file(source, kernels=kernels)
@@ -138,9 +145,9 @@ def speed(
     compiled.model = torch.compile(compiled.model, fullgraph=True)
     benches, is_native = [Bench(compiled), Bench(eager)], kernels == "auto"
     for workload in workloads:
-        in_step(benches, workload)
+        in_step(benches, workload, tokens)
         log(warm := compiler_totals())
-        ours, theirs = map(Samples, zip(*(in_step(benches, workload) for _ in range(rounds)), strict=True))
+        ours, theirs = map(Samples, zip(*(in_step(benches, workload, tokens) for _ in range(rounds)), strict=True))
         yield {
             "Workload": workload,
             "Compiled, s": ours.field("seconds"),
