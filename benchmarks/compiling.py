@@ -135,8 +135,8 @@ def speed(
 ) -> Rows:
     """Compiled against eager, on the same weights, after a round that compiles.
 
-    "decode", "batch" (of four) and "json" are timed after the first token. "prefill" (of 128 tokens) and "image" (of one
-    tile) are timed up to it.
+    "decode", "batch" (of four) and "json" are timed after the first token. "prefill" (of 128 tokens) and "image" (of
+    one tile) are timed up to it.
     """
     from mllama_gguf.apps.bench import Bench  # The release, which imports this file for `ask`, may lack it.
 

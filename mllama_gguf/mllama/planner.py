@@ -121,12 +121,8 @@ def plan(network: Any, batch: ForwardBatch, x: Tensor) -> tuple[list[Step], Call
 def fused_decoder(model: Any, network: Any, batch: ForwardBatch) -> FusedDecoder | None:
     """If `model` is compiled whole, and the CPU kernels fuse every layer that this batch passes through."""
     norm = network.output_norm
-    if not (
-        is_compiled_whole(model)
-        and norm.weight.is_cpu
-        and norm.weight.dtype == torch.float32
-        and network.blk[0].attend.native
-    ):
+    is_native = norm.weight.is_cpu and norm.weight.dtype == torch.float32 and network.blk[0].attend.native
+    if not (is_native and is_compiled_whole(model)):
         return None
     steps: list[Any] = plan(network, batch, norm.weight.new_empty(*batch.ids.shape, 0))[0]
     if any(step.run.func is not cpu.run for step in steps):
