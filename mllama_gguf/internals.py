@@ -165,9 +165,6 @@ class _Outside:
         torch._dynamo.eval_frame.skip_code(_Outside.enter.__code__)
         self._around = around
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Outside, (self._around,)
-
     def enter(self, /, *args: Any, **kwargs: Any) -> Any:
         set_callback = torch._C._dynamo.eval_frame.set_eval_frame
 

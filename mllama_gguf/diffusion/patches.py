@@ -67,6 +67,8 @@ def has_plain_call(model: Any) -> bool:
     """Whether a call reaches our `forward` unseen by other code, so that it may have other arguments and results."""
     hooks = [hook for table in forward_hook_tables([model]) for hook in table.values()]
     is_unseen = all(getattr(hook, "__module__", "").startswith("mllama_gguf.") for hook in hooks)
+    # A cache such as TeaCache may be laid over the class at any time.
+    is_unseen &= getattr(type(model).forward, "__globals__", {}).get("__name__", "").startswith("diffusers.")
     return is_unseen and isinstance(vars(model).get("forward"), _Forward) and not _checkpoints(model)
 
 

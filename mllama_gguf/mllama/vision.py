@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mllama_gguf.dynamo import mark_dynamic
+from mllama_gguf.dynamo import generate_no_code, mark_dynamic
 from mllama_gguf.engine.batch import KeyValues
+from mllama_gguf.internals import is_compiled
 from mllama_gguf.mllama.attention import Attention, attend_to_tiles
 from mllama_gguf.mllama.backends import int8
 from mllama_gguf.mllama.config import VisionConfig
@@ -73,6 +74,8 @@ class VisionLayer(nn.Module):
 
     def forward(self, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
         """`x` is `[N, T, P, D]`, and float32 in a float16 model. The biases are those of `attention_biases`."""
+        if is_compiled(self) and x.is_cpu and self.attend.native and not torch.is_grad_enabled():
+            generate_no_code()
         return self.all_tiles(x, tile_bias, padding_bias)
 
     @region

@@ -7,7 +7,7 @@ any others one in which all are dynamic. A size of 1 still gets a variant of its
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,23 @@ class CompiledCalls:
     def install(cls, model: Any) -> None:
         """For `torch.compile(model)` and `model.compile()`. An eager call stays as it is."""
         internals.wrap_call_for_compile(model, InstanceMethod(cls(), model))
-        model.compile = InstanceMethod(cls._compile, model)
+        for name, method in ("compile", cls._compile), ("__reduce_ex__", cls._reduce):
+            vars(model)[name] = InstanceMethod(method, model)
+
+    @classmethod
+    def _reduce(cls, model: nn.Module, protocol: Any) -> tuple[Any, ...]:
+        """A shallow copy would have the model's own methods, and so run the model in its place."""
+        build, args, state, *rest = cast(Any, type(model).__reduce_ex__(model, protocol))
+        own = {name: each.unbound() for name, each in state.items() if isinstance(each, InstanceMethod)}
+        state = {name: each for name, each in state.items() if name not in (*own, "__call__")}
+        return cls._rebuild, (build, args, own), state, *rest
+
+    @classmethod
+    def _rebuild(cls, build: Callable[..., Any], args: tuple[Any, ...], own: dict[str, Any]) -> Any:
+        model = build(*args)
+        vars(model).update({name: bind(model) for name, bind in own.items()})
+        cls.install(model)
+        return model
 
     @classmethod
     def _compile(cls, model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -60,12 +76,11 @@ class CompiledCalls:
 @contextmanager
 def _dynamic_arguments() -> Iterator[None]:
     config = torch.compiler.config
-    before = config.dynamic_sources
-    config.dynamic_sources = f"{before},{_ARGUMENTS}"
+    config.dynamic_sources += f",{_ARGUMENTS}"
     try:
         yield
-    finally:
-        config.dynamic_sources = before
+    finally:  # In torch 2.11 all threads share it, so what it was before may not hold.
+        config.dynamic_sources = config.dynamic_sources.replace(f",{_ARGUMENTS}", "", 1)
 
 
 def _shapes(values: Iterable[object]) -> list[torch.Size]:

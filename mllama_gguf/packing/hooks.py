@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -39,6 +40,10 @@ class InstanceMethod:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(self._owner(), *args, **kwargs)
+
+    def unbound(self) -> Callable[[object], Self]:
+        """Gives the same method for another owner."""
+        return partial(type(self), self._function)
 
     def __reduce__(self) -> tuple[type[Self], tuple[Callable[..., Any], object]]:
         """In a copy of the owner, it belongs to the copy."""

@@ -41,6 +41,7 @@ _List = _watched(list, "__iadd__", "__imul__", "append", "extend", "insert", "re
 
 class Swappable(Mixin):
     twins: list[Any]  # Empty after a write inside a graph, and with a variant such as DoRA, which reads more by name.
+    serves_compiling = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.stock.forward(self if "adapter_names" in kwargs else as_traced(self), *args, **kwargs)
@@ -60,10 +61,7 @@ class Swappable(Mixin):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, self._watch(value) if name in _WATCHED else value)
-        if name == "__class__":  # The mixin is taken away.
-            del self.twins
-        else:
-            self.renew_twin()
+        self.renew_twin()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
@@ -113,6 +111,6 @@ def make_swappable(layer: Any) -> None:
 
 
 def as_traced(layer: Any) -> Any:
-    """Its twin, while dynamo traces it."""
-    is_traced = torch.compiler.is_dynamo_compiling()
-    return layer.twins[0] if is_traced and isinstance(layer, Swappable) and layer.twins else layer
+    """Its twin, while dynamo traces it. A merged layer may unmerge itself, which takes its adapters' names."""
+    is_traced = torch.compiler.is_dynamo_compiling() and isinstance(layer, Swappable)
+    return layer.twins[0] if is_traced and layer.twins and not layer.merged_adapters else layer

@@ -14,6 +14,7 @@ class Mixin:
     """Its subclass defines `forward`, and reaches the module's own through `super()`."""
 
     stock: ClassVar[type[nn.Module]]
+    serves_compiling: ClassVar[bool] = False  # Otherwise it serves packed weights, and goes with them.
 
     @classmethod
     def mix_into(cls: Any, module: nn.Module, wanted: bool = True) -> None:
@@ -40,5 +41,5 @@ def _empty(mixin: Any, stock: Any) -> nn.Module:
 
 def remove_mixins(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, Mixin):
+        if isinstance(module, Mixin) and not module.serves_compiling:
             Mixin.mix_into(module, wanted=False)

@@ -175,3 +175,24 @@ def test_a_calls_scale_inside_a_larger_graph(tmp_path, dynamo):
     for scale in 0.5, 0.25, 1.0:
         torch.testing.assert_close(compiled(scale), step(scale))
     assert torch.equal(output(model, name), plain)
+
+
+@pytest.mark.slow
+def test_a_fused_lora_comes_out_again_and_a_dense_model_still_shares_its_graph(tmp_path, dynamo):
+    name = "FluxTransformer2DModel"
+    model = load_transformer(write_model(tmp_path / "a.gguf", dense(name).state_dict()), config=config_of(name))
+    pipe = around(model)
+    pipe.load_lora_weights(lora(model, 0), "a")
+    model.dequantize()
+    compiled = torch.compile(model, backend="eager")
+    for scale in 0.5, 0:
+        pipe.set_adapters("a", scale)
+        assert relative_error(output(compiled, name), base := output(model, name)) < 1e-5
+    assert dynamo() == 1
+    pipe.set_adapters("a", 1)
+    model.fuse_lora()
+    model.disable_lora()
+    assert relative_error(output(compiled, name), base) < 1e-4
+    model.unload_lora()
+    assert relative_error(output(model, name), base) < 1e-4
+    torch._dynamo.utils.counters["graph_break"].clear()

@@ -1,7 +1,9 @@
 """A compiled model keeps few variants as its images, prompts and batches vary, and is static while they do not."""
 
 import copy
+import functools
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -148,3 +150,29 @@ def test_a_copy_compiles_itself_and_a_model_is_freed_at_once(load, dynamo):
     finally:
         gc.enable()
     follows(torch.compile(other, fullgraph=True, backend="eager"), other, inputs)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, lambda model: pickle.loads(pickle.dumps(model))], ids=["shallow", "pickled"]
+)
+def test_any_other_copy_runs_itself_too(load, dynamo, duplicate):
+    model, inputs = load(QWEN)[0], sized_inputs(QWEN, Size(*SIZES[0]))
+    other, want = duplicate(model), flat(model, inputs)
+    other._modules = other._modules | {"proj_out": torch.nn.Sequential(other.proj_out, torch.nn.Tanh())}
+    del model
+    assert relative_error(flat(other, inputs), want.tanh()) < 1e-5
+    follows(torch.compile(other, fullgraph=True, backend="eager"), other, inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [QWEN, Z_IMAGE])
+def test_a_forward_that_is_laid_over_the_class_runs(load, dynamo, monkeypatch, name):
+    model, inputs = load(name)[0], sized_inputs(name, Size(*SIZES[0]))
+    want, stock = flat(model, inputs), type(model).forward
+
+    @functools.wraps(stock)
+    def negated(*args, **kwargs):
+        return torch.utils._pytree.tree_map(torch.neg, stock(*args, **kwargs))
+
+    monkeypatch.setattr(type(model), "forward", negated)
+    assert relative_error(flat(torch.compile(model, backend="eager"), inputs), -want) < 1e-5

@@ -90,10 +90,11 @@ def compiled(pipe, **options):
     return pipe
 
 
-def test_the_cpu_kernels_need_no_compiler(load, dynamo, tmp_path):
+@pytest.mark.parametrize("options", [{}, pytest.param({"vision_precision": "full"}, marks=pytest.mark.slow)], ids=str)
+def test_the_cpu_kernels_need_no_compiler(load, dynamo, tmp_path, options):
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "none"),), "force_disable_caches": True}):
-        assert compiled(load("demo"))("What is in this image?", RED_CIRCLE, temperature=0).texts == ["A red circle."]
-        assert load("demo").compile()("What is in this image?", RED_CIRCLE, temperature=0).texts == ["A red circle."]
+        for pipe in compiled(load("demo", **options)), load("demo", **options).compile():
+            assert pipe("What is in this image?", RED_CIRCLE, temperature=0).texts == ["A red circle."]
     assert not torch._inductor.config.fallback_by_default
 
 

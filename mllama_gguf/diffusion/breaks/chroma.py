@@ -10,6 +10,8 @@ from mllama_gguf.packing.mixin import Mixin
 
 
 class _AnyBatch(Mixin):
+    serves_compiling = True
+
     def forward(self: Any, timestep: Tensor) -> Tensor:
         """`[batch, modulations, features]`: those of the timestep, of no guidance, and of the modulation's number."""
         if not torch.compiler.is_compiling():

@@ -10,6 +10,8 @@ from mllama_gguf.packing.mixin import Mixin
 
 
 class _AnySize(Mixin):
+    serves_compiling = True
+
     def forward(self: Any, frequencies: Tensor, frames: int, height: int, width: int, **placement: Any) -> Any:
         """The cosines and sines. Rows and columns are centred, and scaled so that every image has the same area."""
         if not torch.compiler.is_compiling():

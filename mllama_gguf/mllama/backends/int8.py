@@ -4,8 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from mllama_gguf.dynamo import generate_no_code
-from mllama_gguf.internals import is_compiled
 from mllama_gguf.mllama.attention import grouped_biases
 from mllama_gguf.packing.int8_layers import Branch, encoder_layer
 from mllama_gguf.quant import int8
@@ -13,8 +11,6 @@ from mllama_gguf.quant import int8
 
 def vision_layer(layer: Any, x: Tensor, tile_bias: Tensor, padding_bias: Tensor) -> Tensor:
     """`VisionLayer.forward`."""
-    if is_compiled(layer):
-        generate_no_code()
     biases = grouped_biases(tile_bias, padding_bias, x, layer.tile_tokens)
     attention = Branch(layer.attn_norm, [layer.attn_q, layer.attn_k, layer.attn_v], layer.attn_output, layer.attn_gate)
     ffn = Branch(layer.ffn_norm, [layer.ffn_up], layer.ffn_down, layer.ffn_gate)
