@@ -42,7 +42,10 @@ def test_flags(capsys, dynamo, flags):
 def test_compiling_without_a_compiler_gives_one_message(tmp_path):
     env = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     run = subprocess.run(
-        [sys.executable, "-m", "mllama_gguf", *ASK, "--compile"], capture_output=True, text=True, env=env
+        [sys.executable, "-m", "mllama_gguf", *ASK, "--compile", "--kernels", "torch"],
+        capture_output=True,
+        text=True,
+        env=env,
     )
     assert run.returncode == 1
     assert "Traceback" not in run.stderr

@@ -1,5 +1,6 @@
 """LoRAs in the fused operators, against peft's own layers."""
 
+import warnings
 from unittest import mock
 
 import peft
@@ -119,8 +120,14 @@ def test_a_gradient_takes_its_layer_and_all_later_ones_through_the_modules(load)
         ]
 
 
-def test_it_traces_whole_and_follows_a_new_scale(load, dynamo, graphs):
+@pytest.mark.parametrize(
+    "operator", ["fused_decoder", pytest.param("adapted_self_attention_layers", marks=pytest.mark.slow)]
+)
+def test_it_traces_whole_and_follows_a_new_scale(load, dynamo, graphs, operator):
     pipe = load()
+    if operator != "fused_decoder":  # The layers before it are then traced one by one.
+        warnings.filterwarnings("ignore", "mllama_gguf is (decoding module by module|compiling each layer)")
+        pipe.model.blk[4].register_forward_hook(lambda *_: None)
     layers, eager = adapt(pipe, target_modules=r"blk\.[01]\.ffn_up"), pipe.model
     compiled = torch.compile(eager, fullgraph=True)
     for scale in 1.0, 0.3, -2.0:
@@ -132,7 +139,7 @@ def test_it_traces_whole_and_follows_a_new_scale(load, dynamo, graphs):
             results.append(logits_of_each_step(pipe, "Hi", None))
         assert relative_error(*results) < 1e-5
     called = {str(node.target) for graph in graphs for node in graph.graph.nodes}
-    assert "mllama_gguf.adapted_self_attention_layers.default" in called
+    assert f"mllama_gguf.{operator}.default" in called
 
 
 @pytest.fixture(scope="module")

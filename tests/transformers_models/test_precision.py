@@ -54,14 +54,14 @@ def bound(vlm):
 
 def test_a_tower_is_in_int8_whatever_its_types(vlm, bound):
     got, called = features(tower_of(vlm[0]))
-    assert called == {"int8_linear": 2 * 2 * 3, "scaled_dot_product_attention": 2 * 2}
+    assert called == {"expand": 1, "int8_linear": 2 * 2 * 3, "scaled_dot_product_attention": 2 * 2}
     assert relative_error(got, features(vlm[1])[0]) < bound
 
 
 @pytest.mark.parametrize("options", [{"precision": "full"}, {"precision": "int8", "kernels": "torch"}], ids=str)
 def test_full_precision_rounds_nothing(vlm, options):
     got, called = features(tower_of(vlm[0], **options))
-    assert set(called) <= {"linear"}
+    assert set(called) <= {"expand", "linear"}
     assert relative_error(got, features(vlm[1])[0]) < 1e-5
 
 
