@@ -14,6 +14,7 @@ from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
+from unittest import mock
 
 import torch
 
@@ -109,6 +110,14 @@ def requests(bench: Any, workload: Workload, tokens: int) -> list:
     )
 
 
+def same_drafts() -> Any:
+    """A patch under which a drafted token seems to cost a tenth of a step. Engines draft by the times that they see."""
+    from mllama_gguf.engine.speculation.estimates import StepCosts
+
+    record = StepCosts.record
+    return mock.patch.object(StepCosts, "record", lambda costs, drafted, _: record(costs, drafted, 1 + drafted / 10))
+
+
 def in_step(benches: Sequence[Any], workload: Workload, tokens: int) -> list[dict]:
     """The engines take one step each in turn, so that all meet the same noise."""
     calls, spent = [requests(bench, workload, tokens) for bench in benches], [0.0] * len(benches)
@@ -118,7 +127,7 @@ def in_step(benches: Sequence[Any], workload: Workload, tokens: int) -> list[dic
     while sides := [side for side in reversed(sides) if not all(request.done for request in calls[side[0]])]:
         for index, engine in sides:
             counts = workload in ("prefill", "image") or all(request.answer.tokens for request in calls[index])
-            with engine.step_lock.exclusive():
+            with engine.step_lock.exclusive(), same_drafts():
                 spent[index] += seconds(engine.step) * counts
     if errors := [request.error for call in calls for request in call if request.error]:
         raise errors[0]
@@ -131,7 +140,7 @@ def speed(
     kernels: Kernels = "auto",
     workloads: Sequence[Workload] = get_args(Workload),
     tokens: int = 16,
-    rounds: int = 5,
+    rounds: int = 9,
 ) -> Rows:
     """Compiled against eager, on the same weights, after a round that compiles.
 

@@ -112,7 +112,7 @@ def test_the_whole_model(load, dynamo, monkeypatch):
 
     *parts, prefill, decode, batched = graphs
     assert len(parts) == image_graphs(pipe.model)
-    assert all(calls(part, "triton_") for part in parts)
+    assert all(calls(part, "triton_") for part in parts[:2] + parts[3:])  # The third only looks up a table of floats.
     layers = len(pipe.model.blk)
     assert len(calls(prefill, "prefill_attention")) == layers
     # Five matrices a layer, self-attention's keys and values, and the output.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Q
 
+from mllama_gguf.dynamo import room_for_variants
 from mllama_gguf.mllama.backends.regions import REUSES_REGIONS
 from mllama_gguf.mllama.text import rotations
 from mllama_gguf.quant import QuantLinear
@@ -28,7 +29,8 @@ def assert_logits_as_eager(pipe, **options):
     """Called directly, the model takes its whole tower in one graph."""
     inputs = pipe.processor(text="<|image|>Hi", images=QUESTION[1])
     want = pipe.model(**inputs).logits
-    assert relative_error(torch.compile(pipe.model, **options)(**inputs).logits, want) < 2e-5
+    with room_for_variants():
+        assert relative_error(torch.compile(pipe.model, **options)(**inputs).logits, want) < 2e-5
 
 
 def assert_answers_as_eager(pipe, **options):
