@@ -8,7 +8,7 @@ from PIL import Image
 from mllama_gguf import MllamaPipeline
 
 pipe = MllamaPipeline.from_single_file("demo")
-pipe.model = torch.compile(pipe.model, fullgraph=True)  # pipe.compile() is quicker on a large model.
+pipe.model = torch.compile(pipe.model, fullgraph=True)
 
 image = Image.open(Path(__file__).with_name("red-circle.png"))
 for size in (320, 240), (56, 42), (80, 54):
