@@ -374,7 +374,7 @@ def is_lora_layer(layer: object) -> bool:
 
 def is_lora_linear(layer: nn.Module) -> bool:
     """Whether it is peft's LoRA over a linear layer, and no subclass of that."""
-    return type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
+    return is_lora_layer(layer) and type(layer).__name__ == "Linear"
 
 
 # torch's attention kernels. The public way to choose one, `sdpa_kernel`, sets flags for every thread.

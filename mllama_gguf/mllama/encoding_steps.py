@@ -84,13 +84,12 @@ def _layer(run: Run, layer: Any, x: Tensor, *biases: Tensor) -> Steps:
         x = run(layer, x, *(_varying(bias, 0, 1) for bias in biases))
         yield x.shape[1]
         return x
-    h, *kv = run(_normed_keys_and_values, layer, x)
+    h, *projected = run(_normed_keys_and_values, layer, x)
+    kv, tiles = KeyValues(*(_varying(each, 1) for each in projected)), []
     yield 0
-    tiles = []
     for own in (slice(tile, tile + 1) for tile in range(x.shape[1])):
-        of_all = KeyValues(*(_varying(each, 1) for each in kv))
         own_biases = (_varying(bias[own], 1) for bias in biases)
-        tiles.append(run(layer.update, _varying(x[:, own]), _varying(h[:, own]), of_all, *own_biases))
+        tiles.append(run(layer.update, _varying(x[:, own]), _varying(h[:, own]), kv, *own_biases))
         yield 1
     return torch.cat(tiles, dim=1)
 
